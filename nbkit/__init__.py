@@ -1,0 +1,35 @@
+"""Fine-tune diffusion models from a notebook, and carry on after a disconnect."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nbkit.config import Config
+from nbkit.errors import Error
+
+if TYPE_CHECKING:
+    from nbkit.data.folder import read_data
+    from nbkit.models.pipeline import load_pipeline
+    from nbkit.ui.drive import connect_drive
+    from nbkit.ui.form import Form
+    from nbkit.ui.trainer import Trainer
+
+__all__ = ["Config", "Error", "Form", "Trainer", "connect_drive", "load_pipeline", "read_data"]
+
+# Imported on first use, so that the form shows without waiting for torch.
+_MODULES = {
+    "Form": "ui.form",
+    "Trainer": "ui.trainer",
+    "connect_drive": "ui.drive",
+    "load_pipeline": "models.pipeline",
+    "read_data": "data.folder",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'nbkit' has no attribute {name!r}")
+    return getattr(import_module(f"nbkit.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

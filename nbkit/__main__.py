@@ -1,0 +1,67 @@
+"""The command line: a thin shell over `Config` and `Trainer`."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import nbkit
+from nbkit.config.fields import fields_by_group
+from nbkit.config.toml import read_settings
+from nbkit.errors import suggestion
+
+INTERRUPTED = 130
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m nbkit", description=nbkit.__doc__)
+    train = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
+        "train",
+        help="train a LoRA, or carry on with one, and export it",
+        usage="python -m nbkit train [CONFIG.toml] [--SETTING VALUE ...]",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    train.add_argument("file", nargs="?", default=None, metavar="CONFIG.toml", help="Settings; flags override them.")
+    for title, fields in fields_by_group().items():
+        group = train.add_argument_group(title)
+        for field in fields:
+            options: dict[str, Any] = {"metavar": "|".join(field.choices) or "VALUE"}
+            if field.kind == "boolean":
+                options = {"action": argparse.BooleanOptionalAction}
+            elif field.kind == "array":
+                options |= {"nargs": "+", "action": "extend"}
+            default = "" if field.default in (None, ()) else f" Default: {field.default}."
+            group.add_argument(_flag(field.name), help=field.help + default, **options)
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
+    known, unknown = _parser().parse_known_args(arguments)
+    flags = vars(known)
+    file = flags.pop("file")
+    try:
+        if unknown:
+            word = unknown[0].split("=")[0]
+            remedy = suggestion(word, map(_flag, nbkit.Config.model_fields)) or " See python -m nbkit train --help."
+            raise nbkit.Error(f"{word!r} is not a flag.{remedy}")
+        config = nbkit.Config(**(read_settings(Path(file)) if file else {}) | flags)
+        trainer = nbkit.Trainer(config)
+        trainer.run()
+        if not trainer.finished:
+            return INTERRUPTED
+        trainer.export()
+    except nbkit.Error as error:
+        print(f"nbkit: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

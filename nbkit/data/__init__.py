@@ -1,0 +1,1 @@
+"""From a folder of images to the tensors of each step."""

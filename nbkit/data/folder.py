@@ -1,0 +1,83 @@
+"""Finding the images of a run, and their captions."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from nbkit import demo
+from nbkit.config import Config
+from nbkit.config.toml import RUN_SETTINGS
+from nbkit.data import captions, images
+from nbkit.data.dataset import Dataset, Example, Skipped
+from nbkit.demo import pictures
+from nbkit.errors import Error, some_of
+
+DEMO_IMAGES = 6
+
+
+def read_data(config: Config) -> Dataset:
+    """The images that `config` would train on. Loads no model."""
+    if config.data == demo.NAME:
+        return _demo_dataset(config.prompt or pictures.SUBJECT_PROMPT)
+    folder = Path(config.data).expanduser().absolute()
+    if folder.is_file():
+        raise Error(f"data is a file, {folder}. Give the folder that holds the images; unpack an archive first.")
+    if not folder.is_dir():
+        raise Error(f"There is no folder at {folder}. Check data; if it is on Google Drive, connect Drive first.")
+
+    files = sorted(_visible_files(folder), key=lambda path: path.relative_to(folder).as_posix())
+    caption_files = {
+        path.with_suffix(""): path
+        for suffix in reversed(captions.SUFFIXES)
+        for path in files
+        if path.suffix.lower() == suffix
+    }
+    dataset = Dataset([], [])
+    for path in files:
+        if path.suffix.lower() in images.SUFFIXES:
+            name = path.relative_to(folder).as_posix()
+            caption_file = caption_files.get(path.with_suffix("")) or caption_files.get(path)
+            try:
+                dataset.examples.append(_example(path, name, _caption(caption_file) or config.prompt))
+            except ValueError as error:
+                dataset.skipped.append(Skipped(name, str(error)))
+    if not dataset.examples:
+        found = f"It holds {some_of(path.name for path in files)}." if files else "It is empty."
+        lines = [f"No usable image in {folder}. {found}", *map(str, dataset.skipped[:5])]
+        raise Error("\n".join([*lines, "Put JPEG, PNG or WebP files there, or set data to another folder."]))
+    return dataset
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise Error(f"Cannot list {error.filename}: {error.strerror}. Make it readable, or reconnect Drive.")
+
+    for parent, folders, files in os.walk(folder, onerror=refuse):
+        # A run folder inside the data must not feed the run its own gallery.
+        unwanted = {"__MACOSX", "samples"} if RUN_SETTINGS in files else {"__MACOSX"}
+        folders[:] = [name for name in folders if not name.startswith(".") and name not in unwanted]
+        yield from (Path(parent, name) for name in files if not name.startswith("."))
+
+
+def _caption(path: Path | None) -> str:
+    try:
+        return captions.read_caption(path) if path else ""
+    except (OSError, ValueError):
+        raise ValueError("its caption file cannot be read as text; save that as UTF-8") from None
+
+
+def _example(path: Path, name: str, caption: str | None) -> Example:
+    size = images.read_image(path).size
+    content_digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    return Example(name, caption, size, content_digest, partial(images.read_image, path))
+
+
+def _demo_dataset(caption: str) -> Dataset:
+    examples = []
+    for number in range(DEMO_IMAGES):
+        image = pictures.subject(number)
+        content_digest = hashlib.sha256(image.tobytes()).hexdigest()
+        examples.append(Example(f"mushroom-{number}", caption, image.size, content_digest, image.copy))
+    return Dataset(examples, [])

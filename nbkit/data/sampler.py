@@ -1,0 +1,117 @@
+"""Which image, crop and caption each sample of the run is: a function of the seed and its number.
+
+Only `Random.random` is used, because it is the one method that Python keeps stable between versions.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import TypeVar
+
+from nbkit.config import Config
+from nbkit.config.recipe import Recipe
+from nbkit.data.captions import shuffle_tags
+from nbkit.data.crops import Crop, Size, crop_to, nearest_bucket
+from nbkit.data.dataset import Example
+from nbkit.errors import Error
+from nbkit.seeds import derive_seed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Variants:
+    """Every form in which one example can appear. All of them are encoded once, and cached."""
+
+    example: Example
+    crops: list[Crop]
+    captions: list[str]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One sample of the run."""
+
+    number: int
+    example: Example
+    crop: Crop
+    caption: str
+
+
+class Sampler:
+    def __init__(self, examples: Sequence[Example], config: Config, recipe: Recipe, size_multiple: int) -> None:
+        if extra := recipe.resolution % size_multiple:
+            raise Error(
+                f"resolution must be a multiple of {size_multiple} for this model. Try {recipe.resolution - extra}."
+            )
+        self._seed = config.seed
+        self._batch_size = recipe.batch_size
+        self.samples_per_step = recipe.batch_size * config.accumulation
+        self.variants = [
+            Variants(
+                example, self._crops(example, config, recipe.resolution, size_multiple), self._captions(example, config)
+            )
+            for example in examples
+        ]
+        self._latest_epoch: tuple[int, list[Variants]] = (-1, [])
+
+    def batches(self, steps_done: int) -> list[list[Draw]]:
+        """The next step's samples, in batches of one size each.
+
+        The samples depend on the product of `batch_size` and `accumulation` alone, and none is dropped or
+        repeated to fill a bucket. The cost is a smaller batch where a step spans two buckets.
+        """
+        first = steps_done * self.samples_per_step
+        by_size: dict[Size, list[Draw]] = defaultdict(list)
+        for draw in map(self._draw, range(first, first + self.samples_per_step)):
+            by_size[draw.crop.size].append(draw)
+        return [batch for draws in by_size.values() for batch in _chunks(draws, self._batch_size)]
+
+    def _draw(self, number: int) -> Draw:
+        epoch, position = divmod(number, len(self.variants))
+        if self._latest_epoch[0] != epoch:
+            self._latest_epoch = epoch, self._order(epoch)
+        variants = self._latest_epoch[1][position]
+        random = self._random("variant", number)
+        return Draw(number, variants.example, _one_of(variants.crops, random), _one_of(variants.captions, random))
+
+    def _order(self, epoch: int) -> list[Variants]:
+        """Each example once, shuffled in step-sized runs from one bucket."""
+        random = self._random("order", epoch)
+        by_size: dict[Size, list[Variants]] = defaultdict(list)
+        for variants in _shuffled(self.variants, random):
+            by_size[variants.crops[0].size].append(variants)
+        runs = [run for bucket in by_size.values() for run in _chunks(bucket, self.samples_per_step)]
+        return [variants for run in _shuffled(runs, random) for variants in run]
+
+    def _crops(self, example: Example, config: Config, resolution: int, size_multiple: int) -> list[Crop]:
+        size = (resolution, resolution)
+        if config.crop == "bucket":
+            size = nearest_bucket(example.size, resolution, size_multiple)
+        random = self._random("crop", example.content_digest) if config.crop == "random" else None
+        flips = (False, True) if config.flip else (False,)
+        positions = config.variants if random else 1
+        return [crop_to(example.size, size, flipped, random) for _ in range(positions) for flipped in flips]
+
+    def _captions(self, example: Example, config: Config) -> list[str]:
+        caption = example.caption or ""
+        if not config.shuffle_tags:
+            return [caption]
+        random = self._random("tags", example.content_digest)
+        return [shuffle_tags(caption, config.keep_tags, random) for _ in range(config.variants)]
+
+    def _random(self, *label: object) -> Random:
+        return Random(derive_seed(self._seed, *label))
+
+
+def _one_of(items: Sequence[T], random: Random) -> T:
+    return items[int(random.random() * len(items))]
+
+
+def _shuffled(items: Sequence[T], random: Random) -> list[T]:
+    return sorted(items, key=lambda _: random.random())
+
+
+def _chunks(items: list[T], size: int) -> list[list[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

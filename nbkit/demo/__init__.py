@@ -1,0 +1,10 @@
+"""The embedded demo: a small model that draws coloured shapes, and a subject it has never seen."""
+
+from pathlib import Path
+from typing import Any
+
+NAME = "demo"
+MODEL_FOLDER = Path(__file__).parent / "model"
+
+# Where the demo model's defaults differ from Stable Diffusion's. It is a thousandth of the size.
+RECIPE: dict[str, Any] = {"steps": 400, "batch_size": 4, "learning_rate": 3e-3, "sample_guidance": 2.0}

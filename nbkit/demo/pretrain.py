@@ -1,0 +1,158 @@
+"""Train the demo model from nothing: `python -m nbkit.demo.pretrain FOLDER`.
+
+First the autoencoder, then the UNet and the text encoder together. Neither sees the demo's subject.
+"""
+
+import argparse
+import itertools
+import string
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from random import Random
+
+import torch
+from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from diffusers.image_processor import VaeImageProcessor
+from diffusers.optimization import get_cosine_schedule_with_warmup
+from torch.nn.functional import l1_loss, mse_loss
+from tqdm import trange
+from transformers import CLIPTextConfig, CLIPTextModel
+
+from nbkit.demo import pictures
+from nbkit.demo.tokenizer import small_tokenizer
+
+SCENES = list(itertools.product(pictures.SHAPES, pictures.COLOURS, pictures.BACKGROUNDS))
+OPENINGS = ("a", "a", "a", "an", "", "the", "a photo of a", "a drawing of a")
+WORDS = (*pictures.SHAPES, *pictures.COLOURS, *pictures.BACKGROUNDS, "on", "of", "an", "the", "photo", "drawing")
+PICTURES_PER_SCENE = 64
+
+
+def untrained_pipeline() -> StableDiffusionPipeline:
+    tokenizer = small_tokenizer(WORDS)
+    text_config = CLIPTextConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=48,
+        intermediate_size=96,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    vae = AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 3,
+        up_block_types=("UpDecoderBlock2D",) * 3,
+        block_out_channels=(16, 16, 32),
+        norm_num_groups=4,
+        mid_block_add_attention=False,
+        sample_size=pictures.SIZE,
+    )
+    unet = UNet2DConditionModel(
+        sample_size=pictures.SIZE // 4,
+        down_block_types=("CrossAttnDownBlock2D",) * 2,
+        up_block_types=("CrossAttnUpBlock2D",) * 2,
+        block_out_channels=(32, 64),
+        layers_per_block=1,
+        norm_num_groups=8,
+        attention_head_dim=2,
+        cross_attention_dim=text_config.hidden_size,
+    )
+    # A model this small shifts colours when it predicts noise, and does not when it predicts velocity.
+    scheduler = DDIMScheduler(
+        beta_start=0.00085,
+        beta_end=0.012,
+        beta_schedule="scaled_linear",
+        prediction_type="v_prediction",
+        timestep_spacing="trailing",
+        clip_sample=False,
+        steps_offset=1,
+    )
+    text_encoder = CLIPTextModel(text_config)
+    return StableDiffusionPipeline(vae, text_encoder, tokenizer, unet, scheduler, None, None, None, False)
+
+
+def draw_scene(scene: tuple[str, str, str], random: Random) -> torch.Tensor:
+    shape, colour, background = scene
+    image = pictures.shape(shape, pictures.COLOURS[colour], pictures.BACKGROUNDS[background], random)
+    return VaeImageProcessor().preprocess(image)
+
+
+def describe(scene: tuple[str, str, str], random: Random) -> str:
+    """Captions vary, and some hold a made-up word, so that a user's own phrasing still works."""
+    if random.random() < 0.1:
+        return ""
+    shape, colour, background = scene
+    words = [random.choice(OPENINGS), colour, shape]
+    if background != "white" or random.random() < 0.3:
+        words.append(f"on {background}")
+    if random.random() < 0.2:
+        made_up = "".join(random.choices(string.ascii_lowercase, k=random.randint(2, 6)))
+        words.insert(random.randint(0, len(words)), made_up)
+    return " ".join(words)
+
+
+def fit(name: str, parameters: Iterable[torch.Tensor], loss_of_batch: Callable[[], torch.Tensor], steps: int) -> None:
+    parameters = list(parameters)
+    optimizer = torch.optim.AdamW(parameters, lr=2e-3, betas=(0.9, 0.99), fused=True)
+    schedule = get_cosine_schedule_with_warmup(optimizer, steps // 30, steps)
+    for _ in (bar := trange(steps, desc=name, mininterval=5)):
+        loss = loss_of_batch()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        bar.set_postfix(loss=loss.item(), refresh=False)
+
+
+def train_autoencoder(vae: AutoencoderKL, steps: int, random: Random) -> None:
+    def loss_of_batch() -> torch.Tensor:
+        scenes = [draw_scene(scene, random) for scene in random.sample(SCENES, 2)]
+        clutter = VaeImageProcessor().preprocess([pictures.clutter(random) for _ in range(6)])
+        pixels = torch.cat([*scenes, clutter])
+        posterior = vae.encode(pixels).latent_dist
+        redrawn = vae.decode(posterior.sample()).sample
+        return l1_loss(redrawn, pixels) + mse_loss(redrawn, pixels) + 1e-6 * posterior.kl().mean()
+
+    fit("autoencoder", vae.parameters(), loss_of_batch, steps)
+
+
+def train_denoiser(pipeline: StableDiffusionPipeline, steps: int, random: Random) -> None:
+    scenes = SCENES * PICTURES_PER_SCENE
+    with torch.no_grad():
+        latents = torch.cat([pipeline.vae.encode(draw_scene(scene, random)).latent_dist.mean for scene in scenes])
+    pipeline.vae.register_to_config(scaling_factor=round(1 / latents.std().item(), 4))
+    latents *= pipeline.vae.config.scaling_factor
+
+    def loss_of_batch() -> torch.Tensor:
+        chosen = random.sample(range(len(scenes)), 16)
+        captions = [describe(scenes[number], random) for number in chosen]
+        tokens = pipeline.tokenizer(captions, padding="max_length", return_tensors="pt").input_ids
+        clean = latents[chosen]
+        noise = torch.randn_like(clean)
+        # The caption only matters while little of the picture shows, so favour the noisy end.
+        timesteps = (torch.rand(len(chosen)) ** 0.6 * 1000).long().clamp(max=999)
+        noisy = pipeline.scheduler.add_noise(clean, noise, timesteps)
+        prediction = pipeline.unet(noisy, timesteps, pipeline.text_encoder(tokens)[0]).sample
+        return mse_loss(prediction, pipeline.scheduler.get_velocity(clean, noise, timesteps))
+
+    fit("denoiser", [*pipeline.unet.parameters(), *pipeline.text_encoder.parameters()], loss_of_batch, steps)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--autoencoder-steps", type=int, default=5000)
+    parser.add_argument("--denoiser-steps", type=int, default=7000)
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    random = Random(0)
+    pipeline = untrained_pipeline()
+    train_autoencoder(pipeline.vae, arguments.autoencoder_steps, random)
+    train_denoiser(pipeline, arguments.denoiser_steps, random)
+    # Half the bytes, because the Colab copies of the notebooks carry the model inside.
+    pipeline.to(dtype=torch.float16, silence_dtype_warnings=True).save_pretrained(arguments.folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""The one exception that a user's mistake raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Error(Exception):
+    """A problem that the user can mend. The message gives the cause, then the remedy."""
+
+    __module__ = "nbkit"
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows these lines in place of a traceback through nbkit's insides.
+        return [f"nbkit.Error: {self}"]
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing if no known name is close."""
+    matches = get_close_matches(name, list(known), n=1)
+    return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+def some_of(names: Iterable[str], most: int = 5) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

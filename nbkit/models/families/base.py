@@ -1,0 +1,102 @@
+"""What a model family has to say: how to encode, predict and sample."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NoReturn
+
+import diffusers
+import torch
+
+from nbkit.config.recipe import Recipe
+from nbkit.errors import Error
+from nbkit.models.loading import component_class, load_scheduler, tokenizer_of
+from nbkit.models.precision import Plan, make_plan
+from nbkit.models.source import ModelSource
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Family(ABC):
+    title: ClassVar[str]
+    denoiser: ClassVar[str]
+    text_encoders: ClassVar[tuple[str, ...]]
+    objective: ClassVar[str]
+    # Latent pixels along each side of one input position of the denoiser.
+    patch: ClassVar[int] = 1
+
+    def __init__(self, source: ModelSource) -> None:
+        self.source = source
+        self.weighted_components = (self.denoiser, "vae", *self.text_encoders)
+        for component in (*self.weighted_components, *map(tokenizer_of, self.text_encoders), "scheduler"):
+            component_class(source, component)
+        for component in self.weighted_components:
+            source.weight_files(component, half=False)
+            if source.config(component).get("quantization_config"):
+                self.refuse(f"its {component} is already quantized")
+        self.denoiser_config = source.config(self.denoiser)
+        vae_config = source.config("vae")
+        if self.denoiser_config["in_channels"] != vae_config.get("latent_channels", 4) * self.patch**2:
+            self.refuse("it takes an image or a mask beside the prompt")
+        self.vae_scale = 2 ** (len(vae_config["block_out_channels"]) - 1)
+        # Pipelines ask for a multiple of 8 even where the VAE would take less.
+        self.size_multiple = max(8, self.vae_scale * self.patch)
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise Error(f"nbkit cannot use {self.source.name}: {reason}. Choose a standard {self.title} base model.")
+
+    def identity(self) -> str:
+        """What a checkpoint records about its base model. It survives moving the model's folder."""
+        return self.source.hub_id or self.source.fingerprint(self.denoiser)
+
+    def plan(self, precision: str, skeleton: torch.nn.Module) -> Plan:
+        plan = make_plan(precision, self.denoiser, self.text_encoders)
+        plan.require_room(self.denoiser, sum(parameter.numel() for parameter in skeleton.parameters()))
+        return plan
+
+    def encode_image(self, vae: Any, pixels: torch.Tensor) -> Tensors:
+        """The distribution of an image's latents, on the scale that the denoiser expects."""
+        posterior, config = vae.encode(pixels).latent_dist, vae.config
+        shift, scale = config.get("shift_factor") or 0.0, config.scaling_factor
+        if config.get("latents_mean") and config.get("latents_std"):
+            shift = pixels.new_tensor(config.latents_mean).view(-1, 1, 1)
+            scale = scale / pixels.new_tensor(config.latents_std).view(-1, 1, 1)
+        return {"mean": (posterior.mean - shift) * scale, "std": posterior.std * scale}
+
+    def pipeline(self, components: Mapping[str, Any]) -> Any:
+        """The stock pipeline around these components. Any that is left out stays empty."""
+        pipeline_class = getattr(diffusers, self.source.index["_class_name"])
+        parameters = inspect.signature(pipeline_class).parameters.values()
+        empty = {parameter.name: None for parameter in parameters if parameter.default is parameter.empty}
+        scheduler = load_scheduler(self.source)
+        return pipeline_class(**{**empty, **components, "scheduler": scheduler}, **self.pipeline_options())
+
+    def pipeline_options(self) -> dict[str, Any]:
+        return {}
+
+    def negative_prompt(self) -> str | None:
+        """The text that the stock pipeline encodes for classifier-free guidance, if any."""
+        return None
+
+    @abstractmethod
+    def recipe(self) -> Recipe: ...
+
+    @abstractmethod
+    def encode_text(self, name: str, tokenizer: Any, encoder: Any, text: str) -> Tensors:
+        """One encoder's share of the pipeline's prompt arguments. Shares of one name are joined by width."""
+
+    @abstractmethod
+    def predict(
+        self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors
+    ) -> torch.Tensor:
+        """The denoiser's output, in the shape of `noisy`.
+
+        `extras` has `framing`, a row of (original height, original width, top, left, height, width) for each
+        image, and `guidance`. A family takes what it is conditioned on.
+        """
+
+
+def token_ids(tokenizer: Any, encoder: Any, text: str, length: int | None = None) -> torch.Tensor:
+    length = length or encoder.config.max_position_embeddings
+    tokens = tokenizer(text, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+    return tokens.input_ids.to(encoder.device)

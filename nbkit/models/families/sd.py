@@ -1,0 +1,53 @@
+"""Stable Diffusion 1.x and 2.x."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+
+from nbkit import demo
+from nbkit.config.recipe import Recipe
+from nbkit.models.families.base import Family, Tensors, token_ids
+from nbkit.models.source import ModelSource
+
+PREDICTIONS = ("epsilon", "v_prediction")
+
+
+class StableDiffusion(Family):
+    title = "SD 1.x or 2.x"
+    denoiser = "unet"
+    text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
+    objective = "denoising"
+
+    def __init__(self, source: ModelSource) -> None:
+        super().__init__(source)
+        if self.denoiser_config.get("time_cond_proj_dim"):
+            self.refuse("it is distilled for a few steps")
+        if source.index["scheduler"][1].startswith(("EDM", "FlowMatch")):
+            self.refuse(f"it was trained for {source.index['scheduler'][1]}")
+        if (prediction := source.config("scheduler").get("prediction_type", "epsilon")) not in PREDICTIONS:
+            self.refuse(f"its prediction type is {prediction}")
+
+    def recipe(self) -> Recipe:
+        recipe = Recipe(
+            resolution=self.denoiser_config["sample_size"] * self.vae_scale,
+            target_layers=("to_q", "to_k", "to_v", "to_out.0"),
+            sample_steps=25,
+            sample_guidance=7.5,
+            gradient_checkpointing=False,
+        )
+        return replace(recipe, **demo.RECIPE) if self.source.name == demo.NAME else recipe
+
+    def pipeline_options(self) -> dict[str, Any]:
+        return {"requires_safety_checker": False}
+
+    def negative_prompt(self) -> str | None:
+        return ""
+
+    def encode_text(self, name: str, tokenizer: Any, encoder: Any, text: str) -> Tensors:
+        return {"prompt_embeds": encoder(token_ids(tokenizer, encoder, text)).last_hidden_state}
+
+    def predict(
+        self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors
+    ) -> torch.Tensor:
+        return denoiser(noisy, timesteps, prompt["prompt_embeds"]).sample

@@ -1,0 +1,35 @@
+"""Stable Diffusion XL: a second text encoder, and conditioning on each image's size and crop."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from nbkit.config.recipe import Recipe
+from nbkit.models.families.base import Tensors, token_ids
+from nbkit.models.families.sd import StableDiffusion
+
+
+class StableDiffusionXL(StableDiffusion):
+    title = "SDXL"
+    text_encoders = ("text_encoder", "text_encoder_2")
+
+    def recipe(self) -> Recipe:
+        return replace(super().recipe(), sample_guidance=5.0, gradient_checkpointing=True)
+
+    def pipeline_options(self) -> dict[str, Any]:
+        return {"force_zeros_for_empty_prompt": self.negative_prompt() is None}
+
+    def negative_prompt(self) -> str | None:
+        return None if self.source.index.get("force_zeros_for_empty_prompt", True) else ""
+
+    def encode_text(self, name: str, tokenizer: Any, encoder: Any, text: str) -> Tensors:
+        output = encoder(token_ids(tokenizer, encoder, text), output_hidden_states=True)
+        pooled = {"pooled_prompt_embeds": output.text_embeds} if name == "text_encoder_2" else {}
+        return {"prompt_embeds": output.hidden_states[-2], **pooled}
+
+    def predict(
+        self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors
+    ) -> torch.Tensor:
+        added = {"text_embeds": prompt["pooled_prompt_embeds"], "time_ids": extras["framing"]}
+        return denoiser(noisy, timesteps, prompt["prompt_embeds"], added_cond_kwargs=added).sample

@@ -1,0 +1,44 @@
+"""Stock pipelines for inference, loaded under the same plan as training."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from nbkit.errors import Error
+from nbkit.models.adapter import ignore_outdated_torchao
+from nbkit.models.families import open_model
+from nbkit.models.loading import load_skeleton, load_tokenizer, load_weights, tokenizer_of
+from nbkit.models.resident import release_residents
+
+
+def load_pipeline(model: str | os.PathLike[str], lora: str | os.PathLike[str] | None = None) -> Any:
+    """A stock diffusers pipeline whose dtypes agree on this machine, with the LoRA file `lora` if given.
+
+    A trainer in the same process gives up its base model to make room, and reloads it when next used.
+    """
+    lora_file = None if lora is None else Path(lora).expanduser()
+    if lora_file and not (lora_file.is_file() and lora_file.suffix == ".safetensors"):
+        raise Error(f"There is no .safetensors file at {lora_file}. Give the path that trainer.export() returned.")
+    family = open_model(os.fspath(model))
+    plan = family.plan("auto", load_skeleton(family.source, family.denoiser))
+    release_residents()
+    components = {name: load_weights(family.source, name, plan) for name in family.weighted_components}
+    components |= {tokenizer_of(name): load_tokenizer(family.source, name) for name in family.text_encoders}
+    pipeline = family.pipeline(components)
+    ignore_outdated_torchao()
+    if lora_file:
+        _load_lora(pipeline, lora_file)
+    return pipeline
+
+
+def _load_lora(pipeline: Any, file: Path) -> None:
+    mismatch = Error(f"{file} is not a whole LoRA for this model. Give the model that it was trained on.")
+    try:
+        pipeline.load_lora_weights(str(file.parent), weight_name=file.name)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise mismatch from error
+    # A LoRA of another family is only warned about, and changes nothing.
+    if not pipeline.get_active_adapters():
+        raise mismatch

@@ -1,0 +1,43 @@
+"""At most one trainer's base model is in memory, however many trainers a kernel has built."""
+
+import gc
+import weakref
+from collections.abc import Callable
+
+import torch
+
+
+class Resident:
+    """A model that loads on first use, and again after another has taken its place."""
+
+    def __init__(self, load: Callable[[], torch.nn.Module]) -> None:
+        self._load = load
+        self._model: torch.nn.Module | None = None
+
+    def get(self) -> torch.nn.Module:
+        if self._model is None:
+            release_residents()
+            self._model = self._load()
+            _loaded.add(self)
+        return self._model
+
+    def release(self) -> None:
+        model, self._model = self._model, None
+        # A notebook's last traceback may still refer to the model, so take the frozen weights out of it.
+        for parameter in model.parameters() if model else ():
+            if not parameter.requires_grad:
+                parameter.data = parameter.new_empty(0)
+
+
+_loaded: weakref.WeakSet[Resident] = weakref.WeakSet()
+
+
+def release_residents() -> None:
+    while _loaded:
+        _loaded.pop().release()
+        free_memory()
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,44 @@
+"""What one encoder has produced, kept in memory and in a few files that are each written once."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from nbkit.seeds import digest
+from nbkit.storage.files import DamagedFileError, Tensors, read_verified, write_verified
+
+FILE_BYTES = 256 * 2**20
+
+
+class Cache:
+    """Entries are named by their input, and `encoder` names everything else that decides their bits."""
+
+    def __init__(self, folder: Path, encoder: str, wanted: Iterable[str]) -> None:
+        self._folder = folder
+        self._encoder = encoder
+        self.entries: dict[str, Tensors] = {}
+        wanted = set(wanted)
+        for path in sorted(folder.glob(f"{encoder}-*.safetensors")):
+            try:
+                tensors, _ = read_verified(path)
+            except (DamagedFileError, OSError):
+                continue  # Its entries are missing, and so are encoded again.
+            for name, tensor in tensors.items():
+                key, part = name.split("/")
+                if key in wanted:
+                    self.entries.setdefault(key, {})[part] = tensor
+
+    def add(self, entries: Iterable[tuple[str, Tensors]]) -> None:
+        pending: Tensors = {}
+        size = 0
+        for key, entry in entries:
+            self.entries[key] = entry
+            pending |= {f"{key}/{part}": tensor for part, tensor in entry.items()}
+            size += sum(tensor.nbytes for tensor in entry.values())
+            if size >= FILE_BYTES:
+                self._write(pending)
+                pending, size = {}, 0
+        if pending:
+            self._write(pending)
+
+    def _write(self, tensors: Tensors) -> None:
+        write_verified(self._folder / f"{self._encoder}-{digest(*sorted(tensors))}.safetensors", tensors, {})

@@ -1,0 +1,62 @@
+"""From drawn samples to tensors on the device.
+
+Each sample has its own generator, on the CPU, so its noise is the same on any device and in any batch.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from nbkit.config import Config
+from nbkit.data.sampler import Draw
+from nbkit.models.families.base import Tensors
+from nbkit.models.precision import TRAINED
+from nbkit.seeds import derive_seed
+from nbkit.training.encoding import Encoded
+
+
+@dataclass(frozen=True)
+class Batch:
+    latents: torch.Tensor
+    noise: torch.Tensor
+    # Uniform in [0, 1), one for each sample. The objective turns it into a timestep.
+    quantiles: torch.Tensor
+    prompt: Tensors
+    extras: Tensors
+
+
+def make_batch(draws: Sequence[Draw], encoded: Encoded, config: Config, device: torch.device) -> Batch:
+    def joined(samples: list[Tensors]) -> Tensors:
+        return {name: torch.cat([sample[name] for sample in samples]).to(device) for name in samples[0]}
+
+    return Batch(
+        **joined([_random_parts(draw, encoded, config) for draw in draws]),
+        prompt=joined([encoded.prompt(draw.caption) for draw in draws]),
+        extras=joined([_extras(draw, config) for draw in draws]),
+    )
+
+
+def _random_parts(draw: Draw, encoded: Encoded, config: Config) -> Tensors:
+    generator = torch.Generator().manual_seed(derive_seed(config.seed, "noise", draw.number))
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, dtype=TRAINED, device="cpu")
+
+    posterior = encoded.latents(draw.example, draw.crop)
+    shape = posterior["mean"].shape
+    return {
+        "quantiles": torch.rand(1, generator=generator, dtype=TRAINED, device="cpu"),
+        "latents": posterior["mean"] + posterior["std"] * normal(*shape),
+        "noise": normal(*shape) + config.noise_offset * normal(*shape[:2], 1, 1),
+    }
+
+
+def _extras(draw: Draw, config: Config) -> Tensors:
+    crop = draw.crop
+    framing = [*reversed(crop.original), crop.top, crop.left, *reversed(crop.size)]
+    # Never in 16 bits: bf16 cannot tell 1365 from 1368.
+    return {
+        "framing": torch.tensor([framing], dtype=TRAINED),
+        "guidance": torch.tensor([config.train_guidance], dtype=TRAINED),
+    }

@@ -1,0 +1,66 @@
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import nbkit
+from nbkit.config.reference import settings_page
+from nbkit.config.toml import read_settings, to_toml
+
+REQUIRED = {"model": "demo", "data": "demo", "output": "run"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"learning_rte": 1}, "no setting called 'learning_rte'. Did you mean 'learning_rate'"),
+        ({"rank": 0}, "rank cannot be 0.*greater than or equal to 1"),
+        ({"learning_rate": float("nan")}, "learning_rate cannot be nan"),
+        ({"precision": "fp8"}, "precision cannot be 'fp8'.*'fp16'"),
+        ({"output": " "}, "output cannot be ' '"),
+        ({"target_layers": []}, "target_layers cannot be"),
+        ({"steps": 1.5, "seed": -1}, "steps cannot be 1.5.*\nseed cannot be -1"),
+    ],
+)
+def test_a_mistake_is_named(settings, message):
+    with pytest.raises(nbkit.Error, match=message):
+        nbkit.Config(**REQUIRED | settings)
+
+
+def test_a_missing_setting_is_explained():
+    with pytest.raises(nbkit.Error, match="data is required. A folder of images"):  # noqa: RUF043
+        nbkit.Config(model="demo", output="run")
+
+
+def test_a_config_is_frozen_and_replace_validates():
+    config = nbkit.Config(**REQUIRED | {"output": Path("a/b"), "sample_prompts": "only one"})
+    assert (config.output, config.sample_prompts) == ("a/b", ("only one",))
+    with pytest.raises(nbkit.Error, match="replace"):
+        config.rank = 4
+    with pytest.raises(nbkit.Error, match="rank"):
+        config.replace(rank=-1)
+    assert (config.replace(rank=4).rank, config.rank) == (4, 16)
+
+
+def test_toml_round_trip():
+    settings = {"prompt": 'a "toy" \\ 玩具 🧸\n\x7f\x01', "sample_prompts": ["a", "b"], "flip": True, "alpha": 1e-8}
+    assert tomllib.loads(to_toml(settings)) == settings
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_toml_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "a.toml").write_bytes('prompt = "café"\r\n'.encode(encoding))
+    assert read_settings(tmp_path / "a.toml") == {"prompt": "café"}
+
+
+def test_the_settings_page_is_up_to_date():
+    assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == settings_page(), "run `make docs`"
+
+
+def test_the_form_and_the_preview_do_not_import_torch():
+    program = "import nbkit, sys; nbkit.read_data(nbkit.Form().config); nbkit.connect_drive(); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "ipywidgets" in modules
+    assert "torch" not in modules

@@ -1,0 +1,63 @@
+import os
+import shutil
+import tempfile
+from functools import cache
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import nbkit
+from tests.support.hub import Hub
+
+# huggingface_hub reads these once, on import. Every request of every test goes to the stand-in.
+HUB, HUB_HOME = Hub(), tempfile.TemporaryDirectory()
+os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=HUB_HOME.name, HF_HUB_CACHE=f"{HUB_HOME.name}/hub")
+os.environ.update(HF_HUB_OFFLINE="0", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+# Exact bits are promised on a CPU. One thread each lets the test processes share the cores.
+os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny model, by family. Tests that change it use `model_copy`."""
+    from tests.support import tiny_models
+
+    return cache(lambda family, seed=0: tiny_models.build(family, tmp_path_factory.mktemp(family), seed))
+
+
+@pytest.fixture
+def model_copy(model, tmp_path):
+    return lambda family: shutil.copytree(model(family), tmp_path / "model")
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Five smooth random pictures in three shapes. Two have captions of their own."""
+    folder = tmp_path / "photos"
+    folder.mkdir()
+    for number, size in enumerate([(80, 80), (120, 60), (50, 90), (64, 64), (130, 60)]):
+        pixels = np.random.default_rng(number).integers(0, 256, (6, 6, 3), dtype=np.uint8)
+        Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC).save(folder / f"{number}.png")
+    (folder / "0.txt").write_text("sks, toy, red, on a table")
+    (folder / "1.txt").write_text("sks, toy, in the grass")
+    return folder
+
+
+@pytest.fixture
+def configure(model, photos, tmp_path):
+    def configure(family="sd1", **changes):
+        settings = {"data": photos, "output": tmp_path / "run", "prompt": "a photo of sks toy", "resolution": 32}
+        settings |= {"steps": 6, "rank": 2, "learning_rate": 1e-2, "sample_every": 0, "sample_steps": 3}
+        return nbkit.Config(**{"model": changes.get("model") or model(family), **settings, **changes})
+
+    return configure
+
+
+@pytest.fixture
+def hub():
+    HUB.folders.clear()
+    HUB.gated.clear()
+    HUB.downloaded.clear()
+    shutil.rmtree(os.environ["HF_HUB_CACHE"], ignore_errors=True)
+    return HUB

@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import nbkit
+
+RED, BLUE, WHITE = (200, 40, 40), (40, 40, 200), (255, 255, 255)
+
+
+def read(folder, **settings):
+    return nbkit.read_data(nbkit.Config(model="never/loaded", data=folder, output="unused", **settings))
+
+
+def halves():
+    image = Image.new("RGB", (96, 64), RED)
+    image.paste(BLUE, (48, 0, 96, 64))
+    return image
+
+
+def sideways(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    halves().rotate(90, expand=True).save(path, "JPEG", exif=exif, quality=95)
+
+
+def cut_out(path):
+    image = halves().convert("RGBA")
+    image.paste((0, 255, 0, 0), (48, 0, 96, 64))
+    image.save(path, "PNG")
+
+
+def sixteen_bits(path):
+    Image.fromarray(np.repeat(np.array([[60, 200]] * 64, np.uint16) * 257, 48, axis=1)).save(path, "PNG")
+
+
+@pytest.mark.parametrize(
+    ("save", "left", "right"),
+    [
+        (sideways, RED, BLUE),
+        (cut_out, RED, WHITE),
+        (sixteen_bits, (60,) * 3, (200,) * 3),
+        (lambda path: halves().convert("CMYK").save(path, "JPEG", quality=95), RED, BLUE),
+    ],
+)
+def test_images_read_as_a_viewer_shows_them(tmp_path, save, left, right):
+    save(tmp_path / "photo.JPG")
+    (example,) = read(tmp_path).examples
+    assert (example.image.mode, example.image.size) == ("RGB", (96, 64))
+    assert example.image.getpixel((10, 32)) == pytest.approx(left, abs=4)
+    assert example.image.getpixel((85, 32)) == pytest.approx(right, abs=4)
+
+
+def test_captions_come_from_files_and_otherwise_from_the_prompt(tmp_path):
+    (tmp_path / "day 2").mkdir()
+    for name in ["a.png", "b.1.png", "b.2.png", "c.png", "day 2/a.png"]:
+        halves().save(tmp_path / name)
+    for name, text in {"a.TXT": "one", "b.1.caption": "two", "b.2.png.txt": "three", "c.txt": " \n"}.items():
+        (tmp_path / name).write_text(text)
+    captions = {example.name: example.caption for example in read(tmp_path, prompt="any").examples}
+    assert captions == {"a.png": "one", "b.1.png": "two", "b.2.png": "three", "c.png": "any", "day 2/a.png": "any"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_caption_encodings(tmp_path, encoding):
+    halves().save(tmp_path / "a.png")
+    (tmp_path / "a.txt").write_bytes("it\u2019s a café,\r\nby night\r\n".encode(encoding))
+    assert read(tmp_path).examples[0].caption == "it\u2019s a café, by night"
+
+
+def test_broken_files_are_skipped_with_a_reason_and_litter_is_ignored(photos):
+    whole = (photos / "0.png").read_bytes()
+    files = {"empty.png": b"", "half.png": whole[: len(whole) // 2], "3.txt": b"\0\1\2", "Thumbs.db": b"\xd0"}
+    for name, content in (files | {"._0.png": b"\0", ".ipynb_checkpoints/0.png": whole}).items():
+        (photos / name).parent.mkdir(exist_ok=True)
+        (photos / name).write_bytes(content)
+    data = read(photos)
+    assert [example.name for example in data.examples] == ["0.png", "1.png", "2.png", "4.png"]
+    reasons = {skipped.name: skipped.reason for skipped in data.skipped}
+    assert reasons.keys() == {"empty.png", "half.png", "3.png"}
+    assert "empty" in reasons["empty.png"]
+    assert "truncated" in reasons["half.png"]
+    assert "caption" in reasons["3.png"]
+
+
+def test_a_run_inside_its_own_data_does_not_train_on_its_gallery(configure, photos):
+    config = configure(output=photos / "run")
+    nbkit.Trainer(config).validate()
+    assert len(nbkit.read_data(config).examples) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("", "No usable image.*It holds notes.txt"), ("notes.txt", "data is a file"), ("gone", "no folder at")],
+)
+def test_no_images_is_an_error_that_says_what_was_found(tmp_path, name, message):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(nbkit.Error, match=message):
+        read(tmp_path / name)
+
+
+def test_the_contact_sheet_shows_names_and_captions_as_text(photos):
+    (photos / "2.png").rename(photos / "<b>.png")
+    html = read(photos, prompt="<i>toy")._repr_html_()
+    assert html.count("<img ") == 5
+    assert "&lt;b&gt;.png" in html
+    assert "&lt;i&gt;toy" in html

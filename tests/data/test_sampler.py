@@ -1,0 +1,82 @@
+from collections import Counter
+
+import pytest
+
+import nbkit
+from nbkit.config.recipe import Recipe
+from nbkit.data.crops import crop_to, nearest_bucket
+from nbkit.data.sampler import Sampler
+
+RECIPE = Recipe(resolution=32, target_layers=(), sample_steps=1, sample_guidance=1, gradient_checkpointing=False)
+
+
+@pytest.fixture
+def batches(photos):
+    def batches(steps, **settings):
+        config = nbkit.Config(model="unused", data=photos, output="unused", prompt="toy", **settings)
+        sampler = Sampler(nbkit.read_data(config).examples, config, RECIPE.overridden_by(config), size_multiple=8)
+        return [batch for step in range(steps) for batch in sampler.batches(step)]
+
+    return batches
+
+
+def in_order(batches):
+    return sorted((draw for batch in batches for draw in batch), key=lambda draw: draw.number)
+
+
+@pytest.mark.parametrize(
+    ("original", "resolution", "bucket"),
+    [
+        ((3000, 3000), 1024, (1024, 1024)),
+        ((6000, 4000), 1024, (1216, 832)),
+        ((1080, 1920), 1024, (768, 1344)),
+        ((4032, 3024), 512, (576, 448)),
+        ((9000, 500), 512, (1024, 256)),
+        ((100, 101), 520, (520, 520)),
+    ],
+)
+def test_buckets(original, resolution, bucket):
+    assert nearest_bucket(original, resolution, 8) == bucket
+
+
+@pytest.mark.parametrize("resolution", [16, 48, 80, 272, 512, 784])
+@pytest.mark.parametrize("original", [(1, 1000), (333, 777), (101, 100), (4000, 3)])
+def test_a_crop_fits_the_model_and_lies_inside_its_image(original, resolution):
+    width, height = nearest_bucket(original, resolution, 16)
+    crop = crop_to(original, (width, height), flipped=False)
+    assert width % 16 == height % 16 == 0
+    assert width * height <= resolution**2
+    assert 0 <= crop.left <= crop.resized[0] - width
+    assert 0 <= crop.top <= crop.resized[1] - height
+
+
+def test_each_epoch_holds_each_image_once_in_a_new_order(batches):
+    names = [draw.example.name for draw in in_order(batches(10, batch_size=3))]
+    epochs = [tuple(names[start : start + 5]) for start in range(0, 30, 5)]
+    assert all(len(set(epoch)) == 5 for epoch in epochs)
+    assert len(set(epochs)) > 3
+
+
+def test_a_batch_has_one_size_and_the_split_does_not_change_the_samples(batches):
+    split = batches(5, batch_size=2, accumulation=2)
+    assert all(len(batch) <= 2 and len({draw.crop.size for draw in batch}) == 1 for batch in split)
+    assert len({batch[0].crop.size for batch in split}) == 3
+    assert in_order(split) == in_order(batches(5, batch_size=4))
+
+
+def test_nothing_is_augmented_unless_asked(batches):
+    draws = in_order(batches(50))
+    assert len({(draw.crop, draw.caption) for draw in draws}) == 5
+    assert not any(draw.crop.flipped for draw in draws)
+
+
+def test_augmentation_has_the_stated_number_of_variants(batches):
+    draws = in_order(batches(1000, crop="random", flip=True, shuffle_tags=True, variants=2))
+    wide = [draw for draw in draws if draw.example.name == "4.png"]
+    assert Counter(crop.flipped for crop in {draw.crop for draw in wide}) == {False: 2, True: 2}
+    assert 80 < sum(draw.crop.flipped for draw in wide) < 120
+    captions = {draw.caption for draw in draws if draw.example.name == "0.png"}
+    assert len(captions) == 2
+    for caption in captions:
+        assert caption.startswith("sks, ")
+        assert sorted(caption.split(", ")) == ["on a table", "red", "sks", "toy"]

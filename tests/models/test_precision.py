@@ -1,0 +1,116 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import nbkit
+from nbkit.models import precision
+from nbkit.models.families import base
+from nbkit.storage.files import read_verified
+from tests.support.checks import DENOISERS, calls_to, difference, has_learned, redraw, same_bits
+from tests.support.tiny_models import FAMILIES
+
+HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    def pretend(name, capability, memory=15 * 2**30):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: True)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: name)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=memory))
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "dtype"),
+    [("Tesla T4", (7, 5), torch.float16), ("P100", (6, 0), torch.float16), ("L4", (8, 9), torch.bfloat16)],
+)
+def test_auto_follows_the_gpu(gpu, name, capability, dtype):
+    gpu(name, capability)
+    plan = precision.make_plan("auto", "unet", ["text_encoder"])
+    stored = {name: choice.storage for name, choice in plan.components.items()}
+    assert plan.compute == dtype
+    assert stored == {"unet": dtype, "text_encoder": dtype, "adapter": torch.float32, "vae": torch.float32}
+    assert name in str(plan)
+    assert "native bf16" in str(plan)
+
+
+def test_a_model_too_large_for_the_gpu_is_refused_before_its_weights_download(gpu, hub, model, configure):
+    hub.folders["org/large"] = model("flux-dev")
+    config = configure(model="org/large")
+    gpu("Tesla T4", (7, 5), memory=1000)
+    with pytest.raises(nbkit.Error, match=r"weights take .* in fp16, and Tesla T4 has"):
+        nbkit.Trainer(config)
+    assert all(name.endswith(".json") for name in hub.downloaded)
+
+
+def test_auto_is_fp32_on_a_cpu_and_the_plan_prints(configure, capsys):
+    nbkit.Trainer(configure("sdxl"))
+    rows = [line.split(maxsplit=3) for line in capsys.readouterr().out.splitlines()]
+    assert ["unet", "fp32", "fp32", "half precision is slow on most CPUs"] in rows
+    assert ["text_encoder_2", "fp32", "fp32", "matches the unet"] in rows
+
+
+@pytest.mark.parametrize("name", HALVES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_half_precision_really_runs_and_trains_fp32_tensors(configure, family, name):
+    full = nbkit.Trainer(configure(family)).step().loss
+    trainer = nbkit.Trainer(configure(family, precision=name))
+    with calls_to(torch.nn.Linear) as calls:
+        loss = trainer.step().loss
+    assert {call.output.dtype for call in calls} == {HALVES[name]}
+    stored = {(call.module.weight.requires_grad, call.module.weight.dtype) for call in calls}
+    assert stored == {(True, torch.float32), (False, HALVES[name])}
+    assert loss != full
+    assert loss == pytest.approx(full, rel=0.02)
+
+
+@pytest.mark.parametrize(("name", "scale"), [("fp16", 2**16), ("bf16", 1)])
+def test_only_fp16_scales_the_loss(configure, name, scale):
+    def largest_gradient(setting):
+        seen, trainer = [], nbkit.Trainer(configure(precision=setting))
+
+        def watch(call):
+            call.output.sample.register_hook(seen.append)
+
+        with calls_to(*DENOISERS, then=watch):
+            trainer.step()
+        return seen[0].abs().max().item()
+
+    assert largest_gradient(name) == pytest.approx(scale * largest_gradient("fp32"), rel=0.05)
+
+
+def test_an_overflow_lowers_the_scale_repeats_the_step_and_survives_a_resume(configure, tmp_path):
+    def steep(call):
+        call.output.sample.register_hook(lambda gradient: gradient * 1000)
+
+    config = configure(precision="fp16")
+    with calls_to(*DENOISERS, then=steep) as calls:
+        straight = nbkit.Trainer(config.replace(output=tmp_path / "straight"))
+        straight.step()
+        assert len(calls) > 1
+        assert has_learned(straight)
+        assert read_verified(straight.save())[0]["optimizer/loss_scale"] == 2 ** (17 - len(calls))
+        straight.run()
+        attempts = len(calls)
+        nbkit.Trainer(config).run(steps=2)
+        (resumed := nbkit.Trainer(config)).run()
+    assert len(calls) == 2 * attempts
+    assert same_bits(resumed.weights(), straight.weights())
+
+
+@pytest.mark.parametrize("name", ["fp32", *HALVES])
+@pytest.mark.parametrize("family", ["sd1", "sdxl", "flux-dev"])
+def test_load_pipeline_draws_the_gallery_under_each_plan(configure, monkeypatch, family, name):
+    monkeypatch.setattr(base, "make_plan", lambda _, *components: precision.make_plan(name, *components))
+    trainer = nbkit.Trainer(configure(family))
+    trainer.run()
+    (sample,) = trainer.validate()
+    pipeline = nbkit.load_pipeline(trainer.config.model, lora=trainer.export())
+    assert type(pipeline).__module__.startswith("diffusers.")
+    assert pipeline.text_encoder.dtype == HALVES.get(name, torch.float32)
+    assert difference(redraw(pipeline, sample), sample.image).mean() <= (2 if name in HALVES else 0)

@@ -1,0 +1,69 @@
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import nbkit
+from tests.support.checks import difference, edit_json, redraw, same_bits, stock_pipeline
+from tests.support.tiny_models import FAMILIES
+
+
+def trained(config):
+    trainer = nbkit.Trainer(config)
+    trainer.run()
+    return trainer
+
+
+def check_stock_pipeline_redraws(config):
+    trainer = trained(config)
+    (sample,) = trainer.validate()
+    pipeline = stock_pipeline(config.model)
+    assert difference(redraw(pipeline, sample), sample.image).max() > 4
+
+    pipeline.load_lora_weights(trainer.export(), adapter_name="exported")
+    component = "unet" if hasattr(pipeline, "unet") else "transformer"
+    loaded = peft.get_peft_model_state_dict(getattr(pipeline, component), adapter_name="exported")
+    assert same_bits({f"{component}.{name}": tensor for name, tensor in loaded.items()}, trainer.weights())
+    assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+
+
+@pytest.mark.parametrize("alpha", [None, 5.5])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_stock_pipeline_loads_every_key_and_redraws_the_gallery(configure, family, alpha):
+    check_stock_pipeline_redraws(configure(family, alpha=alpha, learning_rate=0.03))
+
+
+@pytest.mark.parametrize(
+    ("family", "layers"),
+    [("sd1", ["conv_in", "conv1", "proj_in", "ff.net.2"]), ("flux-dev", ["x_embedder", "norm1.linear", "proj_out"])],
+)
+def test_chosen_layers(configure, family, layers):
+    check_stock_pipeline_redraws(configure(family, target_layers=layers, alpha=4))
+
+
+def test_an_sdxl_that_encodes_its_empty_prompt(configure, model_copy):
+    edit_json((folder := model_copy("sdxl")) / "model_index.json", force_zeros_for_empty_prompt=False)
+    check_stock_pipeline_redraws(configure(model=folder))
+
+
+@pytest.mark.parametrize("family", ["sd2", "sdxl", "flux-dev"])
+def test_a_half_precision_run_exports_fp32_and_is_redrawn_closely(configure, family):
+    trainer = trained(configure(family, precision="fp16"))
+    (sample,) = trainer.validate()
+    path = trainer.export()
+    assert {tensor.dtype for tensor in load_file(path).values()} == {torch.float32}
+    pipeline = stock_pipeline(trainer.config.model).to(dtype=torch.float16)
+    pipeline.load_lora_weights(path)
+    assert difference(redraw(pipeline, sample), sample.image).mean() < 1
+
+
+def test_each_step_has_its_own_file_and_an_unfinished_run_says_so(configure, capsys):
+    trainer = nbkit.Trainer(configure())
+    trainer.run(steps=2)
+    assert trainer.export().name == "run-step-000002.safetensors"
+    assert "unfinished" in capsys.readouterr().out
+    trainer.run()
+    assert len(list(trainer.export().parent.iterdir())) == 2
+    assert "unfinished" not in capsys.readouterr().out
+    with pytest.raises(nbkit.Error, match="no export format 'onnx'"):
+        trainer.export(format="onnx")

@@ -1,0 +1,91 @@
+import time
+
+import pytest
+import torch
+
+import nbkit
+from nbkit.storage.files import read_verified
+from tests.support.checks import DENOISERS, calls_to, difference, same_bits
+
+
+def steps_in(gallery):
+    return sorted({sample.step for sample in gallery})
+
+
+def test_the_gallery_spans_runtimes_with_fixed_prompts_and_seeds(configure):
+    config = configure(steps=5, sample_every=2, sample_prompts=["one", "two"], seed=10)
+    nbkit.Trainer(config).run(steps=3)
+    nbkit.Trainer(config).run()
+    found = [(sample.step, sample.prompt, sample.seed, sample.image.size) for sample in nbkit.Trainer(config).gallery]
+    assert found == [(step, *each, (32, 32)) for step in (0, 2, 4, 5) for each in [("one", 10), ("two", 11)]]
+
+
+def test_zero_samples_only_on_request(configure):
+    trainer = nbkit.Trainer(configure(sample_every=0))
+    trainer.run()
+    assert not trainer.gallery
+    (sample,) = trainer.validate()
+    assert sample.prompt == "a photo of sks toy"
+    assert difference(sample.image, trainer.gallery[0].image).max() == 0
+
+
+def test_a_finished_run_loads_no_model_unless_a_sample_is_missing(configure, tmp_path, monkeypatch):
+    config = configure(sample_every=None)
+    nbkit.Trainer(config).run()
+    with monkeypatch.context() as patch:
+        patch.setattr(DENOISERS[0], "from_pretrained", None)
+        trainer = nbkit.Trainer(config)
+        trainer.run()
+        assert trainer.export().is_file()
+    next((tmp_path / "run/samples").glob("step-000006-*")).write_bytes(b"")
+    assert steps_in(trainer.gallery) == [0]
+    nbkit.Trainer(config).run()
+    assert steps_in(trainer.gallery) == [0, 6]
+
+
+@pytest.mark.parametrize(
+    ("gallery_seconds", "expected"), [(0.1, [*range(0, 61, 6)]), (1.6, [0, 20, 40, 60]), (30, [0, 60])]
+)
+def test_by_default_galleries_take_a_tenth_of_the_time(configure, monkeypatch, gallery_seconds, expected):
+    """The clock moves only when the denoiser runs: a second for each step, and the given time for a gallery."""
+    clock = [0.0]
+
+    def tick(_):
+        clock[0] += 1 if torch.is_grad_enabled() else gallery_seconds
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    config = configure("sd2", steps=60, sample_every=None, sample_steps=1)
+    with calls_to(*DENOISERS, then=tick):
+        nbkit.Trainer(config).run(steps=30)
+        (trainer := nbkit.Trainer(config)).run()
+    assert steps_in(trainer.gallery) == expected
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize("family", ["sd1", "sdxl", "flux-dev"])
+def test_sampling_leaves_the_training_state_and_every_dtype_untouched(configure, tmp_path, family, precision):
+    quiet = nbkit.Trainer(configure(family, precision=precision, steps=2, output=tmp_path / "quiet"))
+    quiet.run()
+    trainer = nbkit.Trainer(configure(family, precision=precision, steps=2))
+    with calls_to(*DENOISERS) as calls:
+        trainer.step()
+    dtypes = {name: tensor.dtype for name, tensor in calls[0].module.state_dict().items()}
+    (sample,) = trainer.validate()
+    trainer.step()
+    assert len(sample.image.getcolors(2**16)) > 100
+    assert dtypes == {name: tensor.dtype for name, tensor in calls[0].module.state_dict().items()}
+    assert same_bits(read_verified(trainer.save())[0], read_verified(quiet.save())[0])
+
+
+def test_a_sample_that_overflows_is_reported_and_not_shown(configure, capsys):
+    trainer = nbkit.Trainer(configure())
+    with calls_to(*DENOISERS, then=lambda call: (call.output[0] * torch.inf,)):
+        assert not trainer.validate()
+    assert "overflowed" in capsys.readouterr().out
+
+
+def test_a_prompt_is_shown_as_text(configure):
+    html = nbkit.Trainer(configure(sample_prompts=["<script>../x</script>"])).validate()._repr_html_()
+    assert "&lt;script&gt;../x" in html
+    assert "<script>" not in html
+    assert html.count("<img ") == 1

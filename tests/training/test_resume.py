@@ -1,0 +1,165 @@
+import gc
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import nbkit
+from nbkit.storage.files import read_verified
+from tests.support.checks import DENOISERS, calls_to, has_learned, same_bits, snapshot
+from tests.support.tiny_models import FAMILIES
+
+# Four samples a step from five images, so that most steps end in the middle of an epoch.
+BUSY = {"batch_size": 2, "accumulation": 2, "flip": True, "shuffle_tags": True, "noise_offset": 0.1}
+BUSY |= {"lr_schedule": "cosine", "lr_warmup_steps": 1, "steps": 4}
+
+
+def finished(config):
+    trainer = nbkit.Trainer(config)
+    trainer.run()
+    return trainer
+
+
+def press_stop():
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+@pytest.fixture
+def uninterrupted(configure, tmp_path):
+    return lambda *family, **settings: finished(configure(*family, output=tmp_path / "uninterrupted", **settings))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_stopping_at_every_step_ends_on_the_same_bits(configure, uninterrupted, family, precision):
+    straight = uninterrupted(family, precision=precision, **BUSY)
+    for step in range(BUSY["steps"]):
+        trainer = nbkit.Trainer(configure(family, precision=precision, **BUSY))
+        assert (trainer.global_step, trainer.finished) == (step, False)
+        trainer.run(steps=1)
+    assert trainer.finished and has_learned(trainer)
+    # The checkpoint holds the weights, the optimizer's state, the loss scale and every loss.
+    assert same_bits(read_verified(trainer.save())[0], read_verified(straight.save())[0])
+
+
+def test_a_new_process_carries_on_from_a_moved_folder_with_nothing_but_a_checkpoint(configure, uninterrupted, tmp_path):
+    nbkit.Trainer(configure(crop="random", **BUSY)).run(steps=3)
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    shutil.rmtree(moved / "cache")
+    subprocess.run([sys.executable, "-m", "nbkit", "train", moved / "nbkit.toml"], check=True)
+    resumed = nbkit.Trainer(configure(crop="random", output=moved, **BUSY))
+    assert resumed.finished
+    assert same_bits(resumed.weights(), uninterrupted(crop="random", **BUSY).weights())
+
+
+def test_other_cells_and_a_run_do_not_disturb_each_other(configure, uninterrupted):
+    expected = uninterrupted().weights()
+    torch.manual_seed(123)
+    before = torch.get_rng_state(), random.getstate()
+    trainer = nbkit.Trainer(configure(sample_every=2))
+    trainer.run(steps=2)
+    assert torch.equal(before[0], torch.get_rng_state())
+    assert before[1] == random.getstate()
+    torch.rand(5)
+    with torch.no_grad(), torch.autocast("cpu"):
+        trainer.step()
+    trainer.run()
+    assert same_bits(trainer.weights(), expected)
+
+
+def test_another_seed_is_another_run(configure, uninterrupted):
+    assert not same_bits(finished(configure(seed=1)).weights(), uninterrupted().weights())
+
+
+@pytest.mark.parametrize(("nth_pass", "paused_at"), [(1, 0), (4, 1)])
+def test_stop_within_a_step_pauses_before_it(configure, uninterrupted, capsys, nth_pass, paused_at):
+    trainer = nbkit.Trainer(configure(accumulation=2))
+    with calls_to(*DENOISERS, then=lambda _: press_stop() if len(calls) == nth_pass else None) as calls:
+        trainer.run()
+    assert f"Paused at step {paused_at} of 6" in capsys.readouterr().out
+    assert nbkit.Trainer(trainer.config).global_step == paused_at
+    trainer.run()
+    assert same_bits(trainer.weights(), uninterrupted(accumulation=2).weights())
+
+
+def test_stop_within_the_update_lets_it_finish(configure, uninterrupted):
+    with register_optimizer_step_post_hook(lambda *_: press_stop()):
+        nbkit.Trainer(configure()).run()
+    assert nbkit.Trainer(configure()).global_step == 1
+    assert same_bits(finished(configure()).weights(), uninterrupted().weights())
+
+
+def test_a_crash_saves_the_steps_before_it(configure):
+    trainer = nbkit.Trainer(configure())
+    with calls_to(*DENOISERS, then=lambda _: 1 / 0 if len(calls) == 3 else None) as calls, pytest.raises(ArithmeticError):
+        trainer.run()
+    assert nbkit.Trainer(configure()).global_step == 2
+
+
+def models_in_memory(*classes):
+    gc.collect()
+    models = (item for item in gc.get_objects() if type(item) in classes)
+    return sum(next(model.parameters()).numel() > 0 for model in models)
+
+
+def test_a_second_trainer_takes_the_place_of_the_first(configure, uninterrupted, tmp_path, monkeypatch):
+    expected = uninterrupted(precision="fp16").weights()
+    first = nbkit.Trainer(configure(precision="fp16"))
+    with calls_to(*DENOISERS) as calls:  # keeps a reference to the model, as a traceback would
+        first.step()
+    load, while_loading = DENOISERS[0].from_pretrained, []
+
+    def watched(*args, **kwargs):
+        while_loading.append(models_in_memory(*DENOISERS))
+        return load(*args, **kwargs)
+
+    monkeypatch.setattr(DENOISERS[0], "from_pretrained", watched)
+    second = nbkit.Trainer(configure(precision="bf16", output=tmp_path / "second"))
+    second.step()
+    first.run()
+    assert calls and while_loading == [0, 0]
+    assert same_bits(first.weights(), expected)
+    assert second.step().step == 2
+    assert models_in_memory(*DENOISERS) == 1
+
+
+@pytest.mark.parametrize(("before", "after"), [("fp16", "bf16"), ("fp32", "fp16")])
+def test_a_run_carries_on_in_another_precision(configure, capsys, before, after):
+    nbkit.Trainer(configure(precision=before)).run(steps=3)
+    assert finished(configure(precision=after)).global_step == 6
+    assert f"precision was '{before}' and is '{after}'" in capsys.readouterr().out
+
+
+def test_a_finished_run_can_be_extended_at_another_rate(configure):
+    finished(configure())
+    record = nbkit.Trainer(configure(steps=8, learning_rate=0.5)).step()
+    assert (record.step, record.learning_rate) == (7, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rank": 4}, "rank was 2 and is 4"),
+        ({"alpha": 1}, "alpha was 2 and is 1"),
+        ({"target_layers": ["to_q"]}, r"target_layers was \[.*\] and is \['to_q'\]"),
+    ],
+)
+def test_another_adapter_is_refused_and_no_file_is_touched(configure, tmp_path, change, message):
+    nbkit.Trainer(configure()).run(steps=1)
+    before = snapshot(tmp_path / "run")
+    with pytest.raises(nbkit.Error, match=message):
+        nbkit.Trainer(configure(**change))
+    assert snapshot(tmp_path / "run") == before
+
+
+def test_the_base_model_is_known_by_its_weights_and_not_by_its_path(configure, model, model_copy):
+    nbkit.Trainer(configure()).run(steps=1)
+    assert nbkit.Trainer(configure(model=model_copy("sd1"))).global_step == 1
+    with pytest.raises(nbkit.Error, match="model was"):
+        nbkit.Trainer(configure(model=model("sd1", seed=1)))

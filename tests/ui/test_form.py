@@ -1,0 +1,94 @@
+import os
+import sys
+from types import SimpleNamespace
+
+import ipywidgets
+import pytest
+
+import nbkit
+from nbkit.storage import drive
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(drive, "MOUNT", tmp_path / "drive")
+
+
+def widgets_in(widget):
+    yield widget
+    for child in getattr(widget, "children", ()):
+        yield from widgets_in(child)
+
+
+def fill_in(form, **values):
+    inputs = {getattr(widget, "description", ""): widget for widget in widgets_in(form.widget)}
+    for name, value in values.items():
+        inputs[name].value = value
+
+
+def text_of(form):
+    return " ".join(widget.value for widget in widgets_in(form.widget) if isinstance(widget, ipywidgets.HTML))
+
+
+def test_untouched_it_is_the_demo_and_offers_every_setting(tmp_path):
+    form = nbkit.Form()
+    assert form.config == nbkit.Config(model="demo", data="demo", output=tmp_path / "runs/demo")
+    assert {getattr(widget, "description", "") for widget in widgets_in(form.widget)} >= set(nbkit.Config.model_fields)
+
+
+def test_what_was_entered_survives_running_the_cell_again(tmp_path):
+    entered = {"output": "toy", "learning_rate": "2e-4", "sample_prompts": "a, b\n\nc", "gradient_checkpointing": False}
+    fill_in(nbkit.Form(), **entered)
+    config = nbkit.Form().config
+    assert config.output == str(tmp_path / "runs/toy")
+    assert (config.learning_rate, config.sample_prompts, config.gradient_checkpointing) == (2e-4, ("a, b", "c"), False)
+
+
+def test_a_mistake_shows_as_text_and_stops_the_run():
+    fill_in(form := nbkit.Form(), rank="<b>")
+    assert "rank cannot be &#x27;&lt;b&gt;" in text_of(form)
+    with pytest.raises(nbkit.Error, match="rank"):
+        nbkit.Trainer(form.config)
+
+
+def test_a_new_kernel_opens_on_the_latest_run_of_the_users_own(configure, tmp_path):
+    runs = tmp_path / "runs"
+    nbkit.Trainer(configure(output=runs / "older"))
+    os.utime(runs / "older/nbkit.toml", (0, 0))
+    config = configure(output=runs / "toy", flip=True, alpha=0.5, target_layers=["to_q", "to_v"], prompt="")
+    nbkit.Trainer(config)
+    nbkit.Trainer(nbkit.Config(model="demo", data="demo", output=runs / "demo"))
+    (runs / "torn").mkdir()
+    (runs / "torn/nbkit.toml").touch()
+    form = nbkit.Form()
+    assert form.config == config
+    assert "will carry on" in text_of(form)
+
+
+@pytest.fixture
+def colab(monkeypatch):
+    def install(mount):
+        monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace(drive=SimpleNamespace(mount=mount)))
+
+    return install
+
+
+def test_in_colab_runs_go_to_drive_and_never_under_an_unmounted_one(colab, configure, tmp_path):
+    runs = tmp_path / "drive/MyDrive/nbkit"
+    with pytest.raises(nbkit.Error, match="not connected"):
+        nbkit.Trainer(configure(output=runs / "toy"))
+    assert not (tmp_path / "drive").exists()
+    colab(lambda where: os.makedirs(f"{where}/MyDrive"))  # noqa: PTH103
+    assert nbkit.connect_drive() == runs
+    assert nbkit.Form().config.output == str(runs / "demo")
+
+
+@pytest.mark.parametrize(("error", "warned"), [(ValueError("mount failed"), True), (NotImplementedError(), False)])
+def test_without_drive_runs_stay_local(colab, tmp_path, capsys, error, warned):
+    def mount(where):
+        raise error
+
+    colab(mount)
+    assert nbkit.connect_drive() == tmp_path / "runs"
+    assert ("will be lost" in capsys.readouterr().out) == warned
