@@ -86,7 +86,7 @@ class Config(BaseModel):
     lr_cycles: int = setting(1, OPTIMIZER, "Cycles of cosine_with_restarts.", ge=1)
     lr_power: float = setting(1.0, OPTIMIZER, "The exponent of polynomial.", gt=0)
     lr_rules: str | None = setting(
-        None, OPTIMIZER, 'For piecewise_constant: "100:1,0.1" is the full rate for 100 steps, then a tenth.'
+        None, OPTIMIZER, 'For piecewise_constant: "1:100,0.1" is the full rate for 100 steps, then a tenth.'
     )
     adam_beta1: float = setting(0.9, OPTIMIZER, "Decay of the gradient's running mean.", ge=0, lt=1)
     adam_beta2: float = setting(0.999, OPTIMIZER, "Decay of the gradient's running square.", ge=0, lt=1)

@@ -7,4 +7,11 @@ NAME = "demo"
 MODEL_FOLDER = Path(__file__).parent / "model"
 
 # Where the demo model's defaults differ from Stable Diffusion's. It is a thousandth of the size.
-RECIPE: dict[str, Any] = {"steps": 400, "batch_size": 4, "learning_rate": 3e-3, "sample_guidance": 2.0}
+RECIPE: dict[str, Any] = {
+    "steps": 400,
+    "batch_size": 4,
+    "learning_rate": 3e-3,
+    "sample_guidance": 2.0,
+    # Its attention alone is too small to learn a new outline.
+    "target_layers": ("to_q", "to_k", "to_v", "to_out.0", "conv1", "conv2"),
+}

@@ -27,6 +27,16 @@ def component_class(source: ModelSource, component: str) -> Any:
     return found
 
 
+def pipeline_class(source: ModelSource) -> Any:
+    # Importing a pipeline warns about torchvision, which only the safety checker and image prompts use.
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        return getattr(diffusers, source.index["_class_name"])
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
 def load_weights(source: ModelSource, component: str, plan: Plan) -> Any:
     """A frozen component that has weights."""
     dtype = plan.components[component].storage
@@ -79,7 +89,8 @@ def _loading(source: ModelSource, component: str) -> Iterator[None]:
     bars.disable_progress_bar()
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    # diffusers reports a tensor that its file lacks as a NotImplementedError.
+    except (OSError, ValueError, SafetensorError, NotImplementedError) as error:
         raise Error(f"Cannot load the {component} of {source.name}: {error}\nDownload the model again.") from error
     finally:
         if had_bars:

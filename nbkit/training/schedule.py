@@ -30,7 +30,7 @@ def learning_rates(config: Config, recipe: Recipe) -> Callable[[int], float]:
             power=config.lr_power,
         )
     except ValueError as error:
-        remedy = 'Give lr_rules such as "100:1,0.1".' if name == "piecewise_constant" else "Raise learning_rate."
+        remedy = 'Give lr_rules such as "1:100,0.1".' if name == "piecewise_constant" else "Raise learning_rate."
         raise Error(f"The {name} schedule cannot be built ({error}). {remedy}") from None
     (factor,) = scheduler.lr_lambdas
     return lambda steps_done: recipe.learning_rate * factor(steps_done)

@@ -15,6 +15,7 @@ from nbkit.errors import Error
 from nbkit.ui.drive import runs_folder
 from nbkit.ui.kernel import running_cell
 
+_YES_OR_NO: dict[str, Any] = {"no": False, "yes": True}
 _DEMO = {"model": demo.NAME, "data": demo.NAME, "output": demo.NAME}
 
 # What was entered in this kernel, by runs folder, so that running the form's cell again keeps it.
@@ -31,9 +32,7 @@ class Form:
     def __init__(self) -> None:
         self._runs = runs_folder()
         groups = fields_by_group()
-        self._fields = {field.name: field for fields in groups.values() for field in fields}
-        settings = _entered.get(self._runs) or _latest_run(self._runs) or _DEMO
-        self._inputs = {name: _input(field, settings.get(name, field.default)) for name, field in self._fields.items()}
+        self._settings = dict(_entered.get(self._runs) or _latest_run(self._runs) or _DEMO)
         self._status = widgets.HTML()
         first, *others = (widgets.VBox([self._row(field) for field in fields]) for fields in groups.values())
         folded = widgets.Accordion(others)
@@ -42,8 +41,6 @@ class Form:
         folded.selected_index = None
         self.widget = widgets.VBox([first, self._status, folded], layout={"max_width": "52em"})
 
-        for entry in self._inputs.values():
-            entry.observe(self._changed, "value")
         self._show_status()
         self._shown_in = running_cell()
         if self._shown_in:
@@ -56,15 +53,14 @@ class Form:
     @property
     def config(self) -> Config:
         """The form's settings. An `output` that is only a name is a folder in the runs folder."""
-        config = Config(**self._settings())
+        config = Config(**self._settings)
         return config.replace(output=self._runs / Path(config.output).expanduser())
 
-    def _settings(self) -> dict[str, Any]:
-        values = {name: _value(self._fields[name], entry.value) for name, entry in self._inputs.items()}
-        return {name: value for name, value in values.items() if value is not None}
-
-    def _changed(self, _: object) -> None:
-        _entered[self._runs] = self._settings()
+    def _changed(self, field: Field, entered: Any) -> None:
+        self._settings[field.name] = _value(field, entered)
+        if self._settings[field.name] is None:
+            del self._settings[field.name]
+        _entered[self._runs] = self._settings
         self._show_status()
 
     def _show_status(self) -> None:
@@ -76,16 +72,18 @@ class Form:
             self._status.value = f'<div style="color:#e0443e">{sheet.text(str(error))}</div>'
 
     def _row(self, field: Field) -> widgets.Widget:
+        entry = _input(field, self._settings.get(field.name, field.default))
+        entry.observe(lambda change: self._changed(field, change.new), "value")
         hint = field.help + (" One on each line." if field.kind == "array" else "")
         style = "font-size:85%;line-height:1.3;opacity:.75;margin:0 0 6px calc(12em / .85 + 8px)"
-        return widgets.VBox([self._inputs[field.name], widgets.HTML(f'<div style="{style}">{sheet.text(hint)}</div>')])
+        return widgets.VBox([entry, widgets.HTML(f'<div style="{style}">{sheet.text(hint)}</div>')])
 
 
 def _input(field: Field, value: Any) -> widgets.Widget:
     common = {"description": field.name, "style": {"description_width": "12em"}, "layout": {"width": "auto"}}
     if field.kind == "boolean" or field.choices:
         options: dict[str, Any] = {"automatic": ""} if field.default is None else {}
-        options |= {choice: choice for choice in field.choices} or {"no": False, "yes": True}
+        options |= {choice: choice for choice in field.choices} if field.choices else _YES_OR_NO
         return widgets.Dropdown(options=list(options.items()), value="" if value is None else value, **common)
     if field.kind == "array":
         return widgets.Textarea("\n".join(value or ()), **common)

@@ -6,6 +6,7 @@ import pytest
 import transformers
 from diffusers.models.autoencoders.vae import Encoder
 from PIL import Image, ImageOps
+from transformers.models.clip.modeling_clip import CLIPTextEmbeddings
 
 import nbkit
 from nbkit.storage.files import read_verified
@@ -30,7 +31,7 @@ def test_everything_is_encoded_once_and_the_encoders_leave(configure, family):
 
     gc.collect()
     before = encoders()
-    with calls_to(Encoder, *TEXT_ENCODERS) as calls:
+    with calls_to(Encoder, CLIPTextEmbeddings, transformers.T5EncoderModel) as calls:
         nbkit.Trainer(configure(family, steps=12, sample_every=6)).run()
     # Five images, and three captions through two encoders.
     assert len(calls) == 5 + 3 * 2

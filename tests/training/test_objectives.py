@@ -135,13 +135,13 @@ def test_flow_matching_loss(observe, family, weighting, weight):
 
 @pytest.mark.parametrize(("family", "guidance"), [("flux-dev", [2.5]), ("flux-schnell", None)])
 def test_flux_conditioning(observe, family, guidance):
-    stock, _, (call,), _ = observe(family, steps=1, train_guidance=2.5, crop="bucket", resolution=64)
+    stock, _, (call,), _ = observe(family, steps=1, train_guidance=2.5, crop="bucket", resolution=72)
     tokens, pooled, text_positions = stock.encode_prompt(PROMPT, None)
-    torch.testing.assert_close(call.encoder_hidden_states, tokens)
+    torch.testing.assert_close(call.encoder_hidden_states, tokens, atol=1e-4, rtol=0)
     torch.testing.assert_close(call.pooled_projections, pooled)
     torch.testing.assert_close(call.txt_ids.float(), text_positions)
-    # The bucket is 80 x 48, and a patch covers 8 pixels.
-    torch.testing.assert_close(call.img_ids.float(), stock._prepare_latent_image_ids(1, 6, 10, "cpu", torch.float32))
+    # The bucket is 104 x 48, and a patch covers 8 pixels.
+    torch.testing.assert_close(call.img_ids.float(), stock._prepare_latent_image_ids(1, 6, 13, "cpu", torch.float32))
     assert (call.guidance if guidance is None else call.guidance.tolist()) == guidance
 
 

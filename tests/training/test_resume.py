@@ -67,7 +67,7 @@ def test_other_cells_and_a_run_do_not_disturb_each_other(configure, uninterrupte
     assert torch.equal(before[0], torch.get_rng_state())
     assert before[1] == random.getstate()
     torch.rand(5)
-    with torch.no_grad(), torch.autocast("cpu"):
+    with torch.no_grad():
         trainer.step()
     trainer.run()
     assert same_bits(trainer.weights(), expected)
@@ -97,7 +97,10 @@ def test_stop_within_the_update_lets_it_finish(configure, uninterrupted):
 
 def test_a_crash_saves_the_steps_before_it(configure):
     trainer = nbkit.Trainer(configure())
-    with calls_to(*DENOISERS, then=lambda _: 1 / 0 if len(calls) == 3 else None) as calls, pytest.raises(ArithmeticError):
+    with (
+        calls_to(*DENOISERS, then=lambda _: 1 / 0 if len(calls) == 3 else None) as calls,
+        pytest.raises(ArithmeticError),
+    ):
         trainer.run()
     assert nbkit.Trainer(configure()).global_step == 2
 

@@ -96,7 +96,7 @@ def test_the_first_update_is_adamw(configure):
         ({"lr_schedule": "cosine"}, [1, 0.85355, 0.5, 0.14645]),
         ({"lr_schedule": "cosine_with_restarts", "lr_cycles": 2}, [1, 0.5, 1, 0.5]),
         ({"lr_schedule": "polynomial", "lr_power": 2}, [1, 0.5625, 0.25, 0.0625]),
-        ({"lr_schedule": "piecewise_constant", "lr_rules": "3:1,0.1"}, [1, 1, 1, 0.1]),
+        ({"lr_schedule": "piecewise_constant", "lr_rules": "1:3,0.1"}, [1, 1, 1, 0.1]),
     ],
 )
 def test_learning_rate_schedules(configure, settings, factors):

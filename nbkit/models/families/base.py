@@ -5,12 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NoReturn
 
-import diffusers
 import torch
 
 from nbkit.config.recipe import Recipe
 from nbkit.errors import Error
-from nbkit.models.loading import component_class, load_scheduler, tokenizer_of
+from nbkit.models.loading import component_class, load_scheduler, pipeline_class, tokenizer_of
 from nbkit.models.precision import Plan, make_plan
 from nbkit.models.source import ModelSource
 
@@ -65,11 +64,11 @@ class Family(ABC):
 
     def pipeline(self, components: Mapping[str, Any]) -> Any:
         """The stock pipeline around these components. Any that is left out stays empty."""
-        pipeline_class = getattr(diffusers, self.source.index["_class_name"])
-        parameters = inspect.signature(pipeline_class).parameters.values()
+        stock = pipeline_class(self.source)
+        parameters = inspect.signature(stock).parameters.values()
         empty = {parameter.name: None for parameter in parameters if parameter.default is parameter.empty}
         scheduler = load_scheduler(self.source)
-        return pipeline_class(**{**empty, **components, "scheduler": scheduler}, **self.pipeline_options())
+        return stock(**{**empty, **components, "scheduler": scheduler}, **self.pipeline_options())
 
     def pipeline_options(self) -> dict[str, Any]:
         return {}

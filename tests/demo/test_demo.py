@@ -1,0 +1,57 @@
+import itertools
+import subprocess
+import sys
+from random import Random
+
+import torch
+from PIL import Image
+
+import nbkit
+from nbkit import demo
+from nbkit.demo import pictures
+from tests.support.checks import difference
+
+
+def distance(image, references):
+    """Mean difference in levels of 255 from the nearest reference."""
+    return min(difference(image, reference).mean() for reference in references)
+
+
+def test_the_model_is_under_ten_megabytes():
+    assert 1e6 < sum(path.stat().st_size for path in demo.MODEL_FOLDER.rglob("*.*")) < 10e6
+
+
+def test_the_model_draws_what_it_is_asked_for():
+    random, white = Random(1), pictures.BACKGROUNDS["white"]
+    references = {
+        f"a {colour} {shape}": [pictures.shape(shape, pictures.COLOURS[colour], white, random) for _ in range(100)]
+        for colour, shape in itertools.product(pictures.COLOURS, pictures.SHAPES)
+    }
+    options = {"num_inference_steps": 25, "guidance_scale": 2, "generator": torch.Generator().manual_seed(0)}
+    images = nbkit.load_pipeline("demo")(list(references), **options).images
+    recognised = [min(references, key=lambda prompt: distance(image, references[prompt])) for image in images]
+    assert recognised == list(references)
+
+
+def test_the_demo_stops_resumes_and_learns_its_subject(tmp_path):
+    printed = subprocess.check_output([sys.executable, "-m", "nbkit.demo", tmp_path], text=True)
+    assert "carries on from step 200 of 400" in printed
+    assert Image.open(tmp_path / "before-and-after.png").width > 500
+
+    mushrooms = [pictures.subject(number).resize((64, 64), Image.Resampling.LANCZOS) for number in range(200)]
+    gallery = nbkit.Trainer(nbkit.Config(model="demo", data="demo", output=tmp_path)).gallery
+    before, after = ([distance(s.image, mushrooms) for s in gallery if s.step == step] for step in (0, 400))
+    print(f"distance from the subject: {sum(before) / 5:.1f} before, {sum(after) / 5:.1f} after")
+    assert len(before) == len(after) == 5
+    assert max(after) < 18
+    assert sum(after) < sum(before) / 2
+
+
+def test_the_pretraining_code_writes_a_model_like_the_shipped_one(tmp_path):
+    steps = ["--autoencoder-steps=1", "--denoiser-steps=1"]
+    subprocess.run([sys.executable, "-m", "nbkit.demo.pretrain", tmp_path, *steps], check=True)
+    shapes = [
+        {name: tensor.shape for name, tensor in nbkit.load_pipeline(model).unet.state_dict().items()}
+        for model in (tmp_path, "demo")
+    ]
+    assert shapes[0] == shapes[1]
