@@ -7,7 +7,6 @@ from html import escape
 
 from PIL import Image
 
-THUMBNAIL = 256
 SMALLEST = 128
 
 
@@ -16,9 +15,9 @@ def text(content: str) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-wrap:anywhere">{escape(content)}</div>'
 
 
-def figure(image: Image.Image, *caption_lines: str) -> str:
+def figure(image: Image.Image, *caption_lines: str, largest: int) -> str:
     thumbnail = image.copy()
-    thumbnail.thumbnail((THUMBNAIL, THUMBNAIL))
+    thumbnail.thumbnail((largest, largest))
     encoded = io.BytesIO()
     thumbnail.save(encoded, "JPEG", quality=90, subsampling=0)
     source = "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

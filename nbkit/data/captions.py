@@ -1,5 +1,6 @@
 """Reading and shuffling captions."""
 
+import unicodedata
 from pathlib import Path
 from random import Random
 
@@ -18,7 +19,7 @@ def read_caption(path: Path) -> str:
             text = content.decode("cp1252")
     if "\0" in text:
         raise ValueError("not text")
-    return " ".join(text.split())
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def shuffle_tags(caption: str, keep: int, random: Random) -> str:

@@ -43,7 +43,7 @@ class Dataset:
 
     def _repr_html_(self) -> str:
         figures = (
-            sheet.figure(example.image, example.name, example.caption or "(no caption)")
+            sheet.figure(example.image, example.name, example.caption or "(no caption)", largest=160)
             for example in self.examples[:PREVIEWED]
         )
         more = sheet.text(f"The first {PREVIEWED} are shown.") if len(self.examples) > PREVIEWED else ""

@@ -32,4 +32,7 @@ class RunFolder:
             location = Path(settings[name]).expanduser()
             if settings[name] != demo.NAME and location.exists():
                 settings[name] = str(location.absolute())
-        write_file(self.path / RUN_SETTINGS, to_toml(settings).encode())
+        path, content = self.path / RUN_SETTINGS, to_toml(settings).encode()
+        # Each rewrite is another chance for a disconnect to leave Drive with an empty file.
+        if not (path.is_file() and path.read_bytes() == content):
+            write_file(path, content)

@@ -17,7 +17,7 @@ class Gallery(tuple[Sample, ...]):
     def _repr_html_(self) -> str:
         rows = (
             sheet.text(f"Step {step}" if step else "Before training")
-            + sheet.row(sheet.figure(sample.image, sample.prompt) for sample in samples)
+            + sheet.row(sheet.figure(sample.image, sample.prompt, largest=384) for sample in samples)
             for step, samples in self._by_step()
         )
         return "".join(rows) or sheet.text("No samples yet. trainer.validate() draws some.")

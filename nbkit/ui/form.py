@@ -106,5 +106,6 @@ def _latest_run(runs: Path) -> dict[str, Any] | None:
         with suppress(Error, OSError):
             config = Config(**read_settings(path)).replace(output=path.parent.name)
             is_own = (config.model, config.data) != (demo.NAME, demo.NAME)
-            found.append((is_own, path.stat().st_mtime, config.model_dump()))
+            last_used = max(entry.stat().st_mtime for entry in path.parent.iterdir())
+            found.append((is_own, last_used, config.model_dump()))
     return max(found, key=lambda run: run[:2])[2] if found else None

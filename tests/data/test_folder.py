@@ -67,6 +67,12 @@ def test_caption_encodings(tmp_path, encoding):
     assert read(tmp_path).examples[0].caption == "it\u2019s a café, by night"
 
 
+def test_accents_as_macos_writes_them(tmp_path):
+    halves().save(tmp_path / "a.png")
+    (tmp_path / "a.txt").write_bytes("cafe\u0301".encode())
+    assert read(tmp_path).examples[0].caption == "caf\xe9"
+
+
 def test_broken_files_are_skipped_with_a_reason_and_litter_is_ignored(photos):
     whole = (photos / "0.png").read_bytes()
     files = {"empty.png": b"", "half.png": whole[: len(whole) // 2], "3.txt": b"\0\1\2", "Thumbs.db": b"\xd0"}

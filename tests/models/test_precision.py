@@ -7,6 +7,7 @@ import nbkit
 from nbkit.models import precision
 from nbkit.models.families import base
 from nbkit.storage.files import read_verified
+from tests.support.autocast import cuda_autocast_rules
 from tests.support.checks import DENOISERS, calls_to, difference, has_learned, redraw, same_bits
 from tests.support.tiny_models import FAMILIES
 
@@ -67,6 +68,17 @@ def test_half_precision_really_runs_and_trains_fp32_tensors(configure, family, n
     assert stored == {(True, torch.float32), (False, HALVES[name])}
     assert loss != full
     assert loss == pytest.approx(full, rel=0.02)
+
+
+@pytest.mark.parametrize("name", HALVES)
+@pytest.mark.parametrize("family", ["sd1", "sdxl", "flux-dev"])
+def test_half_precision_trains_under_cuda_autocast_rules(configure, family, name):
+    expected = nbkit.Trainer(configure(family)).step().loss
+    trainer = nbkit.Trainer(configure(family, precision=name))
+    with cuda_autocast_rules(), calls_to(torch.nn.LayerNorm) as calls:
+        assert trainer.step().loss == pytest.approx(expected, rel=0.02)
+    assert {call.output.dtype for call in calls} == {torch.float32}
+    assert has_learned(trainer)
 
 
 @pytest.mark.parametrize(("name", "scale"), [("fp16", 2**16), ("bf16", 1)])

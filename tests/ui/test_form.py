@@ -55,7 +55,8 @@ def test_a_mistake_shows_as_text_and_stops_the_run():
 def test_a_new_kernel_opens_on_the_latest_run_of_the_users_own(configure, tmp_path):
     runs = tmp_path / "runs"
     nbkit.Trainer(configure(output=runs / "older"))
-    os.utime(runs / "older/nbkit.toml", (0, 0))
+    for entry in (runs / "older").iterdir():
+        os.utime(entry, (0, 0))
     config = configure(output=runs / "toy", flip=True, alpha=0.5, target_layers=["to_q", "to_v"], prompt="")
     nbkit.Trainer(config)
     nbkit.Trainer(nbkit.Config(model="demo", data="demo", output=runs / "demo"))
