@@ -26,7 +26,9 @@ def _parser() -> argparse.ArgumentParser:
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    train.add_argument("file", nargs="?", default=None, metavar="CONFIG.toml", help="Settings; flags override them.")
+    train.add_argument(
+        "file", nargs="?", default=None, metavar="CONFIG.toml", help="Settings, or a run folder. Flags override them."
+    )
     for title, fields in fields_by_group().items():
         group = train.add_argument_group(title)
         for field in fields:
@@ -49,6 +51,10 @@ def main(arguments: list[str] | None = None) -> int:
             word = unknown[0].split("=")[0]
             remedy = suggestion(word, map(_flag, nbkit.Config.model_fields)) or " See python -m nbkit train --help."
             raise nbkit.Error(f"{word!r} is not a flag.{remedy}")
+        if file and not Path(file).exists():
+            raise nbkit.Error(
+                f"There is no settings file {file!r}. If that is part of a flag's value, quote the value."
+            )
         config = nbkit.Config(**(read_settings(Path(file)) if file else {}) | flags)
         trainer = nbkit.Trainer(config)
         trainer.run()

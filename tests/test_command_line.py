@@ -25,7 +25,8 @@ def test_flags_override_the_file(configure, tmp_path):
     [
         (["--learning_rate=1"], "Did you mean '--learning-rate'"),
         (["--model", "demo"], "data is required"),
-        (["missing.toml"], "Cannot read missing.toml"),
+        (["missing.toml"], "no settings file 'missing.toml'"),
+        (["--prompt", "sks", "toy"], "quote the value"),
         ([__file__], "not valid TOML"),
     ],
 )

@@ -144,11 +144,16 @@ def _explain(problem: Mapping[str, Any]) -> str:
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
         return f"There is no setting called {name!r}." + (
-            suggestion(name, Config.model_fields) or " See docs/settings.md for the list."
+            suggestion(name, Config.model_fields) or f" The settings are: {', '.join(Config.model_fields)}."
         )
     if problem["type"] == "missing":
         return f"The setting {name} is required. {about(name).help}"
     return f"{name} cannot be {problem['input']!r}. {problem['msg']}."
+
+
+def require_config(config: object) -> None:
+    if not isinstance(config, Config):
+        raise Error(f"A Config is needed here, not a {type(config).__name__}. Give nbkit.Config(...) or form.config.")
 
 
 def about(name: str) -> About:

@@ -12,12 +12,14 @@ RUN_SETTINGS = "nbkit.toml"
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    if path.is_dir():
+        path /= RUN_SETTINGS
     try:
         content = path.read_bytes()
         encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
         settings = tomllib.loads(content.decode(encoding))
     except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        raise Error(f"Cannot read {path}: {error.strerror}. Give a TOML file or a run folder.") from None
     except UnicodeError:
         raise Error(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from PIL import Image
 
 from nbkit import sheet
+from nbkit.seeds import digest
 
 PREVIEWED = 48
 
@@ -48,6 +49,9 @@ class Dataset:
         )
         more = sheet.text(f"The first {PREVIEWED} are shown.") if len(self.examples) > PREVIEWED else ""
         return "".join(map(sheet.text, self._summary())) + sheet.row(figures) + more
+
+    def digests(self) -> dict[str, str]:
+        return {example.name: digest(example.content_digest, example.caption) for example in self.examples}
 
     def _summary(self) -> list[str]:
         count = len(self.examples)

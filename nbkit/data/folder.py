@@ -3,11 +3,12 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
+from PIL import Image
+
 from nbkit import demo
-from nbkit.config import Config
+from nbkit.config.schema import Config, require_config
 from nbkit.config.toml import RUN_SETTINGS
 from nbkit.data import captions, images
 from nbkit.data.dataset import Dataset, Example, Skipped
@@ -19,6 +20,7 @@ DEMO_IMAGES = 6
 
 def read_data(config: Config) -> Dataset:
     """The images that `config` would train on. Loads no model."""
+    require_config(config)
     if config.data == demo.NAME:
         return _demo_dataset(config.prompt or pictures.SUBJECT_PROMPT)
     folder = Path(config.data).expanduser().absolute()
@@ -54,11 +56,17 @@ def _visible_files(folder: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise Error(f"Cannot list {error.filename}: {error.strerror}. Make it readable, or reconnect Drive.")
 
-    for parent, folders, files in os.walk(folder, onerror=refuse):
+    seen = set()
+    for name, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        parent = Path(name)
+        if parent.resolve() in seen:  # a link that leads back
+            folders.clear()
+            continue
+        seen.add(parent.resolve())
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         # A run folder inside the data must not feed the run its own gallery.
-        unwanted = {"__MACOSX", "samples"} if RUN_SETTINGS in files else {"__MACOSX"}
-        folders[:] = [name for name in folders if not name.startswith(".") and name not in unwanted]
-        yield from (Path(parent, name) for name in files if not name.startswith("."))
+        is_gallery = parent.name == "samples" and (parent.parent / RUN_SETTINGS).exists()
+        yield from (parent / name for name in files if not name.startswith((".", "step-") if is_gallery else "."))
 
 
 def _caption(path: Path | None) -> str:
@@ -69,9 +77,15 @@ def _caption(path: Path | None) -> str:
 
 
 def _example(path: Path, name: str, caption: str | None) -> Example:
+    def load() -> Image.Image:
+        try:
+            return images.read_image(path)
+        except ValueError as error:
+            raise Error(f"{path} was there a moment ago, but now {error}. Run the cell again.") from None
+
     size = images.read_image(path).size
     content_digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    return Example(name, caption, size, content_digest, partial(images.read_image, path))
+    return Example(name, caption, size, content_digest, load)
 
 
 def _demo_dataset(caption: str) -> Dataset:

@@ -7,10 +7,15 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 # Some of these Pillow cannot open. They are listed so that they are reported, not passed over.
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic", ".heif"}
+# Pillow would take the small preview in some of these for the photo.
+_RAW = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}
+SUFFIXES |= _RAW
 
 
 def read_image(path: Path) -> Image.Image:
     """The upright RGB picture, or a ValueError that says why there is none."""
+    if path.suffix.lower() in _RAW:
+        raise ValueError("it is a camera's raw file; export it as JPEG")
     try:
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)

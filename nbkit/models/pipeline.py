@@ -1,5 +1,6 @@
 """Stock pipelines for inference, loaded under the same plan as training."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ def load_pipeline(model: str | os.PathLike[str], lora: str | os.PathLike[str] | 
 
     A trainer in the same process gives up its base model to make room, and reloads it when next used.
     """
+    if not isinstance(model, str | os.PathLike):
+        raise Error(f"load_pipeline takes a model's name or folder, not a {type(model).__name__}. Give config.model.")
     lora_file = None if lora is None else Path(lora).expanduser()
     if lora_file and not (lora_file.is_file() and lora_file.suffix == ".safetensors"):
         raise Error(f"There is no .safetensors file at {lora_file}. Give the path that trainer.export() returned.")
@@ -34,11 +37,16 @@ def load_pipeline(model: str | os.PathLike[str], lora: str | os.PathLike[str] | 
 
 
 def _load_lora(pipeline: Any, file: Path) -> None:
-    mismatch = Error(f"{file} is not a whole LoRA for this model. Give the model that it was trained on.")
+    mismatch = Error(f"{file} is not a whole LoRA for this model. Give an exported file, and its base model.")
+    # diffusers warns of each text encoder that the LoRA leaves alone, which reads as a failure.
+    logger = logging.getLogger("diffusers.loaders.lora_base")
+    logger.addFilter(keep := lambda record: not record.getMessage().startswith("No LoRA keys"))
     try:
         pipeline.load_lora_weights(str(file.parent), weight_name=file.name)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise mismatch from error
+    finally:
+        logger.removeFilter(keep)
     # A LoRA of another family is only warned about, and changes nothing.
     if not pipeline.get_active_adapters():
         raise mismatch

@@ -30,7 +30,9 @@ class ModelSource:
             if self.folder.is_file() or name.lower().endswith(_SINGLE_FILES):
                 raise Error(f"{name} is a single file. Give a model in diffusers' format, as a folder or a hub id.")
             if not _HUB_ID.fullmatch(name):
-                raise Error('model is not a folder that exists. Give a folder, a hub id as "owner/name", or "demo".')
+                # A pasted URL may hold a token, so only a path is repeated.
+                where = f" at {self.folder}" if name.startswith(("/", ".", "~")) else " by that name"
+                raise Error(f'There is no model folder{where}. Give a folder, a hub id as "owner/name", or "demo".')
             self._repository = Repository(name)
             self.folder = self._repository.folder
         listed = self._repository.files() if self._repository else None

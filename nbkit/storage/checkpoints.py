@@ -10,6 +10,7 @@ from nbkit.storage.files import DamagedFileError, Tensors, read_verified, write_
 
 FORMAT = 1
 KEPT = 3
+_DETAILS = ("step", "model", "settings", "data")
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Checkpoint:
     step: int
     model: str
     settings: dict[str, Any]
+    # A digest of each image with its caption, by the image's name.
+    data: dict[str, str]
     # The state of each stateful part of the trainer, by the part's name.
     parts: dict[str, Tensors]
 
@@ -35,7 +38,7 @@ class Checkpoints:
                 except DamagedFileError as error:
                     self.damaged[path] = str(error)
         except OSError as error:
-            raise Error(f"Cannot read {self.folder}: {error.strerror}. Reconnect its drive and try again.") from None
+            raise Error(f"Cannot read {self.folder}: {error.strerror}. Check output, or reconnect its drive.") from None
         if self.damaged:
             problems = "; ".join(f"{path.name}: {reason}" for path, reason in self.damaged.items())
             raise Error(
@@ -47,7 +50,7 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> Path:
         path = self.folder / f"step-{checkpoint.step:06}.safetensors"
         tensors = {f"{part}/{key}": value for part, state in checkpoint.parts.items() for key, value in state.items()}
-        details = {"step": checkpoint.step, "model": checkpoint.model, "settings": checkpoint.settings}
+        details = {name: getattr(checkpoint, name) for name in _DETAILS}
         write_verified(path, tensors, {"format": FORMAT, **details})
         self.damaged.pop(path, None)
         earlier = [file for step, file in self._newest_first() if step < checkpoint.step and file not in self.damaged]
@@ -72,4 +75,4 @@ def _read(path: Path) -> Checkpoint:
     for name, tensor in tensors.items():
         part, key = name.split("/", 1)
         parts.setdefault(part, {})[key] = tensor
-    return Checkpoint(details["step"], details["model"], details["settings"], parts)
+    return Checkpoint(**{name: details[name] for name in _DETAILS}, parts=parts)

@@ -1,4 +1,8 @@
-"""Gallery images as PNG files that carry their own prompt and settings."""
+"""Gallery images as PNG files that carry their own prompt and settings.
+
+A file's name holds the lineage of the weights that drew it. When a run falls back to an earlier checkpoint and
+goes another way, its old pictures therefore stay on disk, and out of its gallery.
+"""
 
 import io
 import json
@@ -24,14 +28,14 @@ class Sample:
     seconds: float = field(repr=False, compare=False)
 
 
-def write_sample(folder: Path, sample: Sample) -> None:
+def write_sample(folder: Path, sample: Sample, lineage: str) -> None:
     details = {item.name: getattr(sample, item.name) for item in fields(sample) if item.name != "image"}
     text = PngInfo()
     text.add_text("nbkit", json.dumps(details))
     content = io.BytesIO()
     sample.image.save(content, "PNG", pnginfo=text)
     request = digest(sample.prompt, sample.seed, sample.sample_steps, sample.sample_guidance, sample.image.size)
-    write_file(folder / f"step-{sample.step:06}-{request[:8]}.png", content.getvalue())
+    write_file(folder / f"step-{sample.step:06}-{lineage}-{request[:8]}.png", content.getvalue())
 
 
 def sampled_steps(folder: Path) -> list[int]:
@@ -39,10 +43,10 @@ def sampled_steps(folder: Path) -> list[int]:
     return sorted({int(match[1]) for match in matches if match})
 
 
-def read_samples(folder: Path, step: int) -> list[Sample]:
+def read_samples(folder: Path, step: int, lineage: str) -> list[Sample]:
     """The samples of one step that can still be read."""
     samples = []
-    for path in folder.glob(f"step-{step:06}-*.png"):
+    for path in folder.glob(f"step-{step:06}-{lineage}-*.png"):
         try:
             with Image.open(path) as image:
                 samples.append(Sample(image.convert("RGB"), **json.loads(image.info["nbkit"])))

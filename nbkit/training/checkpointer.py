@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from nbkit.config.schema import about
-from nbkit.errors import Error
+from nbkit.errors import Error, some_of
 from nbkit.storage.checkpoints import Checkpoint, Checkpoints
 from nbkit.storage.files import Tensors
 from nbkit.training.events import Note, Report
@@ -22,9 +22,16 @@ class Stateful(Protocol):
 
 class Checkpointer:
     def __init__(
-        self, store: Checkpoints, parts: Mapping[str, Stateful], model: str, settings: dict[str, Any], report: Report
+        self,
+        store: Checkpoints,
+        parts: Mapping[str, Stateful],
+        model: str,
+        settings: dict[str, Any],
+        data: dict[str, str],
+        report: Report,
     ) -> None:
-        self._store, self._parts, self._model, self._settings, self._report = store, parts, model, settings, report
+        self._store, self._parts, self._report = store, parts, report
+        self._model, self._settings, self._data = model, settings, data
         self.saved_step = 0
         self._saved_at = time.monotonic()
 
@@ -33,7 +40,8 @@ class Checkpointer:
         for path, reason in self._store.damaged.items():
             self._report(Note(f"Skipped {path.name}: {reason}."))
         if checkpoint:
-            self._compare(checkpoint)
+            self._compare_settings(checkpoint)
+            self._compare_data(checkpoint)
             for name, part in self._parts.items():
                 part.load_state_dict(checkpoint.parts.get(name, {}))
             self.saved_step = checkpoint.step
@@ -44,11 +52,11 @@ class Checkpointer:
 
     def save(self, step: int) -> Path:
         parts = {name: part.state_dict() for name, part in self._parts.items()}
-        path = self._store.save(Checkpoint(step, self._model, self._settings, parts))
+        path = self._store.save(Checkpoint(step, self._model, self._settings, self._data, parts))
         self.saved_step, self._saved_at = step, time.monotonic()
         return path
 
-    def _compare(self, checkpoint: Checkpoint) -> None:
+    def _compare_settings(self, checkpoint: Checkpoint) -> None:
         before, now = checkpoint.settings, self._settings
         changed = [name for name in now if name not in ("model", "output") and before.get(name, now[name]) != now[name]]
         refused = [name for name in changed if about(name).locked] + ["model"] * (checkpoint.model != self._model)
@@ -67,3 +75,23 @@ class Checkpointer:
             )
         if changed:
             self._report(Note(f"Since step {checkpoint.step} was saved: {described(changed)}."))
+
+    def _compare_data(self, checkpoint: Checkpoint) -> None:
+        before, now = checkpoint.data, self._data
+        changes = {
+            "added": [name for name in now if name not in before],
+            "removed": [name for name in before if name not in now],
+            "changed or recaptioned": [name for name in now if before.get(name, now[name]) != now[name]],
+        }
+        if described := "; ".join(f"{kind}: {some_of(names, most=3)}" for kind, names in changes.items() if names):
+            outcome = (
+                "The run is finished, so it will NOT learn them unless you raise steps."
+                if checkpoint.step >= self._settings["steps"]
+                else "They will be learned on top of the earlier ones."
+            )
+            self._report(
+                Note(
+                    f"WARNING: these are not the images that steps 1 to {checkpoint.step} learned from ({described}). "
+                    f"{outcome} For a new subject, choose another output."
+                )
+            )

@@ -17,6 +17,9 @@ class StepRecord:
 
 
 class History(list[StepRecord]):
+    def skipped(self) -> int:
+        return sum(math.isnan(record.loss) for record in self)
+
     def skipped_last(self, count: int) -> bool:
         return len(self) >= count and all(math.isnan(record.loss) for record in self[-count:])
 

@@ -18,10 +18,12 @@ from nbkit.config.recipe import Recipe
 from nbkit.models.families.base import Family
 from nbkit.models.loading import load_weights
 from nbkit.models.precision import Plan
+from nbkit.seeds import digest
 from nbkit.storage.samples import Sample, read_samples, sampled_steps, write_sample
 from nbkit.training.encoding import Encoded
 from nbkit.training.events import Note, Report, tracked
 from nbkit.training.gallery import Gallery
+from nbkit.training.history import History
 
 SHARE_OF_TIME = 0.1
 MOST_INTERVALS = 10
@@ -30,10 +32,18 @@ STEPS_TIMED = 5
 
 class Painter:
     def __init__(
-        self, family: Family, plan: Plan, config: Config, recipe: Recipe, prompts: Sequence[str], folder: Path
+        self,
+        family: Family,
+        plan: Plan,
+        config: Config,
+        recipe: Recipe,
+        prompts: Sequence[str],
+        folder: Path,
+        history: History,
     ) -> None:
         self._family, self._plan, self._config, self._recipe = family, plan, config, recipe
-        self._prompts, self._folder = prompts, folder
+        self._prompts, self._folder, self._history = prompts, folder, history
+        self._model = family.identity()
         self._latest = Gallery()
         self._step_seconds: deque[float] = deque(maxlen=50)
 
@@ -42,19 +52,25 @@ class Painter:
         negative = self._family.negative_prompt()
         return [*self._prompts, *([] if negative is None else [negative])]
 
-    def stored(self, until: int) -> Gallery:
-        steps = (step for step in sampled_steps(self._folder) if step <= until)
-        return Gallery(sample for step in steps for sample in read_samples(self._folder, step))
+    def stored(self) -> Gallery:
+        return Gallery(sample for step in sampled_steps(self._folder) for sample in self._stored_at(step))
 
-    def resume(self, step: int) -> None:
-        if earlier := [sampled for sampled in sampled_steps(self._folder) if sampled <= step]:
-            self._latest = Gallery(read_samples(self._folder, earlier[-1]))
+    def resume(self) -> None:
+        galleries = map(self._stored_at, reversed(sampled_steps(self._folder)))
+        self._latest = next(filter(None, galleries), Gallery())
+
+    def _stored_at(self, step: int) -> Gallery:
+        return Gallery(read_samples(self._folder, step, self._lineage(step)))
+
+    def _lineage(self, step: int) -> str:
+        """Names the weights at a step by the losses that led to them."""
+        return digest(self._model, [(record.loss, record.learning_rate) for record in self._history[:step]])[:8]
 
     def time_step(self, seconds: float) -> None:
         self._step_seconds.append(seconds)
 
-    def due(self, step: int) -> bool:
-        every, total = self._config.sample_every, self._recipe.steps
+    def due(self) -> bool:
+        step, every, total = len(self._history), self._config.sample_every, self._recipe.steps
         drawn = {sample.prompt for sample in self._latest if sample.step == step}
         if every == 0 or drawn >= set(self._prompts):
             return False
@@ -76,8 +92,8 @@ class Painter:
         intervals = min(MOST_INTERVALS, budget // cost - 1) if cost else MOST_INTERVALS
         return total // max(1, intervals)
 
-    def draw(self, denoiser: torch.nn.Module, encoded: Encoded, step: int, report: Report) -> Gallery:
-        family, recipe, started = self._family, self._recipe, time.monotonic()
+    def draw(self, denoiser: torch.nn.Module, encoded: Encoded, report: Report) -> Gallery:
+        family, recipe, step, started = self._family, self._recipe, len(self._history), time.monotonic()
         pipeline = family.pipeline({family.denoiser: denoiser, "vae": load_weights(family.source, "vae", self._plan)})
         pipeline.set_progress_bar_config(disable=True)
         samples = []
@@ -100,7 +116,7 @@ class Painter:
             (image,) = pipeline.numpy_to_pil(pixels)
             seconds = time.monotonic() - started
             samples.append(Sample(image, prompt, seed, step, recipe.sample_steps, recipe.sample_guidance, seconds))
-            write_sample(self._folder, samples[-1])
+            write_sample(self._folder, samples[-1], self._lineage(step))
             started += seconds
         self._latest = Gallery(samples)
         return self._latest

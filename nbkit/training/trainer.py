@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from nbkit.config import Config
+from nbkit.config.schema import Config, require_config
 from nbkit.data.folder import read_data
 from nbkit.data.sampler import Sampler
 from nbkit.errors import Error, some_of
@@ -29,7 +29,7 @@ from nbkit.training.interrupts import uninterrupted
 from nbkit.training.objectives import OBJECTIVES, settings_without_effect
 from nbkit.training.optimizer import Optimizer
 from nbkit.training.sampling import Painter
-from nbkit.training.schedule import learning_rates
+from nbkit.training.schedule import learning_rates, settings_beside_schedule
 
 MOST_SKIPPED_IN_A_ROW = 10
 
@@ -37,10 +37,7 @@ MOST_SKIPPED_IN_A_ROW = 10
 class Trainer:
     def __init__(self, config: Config, report: Report) -> None:
         """Everything that can refuse the run comes before the first write and the first large download."""
-        if not isinstance(config, Config):
-            raise Error(
-                f"Trainer takes a Config, not a {type(config).__name__}. Give nbkit.Config(...) or form.config."
-            )
+        require_config(config)
         self.config, self._report = config, report
         self._folder = RunFolder(config.output)
         dataset = read_data(config)
@@ -58,25 +55,31 @@ class Trainer:
         self.plan = family.plan(config.precision, skeleton)
         self._objective = OBJECTIVES[family.objective](family.source.config("scheduler"), config, self.plan.device)
         prompts = config.sample_prompts or (config.prompt or dataset.examples[0].caption or "",)
-        self._painter = Painter(family, self.plan, config, recipe, prompts, self._folder.samples)
+        self._history = History()
+        self._painter = Painter(family, self.plan, config, recipe, prompts, self._folder.samples, self._history)
 
         alpha, layers = config.alpha or config.rank, sorted(set(recipe.target_layers))
         self._adapter = Lora(family.denoiser, config.rank, alpha, layers)
         self._adapter.initialise(skeleton, config.seed, self.plan.device)
         del skeleton
         self._optimizer = Optimizer(self._adapter.parameters, config, self.plan)
-        self._history = History()
         parts: dict[str, Stateful] = {"weights": self._adapter, "optimizer": self._optimizer, "history": self._history}
         settings = config.model_dump(mode="json") | asdict(recipe) | {"alpha": alpha, "target_layers": layers}
-        self._checkpointer = Checkpointer(self._folder.checkpoints, parts, family.identity(), settings, report)
+        self._checkpointer = Checkpointer(
+            self._folder.checkpoints, parts, family.identity(), settings, dataset.digests(), report
+        )
         self._checkpointer.restore()
         if self.global_step:
-            self._painter.resume(self.global_step)
+            self._painter.resume()
 
         self._folder.write_settings(config)
         report(Note(f"{dataset}\n{self.plan}\n{self}"))
-        if ignored := settings_without_effect(self._objective, config):
-            report(Note(f"These settings have no effect on {family.title}: {', '.join(ignored)}."))
+        for where, ignored in {
+            family.title: settings_without_effect(self._objective, config),
+            f"the {config.lr_schedule} schedule": settings_beside_schedule(config),
+        }.items():
+            if ignored:
+                report(Note(f"These settings have no effect on {where}: {', '.join(ignored)}."))
         self._denoiser = Resident(self._load_denoiser)
         # A finished run needs no model to show its gallery or to export.
         if not self.finished:
@@ -98,7 +101,7 @@ class Trainer:
     @property
     def gallery(self) -> Gallery:
         """Every sample of the run so far, earlier runtimes included."""
-        return self._painter.stored(until=self.global_step)
+        return self._painter.stored()
 
     def run(self, steps: int | None = None) -> None:
         """Train for `steps` more, or to the end, with samples and checkpoints. Stop pauses it; it saves on leaving."""
@@ -111,7 +114,9 @@ class Trainer:
                 self.step()
                 detail = f"loss {self._history.recent_loss():.4f}"
                 self._report(Progress("Training", self.global_step, self._recipe.steps, detail))
-                if self.global_step == end or self._checkpointer.due(self.global_step):
+                # Saves of a run that has stopped learning would push out its last good checkpoints.
+                healthy = not self._history.skipped_last(1)
+                if self.global_step == end or (healthy and self._checkpointer.due(self.global_step)):
                     self.save()
                 self._sample_if_due()
         except KeyboardInterrupt:
@@ -119,6 +124,8 @@ class Trainer:
         finally:
             if self._checkpointer.saved_step != self.global_step:
                 self.save()
+        if skipped := self._history.skipped():
+            self._report(Note(f"WARNING: {skipped} of {self.global_step} steps were not finite, and taught nothing."))
         if self.finished:
             self._report(Note(f"Finished at step {self.global_step}. To train further, raise steps."))
         else:
@@ -153,7 +160,7 @@ class Trainer:
 
     def validate(self) -> Gallery:
         """Draw the sample prompts with the weights as they are, and keep the pictures in the run folder."""
-        return self._painter.draw(self._denoiser.get(), self._encoded, self.global_step, self._report)
+        return self._painter.draw(self._denoiser.get(), self._encoded, self._report)
 
     def export(self, format: str = "diffusers") -> Path:
         """Write the LoRA as it is now, for `load_lora_weights`, and return its file."""
@@ -200,7 +207,7 @@ class Trainer:
         return prediction.to(TRAINED)
 
     def _sample_if_due(self) -> None:
-        if self._painter.due(self.global_step):
+        if self._painter.due():
             self._report(self.validate())
 
     def _report_skipped_step(self) -> None:
@@ -208,5 +215,6 @@ class Trainer:
         if self._history.skipped_last(min(MOST_SKIPPED_IN_A_ROW, self._recipe.steps)):
             raise Error(
                 f"Step after step is not finite, so the run stopped at step {self.global_step}. "
-                'If it runs in fp16, set precision to "bf16" or "fp32"; otherwise start again at a lower learning_rate.'
+                'If it runs in fp16, set precision to "bf16" or "fp32". Otherwise the weights have diverged: '
+                "choose another output, and a lower learning_rate."
             )

@@ -88,8 +88,29 @@ def test_broken_files_are_skipped_with_a_reason_and_litter_is_ignored(photos):
     assert "caption" in reasons["3.png"]
 
 
+def test_linked_folders_are_read_once_and_raw_files_are_reported(tmp_path, photos):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "linked").symlink_to(photos)
+    (folder / "loop").symlink_to(folder)
+    halves().save(folder / "camera.DNG", "TIFF")
+    data = read(folder)
+    assert [example.name for example in data.examples] == [f"linked/{number}.png" for number in range(5)]
+    assert [str(skipped) for skipped in data.skipped] == [
+        "Skipped camera.DNG: it is a camera's raw file; export it as JPEG."
+    ]
+
+
+def test_an_image_that_vanishes_is_named(photos):
+    first = read(photos).examples[0]
+    (photos / "0.png").unlink()
+    with pytest.raises(nbkit.Error, match=r"0\.png was there"):
+        _ = first.image
+
+
 def test_a_run_inside_its_own_data_does_not_train_on_its_gallery(configure, photos):
-    config = configure(output=photos / "run")
+    (photos / "samples").mkdir()
+    (photos / "4.png").rename(photos / "samples/4.png")
+    config = configure(output=photos)
     nbkit.Trainer(config).validate()
     assert len(nbkit.read_data(config).examples) == 5
 

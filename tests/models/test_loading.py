@@ -90,7 +90,7 @@ def test_an_unsupported_model_is_refused_before_any_weights(crowded_repository, 
         ("org/misspelt", "Check the spelling"),
         ("org/a-lora", "has no model_index.json"),
         ("{folder}", "has no model_index.json"),
-        ("{folder}/nowhere", "not a folder that exists"),
+        ("{folder}/nowhere", "no model folder at .*nowhere"),
         ("{folder}/model.safetensors", "single file"),
     ],
 )

@@ -20,6 +20,18 @@ def test_the_gallery_spans_runtimes_with_fixed_prompts_and_seeds(configure):
     assert found == [(step, *each, (32, 32)) for step in (0, 2, 4, 5) for each in [("one", 10), ("two", 11)]]
 
 
+def test_samples_of_weights_that_were_lost_leave_the_gallery_but_not_the_disk(configure, tmp_path):
+    trainer = nbkit.Trainer(configure(sample_every=2, checkpoint_every=2))
+    trainer.run()
+    for step in (4, 6):
+        (tmp_path / f"run/checkpoints/step-{step:06}.safetensors").unlink()
+    trainer = nbkit.Trainer(configure(sample_every=3, learning_rate=0.1))
+    assert steps_in(trainer.gallery) == [0, 2]
+    trainer.run()
+    assert [sample.step for sample in trainer.gallery] == [0, 2, 3, 6]
+    assert len(list((tmp_path / "run/samples").iterdir())) == 6
+
+
 def test_zero_samples_only_on_request(configure):
     trainer = nbkit.Trainer(configure(sample_every=0))
     trainer.run()

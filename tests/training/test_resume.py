@@ -52,7 +52,7 @@ def test_a_new_process_carries_on_from_a_moved_folder_with_nothing_but_a_checkpo
     nbkit.Trainer(configure(crop="random", **BUSY)).run(steps=3)
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     shutil.rmtree(moved / "cache")
-    subprocess.run([sys.executable, "-m", "nbkit", "train", moved / "nbkit.toml"], check=True)
+    subprocess.run([sys.executable, "-m", "nbkit", "train", moved], check=True)
     resumed = nbkit.Trainer(configure(crop="random", output=moved, **BUSY))
     assert resumed.finished
     assert same_bits(resumed.weights(), uninterrupted(crop="random", **BUSY).weights())
@@ -137,6 +137,19 @@ def test_a_run_carries_on_in_another_precision(configure, capsys, before, after)
     nbkit.Trainer(configure(precision=before)).run(steps=3)
     assert finished(configure(precision=after)).global_step == 6
     assert f"precision was '{before}' and is '{after}'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("done", "outcome"), [(2, "learned on top"), (6, "will NOT learn them")])
+def test_other_images_are_pointed_out(configure, photos, capsys, done, outcome):
+    nbkit.Trainer(configure()).run(steps=done)
+    nbkit.Trainer(configure())
+    assert "WARNING" not in capsys.readouterr().out
+    (photos / "4.png").rename(photos / "new.png")
+    (photos / "0.txt").write_text("another caption")
+    assert nbkit.Trainer(configure()).global_step == done
+    printed = capsys.readouterr().out
+    assert "(added: new.png; removed: 4.png; changed or recaptioned: 0.png)" in printed
+    assert outcome in printed
 
 
 def test_a_finished_run_can_be_extended_at_another_rate(configure):

@@ -61,6 +61,8 @@ def test_accumulation_equals_a_larger_batch(configure, family):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_gradients_are_clipped_at_their_true_size(configure, precision):
     whole = gradients_of_a_step(configure(max_grad_norm=0))
+    unclipped = gradients_of_a_step(configure(max_grad_norm=2 * whole.norm().item(), precision=precision))
+    assert (unclipped - whole).norm() < 0.02 * whole.norm()
     clipped = gradients_of_a_step(configure(max_grad_norm=whole.norm().item() / 2, precision=precision))
     assert (clipped - whole / 2).norm() < 0.01 * whole.norm()
 
@@ -123,8 +125,9 @@ def poison(call):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_loss_that_is_not_finite_never_reaches_the_weights(configure, capsys, precision):
-    trainer = nbkit.Trainer(configure(precision=precision, steps=30))
+    trainer = nbkit.Trainer(configure(precision=precision, steps=30, checkpoint_every=1))
     trainer.step()
+    good = trainer.save()
     before = trainer.weights()
     with calls_to(*DENOISERS, then=poison):
         assert math.isnan(trainer.step().loss)
@@ -132,6 +135,18 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights(configure, capsys, 
         with pytest.raises(nbkit.Error, match="stopped at step 11"):
             trainer.run()
     assert same_bits(nbkit.Trainer(trainer.config).weights(), before)
+    assert good.exists()
+
+
+def test_a_setting_of_another_schedule_is_reported(configure, capsys):
+    nbkit.Trainer(configure(lr_schedule="polynomial", lr_power=2, lr_cycles=3))
+    assert "no effect on the polynomial schedule: lr_cycles." in capsys.readouterr().out
+
+
+def test_the_wrong_kind_of_argument_is_explained(configure):
+    for function, argument in [(nbkit.Trainer, {}), (nbkit.read_data, "photos"), (nbkit.load_pipeline, configure())]:
+        with pytest.raises(nbkit.Error, match=f"not a {type(argument).__name__}"):
+            function(argument)
 
 
 @pytest.mark.parametrize(
@@ -143,6 +158,7 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights(configure, capsys, 
         ({"target_layers": ["attn1"]}, "other than a linear or convolution layer"),
         ({"lr_warmup_steps": 6}, "only 6 steps"),
         ({"lr_schedule": "piecewise_constant"}, "Give lr_rules"),
+        ({"lr_schedule": "piecewise_constant", "lr_rules": "1:2,-1"}, "negative"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_written(configure, tmp_path, settings, message):
