@@ -11,6 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import nbkit
+from nbkit.models.resident import release_residents
 from nbkit.storage.files import read_verified
 from tests.support.checks import DENOISERS, calls_to, has_learned, same_bits, snapshot
 from tests.support.tiny_models import FAMILIES
@@ -112,6 +113,8 @@ def models_in_memory(*classes):
 
 
 def test_a_second_trainer_takes_the_place_of_the_first(configure, uninterrupted, tmp_path, monkeypatch):
+    release_residents()
+    others = models_in_memory(*DENOISERS)  # diffusers 0.39 never frees a stock FLUX that has loaded a LoRA
     expected = uninterrupted(precision="fp16").weights()
     first = nbkit.Trainer(configure(precision="fp16"))
     with calls_to(*DENOISERS) as calls:  # keeps a reference to the model, as a traceback would
@@ -119,7 +122,7 @@ def test_a_second_trainer_takes_the_place_of_the_first(configure, uninterrupted,
     load, while_loading = DENOISERS[0].from_pretrained, []
 
     def watched(*args, **kwargs):
-        while_loading.append(models_in_memory(*DENOISERS))
+        while_loading.append(models_in_memory(*DENOISERS) - others)
         return load(*args, **kwargs)
 
     monkeypatch.setattr(DENOISERS[0], "from_pretrained", watched)
@@ -129,7 +132,7 @@ def test_a_second_trainer_takes_the_place_of_the_first(configure, uninterrupted,
     assert calls and while_loading == [0, 0]
     assert same_bits(first.weights(), expected)
     assert second.step().step == 2
-    assert models_in_memory(*DENOISERS) == 1
+    assert models_in_memory(*DENOISERS) - others == 1
 
 
 @pytest.mark.parametrize(("before", "after"), [("fp16", "bf16"), ("fp32", "fp16")])
