@@ -114,7 +114,7 @@ def models_in_memory(*classes):
 
 def test_a_second_trainer_takes_the_place_of_the_first(configure, uninterrupted, tmp_path, monkeypatch):
     release_residents()
-    others = models_in_memory(*DENOISERS)  # diffusers 0.39 never frees a stock FLUX that has loaded a LoRA
+    others = models_in_memory(*DENOISERS)  # stock pipelines of earlier tests can linger
     expected = uninterrupted(precision="fp16").weights()
     first = nbkit.Trainer(configure(precision="fp16"))
     with calls_to(*DENOISERS) as calls:  # keeps a reference to the model, as a traceback would
