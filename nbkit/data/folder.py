@@ -57,12 +57,12 @@ def _visible_files(folder: Path) -> Iterator[Path]:
         raise Error(f"Cannot list {error.filename}: {error.strerror}. Make it readable, or reconnect Drive.")
 
     seen = set()
-    for name, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        parent = Path(name)
-        if parent.resolve() in seen:  # a link that leads back
+    for location, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        parent = Path(location)
+        if (target := parent.resolve()) in seen:  # a link that leads back
             folders.clear()
             continue
-        seen.add(parent.resolve())
+        seen.add(target)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         # A run folder inside the data must not feed the run its own gallery.
         is_gallery = parent.name == "samples" and (parent.parent / RUN_SETTINGS).exists()

@@ -43,7 +43,6 @@ class Painter:
     ) -> None:
         self._family, self._plan, self._config, self._recipe = family, plan, config, recipe
         self._prompts, self._folder, self._history = prompts, folder, history
-        self._model = family.identity()
         self._latest = Gallery()
         self._step_seconds: deque[float] = deque(maxlen=50)
 
@@ -64,7 +63,8 @@ class Painter:
 
     def _lineage(self, step: int) -> str:
         """Names the weights at a step by the losses that led to them."""
-        return digest(self._model, [(record.loss, record.learning_rate) for record in self._history[:step]])[:8]
+        steps = [(record.loss, record.learning_rate) for record in self._history[:step]]
+        return digest(self._family.identity, steps)[:8]
 
     def time_step(self, seconds: float) -> None:
         self._step_seconds.append(seconds)
@@ -96,6 +96,7 @@ class Painter:
         family, recipe, step, started = self._family, self._recipe, len(self._history), time.monotonic()
         pipeline = family.pipeline({family.denoiser: denoiser, "vae": load_weights(family.source, "vae", self._plan)})
         pipeline.set_progress_bar_config(disable=True)
+        lineage = self._lineage(step)
         samples = []
         for seed, prompt in enumerate(tracked("Drawing samples", self._prompts, report), start=self._config.seed):
             embeddings = encoded.prompt(prompt)
@@ -116,7 +117,7 @@ class Painter:
             (image,) = pipeline.numpy_to_pil(pixels)
             seconds = time.monotonic() - started
             samples.append(Sample(image, prompt, seed, step, recipe.sample_steps, recipe.sample_guidance, seconds))
-            write_sample(self._folder, samples[-1], self._lineage(step))
+            write_sample(self._folder, samples[-1], lineage)
             started += seconds
         self._latest = Gallery(samples)
         return self._latest

@@ -66,7 +66,7 @@ class Trainer:
         parts: dict[str, Stateful] = {"weights": self._adapter, "optimizer": self._optimizer, "history": self._history}
         settings = config.model_dump(mode="json") | asdict(recipe) | {"alpha": alpha, "target_layers": layers}
         self._checkpointer = Checkpointer(
-            self._folder.checkpoints, parts, family.identity(), settings, dataset.digests(), report
+            self._folder.checkpoints, parts, family.identity, settings, dataset.digests(), report
         )
         self._checkpointer.restore()
         if self.global_step:

@@ -4,18 +4,12 @@ import torch
 from safetensors.torch import load_file
 
 import nbkit
-from tests.support.checks import difference, edit_json, redraw, same_bits, stock_pipeline
+from tests.support.checks import difference, edit_json, finished, redraw, same_bits, stock_pipeline
 from tests.support.tiny_models import FAMILIES
 
 
-def trained(config):
-    trainer = nbkit.Trainer(config)
-    trainer.run()
-    return trainer
-
-
 def check_stock_pipeline_redraws(config):
-    trainer = trained(config)
+    trainer = finished(config)
     (sample,) = trainer.validate()
     pipeline = stock_pipeline(config.model)
     assert difference(redraw(pipeline, sample), sample.image).max() > 4
@@ -48,7 +42,7 @@ def test_an_sdxl_that_encodes_its_empty_prompt(configure, model_copy):
 
 @pytest.mark.parametrize("family", ["sd2", "sdxl", "flux-dev"])
 def test_a_half_precision_run_exports_fp32_and_is_redrawn_closely(configure, family):
-    trainer = trained(configure(family, precision="fp16"))
+    trainer = finished(configure(family, precision="fp16"))
     (sample,) = trainer.validate()
     path = trainer.export()
     assert {tensor.dtype for tensor in load_file(path).values()} == {torch.float32}

@@ -9,9 +9,16 @@ import diffusers
 import numpy as np
 import torch
 
+import nbkit
 from nbkit.models.adapter import ignore_outdated_torchao
 
 DENOISERS = (diffusers.UNet2DConditionModel, diffusers.FluxTransformer2DModel)
+
+
+def finished(config):
+    trainer = nbkit.Trainer(config)
+    trainer.run()
+    return trainer
 
 
 def same_bits(first, second):

@@ -27,6 +27,11 @@ def one_photo(tmp_path, photos):
     return folder
 
 
+def middle_square(one_photo):
+    middle = np.asarray(Image.open(one_photo / "photo.png"))[:, 24:72]
+    return torch.tensor(middle).permute(2, 0, 1)[None] / 127.5 - 1
+
+
 @pytest.fixture
 def observe(configure, model_copy, one_photo):
     def observe(family, steps=3, scheduler=None, vae=None, **settings):
@@ -46,9 +51,7 @@ def observe(configure, model_copy, one_photo):
         trainer = nbkit.Trainer(configure(model=folder, data=one_photo, **settings))
         with calls_to(*DENOISERS) as calls:
             records = [trainer.step() for _ in range(steps)]
-        middle = np.asarray(Image.open(one_photo / "photo.png"))[:, 24:72]
-        pixels = torch.tensor(middle).permute(2, 0, 1)[None] / 127.5 - 1
-        return stock_pipeline(folder), autoencoder.encode(pixels).latent_dist.mean, calls, records
+        return stock_pipeline(folder), autoencoder.encode(middle_square(one_photo)).latent_dist.mean, calls, records
 
     return observe
 
@@ -171,8 +174,7 @@ def test_latents_are_drawn_afresh_from_the_posterior(configure, model, one_photo
     trainer = nbkit.Trainer(configure(data=one_photo, crop="center", resolution=48, steps=20))
     with calls_to(*DENOISERS) as calls:
         records = [trainer.step() for _ in range(20)]
-    pixels = torch.tensor(np.asarray(Image.open(one_photo / "photo.png"))[:, 24:72]).permute(2, 0, 1)[None] / 127.5 - 1
-    posterior = stock_pipeline(model("sd1")).vae.encode(pixels).latent_dist
+    posterior = stock_pipeline(model("sd1")).vae.encode(middle_square(one_photo)).latent_dist
     call, record = min(zip(calls, records, strict=True), key=lambda pair: pair[0].timestep)
     # Solving with the mean leaves the latent's own spread in the noise, by a known amount.
     noise, power = solve_for_noise(call, posterior.mean * 0.18215)

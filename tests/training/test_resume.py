@@ -13,18 +13,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import nbkit
 from nbkit.models.resident import release_residents
 from nbkit.storage.files import read_verified
-from tests.support.checks import DENOISERS, calls_to, has_learned, same_bits, snapshot
+from tests.support.checks import DENOISERS, calls_to, finished, has_learned, same_bits, snapshot
 from tests.support.tiny_models import FAMILIES
 
 # Four samples a step from five images, so that most steps end in the middle of an epoch.
 BUSY = {"batch_size": 2, "accumulation": 2, "flip": True, "shuffle_tags": True, "noise_offset": 0.1}
 BUSY |= {"lr_schedule": "cosine", "lr_warmup_steps": 1, "steps": 4}
-
-
-def finished(config):
-    trainer = nbkit.Trainer(config)
-    trainer.run()
-    return trainer
 
 
 def press_stop():

@@ -3,6 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -44,6 +45,7 @@ class Family(ABC):
     def refuse(self, reason: str) -> NoReturn:
         raise Error(f"nbkit cannot use {self.source.name}: {reason}. Choose a standard {self.title} base model.")
 
+    @cached_property
     def identity(self) -> str:
         """What a checkpoint records about its base model. It survives moving the model's folder."""
         return self.source.hub_id or self.source.fingerprint(self.denoiser)
