@@ -1,0 +1,110 @@
+"""What becomes of each flag. Those that take more than a line in a table are in `mapping.py` and `resuming.py`."""
+
+from dataclasses import dataclass
+
+# The flag, and the setting that takes its value as it is.
+RENAMED = {
+    "pretrained_model_name_or_path": "model",
+    "pretrained_teacher_model": "model",
+    "output_dir": "output",
+    "instance_prompt": "prompt",
+    "random_flip": "flip",
+    "lora_rank": "rank",
+    "lora_alpha": "alpha",
+    "lora_dropout": "adapter_dropout",
+    "use_ema": "ema",
+    "adam_weight_decay_text_encoder": "text_encoder_weight_decay",
+    "train_batch_size": "batch_size",
+    "lr_num_cycles": "lr_cycles",
+    "adam_weight_decay": "weight_decay",
+    "prodigy_use_bias_correction": "prodigy_bias_correction",
+    "snr_gamma": "min_snr_gamma",
+    "guidance_scale": "train_guidance",
+    "num_ddim_timesteps": "lcm_teacher_steps",
+    "loss_type": "lcm_loss",
+    "huber_c": "lcm_huber_c",
+    "tracker_project_name": "tracker_project",
+    "checkpointing_steps": "checkpoint_every",
+}
+_SAME_NAME = """
+    resolution repeats rank train_text_encoder text_encoder_lr learning_rate lr_power adam_beta1 adam_beta2
+    adam_epsilon max_grad_norm seed prodigy_beta3 prodigy_decouple prodigy_safeguard_warmup noise_offset logit_mean
+    logit_std mode_scale
+"""
+DIRECT = RENAMED | {name: name for name in _SAME_NAME.split()}
+
+# A flag's type is that of its default. These have none in some script, and the rest of that kind are text.
+NUMBER_TYPES: dict[str, type] = {
+    "max_train_steps": int,
+    "seed": int,
+    "adam_weight_decay_text_encoder": float,
+    "prodigy_beta3": float,
+    "snr_gamma": float,
+}
+TAKE_SEVERAL = ("validation_prompts", "validation_images")
+
+# Speed, memory and housekeeping, which nbkit sees to itself; and details of features that are refused when turned on.
+_UNNECESSARY = """
+    allow_tf32 cache_dir cache_latents cast_teacher_unet checkpoints_total_limit dataloader_num_workers debug_loss
+    enable_npu_flash_attention encode_batch_size foreach_ema local_rank logging_dir offload_ema
+    pre_compute_text_embeddings prior_generation_precision sample_batch_size set_grads_to_none upcast_before_saving
+    vae_encode_batch_size
+    dream_detail_preservation timestep_bias_begin timestep_bias_end timestep_bias_multiplier timestep_bias_portion
+"""
+UNNECESSARY = frozenset(_UNNECESSARY.split())
+
+# What nbkit does not do, where that leaves training as it is.
+NOT_DONE = {
+    "upload to the Hub, and keeps no token": ("push_to_hub", "hub_model_id", "hub_token"),
+    "write a Kohya file": ("output_kohya_format",),
+    "choose which parts of a model to save": ("skip_save_text_encoder",),
+    "change the scheduler that draws samples": ("validation_scheduler",),
+}
+
+
+@dataclass(frozen=True)
+class Refusal:
+    # Completes "nbkit ...".
+    reason: str
+    # A pattern for the values that ask for what nbkit does anyway.
+    harmless: str | None = None
+    # The setting that, given as an override, takes the flag's place.
+    replaced_by: str | None = None
+
+
+_ZERO = r"0*\.?0+|0\."
+_REVISION = Refusal("loads a model's main revision, or a folder that you downloaded", "main", "model")
+_RESIZING = Refusal("always resizes with Lanczos", "lanczos")
+_DEEPFLOYD = Refusal("does not train DeepFloyd IF")
+
+REFUSED = {
+    "revision": _REVISION,
+    "teacher_revision": _REVISION,
+    "non_ema_revision": _REVISION,
+    "variant": Refusal("chooses among a model's weight files itself", "fp16|bf16", "model"),
+    "pretrained_vae_model_name_or_path": Refusal("uses the model's own VAE", r".*sdxl.vae.fp16.fix.*"),
+    "tokenizer_name": Refusal("uses the model's own tokenizer", replaced_by="model"),
+    "prediction_type": Refusal("takes the prediction type from the model's scheduler"),
+    "train_shards_path_or_url": Refusal("reads a folder of images, not WebDataset shards", replaced_by="data"),
+    "dataset_config_name": Refusal("reads a folder of images, which has no configurations", "default", "data"),
+    "image_column": Refusal("reads a folder of images, which has one image per row", "image", "data"),
+    "max_train_samples": Refusal("trains on every image in the folder", replaced_by="data"),
+    "image_interpolation_mode": _RESIZING,
+    "interpolation_type": _RESIZING,
+    "use_fix_crop_and_size": Refusal("tells SDXL each image's real size and crop"),
+    "proportion_empty_prompts": Refusal("never drops captions", _ZERO),
+    "clip_skip": Refusal("uses the text encoder layer that the model was trained with", "0"),
+    "max_sequence_length": Refusal("always gives T5 512 tokens", "512"),
+    "tokenizer_max_length": Refusal("always gives CLIP 77 tokens", "77"),
+    "text_encoder_use_attention_mask": Refusal("gives the text encoder no attention mask"),
+    "class_labels_conditioning": _DEEPFLOYD,
+    "validation_images": _DEEPFLOYD,
+    "enable_t5_ti": Refusal("learns new tokens for CLIP only"),
+    "initializer_concept": Refusal("does not start new tokens from a chosen word"),
+    "train_transformer_frac": Refusal("trains the transformer for the whole run", r"1(\.0*)?"),
+    "do_edm_style_training": Refusal("has no EDM-style training"),
+    "dream_training": Refusal("has no DREAM training"),
+    "input_perturbation": Refusal("has no input perturbation", _ZERO),
+    "timestep_bias_strategy": Refusal("draws SDXL's timesteps evenly", "none"),
+    "timestep_scaling_factor": Refusal("always scales LCM timesteps by 10", r"10(\.0*)?"),
+}

@@ -1,0 +1,177 @@
+"""diffusers' training scripts: which flags each takes, and their defaults.
+
+A default of False marks a switch, and None a flag that has no value unless it is typed.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nbkit.errors import Error, suggestion
+
+Defaults = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Script:
+    name: str
+    defaults: Mapping[str, Any]
+    # Empty for a full fine-tune.
+    layers: tuple[str, ...] = ()
+    # Flags that it accepts and never reads.
+    ignores: tuple[str, ...] = ()
+    # It multiplies the lengths in its schedule by the accumulation.
+    stretches_schedule: bool = False
+
+    @property
+    def distils(self) -> bool:
+        return "pretrained_teacher_model" in self.defaults
+
+
+def _flags(switches: str = "", optional: str = "", **defaults: Any) -> Defaults:
+    return dict.fromkeys(switches.split(), False) | dict.fromkeys(optional.split()) | defaults
+
+
+# fmt: off
+_EVERY = _flags(
+    "allow_tf32 center_crop gradient_checkpointing push_to_hub scale_lr use_8bit_adam",
+    "checkpoints_total_limit hub_model_id hub_token max_train_steps mixed_precision resume_from_checkpoint revision "
+    "seed",
+    adam_beta1=0.9, adam_beta2=0.999, adam_epsilon=1e-8, adam_weight_decay=0.01, checkpointing_steps=500,
+    dataloader_num_workers=0, gradient_accumulation_steps=1, learning_rate=1e-4, local_rank=-1, logging_dir="logs",
+    lr_scheduler="constant", lr_warmup_steps=500, max_grad_norm=1.0, report_to="tensorboard", resolution=512,
+)
+_MODEL = _flags(optional="pretrained_model_name_or_path variant")
+_DATASET = _flags(optional="cache_dir caption_column dataset_config_name dataset_name", image_column="image")
+_XFORMERS = _flags("enable_xformers_memory_efficient_attention")
+_SDXL = _flags(optional="pretrained_vae_model_name_or_path", resolution=1024)
+_LANCZOS = _flags(image_interpolation_mode="lanczos")
+_LORA = _flags(rank=4, lora_dropout=0.0, output_dir="lora-dreambooth-model")
+
+_DREAMBOOTH = _EVERY | _MODEL | _flags(
+    "train_text_encoder with_prior_preservation",
+    "class_data_dir class_prompt instance_data_dir instance_prompt prior_generation_precision validation_prompt",
+    lr_num_cycles=1, lr_power=1.0, num_class_images=100, num_train_epochs=1, num_validation_images=4,
+    prior_loss_weight=1.0, sample_batch_size=4, train_batch_size=4,
+)
+_DREAMBOOTH_SD = _DREAMBOOTH | _XFORMERS | _flags(
+    "pre_compute_text_embeddings text_encoder_use_attention_mask",
+    "class_labels_conditioning tokenizer_max_length tokenizer_name validation_images",
+)
+_DREAMBOOTH_WITH_PRODIGY = _DREAMBOOTH | _DATASET | _flags(
+    optional="prodigy_beta3",
+    adam_weight_decay=1e-4, adam_weight_decay_text_encoder=1e-3, optimizer="adamw", prodigy_decouple=True,
+    prodigy_safeguard_warmup=True, prodigy_use_bias_correction=True, repeats=1, text_encoder_lr=5e-6,
+    validation_epochs=50,
+)
+_DREAMBOOTH_UNET_LORA = _DREAMBOOTH_WITH_PRODIGY | _LORA | _LANCZOS | _XFORMERS | _flags(
+    "use_dora", "pretrained_vae_model_name_or_path snr_gamma"
+)
+_DREAMBOOTH_SDXL = _DREAMBOOTH_UNET_LORA | _SDXL | _flags("do_edm_style_training random_flip")
+_FLUX = _DREAMBOOTH_WITH_PRODIGY | _flags(
+    "random_flip",
+    guidance_scale=3.5, logit_mean=0.0, logit_std=1.0, max_sequence_length=512, mode_scale=1.29,
+    weighting_scheme="none",
+)
+_FLUX_LORA = _FLUX | _LORA | _flags(
+    "cache_latents upcast_before_saving", "lora_layers", lora_alpha=4, output_dir="flux-dreambooth-lora"
+)
+_PIVOTAL = _LANCZOS | _flags(
+    "cache_latents train_text_encoder_ti",
+    num_new_tokens_per_abstraction=2, token_abstraction="TOK", train_text_encoder_frac=1.0,
+    train_text_encoder_ti_frac=0.5,
+)
+_PIVOTAL_UNET = _PIVOTAL | _flags(optional="adam_weight_decay_text_encoder", noise_offset=0.0)
+
+_CAPTIONED = _EVERY | _XFORMERS | _flags(
+    "random_flip", "cache_dir max_train_samples", num_train_epochs=100, train_batch_size=16
+)
+_CAPTIONED_FOLDER = _DATASET | _flags(optional="train_data_dir", caption_column="text")
+_TEXT_TO_IMAGE = _CAPTIONED | _CAPTIONED_FOLDER | _MODEL | _LANCZOS | _flags(
+    optional="prediction_type snr_gamma", noise_offset=0.0
+)
+_ONE_PROMPT = _flags(optional="validation_prompt", num_validation_images=4, validation_epochs=1)
+_TEXT_TO_IMAGE_LORA = _TEXT_TO_IMAGE | _ONE_PROMPT | _flags(rank=4, output_dir="sd-model-finetuned-lora")
+
+_LCM = _CAPTIONED | _flags(
+    optional="lora_target_modules pretrained_teacher_model pretrained_vae_model_name_or_path teacher_revision",
+    huber_c=0.001, interpolation_type="bilinear", lora_alpha=64, lora_dropout=0.0, lora_rank=64, loss_type="l2",
+    num_ddim_timesteps=50, output_dir="lcm-xl-distilled", timestep_scaling_factor=10.0,
+    tracker_project_name="text2image-fine-tune", vae_encode_batch_size=8, validation_steps=200, w_max=15.0, w_min=3.0,
+)
+_LCM_SHARDS = _LCM | _flags("cast_teacher_unet", "train_shards_path_or_url", proportion_empty_prompts=0.0)
+
+_UNET_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
+_FLUX_LAYERS = (
+    "attn.to_k", "attn.to_q", "attn.to_v", "attn.to_out.0", "attn.add_k_proj", "attn.add_q_proj", "attn.add_v_proj",
+    "attn.to_add_out", "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2",
+)
+_LCM_LAYERS = (
+    *_UNET_LAYERS, "proj_in", "proj_out", "ff.net.0.proj", "ff.net.2", "conv1", "conv2", "conv_shortcut",
+    "downsamplers.0.conv", "upsamplers.0.conv", "time_emb_proj",
+)
+
+SCRIPTS = {script.name: script for script in [
+    Script("train_dreambooth.py", _DREAMBOOTH_SD | _flags(
+        "offset_noise set_grads_to_none skip_save_text_encoder", "snr_gamma",
+        learning_rate=5e-6, output_dir="dreambooth-model", validation_scheduler="DPMSolverMultistepScheduler",
+        validation_steps=100,
+    )),
+    Script("train_dreambooth_lora.py", _DREAMBOOTH_SD | _LORA | _LANCZOS | _flags(
+        learning_rate=5e-4, validation_epochs=50
+    ), _UNET_LAYERS),
+    Script("train_dreambooth_lora_sdxl.py", _DREAMBOOTH_SDXL | _flags("output_kohya_format"), _UNET_LAYERS),
+    Script("train_dreambooth_flux.py", _FLUX | _LANCZOS | _flags(
+        "enable_npu_flash_attention", max_sequence_length=77, output_dir="flux-dreambooth"
+    )),
+    Script("train_dreambooth_lora_flux.py", _FLUX_LORA | _flags("enable_npu_flash_attention"), _FLUX_LAYERS),
+    Script("train_dreambooth_lora_sd15_advanced.py", _DREAMBOOTH_UNET_LORA | _PIVOTAL_UNET, _UNET_LAYERS),
+    Script("train_dreambooth_lora_sdxl_advanced.py", _DREAMBOOTH_SDXL | _PIVOTAL_UNET | _flags(
+        "use_blora", "clip_skip lora_unet_blocks"
+    ), _UNET_LAYERS),
+    Script("train_dreambooth_lora_flux_advanced.py", _FLUX_LORA | _PIVOTAL | _flags(
+        "enable_t5_ti", "initializer_concept", train_transformer_frac=1.0
+    ), _FLUX_LAYERS),
+    Script("train_text_to_image.py", _TEXT_TO_IMAGE | _flags(
+        "dream_training foreach_ema offload_ema use_ema", "non_ema_revision validation_prompts",
+        dream_detail_preservation=1.0, input_perturbation=0.0, output_dir="sd-model-finetuned",
+        tracker_project_name="text2image-fine-tune", validation_epochs=5,
+    )),
+    Script("train_text_to_image_sdxl.py", _TEXT_TO_IMAGE | _ONE_PROMPT | _SDXL | _flags(
+        "enable_npu_flash_attention use_ema",
+        output_dir="sdxl-model-finetuned", proportion_empty_prompts=0.0, timestep_bias_begin=0, timestep_bias_end=1000,
+        timestep_bias_multiplier=1.0, timestep_bias_portion=0.25, timestep_bias_strategy="none",
+    ), stretches_schedule=True),
+    Script("train_text_to_image_lora.py", _TEXT_TO_IMAGE_LORA, _UNET_LAYERS),
+    Script("train_text_to_image_lora_sdxl.py", _TEXT_TO_IMAGE_LORA | _SDXL | _flags(
+        "debug_loss enable_npu_flash_attention train_text_encoder"
+    ), _UNET_LAYERS, stretches_schedule=True),
+    Script("train_lcm_distill_lora_sdxl.py", _LCM | _CAPTIONED_FOLDER | _SDXL | _flags(
+        encode_batch_size=8, learning_rate=1e-6
+    ), _LCM_LAYERS),
+    Script("train_lcm_distill_lora_sd_wds.py", _LCM_SHARDS | _flags(
+        vae_encode_batch_size=32, w_min=5.0
+    ), _LCM_LAYERS, ignores=("center_crop", "random_flip", "scale_lr")),
+    Script("train_lcm_distill_lora_sdxl_wds.py", _LCM_SHARDS | _SDXL | _flags(
+        "use_fix_crop_and_size"
+    ), _LCM_LAYERS, ignores=("center_crop", "random_flip")),
+]}
+# fmt: on
+
+_LORA_COUNTERPARTS = {
+    "train_lcm_distill_sd_wds.py": "train_lcm_distill_lora_sd_wds.py",
+    "train_lcm_distill_sdxl_wds.py": "train_lcm_distill_lora_sdxl_wds.py",
+}
+
+
+def script_called(name: str) -> Script:
+    if name in SCRIPTS:
+        return SCRIPTS[name]
+    if name in _LORA_COUNTERPARTS:
+        raise Error(f"{name} distils a whole model, and nbkit distils only a LoRA. Use {_LORA_COUNTERPARTS[name]}.")
+    if name.endswith("_flax.py"):
+        raise Error(f"{name} is a Flax script, which nbkit does not read. Use {name.replace('_flax', '')}.")
+    raise Error(
+        f"nbkit does not read commands for {name}: it trains Stable Diffusion 1 and 2, SDXL and FLUX.1 text-to-image "
+        f"models. Use a script for one of those.{suggestion(name, SCRIPTS)}"
+    )
