@@ -4,7 +4,7 @@ COLAB_PYTHON ?= $(or $(lastword $(wildcard $(shell pyenv root 2>/dev/null)/versi
 BIN := .venv/bin
 PYTEST := -m pytest -q -n 2 $(ARGS)
 
-.PHONY: demo test test-colab lint colab docs demo-model
+.PHONY: demo test test-colab test-gpu lint colab docs demo-model
 
 demo: .venv/ready
 	rm -rf build/demo
@@ -15,6 +15,9 @@ test: .venv/ready
 
 test-colab: .venv-colab/ready
 	.venv-colab/bin/python $(PYTEST)
+
+test-gpu: .venv/ready
+	$(BIN)/python $(PYTEST) -m gpu
 
 lint: .venv/ready
 	$(BIN)/ruff check .

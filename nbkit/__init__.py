@@ -8,7 +8,7 @@ from nbkit.errors import Error
 
 if TYPE_CHECKING:
     from nbkit.data.folder import read_data
-    from nbkit.models.pipeline import load_pipeline
+    from nbkit.pipeline import load_pipeline
     from nbkit.ui.drive import connect_drive
     from nbkit.ui.form import Form
     from nbkit.ui.trainer import Trainer
@@ -20,7 +20,7 @@ _MODULES = {
     "Form": "ui.form",
     "Trainer": "ui.trainer",
     "connect_drive": "ui.drive",
-    "load_pipeline": "models.pipeline",
+    "load_pipeline": "pipeline",
     "read_data": "data.folder",
 }
 

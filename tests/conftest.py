@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -14,8 +15,22 @@ from tests.support.hub import Hub
 HUB, HUB_HOME = Hub(), tempfile.TemporaryDirectory()
 os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=HUB_HOME.name, HF_HUB_CACHE=f"{HUB_HOME.name}/hub")
 os.environ.update(HF_HUB_OFFLINE="0", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
-# Exact bits are promised on a CPU. One thread each lets the test processes share the cores.
-os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+# One thread each lets the test processes share the cores. No test reaches Weights & Biases.
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
+
+
+def pytest_configure(config):
+    # Exact bits are promised on a CPU, so only `-m gpu` sees the GPU.
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU, and `-m gpu`")
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +38,10 @@ def model(tmp_path_factory):
     """The folder of a tiny model, by family. Tests that change it use `model_copy`."""
     from tests.support import tiny_models
 
+    # Trainers collect garbage often. This spares them a walk through every imported module.
+    assert nbkit.Trainer
+    gc.collect()
+    gc.freeze()
     return cache(lambda family, seed=0: tiny_models.build(family, tmp_path_factory.mktemp(family), seed))
 
 

@@ -1,51 +1,48 @@
 """Every setting, declared once. The form, the flags and `docs/settings.md` are generated from here."""
 
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
+from nbkit.config.conflicts import conflicts
+from nbkit.config.declaring import About, Location, Name, Names, OneOrMany, Texts, Words, setting
 from nbkit.errors import Error, suggestion
 
-
-@dataclass(frozen=True)
-class About:
-    """What a setting declares beside its type, range and default."""
-
-    group: str
-    help: str
-    # A run cannot carry on with another value.
-    locked: bool = False
-
-
-def _path_as_text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _one_or_many(value: object) -> object:
-    return (value,) if isinstance(value, str) else value
-
-
-Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Location = Annotated[Name, BeforeValidator(_path_as_text)]
-Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
-Names = Annotated[tuple[Name, ...], BeforeValidator(_one_or_many), Field(min_length=1)]
 Schedule = Literal[
     "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial", "piecewise_constant"
 ]
 Weighting = Literal["logit_normal", "uniform", "mode", "sigma_sqrt", "cosmap"]
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
+Trackers = Annotated[tuple[Literal["tensorboard", "wandb"], ...], OneOrMany]
 
-BASICS, DATA, ADAPTER, OPTIMIZER, LOSS = "Basics", "Data", "Adapter", "Optimizer", "Loss"
-HARDWARE, GALLERY = "Hardware", "Gallery and checkpoints"
+BASICS, DATA, ADAPTER, TEXT, PRIOR = "Basics", "Data", "Adapter", "Text encoders", "Prior preservation"
+OPTIMIZER, PRODIGY, LOSS, LCM = "Optimizer", "Prodigy", "Loss", "LCM distillation"
+HARDWARE, GALLERY, CHECKPOINTS = "Hardware", "Gallery and trackers", "Checkpoints"
 
 
-def setting(default: Any, group: str, help: str, *, locked: bool = False, **limits: Any) -> Any:
-    field = Field(default, **limits)
-    field.metadata.append(About(group, help, locked))
-    return field
+def _adapts(config: "Config") -> bool:
+    return config.adapter != "none"
+
+
+def _learns_text(config: "Config") -> bool:
+    return config.train_text_encoder or bool(config.placeholders)
+
+
+def _keeps_prior(config: "Config") -> bool:
+    return config.class_prompt is not None
+
+
+def _is_prodigy(config: "Config") -> bool:
+    return config.optimizer == "prodigy"
+
+
+def _distils(config: "Config") -> bool:
+    return config.lcm
+
+
+def _follows(schedule: Schedule) -> Callable[["Config"], bool]:
+    return lambda config: config.lr_schedule == schedule
 
 
 class Config(BaseModel):
@@ -64,36 +61,107 @@ class Config(BaseModel):
         "bucket", DATA, "bucket keeps each image's shape; center and random cut a square from it."
     )
     flip: bool = setting(False, DATA, "Mirror images half of the time.")
+    caption_column: Name | None = setting(None, DATA, "The column of metadata.jsonl or metadata.csv that has captions.")
     shuffle_tags: bool = setting(False, DATA, "Shuffle the comma-separated parts of each caption.")
     keep_tags: int = setting(1, DATA, "How many leading tags, such as the trigger word, stay in place.", ge=0)
     variants: int = setting(4, DATA, "How many random crops and tag orders are cached per image.", ge=1, le=64)
+    epochs: int | None = setting(None, DATA, "The run's length in epochs, if steps is left out.", ge=1)
+    repeats: int = setting(1, DATA, "How many passes over the images count as one epoch.", ge=1)
 
-    adapter: Literal["lora"] = setting("lora", ADAPTER, "What is trained.", locked=True)
-    rank: int = setting(16, ADAPTER, "The adapter's rank.", locked=True, ge=1, le=1024)
+    adapter: Literal["lora", "dora", "none"] = setting(
+        "lora", ADAPTER, "What is trained; none fine-tunes the model itself.", locked=True
+    )
+    rank: int = setting(16, ADAPTER, "The adapter's rank.", locked=True, when=_adapts, ge=1, le=1024)
     alpha: float | None = setting(
-        None, ADAPTER, "The update is scaled by alpha / rank. Equal to the rank if left out.", locked=True, gt=0
+        None, ADAPTER, "Scales the update by alpha / rank. The rank if left out.", locked=True, when=_adapts, gt=0
     )
     target_layers: Names | None = setting(
-        None, ADAPTER, "Endings of the names of the layers to adapt, as peft takes them.", locked=True
+        None, ADAPTER, "Endings of the names of the layers to adapt, as peft takes them.", locked=True, when=_adapts
+    )
+    target_blocks: Names | None = setting(
+        None,
+        ADAPTER,
+        "Adapt only within these, such as up_blocks.0. Everywhere if left out.",
+        locked=True,
+        when=_adapts,
+    )
+    adapt_convolutions: bool = setting(
+        False, ADAPTER, "SD and SDXL: also adapt the residual blocks' convolutions (LoCon).", locked=True, when=_adapts
+    )
+    adapter_dropout: float = setting(
+        0.0, ADAPTER, "The share of the adapter's inputs that training drops.", when=_adapts, ge=0, lt=1
+    )
+    ema: bool = setting(False, ADAPTER, "Sample and export a running average of the weights.", locked=True)
+    ema_decay: float = setting(
+        0.9999, ADAPTER, "The decay that the average rises to.", when=lambda config: config.ema, gt=0, lt=1
     )
 
+    train_text_encoder: bool = setting(False, TEXT, "Also train each CLIP text encoder.", locked=True)
+    placeholders: Words = setting((), TEXT, "Pivotal tuning: words, such as TOK, to learn new tokens for.", locked=True)
+    tokens_per_placeholder: int = setting(
+        2, TEXT, "New tokens for each.", locked=True, when=lambda config: bool(config.placeholders), ge=1, le=32
+    )
+    text_encoder_lr: float | None = setting(
+        None,
+        TEXT,
+        "The peak rate of text encoders and new tokens. learning_rate if left out, and always with Prodigy.",
+        when=lambda config: _learns_text(config) and not _is_prodigy(config),
+        gt=0,
+    )
+    text_encoder_weight_decay: float | None = setting(
+        None, TEXT, "Their weight decay. weight_decay if left out.", when=_learns_text, ge=0
+    )
+    text_encoder_fraction: float = setting(
+        1.0, TEXT, "They stop learning after this share of the steps.", when=_learns_text, gt=0, le=1
+    )
+
+    class_prompt: Name | None = setting(None, PRIOR, 'Turns it on: what must not be forgotten, such as "a toy".')
+    class_images: int = setting(100, PRIOR, "How many to use. Missing ones are drawn.", when=_keeps_prior, ge=1)
+    class_data: Location | None = setting(
+        None, PRIOR, "The folder of class images. In the run folder if left out.", when=_keeps_prior
+    )
+    prior_weight: float = setting(1.0, PRIOR, "The weight of their loss.", when=_keeps_prior, ge=0)
+
     batch_size: int | None = setting(None, OPTIMIZER, "The most images in one pass through the model.", ge=1)
-    accumulation: int = setting(1, OPTIMIZER, "A step learns from this many batches.", ge=1)
-    optimizer: Literal["adamw"] = setting("adamw", OPTIMIZER, "The optimizer.", locked=True)
+    accumulation: int = setting(1, OPTIMIZER, "A step learns from this many batches, over all processes.", ge=1)
+    optimizer: Literal["adamw", "adamw8bit", "prodigy"] = setting(
+        "adamw", OPTIMIZER, "adamw8bit saves memory, and prodigy finds its own step size.", locked=True
+    )
     learning_rate: float | None = setting(None, OPTIMIZER, "The peak learning rate.", gt=0)
     lr_schedule: Schedule = setting("constant", OPTIMIZER, "How the learning rate changes, by diffusers' names.")
-    lr_warmup_steps: int = setting(0, OPTIMIZER, "Steps over which the learning rate rises from zero.", ge=0)
-    lr_cycles: int = setting(1, OPTIMIZER, "Cycles of cosine_with_restarts.", ge=1)
-    lr_power: float = setting(1.0, OPTIMIZER, "The exponent of polynomial.", gt=0)
+    lr_warmup_steps: int = setting(
+        0,
+        OPTIMIZER,
+        "Steps over which the learning rate rises from zero.",
+        when=lambda config: config.lr_schedule != "piecewise_constant",
+        ge=0,
+    )
+    lr_cycles: int = setting(
+        1, OPTIMIZER, "Cycles of cosine_with_restarts.", when=_follows("cosine_with_restarts"), ge=1
+    )
+    lr_power: float = setting(1.0, OPTIMIZER, "The exponent of polynomial.", when=_follows("polynomial"), gt=0)
     lr_rules: str | None = setting(
-        None, OPTIMIZER, 'For piecewise_constant: "1:100,0.1" is the full rate for 100 steps, then a tenth.'
+        None,
+        OPTIMIZER,
+        'For piecewise_constant: "1:100,0.1" is the full rate for 100 steps, then a tenth.',
+        when=_follows("piecewise_constant"),
     )
     adam_beta1: float = setting(0.9, OPTIMIZER, "Decay of the gradient's running mean.", ge=0, lt=1)
     adam_beta2: float = setting(0.999, OPTIMIZER, "Decay of the gradient's running square.", ge=0, lt=1)
     adam_epsilon: float = setting(1e-8, OPTIMIZER, "Keeps the update's denominator above zero.", gt=0)
-    weight_decay: float = setting(0.01, OPTIMIZER, "AdamW's decoupled weight decay.", ge=0)
+    weight_decay: float = setting(0.01, OPTIMIZER, "Decoupled weight decay.", ge=0)
     max_grad_norm: float = setting(1.0, OPTIMIZER, "Gradients are clipped to this norm; 0 never clips.", ge=0)
     seed: int = setting(0, OPTIMIZER, "Decides all of the run's randomness.", ge=0, lt=2**62)
+
+    prodigy_d_coef: float = setting(1.0, PRODIGY, "Multiplies the step size that it finds.", when=_is_prodigy, gt=0)
+    prodigy_beta3: float | None = setting(
+        None, PRODIGY, "Decay of that estimate. The root of adam_beta2 if left out.", when=_is_prodigy, ge=0, lt=1
+    )
+    prodigy_decouple: bool = setting(True, PRODIGY, "Decay weights as AdamW does.", when=_is_prodigy)
+    prodigy_bias_correction: bool = setting(True, PRODIGY, "Use Adam's bias correction.", when=_is_prodigy)
+    prodigy_safeguard_warmup: bool = setting(
+        True, PRODIGY, "Keep a warm-up from inflating the step size.", when=_is_prodigy
+    )
 
     min_snr_gamma: float | None = setting(
         None, LOSS, "SD and SDXL: min-SNR loss weighting, usually 5. Off if left out.", gt=0
@@ -105,20 +173,45 @@ class Config(BaseModel):
     mode_scale: float = setting(1.29, LOSS, "FLUX: how strongly mode favours the middle.", ge=-1, le=1.75)
     train_guidance: float = setting(1.0, LOSS, "FLUX.1-dev: the guidance value given in training.", ge=0, le=50)
 
+    lcm: bool = setting(False, LCM, "SD and SDXL: distil an LCM-LoRA, which draws in four steps.", locked=True)
+    lcm_guidance_min: float | None = setting(
+        None, LCM, "The teacher's lowest guidance_scale.", when=_distils, ge=1, le=50
+    )
+    lcm_guidance_max: float | None = setting(
+        None, LCM, "The teacher's highest guidance_scale.", when=_distils, ge=1, le=50
+    )
+    lcm_teacher_steps: int = setting(50, LCM, "The DDIM steps of the teacher's path.", when=_distils, ge=2, le=1000)
+    lcm_loss: Literal["huber", "l2"] = setting("huber", LCM, "The distance that is minimised.", when=_distils)
+    lcm_huber_c: float = setting(0.001, LCM, "Where huber turns from squared to absolute.", when=_distils, gt=0)
+
     precision: Precision = setting("auto", HARDWARE, "What the arithmetic runs in.")
-    base_weights: Literal["auto", "full"] = setting("auto", HARDWARE, "How frozen weights are stored.")
+    base_weights: Literal["auto", "full", "fp8", "nf4"] = setting("auto", HARDWARE, "How frozen weights are stored.")
     gradient_checkpointing: bool | None = setting(
         None, HARDWARE, "Recompute activations in the backward pass: slower, in much less memory."
     )
+    attention: Literal["sdpa", "xformers"] = setting("sdpa", HARDWARE, "xformers falls back to sdpa if it cannot run.")
 
     sample_prompts: Texts = setting((), GALLERY, "What the gallery draws. The prompt or first caption if left out.")
+    samples_per_prompt: int = setting(1, GALLERY, "Pictures of each, with different seeds.", ge=1, le=64)
     sample_every: int | None = setting(
         None, GALLERY, "Steps between galleries; 0 draws only on request. A tenth of the run's time if left out.", ge=0
     )
+    sample_epochs: int | None = setting(None, GALLERY, "Epochs between galleries, if sample_every is left out.", ge=1)
     sample_steps: int | None = setting(None, GALLERY, "The pipeline's num_inference_steps.", ge=1, le=500)
     sample_guidance: float | None = setting(None, GALLERY, "The pipeline's guidance_scale.", ge=0, le=50)
+    trackers: Trackers = setting((), GALLERY, "Also send losses and samples to tensorboard or wandb.")
+    tracker_project: Name = setting(
+        "nbkit", GALLERY, "The Weights & Biases project.", when=lambda config: "wandb" in config.trackers
+    )
+
     checkpoint_every: int | None = setting(
-        None, GALLERY, "Steps between checkpoints. Every five minutes if left out.", ge=1
+        None, CHECKPOINTS, "Steps between checkpoints. Every five minutes if left out.", ge=1
+    )
+    back_to_step: int | None = setting(
+        None, CHECKPOINTS, "Go back to this step's checkpoint, once. Later ones are set aside.", ge=1
+    )
+    start_from: Location | None = setting(
+        None, CHECKPOINTS, "A LoRA file, or a diffusers checkpoint folder, that a new run starts from.", when=_adapts
     )
 
     def __init__(self, **settings: Any) -> None:
@@ -128,6 +221,18 @@ class Config(BaseModel):
             # One bad item also fails its whole list; the first complaint about a setting is the useful one.
             problems = {problem["loc"][:1]: problem for problem in reversed(error.errors())}
             raise Error("\n".join(map(_explain, reversed(problems.values())))) from None
+        if found := list(conflicts(self)):
+            raise Error("\n".join(found))
+
+    @classmethod
+    def from_command(cls, text: str, **overrides: Any) -> "Config":
+        """The settings of a pasted diffusers training command. Prints what it did not need, and runs no shell."""
+        from nbkit.config.commands import read_command
+
+        config, notes = read_command(text, overrides)
+        for note in notes:
+            print(note)
+        return config
 
     def __setattr__(self, name: str, value: object) -> None:
         raise Error(f"A Config cannot be changed. Make a new one with config.replace({name}=...).")
@@ -154,6 +259,11 @@ def _explain(problem: Mapping[str, Any]) -> str:
 def require_config(config: object) -> None:
     if not isinstance(config, Config):
         raise Error(f"A Config is needed here, not a {type(config).__name__}. Give nbkit.Config(...) or form.config.")
+
+
+def idle_settings(config: Config) -> list[str]:
+    """Those that were given, and that the other settings leave without effect."""
+    return [name for name in config.model_dump(exclude_defaults=True) if not about(name).when(config)]
 
 
 def about(name: str) -> About:

@@ -9,6 +9,8 @@ from nbkit.errors import Error
 
 # A run folder's own settings. They leave out `output`, so that the folder can be moved.
 RUN_SETTINGS = "nbkit.toml"
+# Beside them, the folder of the class images that the run drew for itself.
+CLASS_IMAGES = "class-images"
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -8,7 +8,11 @@ SUFFIXES = (".txt", ".caption")
 
 
 def read_caption(path: Path) -> str:
-    """The file's text on one line, in whichever encoding an editor saved it."""
+    return one_line(read_text(path))
+
+
+def read_text(path: Path) -> str:
+    """In whichever encoding an editor saved it."""
     content = path.read_bytes()
     if content.startswith((b"\xff\xfe", b"\xfe\xff")):
         text = content.decode("utf-16")
@@ -19,6 +23,10 @@ def read_caption(path: Path) -> str:
             text = content.decode("cp1252")
     if "\0" in text:
         raise ValueError("not text")
+    return text
+
+
+def one_line(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 from nbkit import demo
 from nbkit.config.schema import Config, require_config
-from nbkit.config.toml import RUN_SETTINGS
-from nbkit.data import captions, images
+from nbkit.config.toml import CLASS_IMAGES, RUN_SETTINGS
+from nbkit.data import captions, images, tables
 from nbkit.data.dataset import Dataset, Example, Skipped
 from nbkit.demo import pictures
 from nbkit.errors import Error, some_of
@@ -29,7 +29,23 @@ def read_data(config: Config) -> Dataset:
     if not folder.is_dir():
         raise Error(f"There is no folder at {folder}. Check data; if it is on Google Drive, connect Drive first.")
 
+    dataset = read_folder(folder, config.prompt, config.caption_column)
+    if not dataset.examples:
+        files = sorted(path.name for path in _visible_files(folder))
+        found = f"It holds {some_of(files)}." if files else "It is empty."
+        lines = [f"No usable image in {folder}. {found}", *map(str, dataset.skipped[:5])]
+        raise Error("\n".join([*lines, "Put JPEG, PNG or WebP files there, or set data to another folder."]))
+    return dataset
+
+
+def read_folder(folder: Path, prompt: str | None = None, caption_column: str | None = None) -> Dataset:
     files = sorted(_visible_files(folder), key=lambda path: path.relative_to(folder).as_posix())
+    listed = {
+        image: caption
+        for path in files
+        if path.name.lower() in tables.NAMES
+        for image, caption in tables.read_captions(path, caption_column).items()
+    }
     caption_files = {
         path.with_suffix(""): path
         for suffix in reversed(captions.SUFFIXES)
@@ -42,13 +58,10 @@ def read_data(config: Config) -> Dataset:
             name = path.relative_to(folder).as_posix()
             caption_file = caption_files.get(path.with_suffix("")) or caption_files.get(path)
             try:
-                dataset.examples.append(_example(path, name, _caption(caption_file) or config.prompt))
+                caption = listed.get(tables.key(path)) or _caption(caption_file) or prompt
+                dataset.examples.append(_example(path, name, caption))
             except ValueError as error:
                 dataset.skipped.append(Skipped(name, str(error)))
-    if not dataset.examples:
-        found = f"It holds {some_of(path.name for path in files)}." if files else "It is empty."
-        lines = [f"No usable image in {folder}. {found}", *map(str, dataset.skipped[:5])]
-        raise Error("\n".join([*lines, "Put JPEG, PNG or WebP files there, or set data to another folder."]))
     return dataset
 
 
@@ -64,7 +77,9 @@ def _visible_files(folder: Path) -> Iterator[Path]:
             continue
         seen.add(target)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        # A run folder inside the data must not feed the run its own gallery.
+        # A run folder inside the data must not feed the run its own pictures.
+        if CLASS_IMAGES in folders and RUN_SETTINGS in files:
+            folders.remove(CLASS_IMAGES)
         is_gallery = parent.name == "samples" and (parent.parent / RUN_SETTINGS).exists()
         yield from (parent / name for name in files if not name.startswith((".", "step-") if is_gallery else "."))
 

@@ -33,19 +33,24 @@ class Variants:
 class Draw:
     """One sample of the run."""
 
-    number: int
+    # Decides its noise, its timestep and its dropout.
+    seed: int
+    # Of its loss, against that of an ordinary sample.
+    weight: float
     example: Example
     crop: Crop
     caption: str
 
 
 class Sampler:
-    def __init__(self, examples: Sequence[Example], config: Config, recipe: Recipe, size_multiple: int) -> None:
+    def __init__(
+        self, examples: Sequence[Example], config: Config, recipe: Recipe, size_multiple: int, weight: float = 1.0
+    ) -> None:
         if extra := recipe.resolution % size_multiple:
             raise Error(
                 f"resolution must be a multiple of {size_multiple} for this model. Try {recipe.resolution - extra}."
             )
-        self._seed = config.seed
+        self._seed, self._weight = config.seed, weight
         self._batch_size = recipe.batch_size
         self.samples_per_step = recipe.batch_size * config.accumulation
         self.variants = [
@@ -56,15 +61,21 @@ class Sampler:
         ]
         self._latest_epoch: tuple[int, list[Variants]] = (-1, [])
 
-    def batches(self, steps_done: int) -> list[list[Draw]]:
-        """The next step's samples, in batches of one size each.
+    def images(self) -> list[tuple[Example, Crop]]:
+        return [(variants.example, crop) for variants in self.variants for crop in variants.crops]
+
+    def captions(self) -> list[str]:
+        return [caption for variants in self.variants for caption in variants.captions]
+
+    def batches(self, steps_done: int, share: slice = slice(None)) -> list[list[Draw]]:
+        """The next step's samples, or one process's share of them, in batches of one size each.
 
         The samples depend on the product of `batch_size` and `accumulation` alone, and none is dropped or
         repeated to fill a bucket. The cost is a smaller batch where a step spans two buckets.
         """
         first = steps_done * self.samples_per_step
         by_size: dict[Size, list[Draw]] = defaultdict(list)
-        for draw in map(self._draw, range(first, first + self.samples_per_step)):
+        for draw in map(self._draw, range(first, first + self.samples_per_step)[share]):
             by_size[draw.crop.size].append(draw)
         return [batch for draws in by_size.values() for batch in _chunks(draws, self._batch_size)]
 
@@ -74,7 +85,8 @@ class Sampler:
             self._latest_epoch = epoch, self._order(epoch)
         variants = self._latest_epoch[1][position]
         random = self._random("variant", number)
-        return Draw(number, variants.example, _one_of(variants.crops, random), _one_of(variants.captions, random))
+        crop, caption = _one_of(variants.crops, random), _one_of(variants.captions, random)
+        return Draw(derive_seed(self._seed, "noise", number), self._weight, variants.example, crop, caption)
 
     def _order(self, epoch: int) -> list[Variants]:
         """Each example once, shuffled in step-sized runs from one bucket."""

@@ -1,1 +1,5 @@
 """Finding, loading and adapting models."""
+
+from nbkit.models.workarounds import ignore_broken_xformers
+
+ignore_broken_xformers()

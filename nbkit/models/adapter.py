@@ -1,60 +1,98 @@
-"""A LoRA whose tensors outlive the base model that they are attached to."""
+"""LoRA and DoRA. peft supplies the low-rank layers, and nbkit their tensors, dropout and magnitudes."""
 
-import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import peft
 import torch
 from torch import nn
 
+from nbkit.config import Config
 from nbkit.errors import Error, suggestion
+from nbkit.models import dora
 from nbkit.models.precision import TRAINED
+from nbkit.models.trainable import Trainable, empty_parameter
+from nbkit.models.workarounds import ignore_outdated_torchao
 from nbkit.seeds import derive_seed
 
+# diffusers drops a text encoder's magnitudes unless their names end in ".weight".
+MAGNITUDE = "lora_magnitude_vector.weight"
 
-class Lora:
-    def __init__(self, component: str, rank: int, alpha: float, target_layers: Sequence[str]) -> None:
-        self.component = component
-        self.peft_settings: dict[str, Any] = {"r": rank, "lora_alpha": alpha, "target_modules": list(target_layers)}
-        # Named as diffusers names them in a LoRA file.
-        self.parameters: dict[str, nn.Parameter] = {}
 
-    def initialise(self, skeleton: nn.Module, seed: int, device: torch.device) -> None:
+class Lora(Trainable):
+    """Its tensors are named as diffusers names them in a LoRA file."""
+
+    def __init__(
+        self, component: str, skeleton: nn.Module, layers: Sequence[str], config: Config, device: torch.device
+    ) -> None:
         """Start as diffusers' scripts do: A is normal with deviation 1 / rank, and B is zero."""
-        _check_targets(skeleton, self.peft_settings["target_modules"])
+        super().__init__(component)
+        self._settings = {"r": config.rank, "lora_alpha": config.alpha or config.rank, "target_modules": list(layers)}
+        self._is_dora, self._dropout = config.adapter == "dora", config.adapter_dropout
+        # One for each sample of the batch in progress. They decide its dropout.
+        self.sample_seeds: Sequence[int] = ()
         for name, layer in self._inject(skeleton):
-            value = torch.zeros(layer.weight.shape, dtype=TRAINED, device="cpu")
-            if name.endswith("lora_A.weight"):
-                generator = torch.Generator().manual_seed(derive_seed(seed, "adapter", name))
-                value.normal_(std=1 / self.peft_settings["r"], generator=generator)
-            self.parameters[name] = nn.Parameter(value.to(device))
+            generator = torch.Generator().manual_seed(derive_seed(config.seed, "adapter", f"{name}.lora_A.weight"))
+            down, up = (torch.zeros(part.weight.shape, dtype=TRAINED, device="cpu") for part in _factors(layer))
+            down.normal_(std=1 / config.rank, generator=generator)
+            self.parameters[f"{name}.lora_A.weight"] = nn.Parameter(down.to(device))
+            self.parameters[f"{name}.lora_B.weight"] = nn.Parameter(up.to(device))
+            if self._is_dora:
+                self.parameters[f"{name}.{MAGNITUDE}"] = empty_parameter()
+
+    @property
+    def peft_settings(self) -> dict[str, Any]:
+        """The `LoraConfig` that loads the export."""
+        return self._settings | {"use_dora": self._is_dora}
 
     def attach(self, model: nn.Module) -> None:
         for name, layer in self._inject(model):
-            layer.weight = self.parameters[name]
-
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        return {name: parameter.detach() for name, parameter in self.parameters.items()}
-
-    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        for name, parameter in self.parameters.items():
-            parameter.data.copy_(state[name])
+            down, up = _factors(layer)
+            down.weight, up.weight = self.parameters[f"{name}.lora_A.weight"], self.parameters[f"{name}.lora_B.weight"]
+            if self._dropout:
+                down.register_forward_pre_hook(partial(self._drop, name))
+            if self._is_dora:
+                dora.attach(layer, self.parameters[f"{name}.{MAGNITUDE}"])
 
     def _inject(self, model: nn.Module) -> Iterator[tuple[str, Any]]:
         ignore_outdated_torchao()
         # The new layers are born empty, so peft neither picks their dtype nor draws random numbers.
-        peft.inject_adapter_in_model(peft.LoraConfig(**self.peft_settings), model, low_cpu_mem_usage=True)
-        for name, layer in model.named_modules():
-            if name.endswith((".lora_A.default", ".lora_B.default")):
-                yield f"{self.component}.{name.removesuffix('.default')}.weight", layer
+        peft.inject_adapter_in_model(peft.LoraConfig(**self._settings), model, low_cpu_mem_usage=True)
+        for name, layer in list(model.named_modules()):
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                yield f"{self.component}.{name}", layer
+
+    def _drop(self, name: str, _: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor | None:
+        """A sample's mask is the same in any batch, on any process, and when its activations are recomputed."""
+        if not torch.is_grad_enabled():
+            return None
+        kept = torch.empty(inputs[0].shape, dtype=torch.bool, device=inputs[0].device)
+        generator = torch.Generator(kept.device)
+        for row, seed in zip(kept, self.sample_seeds, strict=True):
+            row.bernoulli_(1 - self._dropout, generator=generator.manual_seed(derive_seed(seed, "dropout", name)))
+        return inputs[0] * kept / (1 - self._dropout)
 
 
-def _check_targets(model: nn.Module, endings: Sequence[str]) -> None:
-    """peft accepts a list in which some entries match nothing, which hides a typing mistake."""
+@contextmanager
+def without_adapter(model: nn.Module) -> Iterator[None]:
+    layers = [layer for layer in model.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)]
+    try:
+        for layer in layers:
+            layer.enable_adapters(False)
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)
+
+
+def choose_layers(model: nn.Module, endings: Sequence[str], blocks: Sequence[str] | None) -> list[str]:
+    """peft's `target_modules`. peft itself accepts entries that match nothing, which hides a typing mistake."""
     adaptable = {name: isinstance(layer, nn.Linear | nn.Conv2d) for name, layer in model.named_modules()}
+    layers: list[str] = []
     for ending in endings:
-        matches = [name for name in adaptable if f".{name}".endswith(f".{ending}")]
+        layers += (matches := [name for name in adaptable if f".{name}".endswith(f".{ending}")])
         if not matches or not all(adaptable[name] for name in matches):
             known = {
                 ".".join(name.split(".")[-length:]) for name in adaptable if adaptable[name] for length in (1, 2, 3)
@@ -62,14 +100,15 @@ def _check_targets(model: nn.Module, endings: Sequence[str]) -> None:
             problem = "matches something other than a linear or convolution layer" if matches else "matches no layer"
             remedy = suggestion(ending, known) or " Leave target_layers out to adapt the attention layers."
             raise Error(f"{ending!r} in target_layers {problem} of this model.{remedy}")
+    chosen: set[str] = set()
+    for block in blocks or ():
+        if not (within := {name for name in layers if name.startswith(f"{block}.")}):
+            known = {".".join(name.split(".")[:length]) for name in layers for length in (1, 2, 4)}
+            remedy = suggestion(block, known) or " Leave target_blocks out to adapt every block."
+            raise Error(f"{block!r} in target_blocks holds none of the target layers.{remedy}")
+        chosen |= within
+    return sorted(chosen or set(endings))
 
 
-def ignore_outdated_torchao() -> None:
-    """peft 0.20 refuses to add any adapter beside Colab's torchao 0.10, which nbkit never uses."""
-    check = peft.import_utils.is_torchao_available
-    try:
-        check()
-    except ImportError:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("peft.") and vars(module).get("is_torchao_available") is check:
-                vars(module)["is_torchao_available"] = lambda: False
+def _factors(layer: Any) -> tuple[Any, Any]:
+    return layer.lora_A["default"], layer.lora_B["default"]

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 import transformers
-from safetensors import SafetensorError
+from accelerate import init_empty_weights
+from safetensors import SafetensorError, safe_open
 
 from nbkit.errors import Error, some_of
+from nbkit.models.packed import PACKED, packable_layers
 from nbkit.models.precision import Plan, accept_any_latents
 from nbkit.models.source import ModelSource
 
@@ -39,29 +42,35 @@ def pipeline_class(source: ModelSource) -> Any:
 
 def load_weights(source: ModelSource, component: str, plan: Plan) -> Any:
     """A frozen component that has weights."""
-    dtype = plan.components[component].storage
-    variant = source.fetch_weights(component, half=dtype.itemsize == 2)
-    dtype_argument = "dtype" if source.index[component][0] == "transformers" else "torch_dtype"
+    choice = plan.components[component]
+    variant, files = source.fetch_weights(component, half=choice.storage.itemsize == 2)
     with _loading(source, component):
-        model, report = component_class(source, component).from_pretrained(
-            source.folder / component,
-            variant=variant,
-            device_map={"": plan.device},
-            output_loading_info=True,
-            **{dtype_argument: dtype},
-        )
+        if choice.packing:
+            model, missing = _load_packed(source, component, files, plan)
+        else:
+            model, report = component_class(source, component).from_pretrained(
+                source.folder / component,
+                variant=variant,
+                device_map={"": plan.device},
+                output_loading_info=True,
+                **{"dtype" if _is_transformers(source, component) else "torch_dtype": choice.storage},
+            )
+            missing = report["missing_keys"]
         # The libraries would only warn, and go on with random values.
-        if report["missing_keys"]:
-            raise ValueError(f"its file lacks {some_of(sorted(report['missing_keys']), most=3)}")
+        if missing:
+            raise ValueError(f"its file lacks {some_of(sorted(missing), most=3)}")
     if component == "vae":
         accept_any_latents(model)
     return model.eval().requires_grad_(False)
 
 
-def load_skeleton(source: ModelSource, component: str) -> torch.nn.Module:
-    """A diffusers component's layers and shapes, without weights."""
+def load_skeleton(source: ModelSource, component: str) -> Any:
+    """A component's layers and shapes, without weights."""
+    model_class, config = component_class(source, component), source.config(component)
     with torch.device("meta"):
-        return component_class(source, component).from_config(source.config(component))
+        if _is_transformers(source, component):
+            return model_class(model_class.config_class.from_dict(config))
+        return model_class.from_config(config)
 
 
 def load_tokenizer(source: ModelSource, text_encoder: str) -> Any:
@@ -83,15 +92,55 @@ def tokenizer_of(text_encoder: str) -> str:
 
 
 @contextmanager
-def _loading(source: ModelSource, component: str) -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     bars = transformers.utils.logging
     had_bars = bars.is_progress_bar_enabled()
     bars.disable_progress_bar()
     try:
         yield
-    # diffusers reports a tensor that its file lacks as a NotImplementedError.
-    except (OSError, ValueError, SafetensorError, NotImplementedError) as error:
-        raise Error(f"Cannot load the {component} of {source.name}: {error}\nDownload the model again.") from error
     finally:
         if had_bars:
             bars.enable_progress_bar()
+
+
+def _is_transformers(source: ModelSource, component: str) -> bool:
+    return source.index[component][0] == "transformers"
+
+
+def _load_packed(source: ModelSource, component: str, files: list[Path], plan: Plan) -> tuple[Any, set[str]]:
+    """Packs each tensor as it is read, so the unpacked model is never in memory. Also returns what was missing."""
+    choice = plan.components[component]
+    with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
+        model = component_class(source, component).from_config(source.config(component))
+    packable, missing = packable_layers(model), dict(model.named_parameters())
+    for name, tensor in _stored_tensors(files):
+        if name not in missing:
+            continue
+        if tensor.shape != missing.pop(name).shape:
+            raise ValueError(f"{name} does not have the shape that its config gives")
+        path, _, attribute = name.rpartition(".")
+        layer = model.get_submodule(path)
+        if path in packable and attribute == "weight":
+            model.set_submodule(path, PACKED[str(choice.packing)](tensor.to(plan.device), layer.bias, choice.storage))
+        else:
+            setattr(layer, attribute, torch.nn.Parameter(tensor.to(plan.device, choice.storage, copy=True)))
+    return model if missing else model.to(plan.device), set(missing)
+
+
+def _stored_tensors(files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
+    for path in files:
+        if path.suffix == ".bin":
+            yield from torch.load(path, map_location="cpu", mmap=True, weights_only=True).items()
+        elif path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
+
+
+@contextmanager
+def _loading(source: ModelSource, component: str) -> Iterator[None]:
+    try:
+        with without_progress_bars():
+            yield
+    # diffusers reports a tensor that its file lacks as a NotImplementedError.
+    except (OSError, ValueError, SafetensorError, NotImplementedError) as error:
+        raise Error(f"Cannot load the {component} of {source.name}: {error}\nDownload the model again.") from error

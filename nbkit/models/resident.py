@@ -10,11 +10,11 @@ import torch
 class Resident:
     """A model that loads on first use, and again after another has taken its place."""
 
-    def __init__(self, load: Callable[[], torch.nn.Module]) -> None:
+    def __init__(self, load: Callable[[], torch.nn.ModuleDict]) -> None:
         self._load = load
-        self._model: torch.nn.Module | None = None
+        self._model: torch.nn.ModuleDict | None = None
 
-    def get(self) -> torch.nn.Module:
+    def get(self) -> torch.nn.ModuleDict:
         if self._model is None:
             release_residents()
             self._model = self._load()
@@ -24,9 +24,9 @@ class Resident:
     def release(self) -> None:
         model, self._model = self._model, None
         # A notebook's last traceback may still refer to the model, so take the frozen weights out of it.
-        for parameter in model.parameters() if model else ():
-            if not parameter.requires_grad:
-                parameter.data = parameter.new_empty(0)
+        for tensor in (*model.parameters(), *model.buffers()) if model else ():
+            if not tensor.requires_grad:
+                tensor.data = tensor.new_empty(0)
 
 
 _loaded: weakref.WeakSet[Resident] = weakref.WeakSet()

@@ -69,11 +69,10 @@ class ModelSource:
                     return variant, files
         raise Error(f"{self.name} has no weights in {component}/. Download the model again, or choose another.")
 
-    def fetch_weights(self, component: str, half: bool) -> str | None:
+    def fetch_weights(self, component: str, half: bool) -> tuple[str | None, list[Path]]:
         variant, files = self.weight_files(component, half)
-        for name in [f"{component}/config.json", *files]:
-            self._fetch(name)
-        return variant
+        self._fetch(f"{component}/config.json")
+        return variant, [self._fetch(name) for name in files]
 
     def fingerprint(self, component: str) -> str:
         """Changes when a component's weights do. Needs no download, and reads about a megabyte a file."""

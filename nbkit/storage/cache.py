@@ -12,8 +12,8 @@ FILE_BYTES = 256 * 2**20
 class Cache:
     """Entries are named by their input, and `encoder` names everything else that decides their bits."""
 
-    def __init__(self, folder: Path, encoder: str, wanted: Iterable[str]) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, encoder: str, wanted: Iterable[str], read_only: bool) -> None:
+        self._folder, self._read_only = folder, read_only
         self._encoder = encoder
         self.entries: dict[str, Tensors] = {}
         wanted = set(wanted)
@@ -41,4 +41,5 @@ class Cache:
             self._write(pending)
 
     def _write(self, tensors: Tensors) -> None:
-        write_verified(self._folder / f"{self._encoder}-{digest(*sorted(tensors))}.safetensors", tensors, {})
+        if not self._read_only:
+            write_verified(self._folder / f"{self._encoder}-{digest(*sorted(tensors))}.safetensors", tensors, {})

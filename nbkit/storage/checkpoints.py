@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from nbkit.errors import Error
-from nbkit.storage.files import DamagedFileError, Tensors, read_verified, write_verified
+from nbkit.errors import Error, some_of
+from nbkit.storage.files import DamagedFileError, Tensors, read_verified, write_verified, writing
 
 FORMAT = 1
 KEPT = 3
@@ -25,8 +26,8 @@ class Checkpoint:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, read_only: bool) -> None:
+        self.folder, self._read_only = folder, read_only
         self.damaged: dict[Path, str] = {}
 
     def newest(self) -> Checkpoint | None:
@@ -47,8 +48,32 @@ class Checkpoints:
             )
         return None
 
+    def at(self, step: int) -> Checkpoint:
+        files = dict(self._newest_first())
+        if step not in files:
+            kept = f"has those of steps {some_of(map(str, sorted(files)))}" if files else "has none"
+            raise Error(f"There is no checkpoint of step {step}: {self.folder} {kept}. Change or drop back_to_step.")
+        try:
+            return _read(files[step])
+        except (DamagedFileError, OSError) as error:
+            raise Error(f"Cannot go back to {files[step]}: {error}. Change or drop back_to_step.") from None
+
+    def set_aside_after(self, step: int) -> Path | None:
+        """Move any later checkpoints into a new folder, and return that."""
+        later = [path for number, path in self._newest_first() if number > step]
+        if not later or self._read_only:
+            return None
+        aside = next(path for number in count(1) if not (path := self.folder / f"set-aside-{number}").exists())
+        with writing(aside):
+            aside.mkdir()
+            for path in later:
+                path.rename(aside / path.name)
+        return aside
+
     def save(self, checkpoint: Checkpoint) -> Path:
         path = self.folder / f"step-{checkpoint.step:06}.safetensors"
+        if self._read_only:
+            return path
         tensors = {f"{part}/{key}": value for part, state in checkpoint.parts.items() for key, value in state.items()}
         details = {name: getattr(checkpoint, name) for name in _DETAILS}
         write_verified(path, tensors, {"format": FORMAT, **details})

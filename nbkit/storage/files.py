@@ -7,7 +7,9 @@ checksum over the content, never a name or a marker.
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +26,40 @@ class DamagedFileError(Exception):
     """The file was read, and is not what was written."""
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error.strerror}. Check that the folder is writable and has room.") from None
+
+
 def write_file(path: Path, content: bytes) -> None:
     """Write under another name first, so that a failed write costs no earlier file."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             partial.write_bytes(content)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror}. Check that the folder is writable and has room.") from None
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Gives a folder to fill, which takes the place of `path` only once it is whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        try:
+            yield partial
+            if path.exists():
+                shutil.rmtree(path)
+            partial.rename(path)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_verified(path: Path, tensors: Mapping[str, torch.Tensor], details: Mapping[str, Any]) -> None:

@@ -12,7 +12,6 @@ from nbkit.config import Config
 from nbkit.data.sampler import Draw
 from nbkit.models.families.base import Tensors
 from nbkit.models.precision import TRAINED
-from nbkit.seeds import derive_seed
 from nbkit.training.encoding import Encoded
 
 
@@ -22,33 +21,39 @@ class Batch:
     noise: torch.Tensor
     # Uniform in [0, 1), one for each sample. The objective turns it into a timestep.
     quantiles: torch.Tensor
+    # The same again, for an objective that also draws a guidance scale.
+    guidance_quantiles: torch.Tensor
     prompt: Tensors
     extras: Tensors
 
 
-def make_batch(draws: Sequence[Draw], encoded: Encoded, config: Config, device: torch.device) -> Batch:
+def make_batch(draws: Sequence[Draw], encoded: Encoded, prompt: Tensors, config: Config, device: torch.device) -> Batch:
     def joined(samples: list[Tensors]) -> Tensors:
         return {name: torch.cat([sample[name] for sample in samples]).to(device) for name in samples[0]}
 
     return Batch(
         **joined([_random_parts(draw, encoded, config) for draw in draws]),
-        prompt=joined([encoded.prompt(draw.caption) for draw in draws]),
+        prompt=prompt,
         extras=joined([_extras(draw, config) for draw in draws]),
     )
 
 
 def _random_parts(draw: Draw, encoded: Encoded, config: Config) -> Tensors:
-    generator = torch.Generator().manual_seed(derive_seed(config.seed, "noise", draw.number))
+    generator = torch.Generator().manual_seed(draw.seed)
 
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator, dtype=TRAINED, device="cpu")
 
+    def uniform() -> torch.Tensor:
+        return torch.rand(1, generator=generator, dtype=TRAINED, device="cpu")
+
     posterior = encoded.latents(draw.example, draw.crop)
     shape = posterior["mean"].shape
     return {
-        "quantiles": torch.rand(1, generator=generator, dtype=TRAINED, device="cpu"),
+        "quantiles": uniform(),
         "latents": posterior["mean"] + posterior["std"] * normal(*shape),
         "noise": normal(*shape) + config.noise_offset * normal(*shape[:2], 1, 1),
+        "guidance_quantiles": uniform(),
     }
 
 

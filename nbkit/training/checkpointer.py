@@ -35,16 +35,28 @@ class Checkpointer:
         self.saved_step = 0
         self._saved_at = time.monotonic()
 
-    def restore(self) -> None:
+    def restore(self) -> bool:
+        """Load the checkpoint to carry on from. Returns False for a run that has none."""
         checkpoint = self._store.newest()
         for path, reason in self._store.damaged.items():
             self._report(Note(f"Skipped {path.name}: {reason}."))
-        if checkpoint:
-            self._compare_settings(checkpoint)
-            self._compare_data(checkpoint)
-            for name, part in self._parts.items():
-                part.load_state_dict(checkpoint.parts.get(name, {}))
-            self.saved_step = checkpoint.step
+        back_to = self._settings["back_to_step"]
+        # A checkpoint saved under the same setting comes after the going back, which Run all must not repeat.
+        if back_to and checkpoint and checkpoint.settings.get("back_to_step") == back_to:
+            self._report(Note(f"The run has already gone back to step {back_to} once, and now carries on."))
+            back_to = None
+        if back_to:
+            checkpoint = self._store.at(back_to)
+        if not checkpoint:
+            return False
+        self._compare_settings(checkpoint)
+        self._compare_data(checkpoint)
+        for name, part in self._parts.items():
+            part.load_state_dict(checkpoint.parts.get(name, {}))
+        self.saved_step = checkpoint.step
+        if back_to and (aside := self._store.set_aside_after(back_to)):
+            self._report(Note(f"Went back to step {back_to}. The later checkpoints are kept in {aside}."))
+        return True
 
     def due(self, step: int) -> bool:
         every = self._settings["checkpoint_every"]

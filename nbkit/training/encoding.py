@@ -3,9 +3,9 @@
 Inputs are encoded one at a time, so that an entry's bits do not depend on what else was missing.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,9 +17,10 @@ from nbkit.errors import Error, some_of
 from nbkit.models.families.base import Family, Tensors
 from nbkit.models.loading import load_tokenizer, load_weights
 from nbkit.models.precision import Plan
-from nbkit.models.resident import free_memory
+from nbkit.models.resident import free_memory, release_residents
 from nbkit.seeds import digest
 from nbkit.storage.cache import Cache
+from nbkit.storage.run_folder import RunFolder
 from nbkit.training.events import Note, Report, tracked
 
 # Raise this when the same input would be encoded differently, to leave older cache files unused.
@@ -29,50 +30,46 @@ CACHE_FORMAT = 1
 class Encoded:
     """The latents and prompt embeddings of a run, in host memory."""
 
-    def __init__(
-        self,
-        family: Family,
-        plan: Plan,
-        folder: Path,
-        images: Iterable[tuple[Example, Crop]],
-        texts: Iterable[str],
-        report: Report,
-    ) -> None:
+    def __init__(self, family: Family, plan: Plan, folder: RunFolder, report: Report) -> None:
         self._family, self._plan, self._folder, self._report = family, plan, folder, report
-        by_key = {digest(text): text for text in texts}
-        self._texts = [self._cached(name, by_key, self._encode_texts) for name in family.text_encoders]
-        self._latents = self._cached("vae", {_image_key(*image): image for image in images}, self._encode_images)
+        self._entries: dict[str, dict[str, Tensors]] = defaultdict(dict)
+
+    def add_images(self, images: Iterable[tuple[Example, Crop]]) -> None:
+        self._add("vae", {_image_key(*image): image for image in images}, self._encode_images)
+
+    def add_texts(self, encoder: str, texts: Iterable[str]) -> None:
+        self._add(encoder, {digest(text): text for text in texts}, self._encode_texts)
 
     def latents(self, example: Example, crop: Crop) -> Tensors:
-        return self._latents[_image_key(example, crop)]
+        return self._entries["vae"][_image_key(example, crop)]
 
-    def prompt(self, text: str) -> Tensors:
-        """The pipeline's arguments in place of `text`, as a batch of one."""
-        shares = [entries[digest(text)] for entries in self._texts]
-        names = {name for share in shares for name in share}
-        return {name: torch.cat([share[name] for share in shares if name in share], dim=-1) for name in names}
+    def texts(self, encoder: str, texts: Sequence[str]) -> Tensors:
+        """What the family's `encode_text` gave for these, as one batch."""
+        entries = [self._entries[encoder][digest(text)] for text in texts]
+        return {name: torch.cat([entry[name] for entry in entries]) for name in entries[0]}
 
-    def _cached(
+    def _add(
         self, component: str, inputs: Mapping[str, Any], encode: Callable[[str, list[Any]], Iterable[Tensors]]
-    ) -> dict[str, Tensors]:
+    ) -> None:
+        if inputs.keys() <= self._entries[component].keys():
+            return
         source, dtype = self._family.source, self._plan.components[component].storage
         encoder = digest(CACHE_FORMAT, source.fingerprint(component), source.config(component), str(dtype))
-        cache = Cache(self._folder, f"{component}-{encoder[:12]}", inputs)
+        cache = Cache(self._folder.cache, f"{component}-{encoder[:12]}", inputs, self._folder.read_only)
         if missing := [key for key in inputs if key not in cache.entries]:
+            release_residents()
             with torch.no_grad():
                 outputs = (self._on_host(component, out) for out in encode(component, [inputs[key] for key in missing]))
                 cache.add(zip(missing, outputs, strict=True))
             free_memory()
-        return cache.entries
+        self._entries[component] |= cache.entries
 
     def _encode_texts(self, name: str, texts: list[str]) -> Iterable[Tensors]:
         tokenizer = load_tokenizer(self._family.source, name)
-        limit = tokenizer.model_max_length
-        if cut := [f'"{text[:30]}…"' for text in texts if len(tokenizer(text, verbose=False).input_ids) > limit]:
-            self._report(Note(f"The {name} reads only the first {limit} tokens of {some_of(cut, most=3)}."))
+        report_cut_texts(name, tokenizer, texts, self._report)
         encoder = load_weights(self._family.source, name, self._plan)
         for text in tracked(f"Encoding text ({name})", texts, self._report):
-            yield self._family.encode_text(name, tokenizer, encoder, text)
+            yield self._family.encode_text(name, tokenizer, encoder, [text])
 
     def _encode_images(self, name: str, images: list[tuple[Example, Crop]]) -> Iterable[Tensors]:
         vae = load_weights(self._family.source, name, self._plan)
@@ -87,6 +84,12 @@ class Encoded:
                 'If it runs in fp16, set precision to "bf16" or "fp32"; otherwise download the model again.'
             )
         return {name: tensor.cpu().contiguous() for name, tensor in output.items()}
+
+
+def report_cut_texts(encoder: str, tokenizer: Any, texts: Iterable[str], report: Report) -> None:
+    limit = tokenizer.model_max_length
+    if cut := [f'"{text[:30]}…"' for text in texts if len(tokenizer(text, verbose=False).input_ids) > limit]:
+        report(Note(f"The {encoder} reads only the first {limit} tokens of {some_of(cut, most=3)}."))
 
 
 def _image_key(example: Example, crop: Crop) -> str:

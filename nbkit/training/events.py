@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from nbkit.training.gallery import Gallery
+from nbkit.training.history import StepRecord
 
 T = TypeVar("T")
 
@@ -22,7 +23,12 @@ class Progress:
     detail: str = ""
 
 
-Event = Note | Progress | Gallery
+@dataclass(frozen=True)
+class RunReturned:
+    """`run()` has paused, finished or failed, and the process may end soon."""
+
+
+Event = Note | Progress | Gallery | StepRecord | RunReturned
 Report = Callable[[Event], None]
 
 

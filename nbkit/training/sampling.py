@@ -1,29 +1,19 @@
-"""Drawing the gallery with the stock pipeline around the live denoiser, and deciding when to.
-
-Nothing is cast or moved, and autocast stays off: the pipeline runs as it would on the exported file.
-"""
+"""Drawing the gallery, keeping it in the run folder, and deciding when to."""
 
 import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Sequence
-from pathlib import Path
 
-import numpy as np
-import torch
-
-from nbkit.config import Config
-from nbkit.config.recipe import Recipe
-from nbkit.models.families.base import Family
-from nbkit.models.loading import load_weights
-from nbkit.models.precision import Plan
 from nbkit.seeds import digest
+from nbkit.storage.run_folder import RunFolder
 from nbkit.storage.samples import Sample, read_samples, sampled_steps, write_sample
-from nbkit.training.encoding import Encoded
+from nbkit.training.drawing import Easel, NotFiniteError
 from nbkit.training.events import Note, Report, tracked
 from nbkit.training.gallery import Gallery
 from nbkit.training.history import History
+from nbkit.training.live_model import LiveModel
+from nbkit.training.setup import Setup
 
 SHARE_OF_TIME = 0.1
 MOST_INTERVALS = 10
@@ -31,25 +21,11 @@ STEPS_TIMED = 5
 
 
 class Painter:
-    def __init__(
-        self,
-        family: Family,
-        plan: Plan,
-        config: Config,
-        recipe: Recipe,
-        prompts: Sequence[str],
-        folder: Path,
-        history: History,
-    ) -> None:
-        self._family, self._plan, self._config, self._recipe = family, plan, config, recipe
-        self._prompts, self._folder, self._history = prompts, folder, history
+    def __init__(self, setup: Setup, run: RunFolder, history: History) -> None:
+        self._setup, self._recipe, self._prompts = setup, setup.recipe, setup.sample_prompts
+        self._folder, self._read_only, self._history = run.samples, run.read_only, history
         self._latest = Gallery()
         self._step_seconds: deque[float] = deque(maxlen=50)
-
-    def texts(self) -> list[str]:
-        """Everything that `draw` needs encoded."""
-        negative = self._family.negative_prompt()
-        return [*self._prompts, *([] if negative is None else [negative])]
 
     def stored(self) -> Gallery:
         return Gallery(sample for step in sampled_steps(self._folder) for sample in self._stored_at(step))
@@ -64,15 +40,15 @@ class Painter:
     def _lineage(self, step: int) -> str:
         """Names the weights at a step by the losses that led to them."""
         steps = [(record.loss, record.learning_rate) for record in self._history[:step]]
-        return digest(self._family.identity, steps)[:8]
+        return digest(self._setup.family.identity, steps)[:8]
 
     def time_step(self, seconds: float) -> None:
         self._step_seconds.append(seconds)
 
     def due(self) -> bool:
-        step, every, total = len(self._history), self._config.sample_every, self._recipe.steps
+        step, every, total = len(self._history), self._recipe.sample_every, self._recipe.steps
         drawn = {sample.prompt for sample in self._latest if sample.step == step}
-        if every == 0 or drawn >= set(self._prompts):
+        if self._read_only or every == 0 or drawn >= set(self._prompts):
             return False
         if step == 0 or step >= total:
             return True
@@ -92,32 +68,20 @@ class Painter:
         intervals = min(MOST_INTERVALS, budget // cost - 1) if cost else MOST_INTERVALS
         return total // max(1, intervals)
 
-    def draw(self, denoiser: torch.nn.Module, encoded: Encoded, report: Report) -> Gallery:
-        family, recipe, step, started = self._family, self._recipe, len(self._history), time.monotonic()
-        pipeline = family.pipeline({family.denoiser: denoiser, "vae": load_weights(family.source, "vae", self._plan)})
-        pipeline.set_progress_bar_config(disable=True)
-        lineage = self._lineage(step)
+    def draw(self, model: LiveModel, report: Report) -> Gallery:
+        recipe, step, started = self._recipe, len(self._history), time.monotonic()
+        easel, lineage = Easel(model), self._lineage(step)
         samples = []
-        for seed, prompt in enumerate(tracked("Drawing samples", self._prompts, report), start=self._config.seed):
-            embeddings = encoded.prompt(prompt)
-            if (negative := family.negative_prompt()) is not None:
-                embeddings |= {f"negative_{name}": tensor for name, tensor in encoded.prompt(negative).items()}
-            pixels = pipeline(
-                **{name: tensor.to(self._plan.device) for name, tensor in embeddings.items()},
-                width=recipe.resolution,
-                height=recipe.resolution,
-                num_inference_steps=recipe.sample_steps,
-                guidance_scale=recipe.sample_guidance,
-                generator=torch.Generator().manual_seed(seed),
-                output_type="np",
-            ).images
-            if not np.isfinite(pixels).all():
-                report(Note(f'The sample of "{prompt}" at step {step} overflowed, and is left out.'))
+        for seed, prompt in enumerate(tracked("Drawing samples", self._prompts, report), self._setup.config.seed):
+            try:
+                image = easel.draw(prompt, seed)
+            except NotFiniteError as error:
+                report(Note(f'WARNING: the sample of "{prompt}" at step {step} is left out, because {error}'))
                 continue
-            (image,) = pipeline.numpy_to_pil(pixels)
             seconds = time.monotonic() - started
             samples.append(Sample(image, prompt, seed, step, recipe.sample_steps, recipe.sample_guidance, seconds))
-            write_sample(self._folder, samples[-1], lineage)
+            if not self._read_only:
+                write_sample(self._folder, samples[-1], lineage)
             started += seconds
         self._latest = Gallery(samples)
         return self._latest

@@ -1,6 +1,6 @@
 """The learning rate as a function of the step, so that a schedule has no state to save."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from diffusers.optimization import get_scheduler
@@ -9,16 +9,10 @@ from nbkit.config import Config
 from nbkit.config.recipe import Recipe
 from nbkit.errors import Error
 
-_OWN_SETTINGS = {"cosine_with_restarts": "lr_cycles", "polynomial": "lr_power", "piecewise_constant": "lr_rules"}
-
 
 def learning_rates(config: Config, recipe: Recipe) -> Callable[[int], float]:
     """Maps the number of steps done to the rate of the next one."""
     name: str = config.lr_schedule
-    if config.lr_warmup_steps >= recipe.steps:
-        raise Error(
-            f"lr_warmup_steps is {config.lr_warmup_steps}, and the run has only {recipe.steps} steps. Lower it."
-        )
     if name == "constant":
         name = "constant_with_warmup"  # diffusers' own "constant" would ignore the warm-up.
     try:
@@ -40,9 +34,18 @@ def learning_rates(config: Config, recipe: Recipe) -> Callable[[int], float]:
     return lambda steps_done: recipe.learning_rate * factor(steps_done)
 
 
-def settings_beside_schedule(config: Config) -> list[str]:
-    """Those that were given, and that the chosen schedule does not read."""
-    unread = {setting for name, setting in _OWN_SETTINGS.items() if name != config.lr_schedule}
-    if config.lr_schedule == "piecewise_constant":
-        unread.add("lr_warmup_steps")
-    return sorted(config.model_dump(include=unread, exclude_defaults=True))
+def learning_rate_warnings(config: Config, recipe: Recipe) -> Iterator[str]:
+    if config.lr_warmup_steps >= recipe.steps and config.lr_schedule != "piecewise_constant":
+        yield f"lr_warmup_steps is {config.lr_warmup_steps}, so all {recipe.steps} steps of the run are warm-up."
+    rates = {"learning_rate": recipe.learning_rate, "text_encoder_lr": config.text_encoder_lr}
+    # Wide on purpose: these catch a rate meant for another optimizer, or for another kind of training.
+    if config.optimizer == "prodigy":
+        lowest, highest, usual, rates["text_encoder_lr"] = 0.1, 10.0, "Prodigy needs about 1", None
+    elif config.adapter == "none":
+        lowest, highest, usual = 1e-8, 5e-4, "a full fine-tune with AdamW usually takes about 1e-5"
+    else:
+        lowest, highest, usual = 1e-6, 1e-2, "an adapter with AdamW usually takes about 1e-4"
+    for name, rate in rates.items():
+        if rate and not lowest <= rate <= highest:
+            outcome = "learn almost nothing" if rate < lowest else "diverge"
+            yield f"{name} is {rate:g}, but {usual}. The run will probably {outcome}."

@@ -1,35 +1,31 @@
-"""The one training loop. It names no model family and no objective."""
+"""The one training loop. It names no model family, no objective and no kind of adapter."""
 
 import math
 import time
-from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 
 import torch
 
-from nbkit.config.schema import Config, require_config
-from nbkit.data.folder import read_data
-from nbkit.data.sampler import Sampler
-from nbkit.errors import Error, some_of
-from nbkit.models.adapter import Lora
-from nbkit.models.families import open_model
-from nbkit.models.loading import load_skeleton, load_weights
-from nbkit.models.precision import TRAINED
-from nbkit.models.resident import Resident
-from nbkit.storage.exports import write_diffusers_lora
+from nbkit.config import Config
+from nbkit.errors import Error
 from nbkit.storage.run_folder import RunFolder
-from nbkit.training.batches import Batch, make_batch
 from nbkit.training.checkpointer import Checkpointer, Stateful
 from nbkit.training.encoding import Encoded
-from nbkit.training.events import Note, Progress, Report
+from nbkit.training.events import Note, Progress, Report, RunReturned
+from nbkit.training.exporting import export, how_to_use
 from nbkit.training.gallery import Gallery
 from nbkit.training.history import History, StepRecord
 from nbkit.training.interrupts import uninterrupted
-from nbkit.training.objectives import OBJECTIVES, settings_without_effect
+from nbkit.training.live_model import LiveModel
 from nbkit.training.optimizer import Optimizer
+from nbkit.training.prior import ClassImages
+from nbkit.training.processes import Processes
+from nbkit.training.rehearsal import rehearse
 from nbkit.training.sampling import Painter
-from nbkit.training.schedule import learning_rates, settings_beside_schedule
+from nbkit.training.schedule import learning_rates
+from nbkit.training.setup import prepare
+from nbkit.training.starting import start_from
+from nbkit.training.weights import Average
 
 MOST_SKIPPED_IN_A_ROW = 10
 
@@ -37,53 +33,31 @@ MOST_SKIPPED_IN_A_ROW = 10
 class Trainer:
     def __init__(self, config: Config, report: Report) -> None:
         """Everything that can refuse the run comes before the first write and the first large download."""
-        require_config(config)
-        self.config, self._report = config, report
-        self._folder = RunFolder(config.output)
-        dataset = read_data(config)
-        if uncaptioned := [example.name for example in dataset.examples if example.caption is None]:
-            raise Error(
-                f"There is no caption for {some_of(uncaptioned)}. Set prompt, for example to "
-                '"a photo of sks toy", or put a .txt file of the same name beside each image.'
-            )
+        self.config, self._processes = config, Processes()
+        self._report = report if self._processes.is_main else lambda _: None
+        self._folder = RunFolder(config.output, read_only=not self._processes.is_main)
+        self._setup = setup = prepare(config, self._processes)
+        self.plan, self._recipe = setup.plan, setup.recipe
+        class_images = ClassImages(setup, config.class_prompt, self._folder) if config.class_prompt else None
 
-        self._family = family = open_model(config.model)
-        self._recipe = recipe = family.recipe().overridden_by(config)
-        self._sampler = Sampler(dataset.examples, config, recipe, family.size_multiple)
-        self._learning_rate = learning_rates(config, recipe)
-        skeleton = load_skeleton(family.source, family.denoiser)
-        self.plan = family.plan(config.precision, skeleton)
-        self._objective = OBJECTIVES[family.objective](family.source.config("scheduler"), config, self.plan.device)
-        prompts = config.sample_prompts or (config.prompt or dataset.examples[0].caption or "",)
+        self._learning_rate = learning_rates(config, setup.recipe)
+        self._optimizer = Optimizer(setup.weights.parameters, config, setup.recipe, setup.plan)
+        self._average = Average(setup.weights, config.ema_decay if config.ema else None)
         self._history = History()
-        self._painter = Painter(family, self.plan, config, recipe, prompts, self._folder.samples, self._history)
+        self._painter = Painter(setup, self._folder, self._history)
+        self._samplers = [setup.sampler]
+        encoded = Encoded(setup.family, setup.plan, self._folder, self._report)
+        texts = [*setup.sampler.captions(), *setup.sample_prompts, *filter(None, [config.class_prompt])]
+        self._model = LiveModel(setup, encoded, texts, self._report)
 
-        alpha, layers = config.alpha or config.rank, sorted(set(recipe.target_layers))
-        self._adapter = Lora(family.denoiser, config.rank, alpha, layers)
-        self._adapter.initialise(skeleton, config.seed, self.plan.device)
-        del skeleton
-        self._optimizer = Optimizer(self._adapter.parameters, config, self.plan)
-        parts: dict[str, Stateful] = {"weights": self._adapter, "optimizer": self._optimizer, "history": self._history}
-        settings = config.model_dump(mode="json") | asdict(recipe) | {"alpha": alpha, "target_layers": layers}
-        self._checkpointer = Checkpointer(
-            self._folder.checkpoints, parts, family.identity, settings, dataset.digests(), report
-        )
-        self._checkpointer.restore()
-        if self.global_step:
-            self._painter.resume()
-
-        self._folder.write_settings(config)
-        report(Note(f"{dataset}\n{self.plan}\n{self}"))
-        for where, ignored in {
-            family.title: settings_without_effect(self._objective, config),
-            f"the {config.lr_schedule} schedule": settings_beside_schedule(config),
-        }.items():
-            if ignored:
-                report(Note(f"These settings have no effect on {where}: {', '.join(ignored)}."))
-        self._denoiser = Resident(self._load_denoiser)
-        # A finished run needs no model to show its gallery or to export.
-        if not self.finished:
-            self._denoiser.get()
+        with self._processes.main_first():
+            self._checkpointer = self._restore()
+            self._folder.write_settings(config)
+            self._report(Note("\n".join([str(setup.dataset), str(self.plan), *setup.notes, str(self)])))
+            # A finished run needs no model to show its gallery or to export.
+            if not self.finished:
+                rehearse(self._model, self.global_step, self._report)
+                self._samplers += [class_images.sampler(encoded, self._report)] if class_images else []
 
     def __repr__(self) -> str:
         state = "is finished at" if self.finished else "carries on from" if self.global_step else "starts at"
@@ -124,6 +98,7 @@ class Trainer:
         finally:
             if self._checkpointer.saved_step != self.global_step:
                 self.save()
+            self._report(RunReturned())
         if skipped := self._history.skipped():
             self._report(Note(f"WARNING: {skipped} of {self.global_step} steps were not finite, and taught nothing."))
         if self.finished:
@@ -135,24 +110,26 @@ class Trainer:
         """One optimizer step, with no sample and no checkpoint."""
         if self.finished:
             raise Error(f"The run has done all of its {self._recipe.steps} steps. Raise steps to train further.")
-        self._denoiser.get()
+        self._model.components()
         started, learning_rate = time.monotonic(), self._learning_rate(self.global_step)
         while True:
             loss = self._accumulate_gradients()
             with uninterrupted():
-                updated = self._optimizer.update(learning_rate)
+                if updated := self._optimizer.update(learning_rate):
+                    self._average.update(self.global_step)
                 # Gradients that overflow under a finite loss mean that fp16's loss scale is too high.
                 if updated or not (math.isfinite(loss) and self._optimizer.lower_loss_scale()):
                     self._history.append(StepRecord(self.global_step + 1, loss if updated else math.nan, learning_rate))
                     break
         self._painter.time_step(time.monotonic() - started)
+        self._report(self._history[-1])
         if not updated:
             self._report_skipped_step()
         return self._history[-1]
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """A copy of every trained tensor, under its name in the exported file."""
-        return {name: tensor.to("cpu", copy=True) for name, tensor in self._adapter.state_dict().items()}
+        """A copy of every trained tensor, by name. These are the weights themselves, never their average."""
+        return {name: tensor.to("cpu", copy=True) for name, tensor in self._setup.weights.state_dict().items()}
 
     def save(self) -> Path:
         """Write a checkpoint now, and return its file."""
@@ -160,51 +137,49 @@ class Trainer:
 
     def validate(self) -> Gallery:
         """Draw the sample prompts with the weights as they are, and keep the pictures in the run folder."""
-        return self._painter.draw(self._denoiser.get(), self._encoded, self._report)
+        with self._average.in_use():
+            return self._painter.draw(self._model, self._report)
 
     def export(self, format: str = "diffusers") -> Path:
-        """Write the LoRA as it is now, for `load_lora_weights`, and return its file."""
+        """Write the result as it is now, and return its path: a LoRA file, or a full fine-tune's pipeline folder."""
         if format != "diffusers":
             raise Error(f'There is no export format {format!r}. Use "diffusers".')
-        path = self._folder.export_file(self.global_step)
-        write_diffusers_lora(path, self.weights(), self._adapter.component, self._adapter.peft_settings)
+        path = export(self._setup, self._average.result(), self._folder, self.global_step)
         unfinished = (
-            "" if self.finished else f" The run is unfinished: step {self.global_step} of {self._recipe.steps}."
+            [] if self.finished else [f"The run is unfinished: step {self.global_step} of {self._recipe.steps}."]
         )
-        self._report(Note(f"Exported {path}.{unfinished}"))
+        self._report(Note(" ".join([f"Exported {path}.", *unfinished, *how_to_use(self._setup)])))
         return path
 
-    @cached_property
-    def _encoded(self) -> Encoded:
-        images = [(variants.example, crop) for variants in self._sampler.variants for crop in variants.crops]
-        texts = [caption for variants in self._sampler.variants for caption in variants.captions]
-        return Encoded(self._family, self.plan, self._folder.cache, images, texts + self._painter.texts(), self._report)
-
-    def _load_denoiser(self) -> torch.nn.Module:
-        self._encoded  # noqa: B018 - the encoders must have come and gone before the denoiser arrives
-        self._report(Note(f"Loading the {self._family.denoiser}."))
-        denoiser = load_weights(self._family.source, self._family.denoiser, self.plan)
-        self._adapter.attach(denoiser)
-        if self._recipe.gradient_checkpointing:
-            denoiser.enable_gradient_checkpointing()
-        return denoiser
+    def _restore(self) -> Checkpointer:
+        setup = self._setup
+        parts: dict[str, Stateful] = {"weights": setup.weights, "ema": self._average}
+        parts |= {"optimizer": self._optimizer, "history": self._history}
+        checkpointer = Checkpointer(
+            self._folder.checkpoints,
+            parts,
+            setup.family.identity,
+            setup.settings(),
+            setup.dataset.digests(),
+            self._report,
+        )
+        if not checkpointer.restore() and self.config.start_from and setup.weights.adapters:
+            self._report(Note(start_from(self.config.start_from, setup)))
+        if self.global_step:
+            self._painter.resume()
+        return checkpointer
 
     @torch.enable_grad()
     def _accumulate_gradients(self) -> float:
         self._optimizer.clear_gradients()
-        losses = []
-        for draws in self._sampler.batches(self.global_step):
-            batch = make_batch(draws, self._encoded, self.config, self.plan.device)
-            loss = self._objective.losses(batch, self._predict).sum() / self._sampler.samples_per_step
-            self._optimizer.backward(loss)
-            losses.append(loss.detach())
-        return torch.stack(losses).sum().item()
-
-    def _predict(self, batch: Batch, noisy: torch.Tensor, timesteps: torch.Tensor) -> torch.Tensor:
-        with self.plan.autocast():
-            noisy = noisy.to(self.plan.compute)
-            prediction = self._family.predict(self._denoiser.get(), noisy, timesteps, batch.prompt, batch.extras)
-        return prediction.to(TRAINED)
+        text_learns = self.global_step < round(self.config.text_encoder_fraction * self._recipe.steps, 6)
+        total = torch.zeros((), device=self.plan.device)
+        for sampler in self._samplers:
+            for draws in sampler.batches(self.global_step, self._processes.share):
+                loss = self._model.loss(draws, text_learns)
+                self._optimizer.backward(loss)
+                total += loss.detach()
+        return self._processes.summed(total, list(self._setup.weights.parameters.values())).item()
 
     def _sample_if_due(self) -> None:
         if self._painter.due():

@@ -8,6 +8,7 @@ from tqdm import tqdm
 from nbkit import sheet
 from nbkit.training.events import Event, Note, Progress
 from nbkit.training.gallery import Gallery
+from nbkit.training.history import StepRecord
 from nbkit.ui.kernel import running_cell
 
 SECONDS_BETWEEN_UPDATES = 0.5
@@ -19,6 +20,8 @@ class TerminalListener:
         self._bar: Any = None
 
     def __call__(self, event: Event) -> None:
+        if isinstance(event, StepRecord):
+            return
         if self._bar is not None and not (isinstance(event, Progress) and event.task == self._task):
             self._bar.close()
             self._bar = None

@@ -1,13 +1,26 @@
-"""`nbkit.Trainer`: the training loop, with the listener that suits where it runs."""
+"""`nbkit.Trainer`: the training loop, with the display that suits where it runs, and any trackers."""
 
-from nbkit.config import Config
+from nbkit.config.schema import Config, require_config
 from nbkit.training import trainer
+from nbkit.training.events import Event, Report
 from nbkit.ui.kernel import notebook_shell
 from nbkit.ui.listeners import NotebookListener, TerminalListener
+from nbkit.ui.trackers import TrackerListener
 
 
 class Trainer(trainer.Trainer):
     """Trains the run that `config` describes, carrying on from the newest checkpoint in its `output`."""
 
     def __init__(self, config: Config) -> None:
-        super().__init__(config, NotebookListener() if notebook_shell() else TerminalListener())
+        require_config(config)
+        screen: Report = NotebookListener() if notebook_shell() else TerminalListener()
+        listeners: list[Report] = [
+            screen,
+            *(TrackerListener(name, config, screen) for name in dict.fromkeys(config.trackers)),
+        ]
+
+        def report(event: Event) -> None:
+            for listener in listeners:
+                listener(event)
+
+        super().__init__(config, report)

@@ -6,6 +6,7 @@ import nbkit
 from nbkit.config.recipe import Recipe
 from nbkit.data.crops import crop_to, nearest_bucket
 from nbkit.data.sampler import Sampler
+from nbkit.seeds import derive_seed
 
 RECIPE = Recipe(resolution=32, target_layers=(), sample_steps=1, sample_guidance=1, gradient_checkpointing=False)
 
@@ -14,14 +15,15 @@ RECIPE = Recipe(resolution=32, target_layers=(), sample_steps=1, sample_guidance
 def batches(photos):
     def batches(steps, **settings):
         config = nbkit.Config(model="unused", data=photos, output="unused", prompt="toy", **settings)
-        sampler = Sampler(nbkit.read_data(config).examples, config, RECIPE.overridden_by(config), size_multiple=8)
+        sampler = Sampler(nbkit.read_data(config).examples, config, RECIPE.overridden_by(config, 1), size_multiple=8)
         return [batch for step in range(steps) for batch in sampler.batches(step)]
 
     return batches
 
 
 def in_order(batches):
-    return sorted((draw for batch in batches for draw in batch), key=lambda draw: draw.number)
+    draws = {draw.seed: draw for batch in batches for draw in batch}
+    return [draws[derive_seed(0, "noise", number)] for number in range(sum(map(len, batches)))]
 
 
 @pytest.mark.parametrize(

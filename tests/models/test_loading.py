@@ -44,7 +44,7 @@ def test_a_new_runtime_does_not_download_the_text_encoder_again(crowded_reposito
     shutil.rmtree(huggingface_hub.constants.HF_HUB_CACHE)
     crowded_repository.downloaded.clear()
     assert nbkit.Trainer(configure(model="org/model")).step().step == 2
-    assert weights_downloaded(crowded_repository) == [UNET]
+    assert {name.split("/")[0] for name in weights_downloaded(crowded_repository)} == {"unet", "vae"}
 
 
 def test_offline_the_cache_serves_and_a_missing_model_is_explained(crowded_repository, configure, monkeypatch):

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import nbkit
 from nbkit.models import precision
@@ -40,13 +41,42 @@ def test_auto_follows_the_gpu(gpu, name, capability, dtype):
     assert "native bf16" in str(plan)
 
 
-def test_a_model_too_large_for_the_gpu_is_refused_before_its_weights_download(gpu, hub, model, configure):
+@pytest.mark.parametrize(
+    ("settings", "bytes_each", "message"),
+    [
+        ({}, 0.5, r"weights take .* in nf4, and Tesla T4 has"),
+        ({"base_weights": "full"}, 1.9, r'weights take .* in fp16, .*base_weights="nf4"'),
+        ({"adapter": "none", "ema": True}, 19, r"weights and training state take .* in fp32, .*Train a LoRA"),
+    ],
+)
+def test_a_model_too_large_for_the_gpu_is_refused_before_its_weights_download(
+    gpu, hub, model, configure, settings, bytes_each, message
+):
     hub.folders["org/large"] = model("flux-dev")
-    config = configure(model="org/large")
-    gpu("Tesla T4", (7, 5), memory=1000)
-    with pytest.raises(nbkit.Error, match=r"weights take .* in fp16, and Tesla T4 has"):
-        nbkit.Trainer(config)
+    size = sum(tensor.numel() for tensor in load_file(next(model("flux-dev").glob("transformer/*tensors"))).values())
+    gpu("Tesla T4", (7, 5), memory=size * bytes_each)
+    with pytest.raises(nbkit.Error, match=message):
+        nbkit.Trainer(configure(model="org/large", **settings))
     assert all(name.endswith(".json") for name in hub.downloaded)
+
+
+@pytest.mark.parametrize(
+    ("gib", "parameters", "stored_as"),
+    [(15, 2.6e9, "fp16"), (15, 11.9e9, "nf4"), (22, 11.9e9, "fp8"), (40, 11.9e9, "fp16")],
+)
+def test_auto_packs_the_base_only_where_it_would_crowd_the_gpu(gpu, gib, parameters, stored_as):
+    gpu("GPU", (7, 5), memory=gib * 2**30)
+    plan = precision.make_plan("auto", "denoiser", []).with_base_weights("denoiser", "auto", parameters)
+    assert plan.components["denoiser"].stored_as == stored_as
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "warned"), [((7, 5), "bf16", 1), ((7, 5), "fp16", 0), ((8, 0), "bf16", 0)]
+)
+def test_emulated_bf16_gets_a_warning_that_offers_fp16(gpu, capability, name, warned):
+    gpu("Tesla T4", capability)
+    warnings = precision.make_plan(name, "unet", []).warnings
+    assert [("only emulates bf16" in text and '"fp16"' in text) for text in warnings] == [True] * warned
 
 
 def test_auto_is_fp32_on_a_cpu_and_the_plan_prints(configure, capsys):
@@ -101,17 +131,20 @@ def test_an_overflow_lowers_the_scale_repeats_the_step_and_survives_a_resume(con
         call.output.sample.register_hook(lambda gradient: gradient * 1000)
 
     config = configure(precision="fp16")
+    straight = nbkit.Trainer(config.replace(output=tmp_path / "straight"))
     with calls_to(*DENOISERS, then=steep) as calls:
-        straight = nbkit.Trainer(config.replace(output=tmp_path / "straight"))
         straight.step()
         assert len(calls) > 1
         assert has_learned(straight)
         assert read_verified(straight.save())[0]["optimizer/loss_scale"] == 2 ** (17 - len(calls))
         straight.run()
-        attempts = len(calls)
-        nbkit.Trainer(config).run(steps=2)
-        (resumed := nbkit.Trainer(config)).run()
-    assert len(calls) == 2 * attempts
+    attempts = len(calls)
+    for steps in (2, None):
+        resumed = nbkit.Trainer(config)
+        with calls_to(*DENOISERS, then=steep) as calls:
+            resumed.run(steps)
+        attempts -= len(calls)
+    assert attempts == 0
     assert same_bits(resumed.weights(), straight.weights())
 
 

@@ -37,9 +37,11 @@ def test_the_newest_three_are_kept(configure, saved_steps):
 
 
 def test_by_default_the_clock_decides(configure, monkeypatch, saved_steps):
+    calls = []
     monkeypatch.setattr(time, "monotonic", lambda: 110.0 * len(calls))
+    trainer = nbkit.Trainer(configure(steps=8))
     with calls_to(*DENOISERS) as calls:
-        nbkit.Trainer(configure(steps=8)).run()
+        trainer.run()
     assert saved_steps() == [3, 6, 8]
 
 

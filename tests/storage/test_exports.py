@@ -4,7 +4,16 @@ import torch
 from safetensors.torch import load_file
 
 import nbkit
-from tests.support.checks import difference, edit_json, finished, redraw, same_bits, stock_pipeline
+from tests.support.checks import (
+    difference,
+    edit_json,
+    finished,
+    redraw,
+    same_bits,
+    stock_pipeline,
+    stock_pipeline_with_export,
+)
+from tests.support.recipes import IMPOSSIBLE, RECIPES
 from tests.support.tiny_models import FAMILIES
 
 
@@ -61,3 +70,52 @@ def test_each_step_has_its_own_file_and_an_unfinished_run_says_so(configure, cap
     assert "unfinished" not in capsys.readouterr().out
     with pytest.raises(nbkit.Error, match="no export format 'onnx'"):
         trainer.export(format="onnx")
+
+
+@pytest.mark.parametrize("recipe", list(RECIPES)[1:])
+@pytest.mark.parametrize("family", ["sd1", "sdxl", "flux-dev"])
+def test_each_recipe_is_redrawn_by_the_stock_pipeline(configure, family, recipe):
+    if {family, recipe} in IMPOSSIBLE:
+        pytest.skip("refused, as test_matrix.py shows")
+    trainer = nbkit.Trainer(configure(family, steps=3, learning_rate=0.03, **RECIPES[recipe]))
+    (before,) = trainer.validate()
+    trainer.run()
+    (sample,) = trainer.validate()
+    assert difference(before.image, sample.image).max() > 4
+    assert difference(redraw(stock_pipeline_with_export(trainer), sample), sample.image).max() <= 1
+
+
+@pytest.mark.parametrize("family", ["sd1", "sdxl", "flux-dev"])
+def test_the_stock_pipeline_loads_every_dora_magnitude(configure, family):
+    trainer = finished(configure(family, steps=2, **RECIPES["text-dora"]))
+    loaded = {
+        f"{component}.{name.replace('.default_0', '')}": tensor
+        for component, model in stock_pipeline_with_export(trainer).components.items()
+        if isinstance(model, torch.nn.Module)
+        for name, tensor in model.state_dict().items()
+        if "lora_" in name
+    }
+    assert any(name.startswith("text_encoder") and "magnitude" in name for name in loaded)
+    assert same_bits(loaded, trainer.weights())
+
+
+@pytest.mark.parametrize(("family", "recipe"), [("sdxl", "pivotal"), ("flux-dev", "pivotal"), ("sd2", "lcm")])
+def test_load_pipeline_adds_what_the_export_needs(configure, family, recipe):
+    trainer = finished(configure(family, steps=2, **RECIPES[recipe]))
+    (sample,) = trainer.validate()
+    pipeline = nbkit.load_pipeline(trainer.config.model, lora=trainer.export())
+    assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+
+
+def test_new_tokens_that_were_left_behind_are_missed(configure):
+    path = (trainer := nbkit.Trainer(configure(placeholders="sks"))).export()
+    path.with_stem(f"{path.stem}_emb").unlink()
+    with pytest.raises(nbkit.Error, match=r"Keep its _emb\.safetensors file beside it"):
+        nbkit.load_pipeline(trainer.config.model, lora=path)
+
+
+def test_a_half_precision_fine_tune_exports_a_model_that_trains_and_is_replaced_whole(configure, tmp_path):
+    finished(config := configure("sdxl", adapter="none", precision="fp16", steps=2)).export()
+    folder = nbkit.Trainer(config).export()
+    assert [path.name for path in folder.parent.iterdir()] == ["run-step-000002"]
+    assert nbkit.Trainer(configure(model=folder, output=tmp_path / "next")).step().step == 1

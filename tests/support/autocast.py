@@ -10,6 +10,7 @@ aten = torch.ops.aten
 IN_FP32 = [
     aten.layer_norm.default,
     aten.group_norm.default,
+    aten.rms_norm.default,
     aten.softmax.int,
     aten.sum.dim_IntList,
     aten.pow.Tensor_Scalar,

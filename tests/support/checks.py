@@ -8,9 +8,11 @@ from types import SimpleNamespace
 import diffusers
 import numpy as np
 import torch
+from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import nbkit
-from nbkit.models.adapter import ignore_outdated_torchao
+from nbkit.models.workarounds import ignore_outdated_torchao
 
 DENOISERS = (diffusers.UNet2DConditionModel, diffusers.FluxTransformer2DModel)
 
@@ -23,6 +25,28 @@ def finished(config):
 
 def same_bits(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten() for tensor in (tensors.values() if isinstance(tensors, dict) else tensors)])
+
+
+def distance(tensors, reference):
+    """Relative to the reference's length."""
+    return ((flat(tensors) - flat(reference)).norm() / flat(reference).norm()).item()
+
+
+def gradients(trainer):
+    """Makes a step, and returns what its optimizer was given, by name."""
+    seen = []
+
+    def keep(optimizer, *_):
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        seen.extend(None if parameter.grad is None else parameter.grad.clone() for parameter in parameters)
+
+    with register_optimizer_step_pre_hook(keep):
+        trainer.step()
+    return {name: gradient for name, gradient in zip(trainer.weights(), seen, strict=True) if gradient is not None}
 
 
 def has_learned(trainer):
@@ -53,6 +77,28 @@ def stock_pipeline(model):
     ignore_outdated_torchao()
     pipeline = diffusers.DiffusionPipeline.from_pretrained(model, torch_dtype=torch.float32)
     pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def stock_pipeline_with_export(trainer):
+    """Loads the export as the manual says to, with diffusers alone."""
+    config, path = trainer.config, trainer.export()
+    if path.is_dir():
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(path)
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+    pipeline = stock_pipeline(config.model)
+    pipeline.load_lora_weights(path)
+    if config.lcm:
+        pipeline.scheduler = diffusers.LCMScheduler.from_config(pipeline.scheduler.config)
+    for key, rows in load_file(path.with_stem(f"{path.stem}_emb")).items() if config.placeholders else ():
+        suffix = {"clip_l": "", "clip_g": "_2"}[key]
+        pipeline.load_textual_inversion(
+            rows,
+            token=[f"<s{number}>" for number in range(len(rows))],
+            text_encoder=getattr(pipeline, f"text_encoder{suffix}"),
+            tokenizer=getattr(pipeline, f"tokenizer{suffix}"),
+        )
     return pipeline
 
 

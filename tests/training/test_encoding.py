@@ -42,11 +42,12 @@ def test_everything_is_encoded_once_and_the_encoders_leave(configure, family):
     assert encoders() == before
 
 
-def test_a_warm_cache_loads_no_encoder_and_a_new_prompt_only_the_text_encoder(configure, monkeypatch):
+def test_a_warm_cache_encodes_nothing_and_a_new_prompt_only_the_text_encoder(configure, monkeypatch):
     nbkit.Trainer(configure(**AUGMENTED)).run(steps=1)
     with monkeypatch.context() as patch:
-        for encoder in (*TEXT_ENCODERS, diffusers.AutoencoderKL):
+        for encoder in TEXT_ENCODERS:
             patch.setattr(encoder, "from_pretrained", None)
+        patch.setattr(Encoder, "forward", None)
         nbkit.Trainer(configure(**AUGMENTED)).run(steps=1)
     with calls_to(Encoder, *TEXT_ENCODERS) as calls:
         nbkit.Trainer(configure(sample_prompts=["something new"], **AUGMENTED))

@@ -2,6 +2,10 @@ import time
 
 import pytest
 import torch
+from diffusers import Transformer2DModel
+from diffusers.models.autoencoders.vae import Decoder
+from torch.utils._pytree import tree_map
+from transformers.models.clip.modeling_clip import CLIPMLP
 
 import nbkit
 from nbkit.storage.files import read_verified
@@ -89,11 +93,25 @@ def test_sampling_leaves_the_training_state_and_every_dtype_untouched(configure,
     assert same_bits(read_verified(trainer.save())[0], read_verified(quiet.save())[0])
 
 
-def test_a_sample_that_overflows_is_reported_and_not_shown(configure, capsys):
-    trainer = nbkit.Trainer(configure())
-    with calls_to(*DENOISERS, then=lambda call: (call.output[0] * torch.inf,)):
+@pytest.mark.parametrize(
+    ("layer", "cause"),
+    [
+        (CLIPMLP, 'the text encoder gave values that are not finite, in fp16. Set precision to "bf16"'),
+        (Transformer2DModel, "the unet gave values that are not finite, in fp16"),
+        (Decoder, "the vae gave values that are not finite, in fp32"),
+    ],
+)
+def test_a_sample_that_overflows_is_reported_with_its_cause_and_not_shown(configure, capsys, tmp_path, layer, cause):
+    trainer = nbkit.Trainer(configure(precision="fp16", train_text_encoder=True))
+    with calls_to(layer, then=lambda call: tree_map(lambda tensor: tensor.abs() + torch.inf, call.output)):
         assert not trainer.validate()
-    assert "overflowed" in capsys.readouterr().out
+    assert cause in capsys.readouterr().out
+    assert not list((tmp_path / "run").rglob("*.png"))
+
+
+def test_several_samples_of_each_prompt(configure):
+    gallery = nbkit.Trainer(configure(sample_prompts=["a", "b"], samples_per_prompt=2, seed=5)).validate()
+    assert [(sample.prompt, sample.seed) for sample in gallery] == [("a", 5), ("a", 6), ("b", 7), ("b", 8)]
 
 
 def test_a_prompt_is_shown_as_text(configure):

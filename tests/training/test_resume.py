@@ -84,8 +84,9 @@ def test_stop_within_a_step_pauses_before_it(configure, uninterrupted, capsys, n
 
 
 def test_stop_within_the_update_lets_it_finish(configure, uninterrupted):
+    trainer = nbkit.Trainer(configure())
     with register_optimizer_step_post_hook(lambda *_: press_stop()):
-        nbkit.Trainer(configure()).run()
+        trainer.run()
     assert nbkit.Trainer(configure()).global_step == 1
     assert same_bits(finished(configure()).weights(), uninterrupted().weights())
 

@@ -6,18 +6,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.profiler import profile
 
 import nbkit
-from tests.support.checks import DENOISERS, calls_to, has_learned, same_bits
+from tests.support.checks import DENOISERS, calls_to, flat, gradients, has_learned, same_bits
 
 
 def gradients_of_a_step(config):
-    seen = []
-
-    def keep(optimizer, *_):
-        seen.extend(parameter.grad.flatten().clone() for parameter in optimizer.param_groups[0]["params"])
-
-    with register_optimizer_step_pre_hook(keep):
-        nbkit.Trainer(config).step()
-    return torch.cat(seen)
+    return flat(gradients(nbkit.Trainer(config)))
 
 
 def test_run_counts_further_steps_and_stops_at_the_end(configure):
@@ -29,6 +22,15 @@ def test_run_counts_further_steps_and_stops_at_the_end(configure):
     assert (trainer.global_step, trainer.finished) == (6, True)
     with pytest.raises(nbkit.Error, match="Raise steps"):
         trainer.step()
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [({}, 6), ({"repeats": 4}, 20), ({"accumulation": 3}, 2), ({"class_prompt": "toy", "class_images": 7}, 8)],
+)
+def test_epochs_count_passes_over_the_images(configure, settings, steps):
+    trainer = nbkit.Trainer(configure(steps=None, epochs=2, batch_size=2, sample_steps=1, **settings))
+    assert f"step 0 of {steps}." in str(trainer)
 
 
 @pytest.mark.parametrize("steps", [-1, 1.5, "3"])
@@ -69,13 +71,13 @@ def test_gradients_are_clipped_at_their_true_size(configure, precision):
 
 @pytest.mark.parametrize("family", ["sdxl", "flux-dev"])
 def test_gradient_checkpointing_recomputes_and_changes_nothing(configure, family):
-    gradients, passes = [], []
+    found, passes = [], []
     for setting in (False, True):
         with calls_to(torch.nn.LayerNorm) as calls:
-            gradients.append(gradients_of_a_step(configure(family, gradient_checkpointing=setting)))
+            found.append(gradients_of_a_step(configure(family, gradient_checkpointing=setting)))
         passes.append(sum(call.output.requires_grad for call in calls))
     assert passes[1] > passes[0]
-    torch.testing.assert_close(*gradients)
+    torch.testing.assert_close(*found)
 
 
 def test_the_first_update_is_adamw(configure):
@@ -140,7 +142,7 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights(configure, capsys, 
 
 def test_a_setting_of_another_schedule_is_reported(configure, capsys):
     nbkit.Trainer(configure(lr_schedule="polynomial", lr_power=2, lr_cycles=3))
-    assert "no effect on the polynomial schedule: lr_cycles." in capsys.readouterr().out
+    assert "no effect in this SD 1.x or 2.x run: lr_cycles." in capsys.readouterr().out
 
 
 def test_the_wrong_kind_of_argument_is_explained(configure):
@@ -156,7 +158,11 @@ def test_the_wrong_kind_of_argument_is_explained(configure):
         ({"resolution": 36}, "multiple of 8 for this model. Try 32"),
         ({"target_layers": ["to_q", "to_kk"]}, "'to_kk' in target_layers matches no layer.*Did you mean 'to_k'"),
         ({"target_layers": ["attn1"]}, "other than a linear or convolution layer"),
-        ({"lr_warmup_steps": 6}, "only 6 steps"),
+        ({"target_blocks": ["up_block.0"]}, "'up_block.0' in target_blocks holds none.*Did you mean 'up_blocks.0'"),
+        ({"placeholders": "TOK"}, "No caption has the placeholder 'TOK'"),
+        ({"lcm": True, "lcm_guidance_min": 20}, "lcm_guidance_min is 20, above lcm_guidance_max, 16"),
+        ({"start_from": "nowhere"}, "no LoRA at nowhere"),
+        ({"back_to_step": 4}, "no checkpoint of step 4"),
         ({"lr_schedule": "piecewise_constant"}, "Give lr_rules"),
         ({"lr_schedule": "piecewise_constant", "lr_rules": "1:2,-1"}, "negative"),
     ],

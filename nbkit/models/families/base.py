@@ -2,12 +2,15 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
 import torch
+from diffusers import LCMScheduler
 
+from nbkit.config import Config
 from nbkit.config.recipe import Recipe
 from nbkit.errors import Error
 from nbkit.models.loading import component_class, load_scheduler, pipeline_class, tokenizer_of
@@ -21,7 +24,11 @@ class Family(ABC):
     title: ClassVar[str]
     denoiser: ClassVar[str]
     text_encoders: ClassVar[tuple[str, ...]]
+    # Those of them that can be trained.
+    clip_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     objective: ClassVar[str]
+    # The layers that `adapt_convolutions` adds.
+    convolutions: ClassVar[tuple[str, ...]] = ()
     # Latent pixels along each side of one input position of the denoiser.
     patch: ClassVar[int] = 1
 
@@ -50,10 +57,21 @@ class Family(ABC):
         """What a checkpoint records about its base model. It survives moving the model's folder."""
         return self.source.hub_id or self.source.fingerprint(self.denoiser)
 
-    def plan(self, precision: str, skeleton: torch.nn.Module) -> Plan:
-        plan = make_plan(precision, self.denoiser, self.text_encoders)
-        plan.require_room(self.denoiser, sum(parameter.numel() for parameter in skeleton.parameters()))
-        return plan
+    def plan(self, precision: str) -> Plan:
+        return make_plan(precision, self.denoiser, self.text_encoders)
+
+    def recipe_for(self, config: Config, images: int) -> Recipe:
+        """What a run of `config` on this many images uses."""
+        recipe = self.distillation_recipe() if config.lcm else self.recipe()
+        recipe = recipe.overridden_by(config, images)
+        if config.adapt_convolutions and config.adapter != "none":
+            if not self.convolutions:
+                raise Error(f"{self.title} has no convolutions to adapt. Turn adapt_convolutions off.")
+            recipe = replace(recipe, target_layers=(*recipe.target_layers, *self.convolutions))
+        return recipe
+
+    def distillation_recipe(self) -> Recipe:
+        raise Error(f"LCM distillation is for SD and SDXL, and this is {self.title}. Turn lcm off.")
 
     def encode_image(self, vae: Any, pixels: torch.Tensor) -> Tensors:
         """The distribution of an image's latents, on the scale that the denoiser expects."""
@@ -64,12 +82,14 @@ class Family(ABC):
             scale = scale / pixels.new_tensor(config.latents_std).view(-1, 1, 1)
         return {"mean": (posterior.mean - shift) * scale, "std": posterior.std * scale}
 
-    def pipeline(self, components: Mapping[str, Any]) -> Any:
+    def pipeline(self, components: Mapping[str, Any], lcm: bool = False) -> Any:
         """The stock pipeline around these components. Any that is left out stays empty."""
         stock = pipeline_class(self.source)
         parameters = inspect.signature(stock).parameters.values()
         empty = {parameter.name: None for parameter in parameters if parameter.default is parameter.empty}
         scheduler = load_scheduler(self.source)
+        if lcm:
+            scheduler = LCMScheduler.from_config(scheduler.config)
         return stock(**{**empty, **components, "scheduler": scheduler}, **self.pipeline_options())
 
     def pipeline_options(self) -> dict[str, Any]:
@@ -83,7 +103,7 @@ class Family(ABC):
     def recipe(self) -> Recipe: ...
 
     @abstractmethod
-    def encode_text(self, name: str, tokenizer: Any, encoder: Any, text: str) -> Tensors:
+    def encode_text(self, name: str, tokenizer: Any, encoder: Any, texts: Sequence[str]) -> Tensors:
         """One encoder's share of the pipeline's prompt arguments. Shares of one name are joined by width."""
 
     @abstractmethod
@@ -97,7 +117,7 @@ class Family(ABC):
         """
 
 
-def token_ids(tokenizer: Any, encoder: Any, text: str, length: int | None = None) -> torch.Tensor:
+def token_ids(tokenizer: Any, encoder: Any, texts: Sequence[str], length: int | None = None) -> torch.Tensor:
     length = length or encoder.config.max_position_embeddings
-    tokens = tokenizer(text, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+    tokens = tokenizer(list(texts), padding="max_length", max_length=length, truncation=True, return_tensors="pt")
     return tokens.input_ids.to(encoder.device)

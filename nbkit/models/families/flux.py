@@ -1,5 +1,6 @@
 """FLUX.1 dev and schnell. Only dev is conditioned on a guidance value."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,10 +35,10 @@ class Flux(Family):
             learning_rate=2e-4,
         )
 
-    def encode_text(self, name: str, tokenizer: Any, encoder: Any, text: str) -> Tensors:
+    def encode_text(self, name: str, tokenizer: Any, encoder: Any, texts: Sequence[str]) -> Tensors:
         if name == "text_encoder":
-            return {"pooled_prompt_embeds": encoder(token_ids(tokenizer, encoder, text)).pooler_output}
-        return {"prompt_embeds": encoder(token_ids(tokenizer, encoder, text, T5_TOKENS)).last_hidden_state}
+            return {"pooled_prompt_embeds": encoder(token_ids(tokenizer, encoder, texts)).pooler_output}
+        return {"prompt_embeds": encoder(token_ids(tokenizer, encoder, texts, T5_TOKENS)).last_hidden_state}
 
     def predict(
         self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors

@@ -1,5 +1,6 @@
 """Stable Diffusion 1.x and 2.x."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -18,6 +19,7 @@ class StableDiffusion(Family):
     denoiser = "unet"
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     objective = "denoising"
+    convolutions = ("conv1", "conv2", "conv_shortcut", "downsamplers.0.conv", "upsamplers.0.conv")
 
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
@@ -38,14 +40,22 @@ class StableDiffusion(Family):
         )
         return replace(recipe, **demo.RECIPE) if self.source.name == demo.NAME else recipe
 
+    def distillation_recipe(self) -> Recipe:
+        """The layers are those that Luo et al. (2023) adapted for LCM-LoRA."""
+        recipe = self.recipe()
+        others = ("proj_in", "proj_out", "ff.net.0.proj", "ff.net.2", "time_emb_proj")
+        layers = (*recipe.target_layers, *self.convolutions, *others)
+        recipe = replace(recipe, steps=3000, target_layers=layers, sample_steps=4, sample_guidance=1.0)
+        return replace(recipe, **demo.LCM_RECIPE) if self.source.name == demo.NAME else recipe
+
     def pipeline_options(self) -> dict[str, Any]:
         return {"requires_safety_checker": False}
 
     def negative_prompt(self) -> str | None:
         return ""
 
-    def encode_text(self, name: str, tokenizer: Any, encoder: Any, text: str) -> Tensors:
-        return {"prompt_embeds": encoder(token_ids(tokenizer, encoder, text)).last_hidden_state}
+    def encode_text(self, name: str, tokenizer: Any, encoder: Any, texts: Sequence[str]) -> Tensors:
+        return {"prompt_embeds": encoder(token_ids(tokenizer, encoder, texts)).last_hidden_state}
 
     def predict(
         self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors

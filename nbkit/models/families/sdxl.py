@@ -1,5 +1,6 @@
 """Stable Diffusion XL: a second text encoder, and conditioning on each image's size and crop."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from nbkit.models.families.sd import StableDiffusion
 
 class StableDiffusionXL(StableDiffusion):
     title = "SDXL"
-    text_encoders = ("text_encoder", "text_encoder_2")
+    text_encoders = clip_encoders = ("text_encoder", "text_encoder_2")
 
     def recipe(self) -> Recipe:
         return replace(super().recipe(), sample_guidance=5.0, gradient_checkpointing=True)
@@ -23,8 +24,8 @@ class StableDiffusionXL(StableDiffusion):
     def negative_prompt(self) -> str | None:
         return None if self.source.index.get("force_zeros_for_empty_prompt", True) else ""
 
-    def encode_text(self, name: str, tokenizer: Any, encoder: Any, text: str) -> Tensors:
-        output = encoder(token_ids(tokenizer, encoder, text), output_hidden_states=True)
+    def encode_text(self, name: str, tokenizer: Any, encoder: Any, texts: Sequence[str]) -> Tensors:
+        output = encoder(token_ids(tokenizer, encoder, texts), output_hidden_states=True)
         pooled = {"pooled_prompt_embeds": output.text_embeds} if name == "text_encoder_2" else {}
         return {"prompt_embeds": output.hidden_states[-2], **pooled}
 

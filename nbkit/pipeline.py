@@ -8,15 +8,18 @@ from typing import Any
 from safetensors import SafetensorError
 
 from nbkit.errors import Error
-from nbkit.models.adapter import ignore_outdated_torchao
 from nbkit.models.families import open_model
 from nbkit.models.loading import load_skeleton, load_tokenizer, load_weights, tokenizer_of
 from nbkit.models.resident import release_residents
+from nbkit.models.tokens import FILE_KEYS
+from nbkit.models.workarounds import ignore_outdated_torchao
+from nbkit.storage.lora_files import LoraFile, read_lora
 
 
 def load_pipeline(model: str | os.PathLike[str], lora: str | os.PathLike[str] | None = None) -> Any:
     """A stock diffusers pipeline whose dtypes agree on this machine, with the LoRA file `lora` if given.
 
+    An export's new tokens are loaded with it, and an LCM-LoRA gets its scheduler.
     A trainer in the same process gives up its base model to make room, and reloads it when next used.
     """
     if not isinstance(model, str | os.PathLike):
@@ -25,14 +28,25 @@ def load_pipeline(model: str | os.PathLike[str], lora: str | os.PathLike[str] | 
     if lora_file and not (lora_file.is_file() and lora_file.suffix == ".safetensors"):
         raise Error(f"There is no .safetensors file at {lora_file}. Give the path that trainer.export() returned.")
     family = open_model(os.fspath(model))
-    plan = family.plan("auto", load_skeleton(family.source, family.denoiser))
+    plan = family.plan("auto")
+    plan.require_room(family.denoiser, load_skeleton(family.source, family.denoiser).num_parameters())
+    export = read_lora(lora_file) if lora_file else LoraFile({}, {})
+    if export.tokens and not export.embeddings:
+        raise Error(f"{lora_file} was trained with new tokens. Keep its _emb.safetensors file beside it.")
     release_residents()
     components = {name: load_weights(family.source, name, plan) for name in family.weighted_components}
     components |= {tokenizer_of(name): load_tokenizer(family.source, name) for name in family.text_encoders}
-    pipeline = family.pipeline(components)
+    pipeline = family.pipeline(components, lcm=export.lcm)
     ignore_outdated_torchao()
     if lora_file:
         _load_lora(pipeline, lora_file)
+    for name in family.clip_encoders if export.tokens else ():
+        pipeline.load_textual_inversion(
+            export.embeddings[FILE_KEYS[name]],
+            token=export.tokens,
+            text_encoder=components[name],
+            tokenizer=components[tokenizer_of(name)],
+        )
     return pipeline
 
 

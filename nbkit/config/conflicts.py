@@ -1,0 +1,24 @@
+"""Settings that cannot work together, whatever the model."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nbkit.config.schema import Config
+
+
+def conflicts(config: "Config") -> Iterator[str]:
+    if config.adapter == "none":
+        remedy = 'or set adapter to "lora".'
+        if config.base_weights in ("fp8", "nf4"):
+            yield f'A full fine-tune cannot change weights stored in {config.base_weights}. Use "full", {remedy}'
+        if config.placeholders:
+            yield f"New tokens go beside an adapter, and a full fine-tune has none. Drop placeholders, {remedy}"
+        if config.lcm:
+            yield f"LCM distillation needs the unchanged model as its teacher. Turn lcm off, {remedy}"
+    if config.lcm:
+        for name in ("train_text_encoder", "placeholders", "class_prompt"):
+            if getattr(config, name):
+                yield f"LCM distillation teaches speed and no subject, so it cannot use {name}. Train two runs."
+    if len(set(config.placeholders)) < len(config.placeholders):
+        yield "placeholders names a word twice. Give each once."

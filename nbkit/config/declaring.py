@@ -1,0 +1,46 @@
+"""The means of declaring a setting."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, StringConstraints
+
+
+@dataclass(frozen=True)
+class About:
+    """What a setting declares beside its type, range and default."""
+
+    group: str
+    help: str
+    # A run cannot carry on with another value.
+    locked: bool
+    # Whether it has any effect, given the whole Config.
+    when: Callable[[Any], bool]
+
+
+def setting(
+    default: Any,
+    group: str,
+    help: str,
+    *,
+    locked: bool = False,
+    when: Callable[[Any], bool] = lambda _: True,
+    **limits: Any,
+) -> Any:
+    field = Field(default, **limits)
+    field.metadata.append(About(group, help, locked, when))
+    return field
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+OneOrMany = BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Location = Annotated[Name, BeforeValidator(_path_as_text)]
+Texts = Annotated[tuple[str, ...], OneOrMany]
+Words = Annotated[tuple[Name, ...], OneOrMany]
+Names = Annotated[Words, Field(min_length=1)]

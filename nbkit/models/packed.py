@@ -1,0 +1,88 @@
+"""Frozen linear layers stored in fp8 or NF4.
+
+Both are storage only, so they work on any GPU: a weight is unpacked for the forward pass, dropped, and unpacked
+again for the backward pass. Everything outside sees an ordinary `nn.Linear` in the plan's dtype.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+_FP8 = torch.float8_e4m3fn
+_NF4: dict[str, Any] = {"quant_type": "nf4", "blocksize": 64}
+
+
+class PackedLinear(nn.Linear):
+    codes: torch.Tensor
+    scales: torch.Tensor
+
+    def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = weight.shape
+        self.unpacked_dtype = dtype
+        self.register_parameter("bias", bias)
+        codes, scales = self.pack(weight.float())
+        self.register_buffer("codes", codes)
+        self.register_buffer("scales", scales)
+
+    @property
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        return self.unpack()
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return _UnpackTwice.apply(input.to(self.unpacked_dtype), self)
+
+    def pack(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        raise NotImplementedError
+
+    def unpack(self) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class Fp8Linear(PackedLinear):
+    def pack(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        # A power of two for each row: it costs a floating-point format nothing, and is exact in fp16 down to 2^-24.
+        largest = weight.abs().amax(dim=1, keepdim=True)
+        scales = (largest / torch.finfo(_FP8).max).log2().ceil().clamp(min=-24).exp2()
+        # Held as bytes, so that no library takes fp8 for the model's dtype, or casts it.
+        return (weight / scales).to(_FP8).view(torch.uint8), scales.to(self.unpacked_dtype)
+
+    def unpack(self) -> torch.Tensor:
+        return self.codes.view(_FP8).to(self.unpacked_dtype).mul_(self.scales)
+
+
+class Nf4Linear(PackedLinear):
+    def pack(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        from bitsandbytes.functional import quantize_4bit
+
+        codes, state = quantize_4bit(weight, **_NF4)
+        return codes, state.absmax
+
+    def unpack(self) -> torch.Tensor:
+        from bitsandbytes.functional import QuantState, dequantize_4bit
+
+        shape = torch.Size((self.out_features, self.in_features))
+        return dequantize_4bit(self.codes, QuantState(self.scales, shape, dtype=self.unpacked_dtype, **_NF4))
+
+
+PACKED: dict[str, type[PackedLinear]] = {"fp8": Fp8Linear, "nf4": Nf4Linear}
+
+
+def packable_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    """The blocks hold nearly all of the linear weights. The few layers around them are the most sensitive."""
+    layers = model.named_modules()
+    return {name: layer for name, layer in layers if isinstance(layer, nn.Linear) and "block" in name.split(".")[0]}
+
+
+class _UnpackTwice(torch.autograd.Function):
+    """Plain autograd would keep every unpacked weight until the backward pass, and so save no memory."""
+
+    @staticmethod
+    def forward(ctx: Any, input: torch.Tensor, layer: PackedLinear) -> torch.Tensor:
+        ctx.layer = layer
+        return nn.functional.linear(input, layer.weight, layer.bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient @ ctx.layer.weight, None

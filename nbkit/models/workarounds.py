@@ -1,0 +1,26 @@
+"""Keeping packages that happen to be installed, and that nbkit does not need, from stopping it."""
+
+import sys
+from importlib import import_module
+
+from diffusers.utils import import_utils
+
+
+def ignore_broken_xformers() -> None:
+    """diffusers' models import any xformers that is installed, even one built for another torch."""
+    if import_utils.is_xformers_available():
+        try:
+            import_module("xformers.ops")
+        except Exception:
+            import_utils._xformers_available = False
+
+
+def ignore_outdated_torchao() -> None:
+    """peft 0.20 refuses to add any adapter beside Colab's torchao 0.10."""
+    check = import_module("peft.import_utils").is_torchao_available
+    try:
+        check()
+    except ImportError:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("peft.") and vars(module).get("is_torchao_available") is check:
+                vars(module)["is_torchao_available"] = lambda: False

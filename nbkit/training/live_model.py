@@ -1,0 +1,101 @@
+"""The model as it is being trained: the denoiser, and any text encoders that learn, with their trained tensors."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from nbkit.data.sampler import Draw
+from nbkit.models.adapter import without_adapter
+from nbkit.models.attention import use_xformers
+from nbkit.models.families.base import Tensors
+from nbkit.models.loading import load_weights
+from nbkit.models.precision import TRAINED, match_queries_to_values
+from nbkit.models.resident import Resident
+from nbkit.training.batches import Batch, make_batch
+from nbkit.training.encoding import Encoded, report_cut_texts
+from nbkit.training.events import Note, Report
+from nbkit.training.setup import Setup
+
+
+class LiveModel:
+    """Loads on first use. `texts` are all that it will be prompted with."""
+
+    def __init__(self, setup: Setup, encoded: Encoded, texts: Sequence[str], report: Report) -> None:
+        self.setup, self._encoded, self._report = setup, encoded, report
+        self._family, self._plan = setup.family, setup.plan
+        negative = self._family.negative_prompt()
+        self._texts = list(dict.fromkeys([*texts, *([] if negative is None else [negative])]))
+        self._resident = Resident(self._load)
+
+    def components(self) -> torch.nn.ModuleDict:
+        return self._resident.get()
+
+    @property
+    def denoiser(self) -> Any:
+        return self.components()[self._family.denoiser]
+
+    def loss(self, draws: Sequence[Draw], text_learns: bool) -> torch.Tensor:
+        """This batch's share of the step's loss."""
+        self.components()
+        for adapter in self.setup.weights.adapters:
+            adapter.sample_seeds = [draw.seed for draw in draws]
+        with torch.set_grad_enabled(text_learns), self._plan.autocast():
+            prompt = self.prompt([draw.caption for draw in draws])
+        batch = make_batch(draws, self._encoded, prompt, self.setup.config, self._plan.device)
+        weight = draws[0].weight / self.setup.sampler.samples_per_step
+        return self.setup.objective.losses(batch, self).sum() * weight
+
+    def prompt(self, texts: Sequence[str]) -> Tensors:
+        """The pipeline's arguments in place of these texts."""
+        components, tokenizers = self.components(), self.setup.tokenizers
+        shares = [
+            self._family.encode_text(name, tokenizers[name], components[name], texts)
+            if name in tokenizers
+            else self._encoded.texts(name, texts)
+            for name in self._family.text_encoders
+        ]
+        dtype = self._plan.components[self._family.denoiser].storage
+        return {
+            name: torch.cat([share[name].to(self._plan.device, dtype) for share in shares if name in share], dim=-1)
+            for name in {name for share in shares for name in share}
+        }
+
+    def predict(self, batch: Batch, noisy: torch.Tensor, timesteps: torch.Tensor) -> torch.Tensor:
+        with self._plan.autocast():
+            noisy = noisy.to(self._plan.compute)
+            return self._family.predict(self.denoiser, noisy, timesteps, batch.prompt, batch.extras).to(TRAINED)
+
+    @torch.no_grad()
+    def teach(self, batch: Batch, noisy: torch.Tensor, timesteps: torch.Tensor, guidance: torch.Tensor) -> torch.Tensor:
+        if (negative := self._family.negative_prompt()) is None:
+            unprompted = {name: torch.zeros_like(tensor) for name, tensor in batch.prompt.items()}
+        else:
+            unprompted = self.prompt([negative] * len(noisy))
+        with without_adapter(self.denoiser):
+            unguided = self.predict(replace(batch, prompt=unprompted), noisy, timesteps)
+            return torch.lerp(unguided, self.predict(batch, noisy, timesteps), guidance)
+
+    def _load(self) -> torch.nn.ModuleDict:
+        family, setup = self._family, self.setup
+        # The frozen encoders come and go before the denoiser arrives.
+        for name in family.text_encoders:
+            if name in setup.tokenizers:
+                report_cut_texts(name, setup.tokenizers[name], self._texts, self._report)
+            else:
+                self._encoded.add_texts(name, self._texts)
+        self._encoded.add_images(setup.sampler.images())
+
+        self._report(Note(f"Loading the {family.denoiser}."))
+        names = (family.denoiser, *setup.tokenizers)
+        components = torch.nn.ModuleDict({name: load_weights(family.source, name, self._plan) for name in names})
+        for part in setup.weights.parts:
+            part.attach(components[part.component])
+        denoiser: Any = components[family.denoiser]
+        match_queries_to_values(denoiser)
+        if setup.uses_xformers:
+            use_xformers(denoiser)
+        if setup.recipe.gradient_checkpointing:
+            denoiser.enable_gradient_checkpointing()
+        return components

@@ -1,0 +1,72 @@
+"""Prior preservation: beside each sample, one of the base model's own pictures of the subject's class."""
+
+import io
+from dataclasses import replace
+from itertools import count, islice
+from pathlib import Path
+
+from nbkit.data.dataset import Example
+from nbkit.data.folder import read_folder
+from nbkit.data.sampler import Sampler
+from nbkit.errors import Error
+from nbkit.seeds import derive_seed, digest
+from nbkit.storage.drive import require_connected
+from nbkit.storage.files import write_file
+from nbkit.storage.run_folder import RunFolder
+from nbkit.training.drawing import Easel, NotFiniteError
+from nbkit.training.encoding import Encoded
+from nbkit.training.events import Note, Progress, Report
+from nbkit.training.live_model import LiveModel
+from nbkit.training.setup import Setup
+
+
+class ClassImages:
+    def __init__(self, setup: Setup, prompt: str, run: RunFolder) -> None:
+        self._setup, self._prompt, self._read_only = setup, prompt, run.read_only
+        config = setup.config
+        if config.class_data is None:
+            # Another prompt or size must not find these.
+            self._folder = run.class_images / digest(setup.family.identity, prompt, setup.recipe.resolution)[:8]
+            return
+        self._folder = Path(config.class_data).expanduser().resolve()
+        data = Path(config.data).expanduser().resolve()
+        require_connected(self._folder)
+        if self._folder.is_file():
+            raise Error(f"class_data is a file, {self._folder}. Give a folder, or leave it out.")
+        if self._folder.is_relative_to(data) or data.is_relative_to(self._folder):
+            raise Error("One of data and class_data holds the other, so their images would mix. Keep them apart.")
+
+    def sampler(self, encoded: Encoded, report: Report) -> Sampler:
+        """Draws the images that are missing, and encodes them all."""
+        setup, config = self._setup, self._setup.config
+        examples = self._examples()
+        if len(examples) < config.class_images:
+            self._draw({example.name for example in examples}, encoded, report)
+            examples = self._examples()
+        own_order = config.replace(seed=derive_seed(config.seed, "class"), shuffle_tags=False)
+        sampler = Sampler(examples, own_order, setup.recipe, setup.family.size_multiple, config.prior_weight)
+        encoded.add_images(sampler.images())
+        return sampler
+
+    def _examples(self) -> list[Example]:
+        found = read_folder(self._folder).examples if self._folder.exists() else []
+        return [replace(example, caption=self._prompt) for example in found[: self._setup.config.class_images]]
+
+    def _draw(self, present: set[str], encoded: Encoded, report: Report) -> None:
+        """A file's name decides its seed, so a stopped run carries on, and a damaged file is drawn again."""
+        config = self._setup.config
+        if self._read_only:
+            raise Error(f"This process does not see the class images in {self._folder}. Use a folder that all share.")
+        missing = config.class_images - len(present)
+        report(Note(f"Drawing {missing} of {config.class_images} class images into {self._folder}."))
+        easel = Easel(LiveModel(self._setup.untrained(), encoded, [self._prompt], report))
+        names = (name for number in count() if (name := f"class-{number:05}.png") not in present)
+        report(Progress("Drawing class images", len(present), config.class_images))
+        for done, name in enumerate(islice(names, missing), start=len(present) + 1):
+            try:
+                image = easel.draw(self._prompt, derive_seed(config.seed, name))
+            except NotFiniteError as error:
+                raise Error(f"Cannot draw class images: {error}") from None
+            image.save(content := io.BytesIO(), "PNG")
+            write_file(self._folder / name, content.getvalue())
+            report(Progress("Drawing class images", done, config.class_images))

@@ -1,0 +1,63 @@
+"""Several processes, each with a share of every step's samples. accelerate starts them and gives each its device.
+
+The model is not wrapped: gradients are summed once a step, and every process then makes the same update.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+
+import torch
+from accelerate import PartialState
+from torch import distributed, nn
+
+# The others wait while the main one downloads, encodes or draws class images.
+PATIENCE = timedelta(hours=12)
+NUMBERS_PER_MESSAGE = 2**25
+
+
+class Processes:
+    def __init__(self) -> None:
+        self._state = None
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            # Without cpu=True, processes on CPUs would each train alone.
+            self._state = PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE)
+        self.count: int = self._state.num_processes if self._state else 1
+        self.is_main: bool = self._state.is_main_process if self._state else True
+        self.share = slice(self._state.process_index if self._state else 0, None, self.count)
+
+    def own(self, device: torch.device) -> torch.device:
+        return self._state.device if self._state and device.type == "cuda" else device
+
+    def main_first(self) -> AbstractContextManager[None]:
+        return self._state.main_process_first() if self._state else nullcontext()
+
+    def summed(self, loss: torch.Tensor, parameters: Sequence[nn.Parameter]) -> torch.Tensor:
+        """Give every process the sum of all gradients, and return the sum of the losses."""
+        if self.count == 1:
+            return loss
+        # A process with no sample in this step has no gradients, and learns from the others which ones exist.
+        totals = torch.cat([loss.view(1), loss.new_tensor([parameter.grad is not None for parameter in parameters])])
+        distributed.all_reduce(totals)
+        gradients = []
+        for parameter, holders in zip(parameters, totals[1:].tolist(), strict=True):
+            if holders:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                gradients.append(parameter.grad)
+        for message in _messages(gradients):
+            flat = torch.cat([gradient.flatten() for gradient in message])
+            distributed.all_reduce(flat)
+            for gradient, total in zip(message, flat.split([item.numel() for item in message]), strict=True):
+                gradient.copy_(total.view_as(gradient))
+        return totals[0]
+
+
+def _messages(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    start = size = 0
+    for end, tensor in enumerate(tensors, start=1):
+        size += tensor.numel()
+        if size >= NUMBERS_PER_MESSAGE or end == len(tensors):
+            yield tensors[start:end]
+            start, size = end, 0

@@ -1,0 +1,102 @@
+"""A step, a checkpoint and a sample in small, before the run starts, so that what cannot work fails at once.
+
+The passes through the model are real. The update is made on copies of a few tensors, so the run's bits stay as they
+are, and a full fine-tune needs no second copy of its weights.
+"""
+
+import tempfile
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from nbkit.errors import Error
+from nbkit.models.precision import Plan, dtype_name
+from nbkit.storage.files import read_verified, write_verified
+from nbkit.training.drawing import Easel, NotFiniteError
+from nbkit.training.events import Note, Report
+from nbkit.training.live_model import LiveModel
+from nbkit.training.optimizer import Optimizer
+
+NUMBERS_COPIED = 2**20
+# Two, so that a scheduler also uses its history.
+SAMPLE_STEPS = 2
+
+
+def rehearse(model: LiveModel, steps_done: int, report: Report) -> None:
+    setup, components = model.setup, dict(model.components())
+    try:
+        with _explained("a training step", components, setup.plan), torch.enable_grad():
+            model.loss(setup.sampler.batches(steps_done)[0], text_learns=True).backward()
+        with _explained("an update and its checkpoint", components, setup.plan):
+            _update_copies(model)
+    finally:
+        for parameter in setup.weights.parameters.values():
+            parameter.grad = None
+    with _explained("a sample", components, setup.plan):
+        easel = Easel(model)
+        components["vae"] = easel.pipeline.vae
+        try:
+            easel.draw(setup.sample_prompts[0], setup.config.seed, min(SAMPLE_STEPS, setup.recipe.sample_steps))
+        except NotFiniteError as error:
+            report(Note(f"WARNING: a trial sample failed, because {error}"))
+
+
+def _update_copies(model: LiveModel) -> None:
+    setup = model.setup
+    copies, gradients = {}, {}
+    for part in setup.weights.parts:
+        room = NUMBERS_COPIED
+        for name, parameter in part.parameters.items():
+            if parameter.grad is not None and parameter.numel() <= room:
+                copies[name], gradients[name] = nn.Parameter(parameter.detach().clone()), parameter.grad
+                room -= parameter.numel()
+
+    def updated(optimizer: Optimizer) -> Optimizer:
+        optimizer.backward(torch.stack([(copies[name] * gradients[name]).sum() for name in copies]).sum())
+        optimizer.update(setup.recipe.learning_rate)
+        return optimizer
+
+    first, second = (Optimizer(copies, setup.config, setup.recipe, setup.plan) for _ in range(2))
+    # On the local disk, because Drive's Trash would keep the file.
+    with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
+        write_verified(path := Path(folder, "rehearsal.safetensors"), updated(first).state_dict(), {})
+        second.load_state_dict(read_verified(path)[0])
+        updated(second)
+
+
+@contextmanager
+def _explained(what: str, components: Mapping[str, nn.Module], plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        remedy = 'Try precision="fp32", base_weights="full" or attention="sdpa". The run is unchanged.'
+        if isinstance(error, torch.OutOfMemoryError):
+            remedy = 'Lower batch_size or resolution, turn on gradient_checkpointing, or set base_weights to "nf4".'
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        raise Error(f"Rehearsing {what} failed{_place(error, components)}.\n{cause}\n{plan}\n{remedy}") from error
+
+
+def _place(error: Exception, components: Mapping[str, nn.Module]) -> str:
+    """The innermost layer that was running, with its dtypes, read from the traceback."""
+    names = {id(layer): name for name, layer in nn.ModuleDict(components).named_modules()}
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        layer = frame.f_locals.get("self")
+        if isinstance(layer, nn.Module) and id(layer) in names:
+            values = [
+                item for value in frame.f_locals.values() for item in (value if type(value) is tuple else [value])
+            ]
+            own = {id(parameter) for parameter in layer.parameters()}
+            given = [value for value in values if isinstance(value, torch.Tensor) and id(value) not in own]
+            weights = _dtypes(list(layer.parameters()))
+            return f" in {names[id(layer)]}, which has {weights} weights and was working on {_dtypes(given)} tensors"
+    return ""
+
+
+def _dtypes(tensors: list) -> str:
+    return " and ".join(sorted({dtype_name(tensor.dtype) for tensor in tensors if tensor.is_floating_point()})) or "no"

@@ -1,0 +1,142 @@
+"""From a Config to everything that a run is made of. It writes nothing, and downloads no weights."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from nbkit.config.recipe import Recipe
+from nbkit.config.schema import Config, idle_settings
+from nbkit.data.dataset import Dataset
+from nbkit.data.folder import read_data
+from nbkit.data.sampler import Sampler
+from nbkit.errors import Error, some_of
+from nbkit.models.adapter import Lora, choose_layers
+from nbkit.models.attention import xformers_fault
+from nbkit.models.families import open_model
+from nbkit.models.families.base import Family
+from nbkit.models.loading import load_skeleton, load_tokenizer
+from nbkit.models.precision import TRAINED, Plan
+from nbkit.models.tokens import NewTokens, Placeholders
+from nbkit.models.trainable import Trainable, WholeModel
+from nbkit.training.objectives import Objective, make_objective, settings_without_effect
+from nbkit.training.optimizer import STATE_BYTES
+from nbkit.training.processes import Processes
+from nbkit.training.schedule import learning_rate_warnings
+from nbkit.training.weights import Weights
+
+CLIP_LAYERS = ("k_proj", "out_proj", "q_proj", "v_proj")
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    recipe: Recipe
+    dataset: Dataset
+    family: Family
+    plan: Plan
+    # The plan of the model as it was published, which differs only in a full fine-tune.
+    base_plan: Plan
+    sampler: Sampler
+    objective: Objective
+    weights: Weights
+    # Of the text encoders that learn. The others' outputs are cached.
+    tokenizers: dict[str, Any]
+    sample_prompts: tuple[str, ...]
+    uses_xformers: bool
+    notes: list[str]
+
+    def untrained(self) -> "Setup":
+        return replace(self, plan=self.base_plan, weights=Weights([], self.plan.device), tokenizers={})
+
+    def settings(self) -> dict[str, Any]:
+        """The config with the model's defaults filled in, as a checkpoint records it."""
+        config, layers = self.config, sorted(set(self.recipe.target_layers))
+        filled_in = asdict(self.recipe) | {"alpha": config.alpha or config.rank, "target_layers": layers}
+        return config.model_dump(mode="json") | filled_in
+
+
+def prepare(config: Config, processes: Processes) -> Setup:
+    dataset, placeholders = read_data(config), Placeholders(config)
+    _check_captions(dataset, placeholders)
+    examples = [replace(example, caption=placeholders.expand(example.caption or "")) for example in dataset.examples]
+    prompts = config.sample_prompts or (config.prompt or dataset.examples[0].caption or "",)
+
+    family = open_model(config.model)
+    recipe = family.recipe_for(config, len(examples))
+    sampler = Sampler(examples, config, recipe, family.size_multiple)
+    base_plan, plan = _plans(config, family, processes)
+    objective = make_objective(family, config, recipe, plan.device)
+    learning = family.clip_encoders if config.train_text_encoder or config.placeholders else ()
+    tokenizers = {name: load_tokenizer(family.source, name) for name in learning}
+    for tokenizer in tokenizers.values():
+        if tokenizer.add_tokens(placeholders.tokens) != len(placeholders.tokens):
+            raise Error(f"{config.model} already has a token such as <s0>. Train on a model without added tokens.")
+    weights = Weights(list(_trainables(config, recipe, family, plan, tokenizers, placeholders)), plan.device)
+
+    notes = [f"WARNING: {warning}" for warning in (*plan.warnings, *learning_rate_warnings(config, recipe))]
+    if idle := dict.fromkeys([*settings_without_effect(objective, config), *idle_settings(config)]):
+        notes.append(f"These settings have no effect in this {family.title} run: {', '.join(idle)}.")
+    if sampler.samples_per_step < processes.count:
+        notes.append(f"WARNING: a step has fewer samples than the {processes.count} processes. Raise accumulation.")
+    if fault := config.attention == "xformers" and xformers_fault(plan):
+        notes.append(f"xformers {fault}, so PyTorch's own attention is used.")
+    return Setup(
+        config=config,
+        recipe=recipe,
+        dataset=dataset,
+        family=family,
+        plan=plan,
+        base_plan=base_plan,
+        sampler=sampler,
+        objective=objective,
+        weights=weights,
+        tokenizers=tokenizers,
+        sample_prompts=tuple(placeholders.expand(text) for text in prompts for _ in range(config.samples_per_prompt)),
+        uses_xformers=config.attention == "xformers" and not fault,
+        notes=notes,
+    )
+
+
+def _check_captions(dataset: Dataset, placeholders: Placeholders) -> None:
+    if uncaptioned := [example.name for example in dataset.examples if example.caption is None]:
+        raise Error(
+            f"There is no caption for {some_of(uncaptioned)}. Set prompt, for example to "
+            '"a photo of sks toy", or put a .txt file of the same name beside each image.'
+        )
+    for word, tokens in placeholders.meanings.items():
+        if not any(tokens in placeholders.expand(example.caption or "") for example in dataset.examples):
+            raise Error(
+                f"No caption has the placeholder {word!r}, so nothing would teach it. "
+                f'Put it in prompt or in the caption files, as in "a photo of {word}".'
+            )
+
+
+def _plans(config: Config, family: Family, processes: Processes) -> tuple[Plan, Plan]:
+    base = family.plan(config.precision)
+    base = replace(base, device=processes.own(base.device))
+    size = load_skeleton(family.source, family.denoiser).num_parameters()
+    if config.adapter != "none":
+        base = base.with_base_weights(family.denoiser, config.base_weights, size)
+        base.require_room(family.denoiser, size)
+        return base, base
+    plan = base.with_fine_tuning([family.denoiser, *(family.clip_encoders if config.train_text_encoder else ())])
+    gradient_and_average = TRAINED.itemsize * (1 + config.ema)
+    plan.require_room(family.denoiser, size, gradient_and_average + STATE_BYTES[config.optimizer])
+    return base, plan
+
+
+def _trainables(
+    config: Config, recipe: Recipe, family: Family, plan: Plan, tokenizers: dict[str, Any], placeholders: Placeholders
+) -> Iterator[Trainable]:
+    for component in (family.denoiser, *(tokenizers if config.train_text_encoder else ())):
+        skeleton = load_skeleton(family.source, component)
+        if config.adapter == "none":
+            yield WholeModel(component, skeleton)
+        elif component == family.denoiser:
+            layers = choose_layers(skeleton, recipe.target_layers, config.target_blocks)
+            yield Lora(component, skeleton, layers, config, plan.device)
+        else:
+            yield Lora(component, skeleton, CLIP_LAYERS, config, plan.device)
+    if placeholders.tokens:
+        for component, tokenizer in tokenizers.items():
+            yield NewTokens(component, tokenizer, placeholders.tokens, config.seed)

@@ -1,0 +1,46 @@
+"""The recipes, and a short list of runs that holds every pair of choices that can work together."""
+
+from itertools import combinations, product
+
+from tests.support.tiny_models import FAMILIES
+
+RECIPES = {
+    "lora": {},
+    "dora": {"adapter": "dora", "adapter_dropout": 0.1, "alpha": 3},
+    "locon": {"adapter": "dora", "adapt_convolutions": True, "ema": True},
+    "text": {"train_text_encoder": True, "text_encoder_fraction": 0.5, "adapter_dropout": 0.1, "alpha": 3},
+    "text-dora": {"train_text_encoder": True, "adapter": "dora"},
+    "prior": {"class_prompt": "a toy", "class_images": 2},
+    "pivotal": {"placeholders": ["sks"]},
+    "full": {"adapter": "none", "ema": True},
+    "full-text": {"adapter": "none", "train_text_encoder": True},
+    "lcm": {"lcm": True},
+}
+AXES = {
+    "family": FAMILIES,
+    "recipe": list(RECIPES),
+    "precision": ["fp32", "fp16", "bf16"],
+    "base_weights": ["full", "fp8", "nf4"],
+    "optimizer": ["adamw", "adamw8bit", "prodigy"],
+}
+IMPOSSIBLE = [
+    *({family, recipe} for family in ("flux-dev", "flux-schnell") for recipe in ("locon", "lcm")),
+    *({recipe, packing} for recipe in ("full", "full-text") for packing in ("fp8", "nf4")),
+]
+
+
+def pairs(case):
+    return set(combinations(zip(AXES, case, strict=True), 2))
+
+
+def can_work(case):
+    return not any(pair <= set(case[:2]) or pair <= {case[1], case[3]} for pair in IMPOSSIBLE)
+
+
+def pairwise():
+    candidates = {case: pairs(case) for case in product(*AXES.values()) if can_work(case)}
+    uncovered, chosen = set().union(*candidates.values()), []
+    while uncovered:
+        chosen.append(max(candidates, key=lambda case: len(candidates[case] & uncovered)))
+        uncovered -= candidates[chosen[-1]]
+    return chosen
