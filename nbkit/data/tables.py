@@ -24,7 +24,7 @@ def read_captions(table: Path, column: str | None) -> dict[str, str]:
         raise Error(f"Cannot read {table}: {error}. Mend it, or move it out of the folder.") from None
     columns = list(dict.fromkeys(name for row in rows for name in row if name))
     # Other tools leave files of these names too.
-    if not rows or (column is None and _FILE_COLUMN not in columns):
+    if not {_FILE_COLUMN, column, *_USUAL_COLUMNS}.intersection(columns):
         return {}
     column = column or next((name for name in _USUAL_COLUMNS if name in columns), _USUAL_COLUMNS[0])
     for needed in (_FILE_COLUMN, column):

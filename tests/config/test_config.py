@@ -64,3 +64,18 @@ def test_the_form_and_the_preview_do_not_import_torch():
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "ipywidgets" in modules
     assert "torch" not in modules
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"adapter": "none", "lcm": True}, "needs the unchanged model as its teacher"),
+        ({"adapter": "none", "placeholders": "TOK"}, "Drop placeholders"),
+        ({"lcm": True, "train_text_encoder": True}, "cannot use train_text_encoder"),
+        ({"lcm": True, "class_prompt": "a toy"}, "cannot use class_prompt"),
+        ({"placeholders": ["TOK", "TOK"]}, "names a word twice"),
+    ],
+)
+def test_settings_that_cannot_work_together(settings, message):
+    with pytest.raises(nbkit.Error, match=message):
+        nbkit.Config(model="m", data="d", output="o", **settings)

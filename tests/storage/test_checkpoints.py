@@ -37,10 +37,10 @@ def test_the_newest_three_are_kept(configure, saved_steps):
 
 
 def test_by_default_the_clock_decides(configure, monkeypatch, saved_steps):
-    calls = []
-    monkeypatch.setattr(time, "monotonic", lambda: 110.0 * len(calls))
+    clock = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: sum(clock))
     trainer = nbkit.Trainer(configure(steps=8))
-    with calls_to(*DENOISERS) as calls:
+    with calls_to(*DENOISERS, then=lambda _: clock.append(110.0)):
         trainer.run()
     assert saved_steps() == [3, 6, 8]
 

@@ -1,0 +1,47 @@
+import pytest
+
+import nbkit
+
+
+def captions(photos, name, content, **settings):
+    (photos / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    config = nbkit.Config(model="unused", data=photos, output="unused", prompt="fallback", **settings)
+    return [example.caption for example in nbkit.read_data(config).examples][1:4]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metadata.jsonl", '{"file_name": "2.png", "text": "café, red"}\r\n\n{"file_name": "3.png", "text": null}'),
+        ("metadata.jsonl", '\ufeff{"file_name": "./2.png", "prompt": "caf\\u00e9,\\nred"}\n'),
+        ("metadata.csv", 'file_name, caption\n2.png, "café, red"\n3.png,\n'),
+        ("Metadata.CSV", "file_name;text\r\n.\\2.png;café, red\r\n".encode("cp1252")),
+        ("metadata.csv", "file_name\ttext\r2.png\tcafé, red\r".encode("utf-16")),
+    ],
+)
+def test_a_table_gives_captions_and_the_rest_keep_theirs(photos, name, content):
+    assert captions(photos, name, content) == ["sks, toy, in the grass", "café, red", "fallback"]
+
+
+def test_a_named_column(photos):
+    assert captions(photos, "metadata.csv", "file_name,text,long\n1.png,a,b", caption_column="long")[0] == "b"
+
+
+def test_another_tools_table_is_left_alone(photos):
+    assert captions(photos, "metadata.csv", "camera,lens\nx,y")[1] == "fallback"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "message"),
+    [
+        ("metadata.csv", "file_name,text\n1.png,a", "txet", "no column 'txet', only file_name, text. Did you mean"),
+        ("metadata.csv", "file_name,words\n1.png,a", None, "only file_name, words. Name the captions' column"),
+        ("metadata.csv", "image,text\n1.png,a", None, "no column 'file_name'"),
+        ("metadata.csv", "file_name,text\n1.png,a,b", None, "put captions in double quotes"),
+        ("metadata.jsonl", '{"file_name": "1.png", "text": "a"}\n{oops', None, "line 2 is not a JSON object"),
+        ("metadata.jsonl", '{"file_name": "1.png", "text": ["a"]}', None, "not all text"),
+    ],
+)
+def test_a_table_that_cannot_be_used_is_explained(photos, name, content, column, message):
+    with pytest.raises(nbkit.Error, match=message):
+        captions(photos, name, content, caption_column=column)

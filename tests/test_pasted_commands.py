@@ -1,0 +1,38 @@
+"""Commands of the kinds that crash elsewhere, from the text to the export."""
+
+import pytest
+
+import nbkit
+from tests.support.autocast import cuda_autocast_rules
+from tests.support.checks import difference, finished, redraw, same_bits, stock_pipeline_with_export
+
+PRODIGY = "--optimizer prodigy --learning_rate 1"
+PRIOR = "--with_prior_preservation --class_prompt toy --class_data_dir toys --num_class_images 2"
+MEMORY = "--use_8bit_adam --gradient_checkpointing --enable_xformers_memory_efficient_attention"
+COMMANDS = {
+    "train_dreambooth_lora.py --mixed_precision fp16": "sd1",
+    f"train_dreambooth_lora_sdxl.py --mixed_precision fp16 --train_text_encoder {PRODIGY} {PRIOR}": "sdxl",
+    f"train_dreambooth_lora_flux.py --mixed_precision bf16 --train_text_encoder {PRODIGY}": "flux-dev",
+    f"train_dreambooth_lora_sdxl_advanced.py --mixed_precision fp16 --train_text_encoder_ti {PRODIGY} {PRIOR}": "sdxl",
+    "train_text_to_image.py --mixed_precision bf16 --use_ema --random_flip --gradient_checkpointing": "sd1",
+    f"train_text_to_image_lora_sdxl.py --mixed_precision fp16 --lr_scheduler cosine {MEMORY}": "sdxl",
+    f"train_lcm_distill_lora_sdxl.py --mixed_precision fp16 --loss_type huber {MEMORY}": "sdxl",
+}
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.split(".")[0])
+def test_it_trains_validates_resumes_and_exports(model, photos, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    small = {"steps": 3, "batch_size": 2, "resolution": 32, "sample_steps": 2, "samples_per_prompt": 1}
+    config = nbkit.Config.from_command(
+        f"accelerate launch {command}", model=model(COMMANDS[command]), data=photos, prompt="a TOK toy", **small
+    )
+    with cuda_autocast_rules():
+        straight = finished(config.replace(output="straight"))
+        (first := nbkit.Trainer(config)).run(steps=1)
+        resumed = finished(config)
+    assert same_bits(resumed.weights(), straight.weights())
+    assert not same_bits(resumed.weights(), first.weights())
+    sample = resumed.gallery[-1]
+    assert sample.step == 3
+    assert difference(redraw(stock_pipeline_with_export(resumed), sample), sample.image).mean() < 3

@@ -1,0 +1,86 @@
+import os
+import signal
+
+import pytest
+from diffusers.models.autoencoders.vae import Decoder
+from PIL import Image
+
+import nbkit
+from tests.support.checks import DENOISERS, calls_to, difference, finished, same_bits, snapshot, stock_pipeline
+
+PRIOR = {"class_prompt": "a toy", "class_images": 4}
+
+
+def pictures_drawn_by_opening(config):
+    with calls_to(Decoder) as calls:
+        nbkit.Trainer(config)
+    return len(calls) - 1  # one is the rehearsal's
+
+
+def test_drawing_carries_on_after_stop_and_damage_and_is_reused(configure, tmp_path, capsys):
+    nbkit.Trainer(configure(class_data=tmp_path / "straight", **PRIOR))
+    config = configure(class_data=(folder := tmp_path / "class"), **PRIOR)
+
+    def stop_in_the_third(_):
+        if len(calls) == 4:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with calls_to(Decoder, then=stop_in_the_third) as calls, pytest.raises(KeyboardInterrupt):
+        nbkit.Trainer(config)
+    assert len(list(folder.iterdir())) == 2
+    (folder / "class-00000.png").write_bytes(b"")
+    assert pictures_drawn_by_opening(config) == 3
+    assert "Drawing 3 of 4 class images" in capsys.readouterr().out
+    assert snapshot(folder) == snapshot(tmp_path / "straight")
+    assert len(set(snapshot(folder).values())) == 4
+    assert pictures_drawn_by_opening(config.replace(output=tmp_path / "another")) == 0
+
+
+def test_drawing_shows_its_progress(configure):
+    events = []
+    nbkit.training.trainer.Trainer(configure(**PRIOR), events.append)
+    assert [event.done for event in events if getattr(event, "task", "") == "Drawing class images"] == [0, 1, 2, 3, 4]
+
+
+def test_the_users_own_images_count_and_stay(configure, tmp_path):
+    (folder := tmp_path / "class").mkdir()
+    Image.new("RGB", (90, 60), "red").save(folder / "mine.jpg")
+    before = snapshot(folder)
+    assert pictures_drawn_by_opening(configure(class_data=folder, **PRIOR)) == 3
+    assert before.items() <= snapshot(folder).items()
+
+
+@pytest.mark.parametrize("recipe", [{"train_text_encoder": True}, {"adapter": "none"}])
+def test_class_images_are_the_base_models_even_in_the_middle_of_a_run(configure, tmp_path, recipe):
+    straight = finished(configure(output=tmp_path / "straight", **PRIOR, **recipe))
+    nbkit.Trainer(config := configure(**PRIOR, **recipe)).run(steps=3)
+    for path in (tmp_path / "run/class-images").rglob("*.png"):
+        path.unlink()
+    assert same_bits(finished(config).weights(), straight.weights())
+
+
+def test_another_class_prompt_gets_its_own_images(configure):
+    nbkit.Trainer(config := configure(**PRIOR))
+    assert pictures_drawn_by_opening(config.replace(class_prompt="a photo")) == 4
+
+
+def test_the_loss_adds_the_weighted_loss_of_a_class_image_for_each_sample(configure):
+    config = configure(batch_size=2, crop="center")
+    plain = nbkit.Trainer(config).step().loss
+    trainer = nbkit.Trainer(config.replace(**PRIOR))
+    with calls_to(*DENOISERS) as calls:
+        whole = trainer.step().loss
+    assert nbkit.Trainer(config.replace(prior_weight=0.25, **PRIOR)).step().loss == pytest.approx(
+        plain + 0.25 * (whole - plain)
+    )
+    assert 0.5 < (whole - plain) / plain < 2
+    class_prompt = stock_pipeline(config.model).encode_prompt("a toy", "cpu", 2, False)[0].detach()
+    assert difference(calls[1].encoder_hidden_states, class_prompt).max() < 1e-5
+    assert set(calls[0].timestep.tolist()).isdisjoint(calls[1].timestep.tolist())
+
+
+def test_class_images_never_become_training_images(configure, photos):
+    with pytest.raises(nbkit.Error, match="their images would mix"):
+        nbkit.Trainer(configure(class_data=photos / "class", **PRIOR))
+    nbkit.Trainer(config := configure(output=photos / "run", **PRIOR))
+    assert len(nbkit.read_data(config).examples) == 5

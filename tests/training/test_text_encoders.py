@@ -1,0 +1,68 @@
+"""Text-encoder LoRA and pivotal tuning."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import CLIPTextModel, T5EncoderModel
+
+import nbkit
+from tests.support.checks import calls_to, same_bits
+
+
+def components_changed_by_a_step(trainer):
+    before = trainer.weights()
+    trainer.step()
+    return {name.split(".")[0] for name, tensor in trainer.weights().items() if not torch.equal(tensor, before[name])}
+
+
+@pytest.mark.parametrize("recipe", [{"train_text_encoder": True}, {"placeholders": "sks"}])
+@pytest.mark.parametrize(
+    ("family", "denoiser", "encoders"),
+    [
+        ("sd1", "unet", {"text_encoder"}),
+        ("sdxl", "unet", {"text_encoder", "text_encoder_2"}),
+        ("flux-dev", "transformer", {"text_encoder"}),
+    ],
+)
+def test_every_clip_learns_until_its_fraction_is_over(configure, family, denoiser, encoders, recipe):
+    trainer = nbkit.Trainer(configure(family, steps=5, text_encoder_fraction=0.4, **recipe))
+    with calls_to(T5EncoderModel) as t5_calls:
+        changed = [components_changed_by_a_step(trainer) for _ in range(4)]
+    assert changed == [{denoiser, *encoders}] * 2 + [{denoiser}] * 2
+    assert not t5_calls
+
+
+def test_text_encoders_have_their_own_rate_and_decay(configure):
+    settings = {"text_encoder_lr": 0.002, "text_encoder_weight_decay": 5, "weight_decay": 0, "adam_epsilon": 1e-12}
+    trainer = nbkit.Trainer(configure(train_text_encoder=True, **settings))
+    before = trainer.weights()
+    trainer.step()
+    for name, tensor in trainer.weights().items():
+        rate, decay = (0.002, 5) if name.startswith("text") else (0.01, 0)
+        if "lora_A" in name:  # no gradient yet
+            torch.testing.assert_close(tensor, before[name] * (1 - rate * decay))
+        elif ".v_proj." in name or ".to_v." in name:  # Adam's first update is the rate itself
+            assert tensor.abs().max() == pytest.approx(rate, rel=1e-3)
+
+
+def test_only_the_new_rows_change(configure, model):
+    trainer = nbkit.Trainer(configure(placeholders="sks", tokens_per_placeholder=3, weight_decay=1))
+    start = trainer.weights()["text_encoder.new_tokens"]
+    with calls_to(CLIPTextModel) as calls:
+        trainer.run()
+    published = load_file(model("sd1") / "text_encoder/model.safetensors")
+    live = {name.replace(".table.", "."): tensor for name, tensor in calls[-1].module.state_dict().items()}
+    assert same_bits(live, {name.removeprefix("text_model."): tensor for name, tensor in published.items()})
+
+    assert start.std().item() == pytest.approx(live["embeddings.token_embedding.weight"].std().item(), rel=0.3)
+    path = trainer.export()
+    (rows,) = load_file(path.with_stem(f"{path.stem}_emb")).values()
+    assert rows.shape == (3, 16) and (rows != start).all()
+
+
+def test_placeholders_are_whole_words_and_each_has_its_own_tokens(configure, capsys):
+    prompts = ["TOK, TOK2 in TOKYO", "一只TOK狗"]
+    trainer = nbkit.Trainer(configure(prompt="TOK and TOK2", placeholders=["TOK", "TOK2"], sample_prompts=prompts))
+    assert [sample.prompt for sample in trainer.validate()] == ["<s0><s1>, <s2><s3> in TOKYO", "一只<s0><s1>狗"]
+    trainer.export()
+    assert "Write <s2><s3> for TOK2 in prompts" in capsys.readouterr().out
