@@ -21,7 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m nbkit", description=nbkit.__doc__)
     train = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
         "train",
-        help="train a LoRA, or carry on with one, and export it",
+        help="train a run, or carry on with one, and export it",
         usage="python -m nbkit train [CONFIG.toml] [--SETTING VALUE ...]",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
