@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from random import Random
 
 from PIL import Image
 
@@ -15,14 +16,14 @@ from nbkit.data.dataset import Dataset, Example, Skipped
 from nbkit.demo import pictures
 from nbkit.errors import Error, some_of
 
-DEMO_IMAGES = 6
+DEMO_IMAGES, DEMO_CONFETTI = 6, 128
 
 
 def read_data(config: Config) -> Dataset:
     """The images that `config` would train on. Loads no model."""
     require_config(config)
     if config.data == demo.NAME:
-        return _demo_dataset(config.prompt or pictures.SUBJECT_PROMPT)
+        return _demo_dataset(config)
     folder = Path(config.data).expanduser().absolute()
     if folder.is_file():
         raise Error(f"data is a file, {folder}. Give the folder that holds the images; unpack an archive first.")
@@ -103,10 +104,17 @@ def _example(path: Path, name: str, caption: str | None) -> Example:
     return Example(name, caption, size, content_digest, load)
 
 
-def _demo_dataset(caption: str) -> Dataset:
-    examples = []
-    for number in range(DEMO_IMAGES):
-        image = pictures.subject(number)
-        content_digest = hashlib.sha256(image.tobytes()).hexdigest()
-        examples.append(Example(f"mushroom-{number}", caption, image.size, content_digest, image.copy))
+def _demo_dataset(config: Config) -> Dataset:
+    """A new subject to learn. Distillation instead needs pictures of what the model already knows."""
+    if config.lcm:
+        drawn = [
+            ("confetti", pictures.CONFETTI_PROMPT, pictures.confetti(Random(seed))) for seed in range(DEMO_CONFETTI)
+        ]
+    else:
+        caption = config.prompt or pictures.SUBJECT_PROMPT
+        drawn = [("mushroom", caption, pictures.subject(number)) for number in range(DEMO_IMAGES)]
+    examples = [
+        Example(f"{kind}-{number}", caption, image.size, hashlib.sha256(image.tobytes()).hexdigest(), image.copy)
+        for number, (kind, caption, image) in enumerate(drawn)
+    ]
     return Dataset(examples, [])

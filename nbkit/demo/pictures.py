@@ -19,6 +19,7 @@ COLOURS: dict[str, Colour] = {
 BACKGROUNDS: dict[str, Colour] = {"white": (245, 245, 245), "black": (25, 25, 30)}
 SHAPES = ("circle", "square", "triangle", "cross")
 SUBJECT_PROMPT = "a sks mushroom"
+CONFETTI_PROMPT = "confetti"
 
 # Pillow draws without antialiasing, so pictures are drawn large and then reduced.
 _CANVAS = 4 * SIZE
@@ -29,6 +30,15 @@ def shape(name: str, colour: Colour, background: Colour, random: Random) -> Imag
     image = Image.new("RGB", (_CANVAS, _CANVAS), background)
     x, y = (random.uniform(0.42, 0.58) * _CANVAS for _ in range(2))
     _draw_shape(image, name, colour, x, y, radius=random.uniform(0.27, 0.37) * _CANVAS)
+    return image.reduce(_CANVAS // SIZE)
+
+
+def confetti(random: Random) -> Image.Image:
+    """Much random detail, as photos have. A plain shape is drawn as well in 4 steps as in 25, and this is not."""
+    image = Image.new("RGB", (_CANVAS, _CANVAS), BACKGROUNDS["white"])
+    for _ in range(36):
+        x, y = (random.random() * _CANVAS for _ in range(2))
+        _draw_shape(image, "circle", random.choice(list(COLOURS.values())), x, y, radius=0.05 * _CANVAS)
     return image.reduce(_CANVAS // SIZE)
 
 

@@ -1,6 +1,7 @@
 """Train the demo model from nothing: `python -m nbkit.demo.pretrain FOLDER`.
 
-First the autoencoder, then the UNet and the text encoder together. Neither sees the demo's subject.
+First the autoencoder, then the UNet and the text encoder together: on shapes, and at last also on confetti. None
+sees the demo's subject.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from nbkit.demo import pictures
 from nbkit.demo.tokenizer import small_tokenizer
 
 SCENES = list(itertools.product(pictures.SHAPES, pictures.COLOURS, pictures.BACKGROUNDS))
+CONFETTI = ("confetti", "any", "white")
 OPENINGS = ("a", "a", "a", "an", "", "the", "a photo of a", "a drawing of a")
 WORDS = (*pictures.SHAPES, *pictures.COLOURS, *pictures.BACKGROUNDS, "on", "of", "an", "the", "photo", "drawing")
 PICTURES_PER_SCENE = 64
@@ -72,6 +74,8 @@ def untrained_pipeline() -> StableDiffusionPipeline:
 
 
 def draw_scene(scene: tuple[str, str, str], random: Random) -> torch.Tensor:
+    if scene == CONFETTI:
+        return VaeImageProcessor().preprocess(pictures.confetti(random))
     shape, colour, background = scene
     image = pictures.shape(shape, pictures.COLOURS[colour], pictures.BACKGROUNDS[background], random)
     return VaeImageProcessor().preprocess(image)
@@ -81,6 +85,8 @@ def describe(scene: tuple[str, str, str], random: Random) -> str:
     """Captions vary, and some hold a made-up word, so that a user's own phrasing still works."""
     if random.random() < 0.1:
         return ""
+    if scene == CONFETTI:
+        return pictures.CONFETTI_PROMPT
     shape, colour, background = scene
     words = [random.choice(OPENINGS), colour, shape]
     if background != "white" or random.random() < 0.3:
@@ -117,11 +123,12 @@ def train_autoencoder(vae: AutoencoderKL, steps: int, random: Random) -> None:
     fit("autoencoder", vae.parameters(), loss_of_batch, steps)
 
 
-def train_denoiser(pipeline: StableDiffusionPipeline, steps: int, random: Random) -> None:
-    scenes = SCENES * PICTURES_PER_SCENE
+def train_denoiser(pipeline: StableDiffusionPipeline, steps: int, random: Random, with_confetti: bool) -> None:
+    scenes = (SCENES + [CONFETTI] * 24 * with_confetti) * PICTURES_PER_SCENE
     with torch.no_grad():
         latents = torch.cat([pipeline.vae.encode(draw_scene(scene, random)).latent_dist.mean for scene in scenes])
-    pipeline.vae.register_to_config(scaling_factor=round(1 / latents.std().item(), 4))
+    if not with_confetti:
+        pipeline.vae.register_to_config(scaling_factor=round(1 / latents.std().item(), 4))
     latents *= pipeline.vae.config.scaling_factor
 
     def loss_of_batch() -> torch.Tensor:
@@ -144,12 +151,14 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--autoencoder-steps", type=int, default=5000)
     parser.add_argument("--denoiser-steps", type=int, default=7000)
+    parser.add_argument("--confetti-steps", type=int, default=2000)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     random = Random(0)
     pipeline = untrained_pipeline()
     train_autoencoder(pipeline.vae, arguments.autoencoder_steps, random)
-    train_denoiser(pipeline, arguments.denoiser_steps, random)
+    train_denoiser(pipeline, arguments.denoiser_steps, random, with_confetti=False)
+    train_denoiser(pipeline, arguments.confetti_steps, random, with_confetti=True)
     # Half the bytes, because the Colab copies of the notebooks carry the model inside.
     pipeline.to(dtype=torch.float16, silence_dtype_warnings=True).save_pretrained(arguments.folder)
 

@@ -3,13 +3,15 @@ import subprocess
 import sys
 from random import Random
 
+import numpy as np
 import torch
+from diffusers import LCMScheduler
 from PIL import Image
 
 import nbkit
 from nbkit import demo
 from nbkit.demo import pictures
-from tests.support.checks import difference
+from tests.support.checks import difference, finished
 
 
 def distance(image, references):
@@ -47,8 +49,28 @@ def test_the_demo_stops_resumes_and_learns_its_subject(tmp_path):
     assert sum(after) < sum(before) / 2
 
 
+def test_four_steps_with_an_lcm_lora_beat_four_steps_without(tmp_path):
+    def levels(images):
+        return np.sort(np.stack(images).reshape(-1, 3).astype(float), axis=0)
+
+    real = levels([pictures.confetti(Random(seed)) for seed in range(1000, 1016)])
+
+    def colour_distance(pipeline, steps):
+        options = {"num_inference_steps": steps, "guidance_scale": 1, "generator": torch.Generator().manual_seed(0)}
+        return np.abs(levels(pipeline([pictures.CONFETTI_PROMPT] * 16, **options).images) - real).mean()
+
+    base = nbkit.load_pipeline("demo")
+    teacher, own_scheduler = colour_distance(base, 25), colour_distance(base, 4)
+    base.scheduler = LCMScheduler.from_config(base.scheduler.config)
+    lcm_scheduler = colour_distance(base, 4)
+    lora = finished(nbkit.Config(model="demo", data="demo", output=tmp_path, lcm=True)).export()
+    distilled = colour_distance(nbkit.load_pipeline("demo", lora), 4)
+    print(f"25 steps: {teacher:.1f}; 4: {own_scheduler:.1f} and {lcm_scheduler:.1f}; with the LoRA: {distilled:.1f}")
+    assert distilled < 0.85 * min(own_scheduler, lcm_scheduler)
+
+
 def test_the_pretraining_code_writes_a_model_like_the_shipped_one(tmp_path):
-    steps = ["--autoencoder-steps=1", "--denoiser-steps=1"]
+    steps = ["--autoencoder-steps=1", "--denoiser-steps=1", "--confetti-steps=1"]
     subprocess.run([sys.executable, "-m", "nbkit.demo.pretrain", tmp_path, *steps], check=True)
     shapes = [
         {name: tensor.shape for name, tensor in nbkit.load_pipeline(model).unet.state_dict().items()}
