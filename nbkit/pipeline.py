@@ -25,6 +25,10 @@ def load_pipeline(model: str | os.PathLike[str], lora: str | os.PathLike[str] | 
     if not isinstance(model, str | os.PathLike):
         raise Error(f"load_pipeline takes a model's name or folder, not a {type(model).__name__}. Give config.model.")
     lora_file = None if lora is None else Path(lora).expanduser()
+    if lora_file and (lora_file / "model_index.json").is_file():
+        raise Error(f"{lora_file} is a whole fine-tuned model, and no LoRA. Give it as the model, without lora.")
+    if lora_file and lora_file.stem.endswith("_emb") and lora_file.with_stem(lora_file.stem[:-4]).is_file():
+        raise Error(f"{lora_file} holds only new tokens. Give the file beside it, without _emb, which loads both.")
     if lora_file and not (lora_file.is_file() and lora_file.suffix == ".safetensors"):
         raise Error(f"There is no .safetensors file at {lora_file}. Give the path that trainer.export() returned.")
     family = open_model(os.fspath(model))

@@ -38,6 +38,7 @@ class Skipped:
 class Dataset:
     examples: list[Example]
     skipped: list[Skipped]
+    notes: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return "\n".join(self._summary())
@@ -55,4 +56,4 @@ class Dataset:
 
     def _summary(self) -> list[str]:
         count = len(self.examples)
-        return [f"{count} image{'s' * (count != 1)}.", *map(str, self.skipped)]
+        return [f"{count} image{'s' * (count != 1)}.", *map(str, self.skipped), *self.notes]

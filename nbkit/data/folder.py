@@ -41,19 +41,15 @@ def read_data(config: Config) -> Dataset:
 
 def read_folder(folder: Path, prompt: str | None = None, caption_column: str | None = None) -> Dataset:
     files = sorted(_visible_files(folder), key=lambda path: path.relative_to(folder).as_posix())
-    listed = {
-        image: caption
-        for path in files
-        if path.name.lower() in tables.NAMES
-        for image, caption in tables.read_captions(path, caption_column).items()
-    }
+    by_table = {path: tables.read_captions(path, caption_column) for path in files if path.name.lower() in tables.NAMES}
+    listed = {image: caption for table in by_table.values() for image, caption in table.items()}
     caption_files = {
         path.with_suffix(""): path
         for suffix in reversed(captions.SUFFIXES)
         for path in files
         if path.suffix.lower() == suffix
     }
-    dataset = Dataset([], [])
+    dataset = Dataset([], [], list(tables.notes(by_table, files, caption_column)))
     for path in files:
         if path.suffix.lower() in images.SUFFIXES:
             name = path.relative_to(folder).as_posix()

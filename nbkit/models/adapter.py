@@ -19,6 +19,7 @@ from nbkit.seeds import derive_seed
 
 # diffusers drops a text encoder's magnitudes unless their names end in ".weight".
 MAGNITUDE = "lora_magnitude_vector.weight"
+_PASTED = " If you pasted a command, check that its script is the one for this model."
 
 
 class Lora(Trainable):
@@ -99,7 +100,7 @@ def choose_layers(model: nn.Module, endings: Sequence[str], blocks: Sequence[str
             }
             problem = "matches something other than a linear or convolution layer" if matches else "matches no layer"
             remedy = suggestion(ending, known) or " Leave target_layers out to adapt the attention layers."
-            raise Error(f"{ending!r} in target_layers {problem} of this model.{remedy}")
+            raise Error(f"{ending!r} in target_layers {problem} of this model.{remedy}" + _PASTED * (not matches))
     chosen: set[str] = set()
     for block in blocks or ():
         if not (within := {name for name in layers if name.startswith(f"{block}.")}):

@@ -5,10 +5,13 @@ from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
 from nbkit.data.dataset import Example
 from nbkit.data.folder import read_folder
 from nbkit.data.sampler import Sampler
-from nbkit.errors import Error
+from nbkit.errors import Error, some_of
 from nbkit.seeds import derive_seed, digest
 from nbkit.storage.drive import require_connected
 from nbkit.storage.files import write_file
@@ -18,6 +21,8 @@ from nbkit.training.encoding import Encoded
 from nbkit.training.events import Note, Progress, Report
 from nbkit.training.live_model import LiveModel
 from nbkit.training.setup import Setup
+
+_PROMPT_KEY = "class_prompt"
 
 
 class ClassImages:
@@ -43,6 +48,13 @@ class ClassImages:
         if len(examples) < config.class_images:
             self._draw({example.name for example in examples}, encoded, report)
             examples = self._examples()
+        if others := {self._drawn_for(example) for example in examples} - {self._prompt}:
+            report(
+                Note(
+                    f"WARNING: {self._folder} holds class images that were drawn for {some_of(map(repr, others))}. "
+                    "For another class, choose another class_data."
+                )
+            )
         own_order = config.replace(seed=derive_seed(config.seed, "class"), shuffle_tags=False)
         sampler = Sampler(examples, own_order, setup.recipe, setup.family.size_multiple, config.prior_weight)
         encoded.add_images(sampler.images())
@@ -51,6 +63,10 @@ class ClassImages:
     def _examples(self) -> list[Example]:
         found = read_folder(self._folder).examples if self._folder.exists() else []
         return [replace(example, caption=self._prompt) for example in found[: self._setup.config.class_images]]
+
+    def _drawn_for(self, example: Example) -> str:
+        with Image.open(self._folder / example.name) as image:
+            return image.info.get(_PROMPT_KEY, self._prompt)
 
     def _draw(self, present: set[str], encoded: Encoded, report: Report) -> None:
         """A file's name decides its seed, so a stopped run carries on, and a damaged file is drawn again."""
@@ -67,6 +83,7 @@ class ClassImages:
                 image = easel.draw(self._prompt, derive_seed(config.seed, name))
             except NotFiniteError as error:
                 raise Error(f"Cannot draw class images: {error}") from None
-            image.save(content := io.BytesIO(), "PNG")
+            (text := PngInfo()).add_text(_PROMPT_KEY, self._prompt)
+            image.save(content := io.BytesIO(), "PNG", pnginfo=text)
             write_file(self._folder / name, content.getvalue())
             report(Progress("Drawing class images", done, config.class_images))

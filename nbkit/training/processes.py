@@ -25,6 +25,8 @@ class Processes:
             self._state = PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE)
         self.count: int = self._state.num_processes if self._state else 1
         self.is_main: bool = self._state.is_main_process if self._state else True
+        asked = os.environ.get("ACCELERATE_MIXED_PRECISION")
+        self.launchers_precision = asked if asked in ("fp16", "bf16") else None
         self.share = slice(self._state.process_index if self._state else 0, None, self.count)
 
     def own(self, device: torch.device) -> torch.device:

@@ -15,7 +15,7 @@ from nbkit.models.attention import xformers_fault
 from nbkit.models.families import open_model
 from nbkit.models.families.base import Family
 from nbkit.models.loading import load_skeleton, load_tokenizer
-from nbkit.models.precision import TRAINED, Plan
+from nbkit.models.precision import TRAINED, Plan, dtype_name
 from nbkit.models.tokens import NewTokens, Placeholders
 from nbkit.models.trainable import Trainable, WholeModel
 from nbkit.training.objectives import Objective, make_objective, settings_without_effect
@@ -76,6 +76,10 @@ def prepare(config: Config, processes: Processes) -> Setup:
     notes = [f"WARNING: {warning}" for warning in (*plan.warnings, *learning_rate_warnings(config, recipe))]
     if idle := dict.fromkeys([*settings_without_effect(objective, config), *idle_settings(config)]):
         notes.append(f"These settings have no effect in this {family.title} run: {', '.join(idle)}.")
+    if processes.count > 1:
+        notes.append(f"{processes.count} processes share each step's {sampler.samples_per_step} samples.")
+    if processes.launchers_precision not in (None, dtype_name(plan.compute)):
+        notes.append(f"The launcher's mixed_precision is not used. Set precision to {processes.launchers_precision}.")
     if sampler.samples_per_step < processes.count:
         notes.append(f"WARNING: a step has fewer samples than the {processes.count} processes. Raise accumulation.")
     if fault := config.attention == "xformers" and xformers_fault(plan):

@@ -200,3 +200,13 @@ def test_a_token_is_known_by_its_look_and_a_trigger_word_is_not_one():
     assert "access token" in refusal(f"{COMMAND} --output_dir={TOKEN}")
     config = Config.from_command(f'TOKEN=sks\n{COMMAND} --instance_prompt="a $TOKEN toy" --output_dir=hf_checkpoints')
     assert (config.prompt, config.output) == ("a sks toy", "hf_checkpoints")
+
+
+@pytest.mark.parametrize("code", ["N = 1\nN += 2", "N=1\nN+=2", "N = 1\nif False:\n    N = 5"])
+def test_a_variable_that_code_changes_is_refused(code):
+    assert "N, which is computed by code" in refusal(f"{code}\n!{COMMAND} --max_train_steps=$N")
+
+
+def test_braces_that_stay_in_a_prompt_are_pointed_out(capsys):
+    assert Config.from_command(f'{COMMAND} --instance_prompt="a {{name}} toy"').prompt == "a {name} toy"
+    assert "A prompt has braces" in capsys.readouterr().out

@@ -15,12 +15,22 @@ def captions(photos, name, content, **settings):
         ("metadata.jsonl", '{"file_name": "2.png", "text": "café, red"}\r\n\n{"file_name": "3.png", "text": null}'),
         ("metadata.jsonl", '\ufeff{"file_name": "./2.png", "prompt": "caf\\u00e9,\\nred"}\n'),
         ("metadata.csv", 'file_name, caption\n2.png, "café, red"\n3.png,\n'),
+        ("metadata.csv", 'FILE_NAME ,Text \n2.png,"café, red"'),
         ("Metadata.CSV", "file_name;text\r\n.\\2.png;café, red\r\n".encode("cp1252")),
         ("metadata.csv", "file_name\ttext\r2.png\tcafé, red\r".encode("utf-16")),
     ],
 )
 def test_a_table_gives_captions_and_the_rest_keep_theirs(photos, name, content):
     assert captions(photos, name, content) == ["sks, toy, in the grass", "café, red", "fallback"]
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [("2.png,a toy", "metadata.csv is not used"), ("file_name,text\n2.jpg,a toy", "are not there: 2.jpg")],
+)
+def test_a_table_that_captions_nothing_is_pointed_out(configure, photos, content, warning):
+    (photos / "metadata.csv").write_text(content)
+    assert warning in str(nbkit.read_data(configure(model="unused")))
 
 
 def test_a_named_column(photos):
@@ -36,7 +46,8 @@ def test_another_tools_table_is_left_alone(photos):
     [
         ("metadata.csv", "file_name,text\n1.png,a", "txet", "no column 'txet', only file_name, text. Did you mean"),
         ("metadata.csv", "file_name,words\n1.png,a", None, "only file_name, words. Name the captions' column"),
-        ("metadata.csv", "image,text\n1.png,a", None, "no column 'file_name'"),
+        ("metadata.csv", "filename,text\n1.png,a", None, "Call the images' column file_name"),
+        ("metadata.csv", 'file_name,text\n1.png,"a\n2.png,b\n', None, "quote after line 1 is not closed"),
         ("metadata.csv", "file_name,text\n1.png,a,b", None, "put captions in double quotes"),
         ("metadata.jsonl", '{"file_name": "1.png", "text": "a"}\n{oops', None, "line 2 is not a JSON object"),
         ("metadata.jsonl", '{"file_name": "1.png", "text": ["a"]}', None, "not all text"),

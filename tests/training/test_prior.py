@@ -84,3 +84,11 @@ def test_class_images_never_become_training_images(configure, photos):
         nbkit.Trainer(configure(class_data=photos / "class", **PRIOR))
     nbkit.Trainer(config := configure(output=photos / "run", **PRIOR))
     assert len(nbkit.read_data(config).examples) == 5
+
+
+def test_class_images_drawn_for_another_prompt_are_pointed_out(configure, tmp_path, capsys):
+    config = configure(class_prompt="a toy", class_images=1, class_data=tmp_path / "class")
+    nbkit.Trainer(config)
+    assert "were drawn for" not in capsys.readouterr().out
+    nbkit.Trainer(config.replace(class_prompt="a dog"))
+    assert "were drawn for 'a toy'" in capsys.readouterr().out

@@ -64,6 +64,9 @@ def note_differences(draft: Draft, config: Config) -> None:
             f"nbkit does not look up what {_spelled(hiding)} would set. "
             "Type --num_processes and --mixed_precision if they matter."
         )
+    prompts = (config.prompt, config.class_prompt, *config.sample_prompts)
+    if any(re.search(r"\{[A-Za-z_].*\}", prompt or "") for prompt in prompts):
+        notes.append("A prompt has braces, which stay as they are. If they stand for a variable, write its value out.")
     if draft.arguments.changes_folder:
         notes.append("cd is not followed: relative paths start from the current folder.")
 

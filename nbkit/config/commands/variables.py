@@ -11,6 +11,7 @@ from nbkit.config.commands.tokens import is_secret_variable
 
 UNCLOSED_QUOTE = "has a quote that is never closed. Close it."
 
+_BRANCHING = ("if", "elif", "else", "case", "for", "while")
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _REFERENCE = re.compile(
     rf"""
@@ -51,13 +52,28 @@ def _unreadable(problem: str) -> Word:
     return Word("", (problem,))
 
 
+def _computed(name: str) -> Word:
+    return _unreadable(f"uses the variable {name}, which is computed by code that nbkit does not run. Write it out.")
+
+
 class Variables:
     def __init__(self) -> None:
         self._values: dict[str, Word] = {}
         self._set_in_python: set[str] = set()
+        self._has_branched = False
 
     def read(self, statement: list[RawWord]) -> list[Word]:
         """Takes in the statement's assignments, and returns the words that are left."""
+        before = dict(self._values)
+        self._has_branched |= statement[0].source.rstrip(":") in _BRANCHING
+        words = self._read(statement)
+        added_to = re.match(rf"\$?({_NAME}) ?[-+*/]=", " ".join(word.source for word in statement))
+        uncertain = [name for name in before if self._has_branched and before[name] != self._values[name]]
+        for name in [*uncertain, *(added_to.groups() if added_to else ())]:
+            self._values[name] = _computed(name)
+        return words
+
+    def _read(self, statement: list[RawWord]) -> list[Word]:
         if self._take_whole_line(statement):
             return []
         words: list[Word] = []
@@ -110,9 +126,7 @@ class Variables:
             return Word(source)
         if re.fullmatch(rf"\$?{_NAME}", source):
             return self._look_up(source.removeprefix("$"))
-        return _unreadable(
-            f"uses the variable {name}, which is computed by code that nbkit does not run. Write it out."
-        )
+        return _computed(name)
 
     def _expand(self, raw: RawWord) -> Word:
         return _joined(self._fill(text, quoting) for quoting, text in raw.pieces)
