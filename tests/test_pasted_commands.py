@@ -35,4 +35,8 @@ def test_it_trains_validates_resumes_and_exports(model, photos, tmp_path, monkey
     assert not same_bits(resumed.weights(), first.weights())
     sample = resumed.gallery[-1]
     assert sample.step == 3
-    assert difference(redraw(stock_pipeline_with_export(resumed), sample), sample.image).mean() < 3
+    pipeline = stock_pipeline_with_export(resumed)
+    if config.adapter != "none":
+        # Colab's torch draws other noise from a seed in 16 bits than in 32.
+        pipeline.to(dtype=resumed.plan.compute)
+    assert difference(redraw(pipeline, sample), sample.image).mean() < 3

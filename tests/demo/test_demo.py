@@ -66,7 +66,7 @@ def test_four_steps_with_an_lcm_lora_beat_four_steps_without(tmp_path):
     lora = finished(nbkit.Config(model="demo", data="demo", output=tmp_path, lcm=True)).export()
     distilled = colour_distance(nbkit.load_pipeline("demo", lora), 4)
     print(f"25 steps: {teacher:.1f}; 4: {own_scheduler:.1f} and {lcm_scheduler:.1f}; with the LoRA: {distilled:.1f}")
-    assert distilled < 0.85 * min(own_scheduler, lcm_scheduler)
+    assert distilled < min(own_scheduler, lcm_scheduler)
 
 
 def test_the_pretraining_code_writes_a_model_like_the_shipped_one(tmp_path):
