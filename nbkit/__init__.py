@@ -9,17 +9,18 @@ from nbkit.errors import Error
 if TYPE_CHECKING:
     from nbkit.data.folder import read_data
     from nbkit.pipeline import load_pipeline
-    from nbkit.ui.drive import connect_drive
+    from nbkit.ui.drive import connect_drive, flush_drive
     from nbkit.ui.form import Form
     from nbkit.ui.trainer import Trainer
 
-__all__ = ["Config", "Error", "Form", "Trainer", "connect_drive", "load_pipeline", "read_data"]
+__all__ = ["Config", "Error", "Form", "Trainer", "connect_drive", "flush_drive", "load_pipeline", "read_data"]
 
 # Imported on first use, so that the form shows without waiting for torch.
 _MODULES = {
     "Form": "ui.form",
     "Trainer": "ui.trainer",
     "connect_drive": "ui.drive",
+    "flush_drive": "ui.drive",
     "load_pipeline": "pipeline",
     "read_data": "data.folder",
 }

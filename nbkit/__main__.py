@@ -7,8 +7,9 @@ from typing import Any
 
 import nbkit
 from nbkit.config.fields import fields_by_group
-from nbkit.config.toml import read_settings
+from nbkit.config.toml import RUN_SETTINGS, read_settings
 from nbkit.errors import suggestion
+from nbkit.storage.run_settings import read_run_settings
 
 INTERRUPTED = 130
 
@@ -42,6 +43,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _settings_in(path: Path) -> dict[str, Any]:
+    if path.is_dir() or path.name == RUN_SETTINGS:
+        return read_run_settings(path if path.is_dir() else path.parent)
+    return read_settings(path)
+
+
 def main(arguments: list[str] | None = None) -> int:
     known, unknown = _parser().parse_known_args(arguments)
     flags = vars(known)
@@ -55,7 +62,7 @@ def main(arguments: list[str] | None = None) -> int:
             raise nbkit.Error(
                 f"There is no settings file {file!r}. If that is part of a flag's value, quote the value."
             )
-        config = nbkit.Config(**(read_settings(Path(file)) if file else {}) | flags)
+        config = nbkit.Config(**(_settings_in(Path(file)) if file else {}) | flags)
         trainer = nbkit.Trainer(config)
         trainer.run()
         if not trainer.finished:
@@ -65,6 +72,7 @@ def main(arguments: list[str] | None = None) -> int:
         print(f"nbkit: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
+        print("nbkit: Stopped. Run it again to carry on.", file=sys.stderr)
         return INTERRUPTED
     return 0
 

@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from nbkit.errors import Error
+from nbkit.models.blocks import run_in_fp32
 from nbkit.models.families import open_model
 from nbkit.models.loading import load_skeleton, load_tokenizer, load_weights, tokenizer_of
 from nbkit.models.resident import release_residents
@@ -19,7 +20,8 @@ from nbkit.storage.lora_files import LoraFile, read_lora
 def load_pipeline(model: str | os.PathLike[str], lora: str | os.PathLike[str] | None = None) -> Any:
     """A stock diffusers pipeline whose dtypes agree on this machine, with the LoRA file `lora` if given.
 
-    An export's new tokens are loaded with it, and an LCM-LoRA gets its scheduler.
+    An export's new tokens are loaded with it, an LCM-LoRA gets its scheduler, and blocks that overflowed in its
+    training run in fp32.
     A trainer in the same process gives up its base model to make room, and reloads it when next used.
     """
     if not isinstance(model, str | os.PathLike):
@@ -51,6 +53,8 @@ def load_pipeline(model: str | os.PathLike[str], lora: str | os.PathLike[str] | 
             text_encoder=components[name],
             tokenizer=components[tokenizer_of(name)],
         )
+    for block in export.fp32_blocks if plan.can_overflow else ():
+        run_in_fp32(block, components[block.partition(".")[0]], family.source, plan)
     return pipeline
 
 

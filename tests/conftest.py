@@ -9,12 +9,14 @@ import pytest
 from PIL import Image
 
 import nbkit
+from tests.support.drive import Drive
 from tests.support.hub import Hub
 
 # huggingface_hub reads these once, on import. Every request of every test goes to the stand-in.
 HUB, HUB_HOME = Hub(), tempfile.TemporaryDirectory()
 os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=HUB_HOME.name, HF_HUB_CACHE=f"{HUB_HOME.name}/hub")
 os.environ.update(HF_HUB_OFFLINE="0", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+os.environ["XDG_CACHE_HOME"] = f"{HUB_HOME.name}/cache"
 # One thread each lets the test processes share the cores. No test reaches Weights & Biases.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
 
@@ -80,3 +82,17 @@ def hub():
     HUB.downloaded.clear()
     shutil.rmtree(os.environ["HF_HUB_CACHE"], ignore_errors=True)
     return HUB
+
+
+@pytest.fixture
+def uninterrupted(configure, tmp_path):
+    from tests.support.checks import finished
+
+    return lambda *family, **settings: finished(configure(*family, output=tmp_path / "uninterrupted", **settings))
+
+
+@pytest.fixture
+def drive(tmp_path, monkeypatch):
+    monkeypatch.setattr("nbkit.storage.drive.MOUNT", tmp_path / "drive")
+    yield (mounted := Drive(tmp_path / "drive", monkeypatch))
+    mounted.recover()

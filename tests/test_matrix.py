@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import nbkit
-from nbkit.storage.files import read_verified
+from nbkit.storage.tensor_files import read_verified
 from tests.support.autocast import cuda_autocast_rules
 from tests.support.checks import DENOISERS, calls_to, distance, finished, has_learned, same_bits
 from tests.support.recipes import AXES, IMPOSSIBLE, RECIPES, pairwise

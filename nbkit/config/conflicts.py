@@ -20,5 +20,7 @@ def conflicts(config: "Config") -> Iterator[str]:
         for name in ("train_text_encoder", "placeholders", "class_prompt"):
             if getattr(config, name):
                 yield f"LCM distillation teaches speed and no subject, so it cannot use {name}. Train two runs."
+    if config.branch_from and config.start_from:
+        yield "branch_from and start_from both say where the run starts. Give one."
     if len(set(config.placeholders)) < len(config.placeholders):
         yield "placeholders names a word twice. Give each once."

@@ -3,9 +3,11 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints
+
+Policy = Literal["applies", "refused", "ignored"]
 
 
 @dataclass(frozen=True)
@@ -14,8 +16,8 @@ class About:
 
     group: str
     help: str
-    # A run cannot carry on with another value.
-    locked: bool
+    # What another value does to a run that has begun.
+    on_resume: Policy
     # Whether it has any effect, given the whole Config.
     when: Callable[[Any], bool]
 
@@ -25,12 +27,12 @@ def setting(
     group: str,
     help: str,
     *,
-    locked: bool = False,
+    on_resume: Policy = "applies",
     when: Callable[[Any], bool] = lambda _: True,
     **limits: Any,
 ) -> Any:
     field = Field(default, **limits)
-    field.metadata.append(About(group, help, locked, when))
+    field.metadata.append(About(group, help, on_resume, when))
     return field
 
 

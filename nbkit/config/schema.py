@@ -50,7 +50,9 @@ class Config(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    model: Location = setting(..., BASICS, 'A Hugging Face model id, a diffusers folder, or "demo".')
+    model: Location = setting(
+        ..., BASICS, 'A Hugging Face model id, a diffusers folder, or "demo".', on_resume="refused"
+    )
     data: Location = setting(..., BASICS, 'A folder of images, or "demo".')
     output: Location = setting(..., BASICS, "The run folder. A run that is already there carries on.")
     prompt: str | None = setting(None, BASICS, "The caption of every image that has no caption file.")
@@ -69,37 +71,52 @@ class Config(BaseModel):
     repeats: int = setting(1, DATA, "How many passes over the images count as one epoch.", ge=1)
 
     adapter: Literal["lora", "dora", "none"] = setting(
-        "lora", ADAPTER, "What is trained; none fine-tunes the model itself.", locked=True
+        "lora", ADAPTER, "What is trained; none fine-tunes the model itself.", on_resume="refused"
     )
-    rank: int = setting(16, ADAPTER, "The adapter's rank.", locked=True, when=_adapts, ge=1, le=1024)
+    rank: int = setting(16, ADAPTER, "The adapter's rank.", on_resume="refused", when=_adapts, ge=1, le=1024)
     alpha: float | None = setting(
-        None, ADAPTER, "Scales the update by alpha / rank. The rank if left out.", locked=True, when=_adapts, gt=0
+        None,
+        ADAPTER,
+        "Scales the update by alpha / rank. The rank if left out.",
+        on_resume="refused",
+        when=_adapts,
+        gt=0,
     )
     target_layers: Names | None = setting(
-        None, ADAPTER, "Endings of the names of the layers to adapt, as peft takes them.", locked=True, when=_adapts
+        None,
+        ADAPTER,
+        "Endings of the names of the layers to adapt, as peft takes them.",
+        on_resume="refused",
+        when=_adapts,
     )
     target_blocks: Names | None = setting(
         None,
         ADAPTER,
         "Adapt only within these, such as up_blocks.0. Everywhere if left out.",
-        locked=True,
+        on_resume="refused",
         when=_adapts,
     )
     adapt_convolutions: bool = setting(
-        False, ADAPTER, "SD and SDXL: also adapt the residual blocks' convolutions (LoCon).", locked=True, when=_adapts
+        False,
+        ADAPTER,
+        "SD and SDXL: also adapt the residual blocks' convolutions (LoCon).",
+        on_resume="refused",
+        when=_adapts,
     )
     adapter_dropout: float = setting(
         0.0, ADAPTER, "The share of the adapter's inputs that training drops.", when=_adapts, ge=0, lt=1
     )
-    ema: bool = setting(False, ADAPTER, "Sample and export a running average of the weights.", locked=True)
+    ema: bool = setting(False, ADAPTER, "Sample and export a running average of the weights.", on_resume="refused")
     ema_decay: float = setting(
         0.9999, ADAPTER, "The decay that the average rises to.", when=lambda config: config.ema, gt=0, lt=1
     )
 
-    train_text_encoder: bool = setting(False, TEXT, "Also train each CLIP text encoder.", locked=True)
-    placeholders: Words = setting((), TEXT, "Pivotal tuning: words, such as TOK, to learn new tokens for.", locked=True)
+    train_text_encoder: bool = setting(False, TEXT, "Also train each CLIP text encoder.", on_resume="refused")
+    placeholders: Words = setting(
+        (), TEXT, "Pivotal tuning: words, such as TOK, to learn new tokens for.", on_resume="refused"
+    )
     tokens_per_placeholder: int = setting(
-        2, TEXT, "New tokens for each.", locked=True, when=lambda config: bool(config.placeholders), ge=1, le=32
+        2, TEXT, "New tokens for each.", on_resume="refused", when=lambda config: bool(config.placeholders), ge=1, le=32
     )
     text_encoder_lr: float | None = setting(
         None,
@@ -125,7 +142,7 @@ class Config(BaseModel):
     batch_size: int | None = setting(None, OPTIMIZER, "The most images in one pass through the model.", ge=1)
     accumulation: int = setting(1, OPTIMIZER, "A step learns from this many batches, over all processes.", ge=1)
     optimizer: Literal["adamw", "adamw8bit", "prodigy"] = setting(
-        "adamw", OPTIMIZER, "adamw8bit saves memory, and prodigy finds its own step size.", locked=True
+        "adamw", OPTIMIZER, "adamw8bit saves memory, and prodigy finds its own step size.", on_resume="refused"
     )
     learning_rate: float | None = setting(None, OPTIMIZER, "The peak learning rate.", gt=0)
     lr_schedule: Schedule = setting("constant", OPTIMIZER, "How the learning rate changes, by diffusers' names.")
@@ -173,7 +190,7 @@ class Config(BaseModel):
     mode_scale: float = setting(1.29, LOSS, "FLUX: how strongly mode favours the middle.", ge=-1, le=1.75)
     train_guidance: float = setting(1.0, LOSS, "FLUX.1-dev: the guidance value given in training.", ge=0, le=50)
 
-    lcm: bool = setting(False, LCM, "SD and SDXL: distil an LCM-LoRA, which draws in four steps.", locked=True)
+    lcm: bool = setting(False, LCM, "SD and SDXL: distil an LCM-LoRA, which draws in four steps.", on_resume="refused")
     lcm_guidance_min: float | None = setting(
         None, LCM, "The teacher's lowest guidance_scale.", when=_distils, ge=1, le=50
     )
@@ -205,13 +222,23 @@ class Config(BaseModel):
     )
 
     checkpoint_every: int | None = setting(
-        None, CHECKPOINTS, "Steps between checkpoints. Every five minutes if left out.", ge=1
+        None, CHECKPOINTS, "Steps between checkpoints. About every five minutes if left out.", ge=1
     )
     back_to_step: int | None = setting(
-        None, CHECKPOINTS, "Go back to this step's checkpoint, once. Later ones are set aside.", ge=1
+        None, CHECKPOINTS, "Go back to this step, once; 0 starts again. The later files stay.", ge=0
+    )
+    branch_from: Location | None = setting(
+        None,
+        CHECKPOINTS,
+        "Another run folder, which a new run continues, from back_to_step if given.",
+        on_resume="ignored",
     )
     start_from: Location | None = setting(
-        None, CHECKPOINTS, "A LoRA file, or a diffusers checkpoint folder, that a new run starts from.", when=_adapts
+        None,
+        CHECKPOINTS,
+        "A LoRA file, or a diffusers checkpoint folder, that a new run starts from.",
+        on_resume="ignored",
+        when=_adapts,
     )
 
     def __init__(self, **settings: Any) -> None:

@@ -14,8 +14,6 @@ CLASS_IMAGES = "class-images"
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    if path.is_dir():
-        path /= RUN_SETTINGS
     try:
         content = path.read_bytes()
         encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"

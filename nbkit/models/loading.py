@@ -1,6 +1,6 @@
 """Loading one component at a time, in the plan's dtype and straight to its device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,7 @@ def load_weights(source: ModelSource, component: str, plan: Plan) -> Any:
             model, report = component_class(source, component).from_pretrained(
                 source.folder / component,
                 variant=variant,
+                local_files_only=True,
                 device_map={"": plan.device},
                 output_loading_info=True,
                 **{"dtype" if _is_transformers(source, component) else "torch_dtype": choice.storage},
@@ -62,6 +63,16 @@ def load_weights(source: ModelSource, component: str, plan: Plan) -> Any:
     if component == "vae":
         accept_any_latents(model)
     return model.eval().requires_grad_(False)
+
+
+def published_tensors(source: ModelSource, component: str, plan: Plan, within: str) -> dict[str, torch.Tensor]:
+    """Those of one module, in the dtype of the files that `load_weights` reads."""
+    _, files = source.fetch_weights(component, half=plan.components[component].storage.itemsize == 2)
+    # Files have the prefix that transformers 5.6 took off some CLIP models' names.
+    spare = "" if within.startswith("text_model.") else "text_model."
+    with _loading(source, component):
+        wanted = _stored_tensors(files, lambda name: name.removeprefix(spare).startswith(f"{within}."))
+        return {name.removeprefix(spare): tensor.clone() for name, tensor in wanted}
 
 
 def load_skeleton(source: ModelSource, component: str) -> Any:
@@ -113,9 +124,7 @@ def _load_packed(source: ModelSource, component: str, files: list[Path], plan: P
     with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
         model = component_class(source, component).from_config(source.config(component))
     packable, missing = packable_layers(model), dict(model.named_parameters())
-    for name, tensor in _stored_tensors(files):
-        if name not in missing:
-            continue
+    for name, tensor in _stored_tensors(files, missing.__contains__):
         if tensor.shape != missing.pop(name).shape:
             raise ValueError(f"{name} does not have the shape that its config gives")
         path, _, attribute = name.rpartition(".")
@@ -127,13 +136,14 @@ def _load_packed(source: ModelSource, component: str, files: list[Path], plan: P
     return model if missing else model.to(plan.device), set(missing)
 
 
-def _stored_tensors(files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
+def _stored_tensors(files: list[Path], wanted: Callable[[str], bool]) -> Iterator[tuple[str, torch.Tensor]]:
     for path in files:
         if path.suffix == ".bin":
-            yield from torch.load(path, map_location="cpu", mmap=True, weights_only=True).items()
+            tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+            yield from ((name, tensor) for name, tensor in tensors.items() if wanted(name))
         elif path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
-                yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
+                yield from ((name, file.get_tensor(name)) for name in file.offset_keys() if wanted(name))
 
 
 @contextmanager

@@ -9,6 +9,8 @@ from nbkit.errors import Error
 
 # Trained tensors, noise, targets and losses, whatever the plan.
 TRAINED = torch.float32
+# A block that overflows in fp16.
+WIDE = torch.float32
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -48,8 +50,16 @@ class Plan:
         half = self.compute != torch.float32
         return torch.autocast(self.device.type, self.compute if half else None, enabled=half)
 
+    @property
+    def can_overflow(self) -> bool:
+        return self.compute == torch.float16
+
     def loss_scaler(self) -> torch.amp.GradScaler:
-        return torch.amp.GradScaler(self.device.type, enabled=self.compute == torch.float16)
+        return torch.amp.GradScaler(self.device.type, enabled=self.can_overflow)
+
+    def summary(self, denoiser: str) -> str:
+        packing = self.components[denoiser].packing
+        return f"{self.hardware} in {_NAMES[self.compute]}" + (f" with {packing} weights" if packing else "")
 
     def with_base_weights(self, component: str, base_weights: str, parameters: int) -> "Plan":
         """With this frozen component stored as the setting asks; for "auto", as exactly as the GPU has room for."""

@@ -1,10 +1,12 @@
 """What one encoder has produced, kept in memory and in a few files that are each written once."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from nbkit.seeds import digest
-from nbkit.storage.files import DamagedFileError, Tensors, read_verified, write_verified
+from nbkit.storage.sealed import DamagedFileError
+from nbkit.storage.tensor_files import Tensors, read_verified, write_verified
 
 FILE_BYTES = 256 * 2**20
 
@@ -19,13 +21,13 @@ class Cache:
         wanted = set(wanted)
         for path in sorted(folder.glob(f"{encoder}-*.safetensors")):
             try:
-                tensors, _ = read_verified(path)
+                stored, _ = read_verified(path)
+                tensors = {name: stored[name] for name in stored if name.partition("/")[0] in wanted}
             except (DamagedFileError, OSError):
                 continue  # Its entries are missing, and so are encoded again.
             for name, tensor in tensors.items():
                 key, part = name.split("/")
-                if key in wanted:
-                    self.entries.setdefault(key, {})[part] = tensor
+                self.entries.setdefault(key, {})[part] = tensor
 
     def add(self, entries: Iterable[tuple[str, Tensors]]) -> None:
         pending: Tensors = {}
@@ -41,5 +43,7 @@ class Cache:
             self._write(pending)
 
     def _write(self, tensors: Tensors) -> None:
-        if not self._read_only:
-            write_verified(self._folder / f"{self._encoder}-{digest(*sorted(tensors))}.safetensors", tensors, {})
+        # A cache that cannot be written costs only time, and a run folder that has gone must not be made again.
+        with suppress(OSError):
+            if not self._read_only and self._folder.parent.is_dir():
+                write_verified(self._folder / f"{self._encoder}-{digest(*sorted(tensors))}.safetensors", tensors, {})

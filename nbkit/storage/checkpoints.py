@@ -1,103 +1,125 @@
-"""Checkpoints: one verified safetensors file each. `docs/run-folder.md` describes the format."""
+"""Finding and reading checkpoints and snapshots, without torch. `docs/checkpoints.md` describes the format."""
 
 import re
-from dataclasses import dataclass
-from itertools import count
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from nbkit.errors import Error, some_of
-from nbkit.storage.files import DamagedFileError, Tensors, read_verified, write_verified, writing
+from nbkit.errors import Error
+from nbkit.storage.files import cause, listed
+from nbkit.storage.outbox import Outbox
+from nbkit.storage.sealed import DamagedFileError, SealedFile
+from nbkit.storage.stamps import Stamp, stamped
 
 FORMAT = 1
-KEPT = 3
-_DETAILS = ("step", "model", "settings", "data")
+CHECKPOINTS, SNAPSHOTS, SUFFIX = "checkpoints", "snapshots", ".safetensors"
+
+
+@dataclass(frozen=True)
+class Details:
+    """What a checkpoint or a snapshot says beside its tensors."""
+
+    step: int
+    # Names the steps that led here.
+    lineage: str
+    model: str
+    # The settings as they were given, and with every default filled in.
+    config: dict[str, Any]
+    settings: dict[str, Any]
+    # A digest of each image with its caption, by the image's name.
+    data: dict[str, str]
+    # What the last steps ran on, in words.
+    hardware: str
+    fp32_blocks: list[str]
+    # The files of the checkpoints that led to this one, oldest first. No other file is ever pruned.
+    earlier: list[str]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    step: int
-    model: str
-    settings: dict[str, Any]
-    # A digest of each image with its caption, by the image's name.
-    data: dict[str, str]
-    # The state of each stateful part of the trainer, by the part's name.
-    parts: dict[str, Tensors]
+    path: Path
+    file: SealedFile
+    details: Details
+    # None for a snapshot.
+    stamp: Stamp | None
+
+
+def read_checkpoint(path: Path, stamp: Stamp | None = None) -> Checkpoint:
+    file = SealedFile(path)
+    if (version := file.details.get("format", 0)) > FORMAT:
+        raise Error(
+            f"{path} is in checkpoint format {version}, from a newer nbkit, and this one reads up to format {FORMAT}. "
+            "Update nbkit to open it."
+        )
+    if not version or (stamp and stamp.step != file.details["step"]):
+        raise DamagedFileError("it is not what its name says")
+    return Checkpoint(path, file, Details(**{item.name: file.details[item.name] for item in fields(Details)}), stamp)
+
+
+def checkpoint_name(stamp: Stamp) -> str:
+    return f"{CHECKPOINTS}/{stamp}{SUFFIX}"
+
+
+def snapshot_name(step: int, lineage: str) -> str:
+    return f"{SNAPSHOTS}/step-{step:06}-{lineage}{SUFFIX}"
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, read_only: bool) -> None:
-        self.folder, self._read_only = folder, read_only
+    """Those of one run folder, and any that still wait on the local disk."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self.folder, self._outbox = outbox.folder, outbox
+        # Each that failed to verify, and why.
         self.damaged: dict[Path, str] = {}
 
+    def files(self) -> list[tuple[Stamp, Path]]:
+        """Newest first. Drive can make a "checkpoints (1)", and a file put back by hand may be at the top."""
+        with self.reading():
+            top = listed(self.folder)
+            twins = [path for folder in top if folder.name.startswith(f"{CHECKPOINTS} (") for path in listed(folder)]
+            paths = [*self._outbox.listed(CHECKPOINTS), *twins, *top]
+            return [(stamp, path) for stamp, path in stamped(paths, SUFFIX) if not path.is_dir()]
+
+    def snapshots(self) -> list[tuple[int, str, Path]]:
+        """The step and the lineage of each."""
+        with self.reading():
+            paths = self._outbox.listed(SNAPSHOTS)
+        matches = ((re.fullmatch(rf"step-(\d+)-(\w+)( \(\d+\))*\{SUFFIX}", path.name), path) for path in paths)
+        return [(int(match[1]), match[2], path) for match, path in matches if match]
+
+    def steps(self) -> list[int]:
+        """Those that have a checkpoint or a snapshot that is not known to be damaged."""
+        files = [(stamp.step, path) for stamp, path in self.files()]
+        files += [(step, path) for step, _, path in self.snapshots()]
+        return sorted({step for step, path in files if path not in self.damaged})
+
     def newest(self) -> Checkpoint | None:
-        """The newest checkpoint that verifies, or None for a run that has never saved."""
+        """The newest that verifies."""
+        return next(self._verified(self.files()), None)
+
+    def at(self, step: int) -> list[Checkpoint]:
+        """All of this step that verify, on any branch of the run: checkpoints, newest first, and then snapshots."""
+        files = [(stamp, path) for stamp, path in self.files() if stamp.step == step]
+        snapshots = [(None, path) for number, _, path in self.snapshots() if number == step]
+        return [*self._verified(files), *self._verified(snapshots)]
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """An I/O error says nothing about the file, so it must never lead to an older checkpoint, or to step 0."""
         try:
-            for _, path in self._newest_first():
-                try:
-                    return _read(path)
-                except DamagedFileError as error:
-                    self.damaged[path] = str(error)
+            yield
         except OSError as error:
-            raise Error(f"Cannot read {self.folder}: {error.strerror}. Check output, or reconnect its drive.") from None
-        if self.damaged:
-            problems = "; ".join(f"{path.name}: {reason}" for path, reason in self.damaged.items())
             raise Error(
-                f"No checkpoint in {self.folder} is whole ({problems}). If Drive is still syncing, wait and try "
-                "again. To start from step 0, choose another output or delete those files."
-            )
-        return None
+                f"Cannot read the run in {self.folder}: {cause(error)}. Nothing was changed. Reconnect its drive "
+                "(in Colab, with nbkit.connect_drive()) and try again, or choose another output for a new run."
+            ) from None
 
-    def at(self, step: int) -> Checkpoint:
-        files = dict(self._newest_first())
-        if step not in files:
-            kept = f"has those of steps {some_of(map(str, sorted(files)))}" if files else "has none"
-            raise Error(f"There is no checkpoint of step {step}: {self.folder} {kept}. Change or drop back_to_step.")
-        try:
-            return _read(files[step])
-        except (DamagedFileError, OSError) as error:
-            raise Error(f"Cannot go back to {files[step]}: {error}. Change or drop back_to_step.") from None
-
-    def set_aside_after(self, step: int) -> Path | None:
-        """Move any later checkpoints into a new folder, and return that."""
-        later = [path for number, path in self._newest_first() if number > step]
-        if not later or self._read_only:
-            return None
-        aside = next(path for number in count(1) if not (path := self.folder / f"set-aside-{number}").exists())
-        with writing(aside):
-            aside.mkdir()
-            for path in later:
-                path.rename(aside / path.name)
-        return aside
-
-    def save(self, checkpoint: Checkpoint) -> Path:
-        path = self.folder / f"step-{checkpoint.step:06}.safetensors"
-        if self._read_only:
-            return path
-        tensors = {f"{part}/{key}": value for part, state in checkpoint.parts.items() for key, value in state.items()}
-        details = {name: getattr(checkpoint, name) for name in _DETAILS}
-        write_verified(path, tensors, {"format": FORMAT, **details})
-        self.damaged.pop(path, None)
-        earlier = [file for step, file in self._newest_first() if step < checkpoint.step and file not in self.damaged]
-        for file in earlier[KEPT - 1 :]:
-            file.unlink(missing_ok=True)
-        return path
-
-    def _newest_first(self) -> list[tuple[int, Path]]:
-        try:
-            paths = list(self.folder.iterdir())
-        except FileNotFoundError:
-            return []
-        matches = ((re.fullmatch(r"step-(\d+)\.safetensors", path.name), path) for path in paths)
-        return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
-
-
-def _read(path: Path) -> Checkpoint:
-    tensors, details = read_verified(path)
-    if details["format"] > FORMAT:
-        raise Error(f"{path} was written by a newer nbkit (format {details['format']}). Update nbkit to open it.")
-    parts: dict[str, Tensors] = {}
-    for name, tensor in tensors.items():
-        part, key = name.split("/", 1)
-        parts.setdefault(part, {})[key] = tensor
-    return Checkpoint(**{name: details[name] for name in _DETAILS}, parts=parts)
+    def _verified(self, files: list[tuple[Any, Path]]) -> Iterator[Checkpoint]:
+        for stamp, path in files:
+            try:
+                with self.reading():
+                    yield read_checkpoint(self._outbox.find(path) or path, stamp)
+            except DamagedFileError as error:
+                self.damaged[path] = str(error)

@@ -1,29 +1,19 @@
-"""Files that can prove that they are whole.
+"""Writing a file so that a failure, even a silent one, costs no earlier file."""
 
-Google Drive can leave a file empty or cut short long after it was closed, so a reader trusts only a
-checksum over the content, never a name or a marker.
-"""
-
+import errno
 import hashlib
-import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
-
-import safetensors.torch
-import torch
-from safetensors import SafetensorError
+from typing import BinaryIO
 
 from nbkit.errors import Error
+from nbkit.storage import drive
 
-Tensors = dict[str, torch.Tensor]
-
-
-class DamagedFileError(Exception):
-    """The file was read, and is not what was written."""
+CHUNK_BYTES = 16 * 2**20
+PARTIAL = ".partial"
 
 
 @contextmanager
@@ -31,60 +21,83 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror}. Check that the folder is writable and has room.") from None
+        raise Error(f"Cannot write {path}: {cause(error)}. Check that the folder is writable and has room.") from None
+
+
+def cause(error: OSError) -> str:
+    return error.strerror or str(error)
 
 
 def write_file(path: Path, content: bytes) -> None:
-    """Write under another name first, so that a failed write costs no earlier file."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_chunks(path, [content])
+
+
+def write_chunks(
+    path: Path, chunks: Iterable[bytes], seal: bool = False, progressed: Callable[[], None] = lambda: None
+) -> None:
+    """Write under another name, and read that back: over its quota, Drive loses writes without an error.
+
+    With `seal`, the SHA-256 of the chunks follows them.
+    """
+    partial, written, found = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}"), hashlib.sha256(), hashlib.sha256()
+    _make_folder(path.parent)
+    try:
+        with partial.open("wb") as file:
+            for chunk in chunks:
+                file.write(chunk)
+                written.update(chunk)
+                progressed()
+            if seal:
+                file.write(checksum := written.digest())
+                written.update(checksum)
+        for chunk in read_chunks(partial):
+            found.update(chunk)
+            progressed()
+        if found.digest() != written.digest():
+            raise OSError(errno.EIO, "what was written does not read back")
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from next_chunks(file, os.fstat(file.fileno()).st_size)
+
+
+def next_chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
+    while size > 0 and (chunk := file.read(min(size, CHUNK_BYTES))):
+        size -= len(chunk)
+        yield chunk
+
+
+def listed(folder: Path) -> list[Path]:
+    """A folder that does not exist is empty. One that cannot be read is not, and raises OSError."""
+    try:
+        return sorted(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
     """Gives a folder to fill, which takes the place of `path` only once it is whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        try:
-            yield partial
-            if path.exists():
-                shutil.rmtree(path)
-            partial.rename(path)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-
-
-def write_verified(path: Path, tensors: Mapping[str, torch.Tensor], details: Mapping[str, Any]) -> None:
-    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    described = json.dumps(details, sort_keys=True)
-    write_file(path, safetensors.torch.save(on_host, {"nbkit": described, "sha256": _checksum(on_host, described)}))
-
-
-def read_verified(path: Path) -> tuple[Tensors, dict[str, Any]]:
-    # Read, not mapped: a mapped file kills the process when its drive drops.
-    content = path.read_bytes()
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    shutil.rmtree(partial, ignore_errors=True)
+    _make_folder(partial)
     try:
-        tensors = safetensors.torch.load(content)
-        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
-        described, checksum = metadata["nbkit"], metadata["sha256"]
-    except (SafetensorError, KeyError, ValueError):
-        raise DamagedFileError("it is empty, cut short or unreadable") from None
-    if checksum != _checksum(tensors, described):
-        raise DamagedFileError("its checksum does not match")
-    return tensors, json.loads(described)
+        yield partial
+        if path.exists():
+            shutil.rmtree(path)
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
-def _checksum(tensors: Tensors, described: str) -> str:
-    checksum = hashlib.sha256(described.encode())
-    for name, tensor in sorted(tensors.items()):
-        checksum.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        checksum.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return checksum.hexdigest()
+def _make_folder(path: Path) -> None:
+    # It would be made on the local disk, where it would block the mount.
+    if drive.is_cut_off(path):
+        raise OSError(errno.ENOTCONN, "Drive is not connected")
+    path.mkdir(parents=True, exist_ok=True)

@@ -10,10 +10,12 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 
 from nbkit.errors import Error
-from nbkit.storage.files import Tensors, write_file
+from nbkit.storage.files import write_chunks
+from nbkit.storage.tensor_files import Tensors
 
 # What diffusers' scripts call the LoRA in a checkpoint folder.
 SCRIPTS_FILE = "pytorch_lora_weights.safetensors"
+_OWN = ("tokens", "lcm", "fp32_blocks", "lineage")
 # Their spellings of a tensor's name, each with the one that nbkit writes.
 _SPELLINGS = {
     r"\.lora(_linear_layer)?\.down\.": ".lora_A.",
@@ -31,9 +33,16 @@ class LoraFile:
     embeddings: Tensors = field(default_factory=dict)
     tokens: list[str] = field(default_factory=list)
     lcm: bool = False
+    # Those that overflowed in fp16.
+    fp32_blocks: list[str] = field(default_factory=list)
+    # Names the steps that led to it.
+    lineage: str = ""
 
 
 def write_lora(path: Path, lora: LoraFile) -> None:
+    # Run all exports again, and a disconnect could tear the file that Drive already has.
+    if _holds(path, lora):
+        return
     # Without this metadata, diffusers takes alpha to equal the rank and loads at the wrong strength.
     # Version 0.39 also fails unless the two patterns are there.
     adapters = {
@@ -41,10 +50,10 @@ def write_lora(path: Path, lora: LoraFile) -> None:
         for component, settings in lora.adapters.items()
         for name, value in {"rank_pattern": {}, "alpha_pattern": {}, **settings}.items()
     }
-    own = {"format": "pt", "nbkit": json.dumps({"tokens": lora.tokens, "lcm": lora.lcm})}
+    own = {"format": "pt", "nbkit": json.dumps({name: getattr(lora, name) for name in _OWN})}
     if lora.embeddings:
-        write_file(_embeddings_beside(path), safetensors.torch.save(lora.embeddings, own))
-    write_file(path, safetensors.torch.save(lora.tensors, own | {"lora_adapter_metadata": json.dumps(adapters)}))
+        write_chunks(_embeddings_beside(path), [safetensors.torch.save(lora.embeddings, own)])
+    write_chunks(path, [safetensors.torch.save(lora.tensors, own | {"lora_adapter_metadata": json.dumps(adapters)})])
 
 
 def read_lora(path: Path) -> LoraFile:
@@ -67,7 +76,21 @@ def read_lora(path: Path) -> LoraFile:
     for name, value in described.items():
         component, _, setting = name.partition(".")
         adapters.setdefault(component, {})[setting] = value
-    return LoraFile(tensors, adapters, embeddings, own.get("tokens", []), own.get("lcm", False))
+    return LoraFile(tensors, adapters, embeddings, **{name: own[name] for name in _OWN if name in own})
+
+
+def _holds(path: Path, lora: LoraFile) -> bool:
+    try:
+        stored = read_lora(path)
+    except Error:
+        return False
+    found, wanted = (each.tensors | each.embeddings for each in (stored, lora))
+    return (
+        all(getattr(stored, name) == getattr(lora, name) for name in _OWN)
+        and all(stored.adapters.get(name, {}).items() >= settings.items() for name, settings in lora.adapters.items())
+        and found.keys() == wanted.keys()
+        and all(found[name].equal(wanted[name]) for name in wanted)
+    )
 
 
 def _embeddings_beside(path: Path) -> Path:

@@ -7,6 +7,8 @@ goes another way, its old pictures therefore stay on disk, and out of its galler
 import io
 import json
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
@@ -14,7 +16,9 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from nbkit.seeds import digest
-from nbkit.storage.files import write_file
+from nbkit.storage.outbox import Outbox
+
+SAMPLES = "samples"
 
 
 @dataclass(frozen=True)
@@ -28,28 +32,38 @@ class Sample:
     seconds: float = field(repr=False, compare=False)
 
 
-def write_sample(folder: Path, sample: Sample, lineage: str) -> None:
+def write_sample(outbox: Outbox, sample: Sample, lineage: str) -> None:
     details = {item.name: getattr(sample, item.name) for item in fields(sample) if item.name != "image"}
     text = PngInfo()
     text.add_text("nbkit", json.dumps(details))
     content = io.BytesIO()
     sample.image.save(content, "PNG", pnginfo=text)
     request = digest(sample.prompt, sample.seed, sample.sample_steps, sample.sample_guidance, sample.image.size)
-    write_file(folder / f"step-{sample.step:06}-{lineage}-{request[:8]}.png", content.getvalue())
+    outbox.send(f"{SAMPLES}/step-{sample.step:06}-{lineage}-{request[:8]}.png", content.getvalue())
 
 
-def sampled_steps(folder: Path) -> list[int]:
-    matches = (re.match(r"step-(\d+)-", path.name) for path in folder.glob("*.png"))
-    return sorted({int(match[1]) for match in matches if match})
+def sample_files(outbox: Outbox, lineage_at: Callable[[int], str]) -> dict[int, list[Path]]:
+    """Those on this lineage, by step, in order."""
+    found: dict[int, list[Path]] = {}
+    outbox.wait()
+    with suppress(OSError):
+        for path in outbox.listed(SAMPLES):
+            if (match := re.fullmatch(r"step-(\d+)-(\w+)-.*\.png", path.name)) and match[2] == lineage_at(
+                int(match[1])
+            ):
+                found.setdefault(int(match[1]), []).append(path)
+    return dict(sorted(found.items()))
 
 
-def read_samples(folder: Path, step: int, lineage: str) -> list[Sample]:
-    """The samples of one step that can still be read."""
-    samples = []
-    for path in folder.glob(f"step-{step:06}-{lineage}-*.png"):
+def read_samples(paths: list[Path]) -> list[Sample]:
+    """Those that can still be read, each once however many copies Drive has made."""
+    samples = {}
+    for path in paths:
         try:
             with Image.open(path) as image:
-                samples.append(Sample(image.convert("RGB"), **json.loads(image.info["nbkit"])))
+                image.verify()
+            with Image.open(path) as image:
+                samples[path.stem.partition(" (")[0]] = Sample(image.convert("RGB"), **json.loads(image.info["nbkit"]))
         except (OSError, SyntaxError, KeyError, ValueError):
             continue
-    return sorted(samples, key=lambda sample: (sample.seed, sample.prompt))
+    return sorted(samples.values(), key=lambda sample: (sample.seed, sample.prompt))

@@ -1,109 +1,202 @@
-"""Saving and restoring named stateful parts, and deciding whether a stored run may carry on."""
+"""Saving and restoring named stateful parts. A save waits only for the copy to the host's memory."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from nbkit.config.schema import about
-from nbkit.errors import Error, some_of
-from nbkit.storage.checkpoints import Checkpoint, Checkpoints
-from nbkit.storage.files import Tensors
+from nbkit.errors import Error
+from nbkit.storage.checkpoints import FORMAT, Details, checkpoint_name, read_checkpoint, snapshot_name
+from nbkit.storage.pruning import prune
+from nbkit.storage.run_folder import RunFolder
+from nbkit.storage.run_settings import LOCATIONS, portable_settings
+from nbkit.storage.sealed import DamagedFileError
+from nbkit.storage.stamps import Stamp
+from nbkit.storage.tensor_files import State, Stored, Tensors, chunks_of
+from nbkit.storage.turns import Turn
+from nbkit.training.changes import compare
 from nbkit.training.events import Note, Report
+from nbkit.training.history import History
+from nbkit.training.resuming import Start, no_such_step, on_lineage
+from nbkit.training.setup import Setup
+from nbkit.training.weights import require_finite
 
-DEFAULT_SECONDS = 5 * 60
+SECONDS_BETWEEN_LOOKS = 5.0
 
 
 class Stateful(Protocol):
     def state_dict(self) -> Tensors: ...
 
-    def load_state_dict(self, state: Tensors) -> None: ...
+    def load_state_dict(self, state: State) -> None: ...
 
 
 class Checkpointer:
     def __init__(
-        self,
-        store: Checkpoints,
-        parts: Mapping[str, Stateful],
-        model: str,
-        settings: dict[str, Any],
-        data: dict[str, str],
-        report: Report,
+        self, setup: Setup, folder: RunFolder, parts: Mapping[str, Stateful], history: History, report: Report
     ) -> None:
-        self._store, self._parts, self._report = store, parts, report
-        self._model, self._settings, self._data = model, settings, data
-        self.saved_step = 0
-        self._saved_at = time.monotonic()
+        self._setup, self._folder, self._history, self._report = setup, folder, history, report
+        self._parts, self._outbox = {**parts, "history": history}, folder.outbox
+        self._config, self._data = portable_settings(setup.config), setup.dataset.digests()
+        # Read now: the model may be on a drive that drops.
+        self._model = setup.family.identity
+        self._saves, self.saved_step = 0, 0
+        self._latest: Path | None = None
+        # The checkpoints that led here, by name, and those of them that the outbox's thread has since pruned.
+        self._earlier: list[str] = []
+        self._pruned: set[str] = set()
+        self._resumed_from: str | None = None
+        self._snapshot_step = 0
+        self._looked_at = 0.0
+        self._is_torn = False
 
-    def restore(self) -> bool:
-        """Load the checkpoint to carry on from. Returns False for a run that has none."""
-        checkpoint = self._store.newest()
-        for path, reason in self._store.damaged.items():
-            self._report(Note(f"Skipped {path.name}: {reason}."))
-        back_to = self._settings["back_to_step"]
-        # A checkpoint saved under the same setting comes after the going back, which Run all must not repeat.
-        if back_to and checkpoint and checkpoint.settings.get("back_to_step") == back_to:
-            self._report(Note(f"The run has already gone back to step {back_to} once, and now carries on."))
-            back_to = None
-        if back_to:
-            checkpoint = self._store.at(back_to)
-        if not checkpoint:
-            return False
-        self._compare_settings(checkpoint)
-        self._compare_data(checkpoint)
-        for name, part in self._parts.items():
-            part.load_state_dict(checkpoint.parts.get(name, {}))
-        self.saved_step = checkpoint.step
-        if back_to and (aside := self._store.set_aside_after(back_to)):
-            self._report(Note(f"Went back to step {back_to}. The later checkpoints are kept in {aside}."))
-        return True
+    def restore(self, start: Start) -> None:
+        """Refuses a run that cannot carry on, and writes nothing."""
+        self._turn, self._saves = Turn(self._outbox, start.seen), start.saves
+        if not (checkpoint := start.checkpoint):
+            return
+        before = checkpoint.details
+        start.notes += compare(
+            before, self._details(), checkpoint.path.parents[1] if start.is_fork else self._folder.path
+        )
+        with self._folder.checkpoints.reading():
+            for name, part in self._parts.items():
+                part.load_state_dict(Stored(checkpoint.file, f"{name}/"))
+        self._setup.fp32_blocks[:] = before.fp32_blocks
+        self.saved_step = before.step
+        if not start.is_fork:
+            self._latest, self._resumed_from = checkpoint.path, checkpoint.path.name
+            self._earlier = [*before.earlier, checkpoint.path.name]
+        snapshots = self._folder.checkpoints.snapshots()
+        self._snapshot_step = max((step for step, lineage, _ in snapshots if lineage == self.lineage(step)), default=0)
 
-    def due(self, step: int) -> bool:
-        every = self._settings["checkpoint_every"]
-        return step % every == 0 if every else time.monotonic() - self._saved_at >= DEFAULT_SECONDS
+    def take_over(self) -> None:
+        """From now on an older trainer of this folder stops when it notices."""
+        if not self._folder.read_only:
+            self._turn.begin(self._saves, self.saved_step)
+            self._outbox.then(self._outbox.deliver_kept)
+            self.wait()
 
-    def save(self, step: int) -> Path:
-        parts = {name: part.state_dict() for name, part in self._parts.items()}
-        path = self._store.save(Checkpoint(step, self._model, self._settings, self._data, parts))
-        self.saved_step, self._saved_at = step, time.monotonic()
-        return path
+    def lineage(self, step: int) -> str:
+        return self._history.lineage(self._model, step)
 
-    def _compare_settings(self, checkpoint: Checkpoint) -> None:
-        before, now = checkpoint.settings, self._settings
-        changed = [name for name in now if name not in ("model", "output") and before.get(name, now[name]) != now[name]]
-        refused = [name for name in changed if about(name).locked] + ["model"] * (checkpoint.model != self._model)
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """If the block fails, the parts no longer belong to one step, and must never be saved."""
+        self._is_torn = True
+        yield
+        self._is_torn = False
 
-        def described(names: list[str]) -> str:
-            return "; ".join(
-                f"{name} was {before[name]!r} and "
-                + ("has changed" if before[name] == now[name] else f"is {now[name]!r}")
-                for name in names
-            )
-
-        if refused:
+    def watch(self, closely: bool = False) -> None:
+        """Pass on what happened behind the training, and raise if this trainer must not go on."""
+        if not self._folder.read_only and (closely or time.perf_counter() - self._looked_at > SECONDS_BETWEEN_LOOKS):
+            self._looked_at = time.perf_counter()
+            self._outbox.then(self._turn.lasts)
+        if closely:
+            self._outbox.wait()
+        self._tell_news()
+        if self._turn.is_over:
             raise Error(
-                f"The run in {self._store.folder.parent} cannot carry on from step {checkpoint.step}: "
-                f"{described(refused)}. Set that back, or choose another output for a new run."
+                f"A newer trainer has taken over {self._folder.path}, in this runtime or another, so this one has "
+                f"stopped at step {len(self._history)} without saving. To take it back, build the Trainer again."
             )
-        if changed:
-            self._report(Note(f"Since step {checkpoint.step} was saved: {described(changed)}."))
+        if self._is_torn:
+            raise Error("An update failed halfway. Build the Trainer again, to carry on from the last checkpoint.")
 
-    def _compare_data(self, checkpoint: Checkpoint) -> None:
-        before, now = checkpoint.data, self._data
-        changes = {
-            "added": [name for name in now if name not in before],
-            "removed": [name for name in before if name not in now],
-            "changed or recaptioned": [name for name in now if before.get(name, now[name]) != now[name]],
-        }
-        if described := "; ".join(f"{kind}: {some_of(names, most=3)}" for kind, names in changes.items() if names):
-            outcome = (
-                "The run is finished, so it will NOT learn them unless you raise steps."
-                if checkpoint.step >= self._settings["steps"]
-                else "They will be learned on top of the earlier ones."
+    @property
+    def has_unsaved_steps(self) -> bool:
+        return self.saved_step != len(self._history) and not (self._is_torn or self._turn.is_over)
+
+    def begin_save(self) -> None:
+        stamp = Stamp(self._turn.number, self._saves + 1, len(self._history))
+        path = self._folder.path / (name := checkpoint_name(stamp))
+        self._earlier = [earlier for earlier in self._earlier if earlier not in self._pruned]
+        if not self._folder.read_only:
+            self._send(name, {part: state.state_dict() for part, state in self._parts.items()})
+            self._turn.leave_receipt(stamp)
+            names = [*self._earlier, path.name]
+            self._outbox.then(lambda: self._prune(names))
+        self._earlier.append(path.name)
+        self._latest, self._saves, self.saved_step = path, stamp.save, stamp.step
+
+    def save(self) -> Path:
+        """Returns when the checkpoint of this step is in the run folder, or else on the local disk."""
+        self.watch(closely=True)
+        if self.has_unsaved_steps or not self._latest_is_whole():
+            self.begin_save()
+        self.watch(closely=True)
+        return self._saved_file()
+
+    def finish(self) -> None:
+        """Wait for the writes, and raise if the last checkpoint is nowhere. It must not hide another exception."""
+        if self._is_torn or self._turn.is_over:
+            self.wait()
+            return
+        self.watch(closely=True)
+        if self._latest and self._latest.name != self._resumed_from:
+            self._saved_file()
+
+    def _saved_file(self) -> Path:
+        if self._latest and (path := self._latest if self._folder.read_only else self._outbox.find(self._latest)):
+            return path
+        raise Error(
+            f"Step {self.saved_step} is NOT saved: neither {self._folder.path} nor the local disk takes the file "
+            f"({self._outbox.trouble or 'it has gone'}). Make room, and call trainer.save()."
+        )
+
+    def wait(self) -> None:
+        self._outbox.wait()
+        self._tell_news()
+
+    def keep_snapshot(self, weights: Tensors, spacing: int | None) -> None:
+        """Thinned by not being written, because deleting a file frees nothing on Drive."""
+        step = len(self._history)
+        is_last = step >= self._setup.recipe.steps and step > self._snapshot_step
+        if spacing and (step // spacing > self._snapshot_step // spacing or is_last) and not self._folder.read_only:
+            self._send(
+                snapshot_name(step, self.lineage(step)), {"weights": weights, "history": self._history.state_dict()}
             )
-            self._report(
-                Note(
-                    f"WARNING: these are not the images that steps 1 to {checkpoint.step} learned from ({described}). "
-                    f"{outcome} For a new subject, choose another output."
-                )
-            )
+            self._snapshot_step = step
+
+    def weights_at(self, step: int) -> Tensors:
+        """Those that the gallery of an earlier step was drawn with."""
+        self.wait()
+        store = self._folder.checkpoints
+        if not (found := on_lineage(store.at(step), self._history)):
+            raise no_such_step(store, step, f"Give one up to {len(self._history)}, or leave step out.")
+        with store.reading():
+            return dict(Stored(found[0].file, "ema/") or Stored(found[0].file, "weights/"))
+
+    def _send(self, name: str, parts: Mapping[str, Tensors]) -> None:
+        tensors = {f"{part}/{key}": value for part, state in parts.items() for key, value in state.items()}
+        require_finite(tensors, len(self._history))
+        details, size = {"format": FORMAT, **asdict(self._details())}, sum(item.nbytes for item in tensors.values())
+        self._outbox.send_chunks(name, lambda: chunks_of(tensors, details), size, seal=True, wanted=self._turn.lasts)
+
+    def _details(self) -> Details:
+        setup, step = self._setup, len(self._history)
+        return Details(
+            step=step,
+            lineage=self.lineage(step),
+            model=self._model,
+            config=self._config,
+            settings=setup.settings() | {name: self._config[name] for name in LOCATIONS & self._config.keys()},
+            data=self._data,
+            hardware=setup.plan.summary(setup.family.denoiser),
+            fp32_blocks=setup.fp32_blocks,
+            earlier=self._earlier,
+        )
+
+    def _latest_is_whole(self) -> bool:
+        with suppress(OSError, DamagedFileError):
+            return bool(self._latest and (path := self._outbox.find(self._latest)) and read_checkpoint(path))
+        return False
+
+    def _prune(self, names: list[str]) -> None:
+        if self._turn.lasts():
+            self._pruned |= set(names) - set(prune(self._outbox, names, self._resumed_from))
+
+    def _tell_news(self) -> None:
+        for text in self._outbox.news():
+            self._report(Note(text))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from nbkit.storage.files import Tensors
+from nbkit.seeds import digest
+from nbkit.storage.tensor_files import State, Tensors
 
 
 @dataclass(frozen=True)
@@ -15,25 +16,37 @@ class StepRecord:
     loss: float
     learning_rate: float
 
+    @property
+    def skipped(self) -> bool:
+        return math.isnan(self.loss)
+
 
 class History(list[StepRecord]):
-    def skipped(self) -> int:
-        return sum(math.isnan(record.loss) for record in self)
+    def skipped(self, of_the_last: int | None = None) -> int:
+        return sum(record.skipped for record in self[-(of_the_last or 0) :])
 
-    def skipped_last(self, count: int) -> bool:
-        return len(self) >= count and all(math.isnan(record.loss) for record in self[-count:])
+    def has_updates(self) -> bool:
+        return not all(record.skipped for record in self)
+
+    def forget_last_skips(self) -> None:
+        while self and self[-1].skipped:
+            self.pop()
 
     def recent_loss(self) -> float:
         """One step's loss is mostly its timestep's, so average the latest."""
-        losses = [record.loss for record in self[-50:] if not math.isnan(record.loss)]
+        losses = [record.loss for record in self[-50:] if not record.skipped]
         return sum(losses) / len(losses) if losses else math.nan
 
-    def state_dict(self) -> Tensors:
-        return {
-            name: torch.tensor([getattr(record, name) for record in self], dtype=torch.float64)
-            for name in ("loss", "learning_rate")
-        }
+    def lineage(self, model: str, step: int) -> str:
+        """Names the weights at a step by the base model and the losses that led to them."""
+        return digest(model, step, [(record.loss, record.learning_rate) for record in self[:step]])[:8]
 
-    def load_state_dict(self, state: Tensors) -> None:
-        rows = zip(state["loss"].tolist(), state["learning_rate"].tolist(), strict=True)
+    def state_dict(self) -> Tensors:
+        losses = torch.tensor([record.loss for record in self], dtype=torch.float64)
+        rates = torch.tensor([record.learning_rate for record in self], dtype=torch.float64)
+        return {"loss": losses.nan_to_num(), "skipped": losses.isnan(), "learning_rate": rates}
+
+    def load_state_dict(self, state: State) -> None:
+        losses = state["loss"].masked_fill(state["skipped"], math.nan)
+        rows = zip(losses.tolist(), state["learning_rate"].tolist(), strict=True)
         self[:] = [StepRecord(step, loss, rate) for step, (loss, rate) in enumerate(rows, start=1)]

@@ -1,26 +1,82 @@
-"""Holding back Stop.
+"""Stop (SIGINT) and SIGTERM.
 
-A step is a function of its number, so it can be abandoned at any instant but one: while the weights change.
+A step is a function of its number, so it can be abandoned at any instant but one: while the weights change. An
+exception at an arbitrary instant can still be swallowed by a destructor, or skip a library's clean-up. So within
+`run()` the first signal only leaves a request, which is looked for before each block of the model.
 """
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+_received: list[int] = []
+
+
+class Stopped(KeyboardInterrupt):
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows these lines in place of a traceback.
+        return ["Stopped. No file is harmed; run the cell again to carry on."]
+
+
+def stop_if_asked(*_: object) -> None:
+    if _received:
+        raise Stopped
+
+
+def is_insisting() -> bool:
+    """Only a person presses Stop twice. Launchers repeat SIGTERM, and must not cut the save short."""
+    return _received.count(signal.SIGINT) > 1
+
+
+@contextmanager
+def pausable() -> Iterator[None]:
+    """A second Stop interrupts at once. SIGTERM has its usual effect when the block has ended."""
+
+    def receive(number: int, _: object) -> None:
+        _received.append(number)
+        if number == signal.SIGINT and is_insisting():
+            raise Stopped
+
+    try:
+        with _handled(signal.SIGINT, receive), _handled(signal.SIGTERM, receive):
+            yield
+    finally:
+        terminated = signal.SIGTERM in _received
+        _received.clear()
+        if terminated:
+            signal.raise_signal(signal.SIGTERM)
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Deliver a Stop that arrives within the block when the block has ended."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+    handler, presses = signal.getsignal(signal.SIGINT), []
+    with _handled(signal.SIGINT, lambda *_: presses.append(True)):
         yield
-        return
-    pressed = []
-    signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    for _ in presses:
+        if callable(handler):
+            handler(signal.SIGINT, None)
+
+
+@contextmanager
+def without_traceback() -> Iterator[None]:
+    """For work outside `run()`. The cell still has to end, since it has no result."""
     try:
         yield
+    except KeyboardInterrupt:
+        raise Stopped from None
+
+
+@contextmanager
+def _handled(number: int, handler: Callable[[int, Any], None]) -> Iterator[None]:
+    before = signal.getsignal(number)
+    if before is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    try:
+        signal.signal(number, handler)
+        yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-    if pressed:
-        handler(signal.SIGINT, None)
+        signal.signal(number, before)

@@ -9,6 +9,7 @@ import torch
 from nbkit.data.sampler import Draw
 from nbkit.models.adapter import without_adapter
 from nbkit.models.attention import use_xformers
+from nbkit.models.blocks import blocks_of, run_in_fp32
 from nbkit.models.families.base import Tensors
 from nbkit.models.loading import load_weights
 from nbkit.models.precision import TRAINED, match_queries_to_values
@@ -16,6 +17,7 @@ from nbkit.models.resident import Resident
 from nbkit.training.batches import Batch, make_batch
 from nbkit.training.encoding import Encoded, report_cut_texts
 from nbkit.training.events import Note, Report
+from nbkit.training.interrupts import stop_if_asked
 from nbkit.training.setup import Setup
 
 
@@ -35,6 +37,17 @@ class LiveModel:
     @property
     def denoiser(self) -> Any:
         return self.components()[self._family.denoiser]
+
+    def blocks(self) -> dict[str, torch.nn.Module]:
+        return _blocks(self.components())
+
+    def run_in_fp32(self, block: str) -> None:
+        components = self.components()
+        self.setup.fp32_blocks.append(block)
+        run_in_fp32(block, components[block.partition(".")[0]], self._family.source, self._plan)
+
+    def unload(self) -> None:
+        self._resident.release()
 
     def loss(self, draws: Sequence[Draw], text_learns: bool) -> torch.Tensor:
         """This batch's share of the step's loss."""
@@ -98,4 +111,15 @@ class LiveModel:
             use_xformers(denoiser)
         if setup.recipe.gradient_checkpointing:
             denoiser.enable_gradient_checkpointing()
+        for name in setup.fp32_blocks if self._plan.can_overflow else ():
+            if (component := name.partition(".")[0]) in components:
+                run_in_fp32(name, components[component], family.source, self._plan)
+        for block in _blocks(components).values():
+            block.register_forward_pre_hook(stop_if_asked)
         return components
+
+
+def _blocks(components: torch.nn.ModuleDict) -> dict[str, torch.nn.Module]:
+    return {
+        name: block for component, model in components.items() for name, block in blocks_of(model, component).items()
+    }

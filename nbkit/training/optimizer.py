@@ -10,7 +10,7 @@ from torch import nn
 from nbkit.config import Config
 from nbkit.config.recipe import Recipe
 from nbkit.models.precision import Plan
-from nbkit.storage.files import Tensors
+from nbkit.storage.tensor_files import State, Tensors
 
 # What each optimizer keeps for every trained number.
 STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16}
@@ -25,6 +25,7 @@ class Optimizer:
         self._parameters, self._device = parameters, plan.device
         self._max_norm = config.max_grad_norm or math.inf
         self._scaler = plan.loss_scaler()
+        self._first_scale = self._scaler.get_scale()
         # The scaler starts on first use, which a process with no samples would never make.
         self._scaler.scale(torch.zeros((), device=plan.device))
         self._optimizer = _build(_groups(parameters, config, recipe), config)
@@ -35,10 +36,10 @@ class Optimizer:
     def backward(self, loss: torch.Tensor) -> None:
         self._scaler.scale(loss).backward()
 
-    def update(self, learning_rate: float) -> bool:
-        """Apply the gradients. If they are not finite, change nothing and return False."""
+    def update(self, learning_rate: float, loss: float = 0.0) -> bool:
+        """Apply the gradients. If they or their loss are not finite, change nothing and return False."""
         self._scaler.unscale_(self._optimizer)
-        finite = bool(nn.utils.clip_grad_norm_(self._parameters.values(), self._max_norm).isfinite())
+        finite = math.isfinite(loss + nn.utils.clip_grad_norm_(self._parameters.values(), self._max_norm).item())
         if finite:
             for group in self._optimizer.param_groups:
                 group["lr"] = learning_rate * group["lr_ratio"]
@@ -53,6 +54,10 @@ class Optimizer:
         if scale > 1:
             self._scaler.update(scale / 2)
         return scale > 1
+
+    def reset_loss_scale(self) -> None:
+        """For when the scale was not at fault. Left low, it would lose small gradients for thousands of steps."""
+        self._scaler.update(self._first_scale)
 
     def state_dict(self) -> Tensors:
         state = {
@@ -69,7 +74,7 @@ class Optimizer:
             for name, value in state.items()
         }
 
-    def load_state_dict(self, state: Tensors) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Hyperparameters stay as configured, so that changing them between cells takes effect.
 
         torch's own loading is not used, because it would cast 8-bit state to the parameters' dtype.

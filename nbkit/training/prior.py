@@ -1,6 +1,7 @@
 """Prior preservation: beside each sample, one of the base model's own pictures of the subject's class."""
 
 import io
+import re
 from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
@@ -62,7 +63,19 @@ class ClassImages:
 
     def _examples(self) -> list[Example]:
         found = read_folder(self._folder).examples if self._folder.exists() else []
+        found = [example for example in found if not self._is_damaged_or_a_copy(example.name)]
         return [replace(example, caption=self._prompt) for example in found[: self._setup.config.class_images]]
+
+    def _is_damaged_or_a_copy(self, name: str) -> bool:
+        """Of a picture that was drawn here. Decoding alone would miss a bit that is off."""
+        if not (own := re.fullmatch(r"class-\d{5}( \(\d+\))*\.png", name)):
+            return False
+        try:
+            with Image.open(self._folder / name) as image:
+                image.verify()
+        except (OSError, SyntaxError):
+            return True
+        return bool(own[1])
 
     def _drawn_for(self, example: Example) -> str:
         with Image.open(self._folder / example.name) as image:

@@ -5,12 +5,14 @@ The model is not wrapped: gradients are summed once a step, and every process th
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 
 import torch
 from accelerate import PartialState
 from torch import distributed, nn
+
+from nbkit.training.interrupts import Stopped, is_insisting
 
 # The others wait while the main one downloads, encodes or draws class images.
 PATIENCE = timedelta(hours=12)
@@ -34,6 +36,26 @@ class Processes:
 
     def main_first(self) -> AbstractContextManager[None]:
         return self._state.main_process_first() if self._state else nullcontext()
+
+    def any(self, answer: bool) -> bool:
+        if not self._state:
+            return answer
+        votes = torch.tensor([float(answer)], device=self._state.device)
+        distributed.all_reduce(votes)
+        return bool(votes.item())
+
+    @contextmanager
+    def stopping_together(self) -> Iterator[None]:
+        """A signal reaches each process at another instant, and one that left alone would strand the others."""
+        stopped = False
+        try:
+            yield
+        except Stopped:
+            if is_insisting():
+                raise
+            stopped = True
+        if self.any(stopped):
+            raise Stopped
 
     def summed(self, loss: torch.Tensor, parameters: Sequence[nn.Parameter]) -> torch.Tensor:
         """Give every process the sum of all gradients, and return the sum of the losses."""

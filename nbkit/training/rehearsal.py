@@ -15,27 +15,32 @@ from torch import nn
 
 from nbkit.errors import Error
 from nbkit.models.precision import Plan, dtype_name
-from nbkit.storage.files import read_verified, write_verified
+from nbkit.storage.tensor_files import read_verified, write_verified
 from nbkit.training.drawing import Easel, NotFiniteError
 from nbkit.training.events import Note, Report
 from nbkit.training.live_model import LiveModel
 from nbkit.training.optimizer import Optimizer
+from nbkit.training.watchdog import Watchdog
 
 NUMBERS_COPIED = 2**20
 # Two, so that a scheduler also uses its history.
 SAMPLE_STEPS = 2
 
 
-def rehearse(model: LiveModel, steps_done: int, report: Report) -> None:
+def rehearse(model: LiveModel, steps_done: int, watchdog: Watchdog, report: Report) -> None:
     setup, components = model.setup, dict(model.components())
+    draws = setup.sampler.batches(steps_done)[0]
     try:
         with _explained("a training step", components, setup.plan), torch.enable_grad():
-            model.loss(setup.sampler.batches(steps_done)[0], text_learns=True).backward()
+            (loss := model.loss(draws, text_learns=True)).backward()
         with _explained("an update and its checkpoint", components, setup.plan):
             _update_copies(model)
     finally:
         for parameter in setup.weights.parameters.values():
             parameter.grad = None
+    # The first step would do the same, but the first gallery and the class images come before it.
+    if not steps_done and not loss.isfinite():
+        watchdog.mend([draws])
     with _explained("a sample", components, setup.plan):
         easel = Easel(model)
         components["vae"] = easel.pipeline.vae

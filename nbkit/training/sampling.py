@@ -4,10 +4,13 @@ import math
 import statistics
 import time
 from collections import deque
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
-from nbkit.seeds import digest
+from nbkit.storage.outbox import outbox_of
 from nbkit.storage.run_folder import RunFolder
-from nbkit.storage.samples import Sample, read_samples, sampled_steps, write_sample
+from nbkit.storage.samples import SAMPLES, Sample, read_samples, sample_files, write_sample
 from nbkit.training.drawing import Easel, NotFiniteError
 from nbkit.training.events import Note, Report, tracked
 from nbkit.training.gallery import Gallery
@@ -23,27 +26,34 @@ STEPS_TIMED = 5
 class Painter:
     def __init__(self, setup: Setup, run: RunFolder, history: History) -> None:
         self._setup, self._recipe, self._prompts = setup, setup.recipe, setup.sample_prompts
-        self._folder, self._read_only, self._history = run.samples, run.read_only, history
+        self._outbox, self._read_only, self._history = run.outbox, run.read_only, history
         self._latest = Gallery()
         self._step_seconds: deque[float] = deque(maxlen=50)
 
     def stored(self) -> Gallery:
-        return Gallery(sample for step in sampled_steps(self._folder) for sample in self._stored_at(step))
+        files = sample_files(self._outbox, cache(self._lineage))
+        return Gallery(sample for paths in files.values() for sample in read_samples(paths))
 
     def resume(self) -> None:
-        galleries = map(self._stored_at, reversed(sampled_steps(self._folder)))
-        self._latest = next(filter(None, galleries), Gallery())
+        galleries = map(read_samples, reversed(sample_files(self._outbox, cache(self._lineage)).values()))
+        self._latest = Gallery(next(filter(None, galleries), ()))
 
-    def _stored_at(self, step: int) -> Gallery:
-        return Gallery(read_samples(self._folder, step, self._lineage(step)))
+    def inherit(self, run: Path) -> None:
+        """Copy another run's pictures of the steps that this one shares with it."""
+        for paths in () if self._read_only else sample_files(outbox_of(run), cache(self._lineage)).values():
+            for path in paths:
+                with suppress(OSError):
+                    self._outbox.send(f"{SAMPLES}/{path.name}", path.read_bytes())
 
     def _lineage(self, step: int) -> str:
-        """Names the weights at a step by the losses that led to them."""
-        steps = [(record.loss, record.learning_rate) for record in self._history[:step]]
-        return digest(self._setup.family.identity, steps)[:8]
+        return self._history.lineage(self._setup.family.identity, step)
 
     def time_step(self, seconds: float) -> None:
         self._step_seconds.append(seconds)
+
+    @property
+    def seconds_a_step(self) -> float:
+        return statistics.median(self._step_seconds)
 
     def due(self) -> bool:
         step, every, total = len(self._history), self._recipe.sample_every, self._recipe.steps
@@ -63,7 +73,7 @@ class Painter:
         if len(self._step_seconds) < STEPS_TIMED:
             return math.inf
         total = self._recipe.steps
-        budget = total * statistics.median(self._step_seconds) * SHARE_OF_TIME / (1 - SHARE_OF_TIME)
+        budget = total * self.seconds_a_step * SHARE_OF_TIME / (1 - SHARE_OF_TIME)
         cost = sum(sample.seconds for sample in self._latest)
         intervals = min(MOST_INTERVALS, budget // cost - 1) if cost else MOST_INTERVALS
         return total // max(1, intervals)
@@ -81,7 +91,7 @@ class Painter:
             seconds = time.monotonic() - started
             samples.append(Sample(image, prompt, seed, step, recipe.sample_steps, recipe.sample_guidance, seconds))
             if not self._read_only:
-                write_sample(self._folder, samples[-1], lineage)
+                write_sample(self._outbox, samples[-1], lineage)
             started += seconds
         self._latest = Gallery(samples)
         return self._latest

@@ -37,6 +37,8 @@ def learning_rates(config: Config, recipe: Recipe) -> Callable[[int], float]:
 def learning_rate_warnings(config: Config, recipe: Recipe) -> Iterator[str]:
     if config.lr_warmup_steps >= recipe.steps and config.lr_schedule != "piecewise_constant":
         yield f"lr_warmup_steps is {config.lr_warmup_steps}, so all {recipe.steps} steps of the run are warm-up."
+    if config.lr_schedule == "piecewise_constant" and not learning_rates(config, recipe)(recipe.steps - 1):
+        yield f"lr_rules {config.lr_rules!r} ends at a rate of zero, so the run's last steps will learn nothing."
     rates = {"learning_rate": recipe.learning_rate, "text_encoder_lr": config.text_encoder_lr}
     # Wide on purpose: these catch a rate meant for another optimizer, or for another kind of training.
     if config.optimizer == "prodigy":

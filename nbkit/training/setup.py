@@ -1,7 +1,7 @@
 """From a Config to everything that a run is made of. It writes nothing, and downloads no weights."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from nbkit.config.recipe import Recipe
@@ -44,6 +44,8 @@ class Setup:
     sample_prompts: tuple[str, ...]
     uses_xformers: bool
     notes: list[str]
+    # Those that have overflowed in fp16. The run adds to them.
+    fp32_blocks: list[str] = field(default_factory=list)
 
     def untrained(self) -> "Setup":
         return replace(self, plan=self.base_plan, weights=Weights([], self.plan.device), tokenizers={})
@@ -52,7 +54,7 @@ class Setup:
         """The config with the model's defaults filled in, as a checkpoint records it."""
         config, layers = self.config, sorted(set(self.recipe.target_layers))
         filled_in = asdict(self.recipe) | {"alpha": config.alpha or config.rank, "target_layers": layers}
-        return config.model_dump(mode="json") | filled_in
+        return config.model_dump(mode="json", exclude={"output"}) | filled_in
 
 
 def prepare(config: Config, processes: Processes) -> Setup:

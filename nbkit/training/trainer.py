@@ -7,30 +7,33 @@ from pathlib import Path
 import torch
 
 from nbkit.config import Config
-from nbkit.errors import Error
+from nbkit.data.sampler import Draw
+from nbkit.errors import Error, some_of
 from nbkit.storage.run_folder import RunFolder
+from nbkit.training.budget import Budget
 from nbkit.training.checkpointer import Checkpointer, Stateful
 from nbkit.training.encoding import Encoded
 from nbkit.training.events import Note, Progress, Report, RunReturned
 from nbkit.training.exporting import export, how_to_use
 from nbkit.training.gallery import Gallery
 from nbkit.training.history import History, StepRecord
-from nbkit.training.interrupts import uninterrupted
+from nbkit.training.interrupts import Stopped, is_insisting, pausable, uninterrupted, without_traceback
 from nbkit.training.live_model import LiveModel
 from nbkit.training.optimizer import Optimizer
 from nbkit.training.prior import ClassImages
 from nbkit.training.processes import Processes
 from nbkit.training.rehearsal import rehearse
+from nbkit.training.resuming import Start, find_start
 from nbkit.training.sampling import Painter
 from nbkit.training.schedule import learning_rates
 from nbkit.training.setup import prepare
 from nbkit.training.starting import start_from
+from nbkit.training.watchdog import Watchdog
 from nbkit.training.weights import Average
-
-MOST_SKIPPED_IN_A_ROW = 10
 
 
 class Trainer:
+    @without_traceback()
     def __init__(self, config: Config, report: Report) -> None:
         """Everything that can refuse the run comes before the first write and the first large download."""
         self.config, self._processes = config, Processes()
@@ -49,15 +52,21 @@ class Trainer:
         encoded = Encoded(setup.family, setup.plan, self._folder, self._report)
         texts = [*setup.sampler.captions(), *setup.sample_prompts, *filter(None, [config.class_prompt])]
         self._model = LiveModel(setup, encoded, texts, self._report)
+        self._watchdog = Watchdog(self._model, self._history, self._report)
+        parts: dict[str, Stateful] = {"weights": setup.weights, "ema": self._average, "optimizer": self._optimizer}
+        self._checkpointer = Checkpointer(setup, self._folder, parts, self._history, self._report)
 
         with self._processes.main_first():
-            self._checkpointer = self._restore()
-            self._folder.write_settings(config)
-            self._report(Note("\n".join([str(setup.dataset), str(self.plan), *setup.notes, str(self)])))
+            start = self._open()
             # A finished run needs no model to show its gallery or to export.
             if not self.finished:
-                rehearse(self._model, self.global_step, self._report)
+                rehearse(self._model, self.global_step, self._watchdog, self._report)
                 self._samplers += [class_images.sampler(encoded, self._report)] if class_images else []
+            if start.is_fork:
+                self._checkpointer.save()
+        self._budget = Budget(setup, self._folder.path, self.global_step)
+        if not self.finished:
+            self._report(Note("\n".join(self._budget.forecast())))
 
     def __repr__(self) -> str:
         state = "is finished at" if self.finished else "carries on from" if self.global_step else "starts at"
@@ -77,119 +86,190 @@ class Trainer:
         """Every sample of the run so far, earlier runtimes included."""
         return self._painter.stored()
 
+    @without_traceback()
     def run(self, steps: int | None = None) -> None:
         """Train for `steps` more, or to the end, with samples and checkpoints. Stop pauses it; it saves on leaving."""
         if steps is not None and (not isinstance(steps, int) or steps < 0):
             raise Error(f"steps cannot be {steps!r}. Give a whole number of further steps, or leave it out.")
         end = self._recipe.steps if steps is None else min(self._recipe.steps, self.global_step + steps)
-        try:
-            self._sample_if_due()
-            while self.global_step < end:
-                self.step()
-                detail = f"loss {self._history.recent_loss():.4f}"
-                self._report(Progress("Training", self.global_step, self._recipe.steps, detail))
-                # Saves of a run that has stopped learning would push out its last good checkpoints.
-                healthy = not self._history.skipped_last(1)
-                if self.global_step == end or (healthy and self._checkpointer.due(self.global_step)):
-                    self.save()
-                self._sample_if_due()
-        except KeyboardInterrupt:
-            pass
-        finally:
-            if self._checkpointer.saved_step != self.global_step:
-                self.save()
-            self._report(RunReturned())
-        if skipped := self._history.skipped():
-            self._report(Note(f"WARNING: {skipped} of {self.global_step} steps were not finite, and taught nothing."))
-        if self.finished:
-            self._report(Note(f"Finished at step {self.global_step}. To train further, raise steps."))
-        else:
-            self._report(Note(f"Paused at step {self.global_step} of {self._recipe.steps}. Run it again to carry on."))
+        with pausable():
+            try:
+                self._train_and_save(end)
+                self._report(Note(self._outcome()))
+            except KeyboardInterrupt:
+                self._report(
+                    Note(f"Left at once, at step {self.global_step}, which may not be saved. No file is harmed.")
+                )
+            finally:
+                self._report(RunReturned())
 
+    @without_traceback()
     def step(self) -> StepRecord:
         """One optimizer step, with no sample and no checkpoint."""
         if self.finished:
             raise Error(f"The run has done all of its {self._recipe.steps} steps. Raise steps to train further.")
+        self._checkpointer.watch()
         self._model.components()
         started, learning_rate = time.monotonic(), self._learning_rate(self.global_step)
-        while True:
-            loss = self._accumulate_gradients()
-            with uninterrupted():
-                if updated := self._optimizer.update(learning_rate):
-                    self._average.update(self.global_step)
-                # Gradients that overflow under a finite loss mean that fp16's loss scale is too high.
-                if updated or not (math.isfinite(loss) and self._optimizer.lower_loss_scale()):
-                    self._history.append(StepRecord(self.global_step + 1, loss if updated else math.nan, learning_rate))
-                    break
-        self._painter.time_step(time.monotonic() - started)
-        self._report(self._history[-1])
+        while not (updated := self._update(learning_rate)) and self._mend():
+            pass
+        skipped_batches = [] if updated else self._batches()
         if not updated:
-            self._report_skipped_step()
-        return self._history[-1]
+            self._history.append(StepRecord(self.global_step + 1, math.nan, learning_rate))
+        self._painter.time_step(time.monotonic() - started)
+        self._report(record := self._history[-1])
+        if updated:
+            self._watchdog.require_movement()
+        else:
+            self._watchdog.skipped(skipped_batches)
+        return record
 
     def weights(self) -> dict[str, torch.Tensor]:
         """A copy of every trained tensor, by name. These are the weights themselves, never their average."""
         return {name: tensor.to("cpu", copy=True) for name, tensor in self._setup.weights.state_dict().items()}
 
+    @without_traceback()
     def save(self) -> Path:
-        """Write a checkpoint now, and return its file."""
-        return self._checkpointer.save(self.global_step)
+        """Write a checkpoint now, unless this step has one, and return its file."""
+        path = self._checkpointer.save()
+        self._budget.saved(self.global_step)
+        return path
 
+    @without_traceback()
     def validate(self) -> Gallery:
         """Draw the sample prompts with the weights as they are, and keep the pictures in the run folder."""
-        with self._average.in_use():
-            return self._painter.draw(self._model, self._report)
+        gallery = self._draw()
+        self._checkpointer.wait()
+        return gallery
 
-    def export(self, format: str = "diffusers") -> Path:
-        """Write the result as it is now, and return its path: a LoRA file, or a full fine-tune's pipeline folder."""
+    @without_traceback()
+    def export(self, format: str = "diffusers", *, step: int | None = None) -> Path:
+        """Write the result, now or at an earlier `step`, and return its path: a LoRA file, or a pipeline folder."""
         if format != "diffusers":
             raise Error(f'There is no export format {format!r}. Use "diffusers".')
-        path = export(self._setup, self._average.result(), self._folder, self.global_step)
-        unfinished = (
-            [] if self.finished else [f"The run is unfinished: step {self.global_step} of {self._recipe.steps}."]
-        )
+        step, total = self.global_step if step is None else step, self._recipe.steps
+        tensors = self._average.result() if step == self.global_step else self._checkpointer.weights_at(step)
+        path = export(self._setup, tensors, self._folder, step, self._checkpointer.lineage(step))
+        self._checkpointer.wait()
+        unfinished = [] if self.finished else [f"The run is unfinished: step {self.global_step} of {total}."]
         self._report(Note(" ".join([f"Exported {path}.", *unfinished, *how_to_use(self._setup)])))
         return path
 
-    def _restore(self) -> Checkpointer:
-        setup = self._setup
-        parts: dict[str, Stateful] = {"weights": setup.weights, "ema": self._average}
-        parts |= {"optimizer": self._optimizer, "history": self._history}
-        checkpointer = Checkpointer(
-            self._folder.checkpoints,
-            parts,
-            setup.family.identity,
-            setup.settings(),
-            setup.dataset.digests(),
-            self._report,
-        )
-        if not checkpointer.restore() and self.config.start_from and setup.weights.adapters:
-            self._report(Note(start_from(self.config.start_from, setup)))
+    def _open(self) -> Start:
+        setup, config = self._setup, self.config
+        start = find_start(config, self._folder)
+        self._checkpointer.restore(start)
+        if not start.checkpoint and config.start_from and setup.weights.adapters:
+            start.notes.append(start_from(config.start_from, setup))
+        if setup.fp32_blocks and self.plan.can_overflow:
+            start.notes.append(f"These overflowed in fp16, and run in fp32: {some_of(setup.fp32_blocks)}.")
+
+        start.notes += self._folder.open(config, has_progress=self.global_step > 0)
+        if not self.finished:
+            self._checkpointer.take_over()
+        if start.is_fork and config.branch_from:
+            self._painter.inherit(Path(config.branch_from).expanduser().resolve())
         if self.global_step:
             self._painter.resume()
-        return checkpointer
+        self._report(Note("\n".join([str(setup.dataset), str(self.plan), *setup.notes, *start.notes, str(self)])))
+        return start
+
+    def _train_and_save(self, end: int) -> None:
+        try:
+            self._checkpointer.watch(closely=True)
+            self._sample_if_due()
+            while self.global_step < end:
+                record = self.step()
+                detail = f"loss {self._history.recent_loss():.4f}"
+                if self._folder.outbox.trouble:
+                    detail += " · SAVING ONLY TO THIS MACHINE"
+                self._report(Progress("Training", self.global_step, self._recipe.steps, detail))
+                if note := self._budget.stretched_interval(record.step, self._painter.seconds_a_step):
+                    self._report(Note(note))
+                # Saves of a run that has stopped learning would push out its last good checkpoints.
+                if record.step == end or (not record.skipped and self._budget.checkpoint_is_due(record.step)):
+                    self._begin_save()
+                self._sample_if_due()
+        except KeyboardInterrupt:
+            if is_insisting():
+                raise
+            self._report(Note(f"Stopping, and saving step {self.global_step}. Press Stop again to leave at once."))
+        finally:
+            if not is_insisting():
+                if self._checkpointer.has_unsaved_steps:
+                    self._begin_save()
+                self._checkpointer.finish()
+
+    def _begin_save(self) -> None:
+        self._checkpointer.begin_save()
+        self._budget.saved(self.global_step)
+
+    def _outcome(self) -> str:
+        step, outbox = self.global_step, self._folder.outbox
+        lines = (
+            [f"WARNING: {skipped} of {step} steps were not finite, and taught nothing."]
+            if (skipped := self._history.skipped())
+            else []
+        )
+        if outbox.trouble:
+            lines.append(
+                f"WARNING: DO NOT END THIS RUNTIME. Files of the run are only in {outbox.local} ({outbox.trouble}). "
+                f"Reconnect {outbox.folder} or make room on it, and run this again."
+            )
+        if self.finished:
+            return "\n".join([*lines, f"Finished at step {step}. To train further, raise steps."])
+        return "\n".join(
+            [*lines, f"Paused at step {step} of {self._recipe.steps}, and saved. Run it again to carry on."]
+        )
+
+    def _update(self, learning_rate: float) -> bool:
+        """Make the step, or change nothing if it is not finite."""
+        while True:
+            loss = self._accumulate_gradients()
+            with uninterrupted(), self._checkpointer.changing():
+                if self._optimizer.update(learning_rate, loss):
+                    self._average.update(self.global_step)
+                    self._history.append(StepRecord(self.global_step + 1, loss, learning_rate))
+                    return True
+                # Gradients that overflow under a finite loss mean that fp16's loss scale is too high.
+                if not (math.isfinite(loss) and self._optimizer.lower_loss_scale()):
+                    self._optimizer.reset_loss_scale()
+                    return False
+
+    def _mend(self) -> bool:
+        mended = False
+        with self._processes.stopping_together():
+            mended = self._watchdog.mend(self._batches())
+        return self._processes.any(mended)
+
+    def _batches(self, share: slice = slice(None)) -> list[list[Draw]]:
+        return [draws for sampler in self._samplers for draws in sampler.batches(self.global_step, share)]
 
     @torch.enable_grad()
     def _accumulate_gradients(self) -> float:
         self._optimizer.clear_gradients()
         text_learns = self.global_step < round(self.config.text_encoder_fraction * self._recipe.steps, 6)
         total = torch.zeros((), device=self.plan.device)
-        for sampler in self._samplers:
-            for draws in sampler.batches(self.global_step, self._processes.share):
+        with self._processes.stopping_together():
+            for draws in self._batches(self._processes.share):
                 loss = self._model.loss(draws, text_learns)
                 self._optimizer.backward(loss)
                 total += loss.detach()
         return self._processes.summed(total, list(self._setup.weights.parameters.values())).item()
 
-    def _sample_if_due(self) -> None:
-        if self._painter.due():
-            self._report(self.validate())
+    def _draw(self) -> Gallery:
+        self._checkpointer.keep_snapshot(self._average.result(), self._budget.snapshot_spacing)
+        with self._average.in_use():
+            return self._painter.draw(self._model, self._report)
 
-    def _report_skipped_step(self) -> None:
-        self._report(Note(f"Skipped step {self.global_step}: its loss or gradients were not finite."))
-        if self._history.skipped_last(min(MOST_SKIPPED_IN_A_ROW, self._recipe.steps)):
-            raise Error(
-                f"Step after step is not finite, so the run stopped at step {self.global_step}. "
-                'If it runs in fp16, set precision to "bf16" or "fp32". Otherwise the weights have diverged: '
-                "choose another output, and a lower learning_rate."
-            )
+    def _sample_if_due(self) -> None:
+        try:
+            if self._painter.due():
+                self._report(self._draw())
+        except Stopped:
+            # The next step stops too, and together with any other processes.
+            if is_insisting():
+                raise
+        except (Error, OSError) as error:
+            # The VAE is read for each gallery, and may be on a drive that has dropped.
+            self._report(Note(f"WARNING: the gallery of step {self.global_step} is left out. {error}"))

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 
 import torch
 
+from nbkit.errors import Error
 from nbkit.models.adapter import Lora
 from nbkit.models.trainable import Trainable
-from nbkit.storage.files import Tensors
+from nbkit.storage.tensor_files import State, Tensors
 from nbkit.training.interrupts import uninterrupted
 
 
@@ -20,9 +21,29 @@ class Weights:
     def state_dict(self) -> Tensors:
         return {name: parameter.detach() for name, parameter in self.parameters.items()}
 
-    def load_state_dict(self, state: Tensors) -> None:
+    def load_state_dict(self, state: State) -> None:
         for name, parameter in self.parameters.items():
             parameter.data = state[name].to(self.device, copy=True)
+
+
+def require_finite(tensors: State, step: int) -> None:
+    """Finite gradients can still carry the weights out of range, at an absurd learning rate."""
+    floats = (tensor for tensor in tensors.values() if tensor.is_floating_point())
+    # One answer for each device, since each is a wait for it.
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in floats:
+        by_device.setdefault(tensor.device, []).append(tensor.isfinite().all())
+    if not all(torch.stack(checks).all() for checks in by_device.values()):
+        raise Error(
+            f"The weights have diverged, so step {step} is not written. Earlier checkpoints are unharmed. "
+            "Build the Trainer again with a lower learning_rate."
+        )
+
+
+def is_blank(tensors: State) -> bool:
+    """Whether these hold an adapter that changes nothing."""
+    ups = [name for name in tensors if name.endswith(".lora_B.weight")]
+    return bool(ups) and not any(tensors[name].any() for name in ups)
 
 
 class Average:
@@ -60,7 +81,7 @@ class Average:
     def state_dict(self) -> Tensors:
         return self._tensors
 
-    def load_state_dict(self, state: Tensors) -> None:
+    def load_state_dict(self, state: State) -> None:
         self._tensors = {name: tensor.to(self._weights.device, copy=True) for name, tensor in state.items()}
 
     def _point_at(self, tensors: Tensors) -> None:

@@ -1,5 +1,6 @@
 """The settings form, generated from the schema. It uses only what ipywidgets 7 and 8 share."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ from IPython.display import display
 from nbkit import demo, sheet
 from nbkit.config import Config
 from nbkit.config.fields import Field, fields_by_group
-from nbkit.config.toml import RUN_SETTINGS, read_settings
+from nbkit.config.toml import RUN_SETTINGS
 from nbkit.errors import Error
+from nbkit.storage.checkpoints import CHECKPOINTS
+from nbkit.storage.run_settings import read_run_settings
 from nbkit.ui.drive import runs_folder
 from nbkit.ui.kernel import running_cell
 
@@ -66,7 +69,7 @@ class Form:
     def _show_status(self) -> None:
         try:
             output = Path(self.config.output)
-            state = "holds a run, which will carry on" if (output / RUN_SETTINGS).exists() else "will hold a new run"
+            state = "holds a run, which will carry on" if _holds_a_run(output) else "will hold a new run"
             self._status.value = sheet.text(f"{output} {state}.")
         except Error as error:
             self._status.value = f'<div style="color:#e0443e">{sheet.text(str(error))}</div>'
@@ -99,13 +102,17 @@ def _value(field: Field, entered: Any) -> Any:
     return entered.strip() or None
 
 
+def _holds_a_run(folder: Path) -> bool:
+    return any(os.path.exists(folder / name) for name in (RUN_SETTINGS, CHECKPOINTS))  # noqa: PTH110 (never raises)
+
+
 def _latest_run(runs: Path) -> dict[str, Any] | None:
     """The settings last trained with. The user's own runs come before the demo's."""
     found = []
-    for path in runs.glob(f"*/{RUN_SETTINGS}"):
+    for folder in filter(_holds_a_run, runs.glob("*")):
         with suppress(Error, OSError):
-            config = Config(**read_settings(path)).replace(output=path.parent.name)
+            config = Config(**read_run_settings(folder)).replace(output=folder.name)
             is_own = (config.model, config.data) != (demo.NAME, demo.NAME)
-            last_used = max(entry.stat().st_mtime for entry in path.parent.iterdir())
+            last_used = max(entry.stat().st_mtime for entry in folder.iterdir())
             found.append((is_own, last_used, config.model_dump()))
     return max(found, key=lambda run: run[:2])[2] if found else None

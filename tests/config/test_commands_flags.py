@@ -196,7 +196,13 @@ def test_other_scripts_are_refused_by_name(script):
 
 @pytest.mark.parametrize(
     ("target", "step"),
-    [("latest", None), ("checkpoint-30", 30), ("30", 30), ("old/checkpoint-30/", 30), ("step-000030.safetensors", 30)],
+    [
+        ("latest", None),
+        ("checkpoint-30", 30),
+        ("30", 30),
+        ("old/checkpoint-30/", 30),
+        ("step-000030-save-2-turn-17.safetensors", 30),
+    ],
 )
 def test_resuming_an_nbkit_run(target, step, tmp_path):
     config = read(SD, f"--resume_from_checkpoint={target}", output=tmp_path / "run")

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 import nbkit
 from nbkit.models import precision
 from nbkit.models.families import base
-from nbkit.storage.files import read_verified
+from nbkit.storage.tensor_files import read_verified
 from tests.support.autocast import cuda_autocast_rules
 from tests.support.checks import DENOISERS, calls_to, difference, has_learned, redraw, same_bits
 from tests.support.tiny_models import FAMILIES

@@ -1,101 +1,220 @@
+"""The format, and what a resume makes of damage."""
+
 import errno
-import time
+import hashlib
+import json
+import shutil
+import tracemalloc
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 import nbkit
-from nbkit.storage.files import read_verified, write_verified
-from tests.support.checks import DENOISERS, calls_to, snapshot
+from nbkit.__main__ import main
+from nbkit.storage import outbox
+from nbkit.storage.sealed import DamagedFileError
+from nbkit.storage.tensor_files import read_verified, write_verified
+from tests.support.checks import checkpoints_in, finished, same_bits, snapshot
 
 DAMAGE = {
     "empty": lambda content: b"",
     "cut short": lambda content: content[:-100],
     "zero-filled": lambda content: bytes(len(content)),
-    "one bit off": lambda content: content[:-9] + bytes([content[-9] ^ 1]) + content[-8:],
-    "another step": lambda content: content.replace(b'\\"step\\": 3', b'\\"step\\": 9'),
+    "zeros in the middle": lambda content: content[:-2000] + bytes(1000) + content[-1000:],
+    "one bit off": lambda content: content[:-99] + bytes([content[-99] ^ 1]) + content[-98:],
+    "one bit off in the format": lambda content: content.replace(b'format\\": 1', b'format\\": 3'),
+    "missing": lambda content: None,
 }
 
 
+def harm(path, damage):
+    content = DAMAGE[damage](path.read_bytes())
+    path.unlink() if content is None else path.write_bytes(content)
+
+
 @pytest.fixture
-def saved_steps(tmp_path):
-    return lambda: sorted(int(path.stem[5:]) for path in (tmp_path / "run/checkpoints").iterdir())
+def three_saved(configure, tmp_path):
+    nbkit.Trainer(configure(checkpoint_every=1)).run(steps=3)
+    return checkpoints_in(tmp_path / "run")
 
 
-def test_a_checkpoint_is_one_safetensors_file(configure):
-    trainer = nbkit.Trainer(configure(precision="fp16"))
+def test_a_checkpoint_is_one_safetensors_file_that_ends_in_its_checksum(configure):
+    trainer = nbkit.Trainer(configure(precision="fp16", optimizer="prodigy"))
     trainer.step()
-    with safe_open(trainer.save(), "pt") as file:
-        assert set(file.metadata()) == {"nbkit", "sha256"}
-        assert {name.split("/")[0] for name in file.keys()} == {"weights", "optimizer", "history"}  # noqa: SIM118
+    tensors = load_file(path := trainer.save())
+    assert bytes(tensors.pop("sha256").tolist()) == hashlib.sha256(path.read_bytes()[:-32]).digest()
+    assert {name.split("/")[0] for name in tensors} == {"weights", "optimizer", "history"}
+    assert same_bits(tensors, read_verified(path)[0])
+    with safe_open(path, "pt") as file:
+        assert json.loads(file.metadata()["nbkit"])["format"] == 1
 
 
-def test_the_newest_three_are_kept(configure, saved_steps):
-    nbkit.Trainer(configure(steps=9, checkpoint_every=2)).run()
-    assert saved_steps() == [6, 8, 9]
+def test_no_single_bit_of_a_file_can_change_unnoticed(tmp_path):
+    write_verified(
+        path := tmp_path / "file", {"a": torch.ones(3), "none": torch.ones(0), "b": torch.tensor(2)}, {"c": 1}
+    )
+    content = path.read_bytes()
+    assert read_verified(path)[0]["b"] == 2
+    for bit in range(8 * len(content)):
+        path.write_bytes((int.from_bytes(content) ^ 1 << bit).to_bytes(len(content)))
+        with pytest.raises(DamagedFileError):
+            read_verified(path)
 
 
-def test_by_default_the_clock_decides(configure, monkeypatch, saved_steps):
-    clock = [0.0]
-    monkeypatch.setattr(time, "monotonic", lambda: sum(clock))
-    trainer = nbkit.Trainer(configure(steps=8))
-    with calls_to(*DENOISERS, then=lambda _: clock.append(110.0)):
-        trainer.run()
-    assert saved_steps() == [3, 6, 8]
+def test_a_checkpoint_of_format_1_opens_whole_and_carries_on(tmp_path):
+    (stored,) = Path(__file__).with_name("format-1").glob("checkpoints/*")
+    run = shutil.copytree(stored.parents[1], tmp_path / "run")
+    config = nbkit.Config(**read_verified(stored)[1]["config"], output=run)
+    trainer = nbkit.Trainer(config)
+    assert trainer.global_step == 2
+    assert same_bits(
+        {f"weights/{name}": item for name, item in trainer.weights().items()},
+        {name: item for name, item in load_file(stored).items() if name.startswith("weights/")},
+    )
+    trainer.run()
+    # The file was written on another processor, so its first two steps may differ by rounding.
+    straight = finished(config.replace(output=tmp_path / "straight"))
+    found, expected = (dict(read_verified(each.save())[0]) for each in (trainer, straight))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_checkpoint_is_passed_over(configure, capsys, damage):
-    trainer = nbkit.Trainer(configure(checkpoint_every=1))
-    trainer.run(steps=3)
-    newest = trainer.save()
-    newest.write_bytes(DAMAGE[damage](newest.read_bytes()))
-    assert nbkit.Trainer(trainer.config).global_step == 2
-    assert f"Skipped {newest.name}" in capsys.readouterr().out
-
-
-def test_a_run_never_starts_again_unasked(configure, tmp_path):
-    nbkit.Trainer(configure(checkpoint_every=1)).run(steps=2)
-    for path in (tmp_path / "run/checkpoints").iterdir():
-        path.write_bytes(b"")
-    with pytest.raises(nbkit.Error, match=r"No checkpoint .* is whole"):
-        nbkit.Trainer(configure())
-
-
-def test_a_folder_that_cannot_be_read_is_not_taken_for_a_new_run(configure, monkeypatch):
-    def dropped(path):
-        raise OSError(errno.ENOTCONN, "Transport endpoint is not connected")
-
-    config = configure()
-    monkeypatch.setattr(Path, "iterdir", dropped)
-    with pytest.raises(nbkit.Error, match="not connected"):
-        nbkit.Trainer(config)
-
-
-def test_a_full_disk_costs_no_earlier_file(configure, tmp_path, monkeypatch):
-    trainer = nbkit.Trainer(configure())
-    trainer.run(steps=1)
+def test_a_newer_format_is_refused_and_not_passed_over(configure, three_saved, tmp_path):
+    write_verified(three_saved[-1], {}, {"format": 2})
     before = snapshot(tmp_path / "run")
-
-    def full(path, content):
-        path.touch()
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(Path, "write_bytes", full)
-    with pytest.raises(nbkit.Error, match="No space left"):
-        trainer.save()
+    with pytest.raises(nbkit.Error, match=r"format 2, from a newer nbkit.*Update nbkit"):
+        nbkit.Trainer(configure())
     assert snapshot(tmp_path / "run") == before
 
 
-def test_a_newer_format_is_refused(configure):
-    path = nbkit.Trainer(configure()).save()
-    tensors, details = read_verified(path)
-    write_verified(path, tensors, details | {"format": 2})
-    with pytest.raises(nbkit.Error, match="newer nbkit"):
+def test_a_checkpoint_too_large_for_memory_is_streamed(configure, uninterrupted, monkeypatch):
+    monkeypatch.setattr(outbox, "MEMORY_BYTES", 10_000)
+    monkeypatch.setattr("nbkit.storage.files.CHUNK_BYTES", 10_000)
+    settings = {"model": "demo", "adapter": "none", "ema": True, "steps": 2}
+    trainer = nbkit.Trainer(configure(**settings))
+    trainer.step()
+    tracemalloc.start()
+    path = trainer.save()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < path.stat().st_size / 4
+    assert path.is_relative_to(trainer.config.output)
+    assert same_bits(finished(trainer.config).weights(), uninterrupted(**settings).weights())
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damaged_checkpoints_are_passed_over_and_named(configure, three_saved, uninterrupted, capsys, damage):
+    harm(three_saved[2], damage)
+    harm(three_saved[1], "cut short")
+    trainer = nbkit.Trainer(configure())
+    assert trainer.global_step == 1
+    printed = capsys.readouterr().out
+    assert ("step 3: it is missing" if damage == "missing" else f"Skipped {three_saved[2].name}") in printed
+    assert f"Skipped {three_saved[1].name}" in printed
+    trainer.run()
+    assert same_bits(trainer.weights(), uninterrupted().weights())
+
+
+def test_copies_and_stray_files_do_no_harm(configure, three_saved, tmp_path):
+    folder, newest = three_saved[-1].parent, three_saved[-1]
+    (twin := folder.with_name("checkpoints (1)")).mkdir()
+    shutil.copy(newest, twin / f"{newest.stem} (1).safetensors")
+    shutil.copy(three_saved[0], folder / newest.name.replace("000003-save-3", "000009-save-9"))
+    harm(newest, "empty")
+    strays = [folder / name for name in ("notes.txt", "step-000999.safetensors", "desktop.ini")]
+    for stray in strays:
+        stray.write_text("mine")
+    (folder / "step-000005-save-5-turn-1.safetensors").mkdir()
+    trainer = nbkit.Trainer(configure(steps=12, checkpoint_every=1))
+    assert trainer.global_step == 3
+    trainer.run()
+    assert all(stray.read_text() == "mine" for stray in strays)
+    assert nbkit.Trainer(configure(steps=12)).finished
+
+
+@pytest.mark.parametrize("damage", ["empty", "cut short", "zero-filled", "missing"])
+def test_a_checkpoint_alone_is_enough(configure, uninterrupted, tmp_path, damage):
+    trainer = nbkit.Trainer(configure(flip=True, sample_every=1))
+    trainer.run(steps=2)
+    kept = trainer.save().name
+    run = (tmp_path / "run").rename(tmp_path / "renamed")
+    for path in run.rglob("*.*"):
+        if path.name != kept:
+            harm(path, damage)
+    assert main(["train", str(run)]) == 0
+    trainer = nbkit.Trainer(configure(flip=True, output=run))
+    assert same_bits(trainer.weights(), uninterrupted(flip=True).weights())
+    assert [sample.step for sample in trainer.gallery] == [2, 3, 4, 5, 6]
+
+
+def test_a_copied_sample_shows_once(configure, tmp_path):
+    trainer = finished(configure(sample_every=6))
+    for path in list((tmp_path / "run/samples").iterdir()):
+        shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
+    assert [sample.step for sample in trainer.gallery] == [0, 6]
+
+
+@pytest.mark.parametrize("damages", [["empty"] * 3, ["missing"] * 3, ["missing", "missing", "one bit off"]], ids=str)
+def test_a_run_never_starts_again_unasked(configure, three_saved, tmp_path, damages):
+    for path, damage in zip(three_saved, damages, strict=True):
+        harm(path, damage)
+    before = snapshot(tmp_path / "run")
+    with pytest.raises(nbkit.Error, match=r"No checkpoint .* is whole.*back_to_step=0.*another output"):
         nbkit.Trainer(configure())
+    assert snapshot(tmp_path / "run") == before
+    trainer = nbkit.Trainer(configure(back_to_step=0))
+    assert trainer.global_step == 0
+    trainer.run(steps=1)
+    assert nbkit.Trainer(trainer.config).global_step == 1
+
+
+def test_a_snapshot_is_offered_as_a_way_out(configure, tmp_path):
+    nbkit.Trainer(configure(checkpoint_every=2, sample_every=3)).run(steps=4)
+    for path in checkpoints_in(tmp_path / "run"):
+        harm(path, "empty")
+    with pytest.raises(nbkit.Error, match="back_to_step=3"):
+        nbkit.Trainer(configure())
+    assert nbkit.Trainer(configure(back_to_step=3)).global_step == 3
+
+
+@pytest.mark.parametrize("damage", ["cut short", "missing"])
+def test_when_the_very_first_checkpoint_is_torn_the_run_starts_over(configure, capsys, damage):
+    for _ in range(2):
+        trainer = nbkit.Trainer(configure())
+        assert trainer.global_step == 0
+        trainer.run(steps=2)
+        harm(trainer.save(), damage)
+    assert "very first checkpoint, so it starts over" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("method", ["iterdir", "open"])
+def test_an_error_in_reading_is_not_taken_for_damage_or_for_a_new_run(configure, three_saved, monkeypatch, method):
+    real = getattr(Path, method)
+
+    def dropped(path, *args, **kwargs):
+        if path in (three_saved[-1], three_saved[-1].parent):
+            raise OSError(errno.ENOTCONN, "Transport endpoint is not connected")
+        return real(path, *args, **kwargs)
+
+    monkeypatch.setattr(Path, method, dropped)
+    with pytest.raises(nbkit.Error, match=r"not connected.*Reconnect"):
+        nbkit.Trainer(configure())
+
+
+def test_a_step_is_written_once_unless_its_file_is_lost(configure):
+    trainer = nbkit.Trainer(configure())
+    trainer.run(steps=1)
+    written_at = (path := trainer.save()).stat().st_mtime_ns
+    trainer = nbkit.Trainer(configure())
+    assert trainer.save() == path and path.stat().st_mtime_ns == written_at
+    harm(path, "empty")
+    assert read_verified(trainer.save())[1]["step"] == 1
 
 
 def test_output_must_be_able_to_hold_a_run(configure, photos):
     with pytest.raises(nbkit.Error, match="output is a file"):
         nbkit.Trainer(configure(output=photos / "0.png"))
+    with pytest.raises(nbkit.Error, match="Cannot write"):
+        nbkit.Trainer(configure(output=photos / "0.png/run"))

@@ -119,3 +119,11 @@ def test_a_half_precision_fine_tune_exports_a_model_that_trains_and_is_replaced_
     folder = nbkit.Trainer(config).export()
     assert [path.name for path in folder.parent.iterdir()] == ["run-step-000002"]
     assert nbkit.Trainer(configure(model=folder, output=tmp_path / "next")).step().step == 1
+
+
+def test_an_export_is_written_again_only_if_it_is_damaged(configure):
+    path = (trainer := finished(configure(placeholders="sks"))).export()
+    whole, written_at = path.read_bytes(), path.stat().st_mtime_ns
+    assert trainer.export().stat().st_mtime_ns == written_at
+    path.write_bytes(whole[:-8] + bytes(8))
+    assert trainer.export().read_bytes()[-8:] == whole[-8:]

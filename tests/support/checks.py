@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import signal
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import nbkit
 from nbkit.models.workarounds import ignore_outdated_torchao
+from nbkit.storage.stamps import stamped
 
 DENOISERS = (diffusers.UNet2DConditionModel, diffusers.FluxTransformer2DModel)
 
@@ -124,3 +126,23 @@ def edit_json(path, **changes):
 
 def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def checkpoints_in(run):
+    """Oldest first."""
+    return [path for _, path in reversed(stamped((run / "checkpoints").iterdir(), ".safetensors"))]
+
+
+def saved_steps(run):
+    return [int(path.name.split("-")[1]) for path in checkpoints_in(run)]
+
+
+def press_stop():
+    signal.raise_signal(signal.SIGINT)
+
+
+@contextmanager
+def on_pass(number, action):
+    """Does this at the end of the denoiser's nth forward pass."""
+    with calls_to(*DENOISERS, then=lambda _: action() and None if len(calls) == number else None) as calls:
+        yield calls

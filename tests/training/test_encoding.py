@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from transformers.models.clip.modeling_clip import CLIPTextEmbeddings
 
 import nbkit
-from nbkit.storage.files import read_verified
+from nbkit.storage.tensor_files import read_verified
 from tests.support.checks import DENOISERS, calls_to, same_bits
 
 TEXT_ENCODERS = (transformers.CLIPTextModel, transformers.CLIPTextModelWithProjection, transformers.T5EncoderModel)

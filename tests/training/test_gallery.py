@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map
 from transformers.models.clip.modeling_clip import CLIPMLP
 
 import nbkit
-from nbkit.storage.files import read_verified
+from nbkit.storage.tensor_files import read_verified
 from tests.support.checks import DENOISERS, calls_to, difference, same_bits
 
 
@@ -28,7 +28,7 @@ def test_samples_of_weights_that_were_lost_leave_the_gallery_but_not_the_disk(co
     trainer = nbkit.Trainer(configure(sample_every=2, checkpoint_every=2))
     trainer.run()
     for step in (4, 6):
-        (tmp_path / f"run/checkpoints/step-{step:06}.safetensors").unlink()
+        next(tmp_path.glob(f"run/checkpoints/step-{step:06}-*")).unlink()
     trainer = nbkit.Trainer(configure(sample_every=3, learning_rate=0.1))
     assert steps_in(trainer.gallery) == [0, 2]
     trainer.run()

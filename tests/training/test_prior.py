@@ -92,3 +92,14 @@ def test_class_images_drawn_for_another_prompt_are_pointed_out(configure, tmp_pa
     assert "were drawn for" not in capsys.readouterr().out
     nbkit.Trainer(config.replace(class_prompt="a dog"))
     assert "were drawn for 'a toy'" in capsys.readouterr().out
+
+
+def test_a_class_image_that_drive_copied_or_changed_does_not_change_the_run(configure, uninterrupted, tmp_path):
+    settings = {"class_prompt": "a toy", "class_images": 3}
+    nbkit.Trainer(configure(**settings)).run(steps=1)
+    first, second, _ = sorted((tmp_path / "run/class-images").glob("*/*"))
+    first.with_stem(f"{first.stem} (1)").write_bytes(first.read_bytes())
+    whole = second.read_bytes()
+    second.write_bytes(whole[:-14] + bytes([whole[-14] ^ 1]) + whole[-13:])
+    assert same_bits(finished(configure(**settings)).weights(), uninterrupted(**settings).weights())
+    assert second.read_bytes() == whole

@@ -8,7 +8,7 @@ import pytest
 
 import nbkit
 from nbkit.config.toml import to_toml
-from nbkit.storage.files import read_verified
+from nbkit.storage.tensor_files import read_verified
 from tests.support.checks import distance, finished
 
 PROGRAM = """
@@ -68,3 +68,23 @@ def test_the_command_line_with_a_process_that_has_no_sample(configure, tmp_path)
     assert "fewer samples than the 2 processes" in printed
     assert printed.count("Exported") == 1
     assert_agree(nbkit.Trainer(config), finished(config.replace(output=tmp_path / "alone")))
+
+
+STOPPED = """
+import os, pathlib, signal, sys
+import nbkit
+from nbkit.config.toml import read_settings
+from tests.support.checks import on_pass, press_stop
+
+trainer = nbkit.Trainer(nbkit.Config(**read_settings(pathlib.Path(sys.argv[1]))))
+with on_pass(5 if os.environ["RANK"] == "1" else 0, press_stop):
+    trainer.run()
+print(f"left at step {trainer.global_step}")
+"""
+
+
+def test_a_stop_that_reaches_one_process_pauses_both(configure, tmp_path, monkeypatch):
+    (program := tmp_path / "program.py").write_text(STOPPED)
+    monkeypatch.setenv("PYTHONPATH", nbkit.__path__[0] + "/..")
+    printed = launch(program, settings_file(config := configure(accumulation=4), tmp_path))
+    assert printed.count("left at step 2") == 2 and nbkit.Trainer(config).global_step == 2

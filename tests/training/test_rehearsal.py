@@ -5,7 +5,7 @@ from diffusers.models.embeddings import TimestepEmbedding
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import nbkit
-from nbkit.storage.files import read_verified
+from nbkit.storage.tensor_files import read_verified
 from nbkit.training import trainer as loop
 from tests.support.checks import calls_to, finished, same_bits, snapshot
 

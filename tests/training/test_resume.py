@@ -1,33 +1,23 @@
 import gc
-import os
 import random
 import shutil
-import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import nbkit
+from nbkit.models.precision import make_plan
 from nbkit.models.resident import release_residents
-from nbkit.storage.files import read_verified
-from tests.support.checks import DENOISERS, calls_to, finished, has_learned, same_bits, snapshot
+from nbkit.storage.tensor_files import read_verified
+from tests.support.checks import DENOISERS, calls_to, finished, has_learned, same_bits, saved_steps, snapshot
 from tests.support.tiny_models import FAMILIES
 
 # Four samples a step from five images, so that most steps end in the middle of an epoch.
 BUSY = {"batch_size": 2, "accumulation": 2, "flip": True, "shuffle_tags": True, "noise_offset": 0.1}
 BUSY |= {"lr_schedule": "cosine", "lr_warmup_steps": 1, "steps": 4}
-
-
-def press_stop():
-    os.kill(os.getpid(), signal.SIGINT)
-
-
-@pytest.fixture
-def uninterrupted(configure, tmp_path):
-    return lambda *family, **settings: finished(configure(*family, output=tmp_path / "uninterrupted", **settings))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
@@ -70,35 +60,6 @@ def test_other_cells_and_a_run_do_not_disturb_each_other(configure, uninterrupte
 
 def test_another_seed_is_another_run(configure, uninterrupted):
     assert not same_bits(finished(configure(seed=1)).weights(), uninterrupted().weights())
-
-
-@pytest.mark.parametrize(("nth_pass", "paused_at"), [(1, 0), (4, 1)])
-def test_stop_within_a_step_pauses_before_it(configure, uninterrupted, capsys, nth_pass, paused_at):
-    trainer = nbkit.Trainer(configure(accumulation=2))
-    with calls_to(*DENOISERS, then=lambda _: press_stop() if len(calls) == nth_pass else None) as calls:
-        trainer.run()
-    assert f"Paused at step {paused_at} of 6" in capsys.readouterr().out
-    assert nbkit.Trainer(trainer.config).global_step == paused_at
-    trainer.run()
-    assert same_bits(trainer.weights(), uninterrupted(accumulation=2).weights())
-
-
-def test_stop_within_the_update_lets_it_finish(configure, uninterrupted):
-    trainer = nbkit.Trainer(configure())
-    with register_optimizer_step_post_hook(lambda *_: press_stop()):
-        trainer.run()
-    assert nbkit.Trainer(configure()).global_step == 1
-    assert same_bits(finished(configure()).weights(), uninterrupted().weights())
-
-
-def test_a_crash_saves_the_steps_before_it(configure):
-    trainer = nbkit.Trainer(configure())
-    with (
-        calls_to(*DENOISERS, then=lambda _: 1 / 0 if len(calls) == 3 else None) as calls,
-        pytest.raises(ArithmeticError),
-    ):
-        trainer.run()
-    assert nbkit.Trainer(configure()).global_step == 2
 
 
 def models_in_memory(*classes):
@@ -150,6 +111,32 @@ def test_other_images_are_pointed_out(configure, photos, capsys, done, outcome):
     assert outcome in printed
 
 
+def test_another_gpu_is_noted(configure, monkeypatch, capsys):
+    def on(hardware, precision):
+        plan = replace(make_plan(precision, "unet", ["text_encoder"]), hardware=hardware)
+        monkeypatch.setattr("nbkit.models.families.base.make_plan", lambda *_: plan)
+        nbkit.Trainer(configure()).run(steps=2)
+        return capsys.readouterr().out
+
+    on("Tesla T4", "fp16")
+    assert "Step 2 ran on Tesla T4 in fp16, and the run carries on with L4 in bf16" in on("L4", "bf16")
+    assert "ran on" not in on("L4", "bf16")
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine", "cosine_with_restarts", "polynomial"])
+def test_an_extended_run_learns_again_after_its_schedule_ran_out(configure, schedule):
+    before = finished(configure(lr_schedule=schedule)).weights()
+    trainer = nbkit.Trainer(configure(lr_schedule=schedule, steps=9))
+    assert trainer.step().learning_rate > 2e-3 and not same_bits(trainer.weights(), before)
+
+
+def test_new_prompts_and_a_new_interval_just_apply(configure, tmp_path):
+    nbkit.Trainer(configure()).run(steps=3)
+    trainer = finished(configure(sample_prompts="on the moon", sample_every=6, checkpoint_every=1))
+    assert [sample.prompt for sample in trainer.gallery] == ["on the moon"]
+    assert saved_steps(tmp_path / "run") == [3, 4, 5, 6]
+
+
 def test_a_finished_run_can_be_extended_at_another_rate(configure):
     finished(configure())
     record = nbkit.Trainer(configure(steps=8, learning_rate=0.5)).step()
@@ -160,6 +147,7 @@ def test_a_finished_run_can_be_extended_at_another_rate(configure):
     ("change", "message"),
     [
         ({"rank": 4}, "rank was 2 and is 4"),
+        ({"adapter": "dora"}, r"adapter was 'lora' and is 'dora'.*Set that back.*another output"),
         ({"alpha": 1}, "alpha was 2 and is 1"),
         ({"target_layers": ["to_q"]}, r"target_layers was \[.*\] and is \['to_q'\]"),
     ],

@@ -1,24 +1,75 @@
-"""Going back to a step, and starting from a LoRA."""
+"""Going back to a step, branching, and starting from a LoRA."""
 
 import diffusers
 import peft
 import pytest
 import torch
 from diffusers.utils import convert_state_dict_to_diffusers
+from safetensors.torch import load_file
 
 import nbkit
-from tests.support.checks import difference, finished, redraw, same_bits, snapshot, stock_pipeline
+from tests.support.checks import checkpoints_in, difference, finished, redraw, same_bits, snapshot, stock_pipeline
 
 
-def test_going_back_keeps_the_later_work_and_happens_once(configure, tmp_path):
-    straight = finished(config := configure(checkpoint_every=2))
-    latest = (tmp_path / "run/checkpoints/step-000006.safetensors").read_bytes()
-    trainer = nbkit.Trainer(config := config.replace(back_to_step=2))
-    assert trainer.global_step == 2
-    trainer.run(steps=1)
-    assert nbkit.Trainer(config).global_step == 3
-    assert same_bits(finished(config).weights(), straight.weights())
-    assert (tmp_path / "run/checkpoints/set-aside-1/step-000006.safetensors").read_bytes() == latest
+def test_going_back_happens_once_and_the_later_work_can_be_returned_to(configure, tmp_path):
+    first = finished(config := configure(checkpoint_every=2, sample_every=2))
+    exported = first.export()
+    kept = {path: path.read_bytes() for path in (*checkpoints_in(tmp_path / "run"), exported)}
+    another_way = config.replace(back_to_step=2, learning_rate=0.1, checkpoint_every=1)
+    assert nbkit.Trainer(another_way).global_step == 2
+    nbkit.Trainer(another_way).run(steps=1)
+    assert nbkit.Trainer(another_way).global_step == 3
+    second = finished(another_way)
+    assert second.export() == second.export() != exported
+    assert [sample.step for sample in second.gallery] == [0, 2, 4, 6] and second.gallery[2] != first.gallery[2]
+    assert all(path.read_bytes() == content for path, content in kept.items())
+
+
+def test_a_step_that_only_the_abandoned_way_reached_can_be_returned_to(configure):
+    first = finished(configure(checkpoint_every=2))
+    nbkit.Trainer(configure(back_to_step=2))
+    assert nbkit.Trainer(configure()).global_step == 2
+    assert same_bits(nbkit.Trainer(configure(back_to_step=6)).weights(), first.weights())
+
+
+def test_a_step_of_the_gallery_can_be_exported_and_gone_back_to_after_its_checkpoint_is_pruned(configure, capsys):
+    trainer = finished(config := configure(steps=8, checkpoint_every=1, sample_every=3, ema=True))
+    sample, pipeline = trainer.gallery[1], stock_pipeline(config.model)
+    pipeline.load_lora_weights(exported := trainer.export(step=3))
+    assert exported.name == "run-step-000003.safetensors"
+    assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+    with pytest.raises(nbkit.Error, match="has those of steps 1, 3, 6, 7, 8"):
+        trainer.export(step=4)
+    trainer = nbkit.Trainer(config.replace(back_to_step=3))
+    assert "optimizer starts afresh" in capsys.readouterr().out
+    assert same_bits(trainer.weights(), load_file(exported)) and trainer.step().step == 4
+
+
+def test_a_branch_is_a_run_of_its_own_and_leaves_its_origin_alone(configure, tmp_path):
+    origin = finished(config := configure(checkpoint_every=2, sample_every=2))
+    before = snapshot(tmp_path / "run")
+    branch = config.replace(output=tmp_path / "branch", branch_from=config.output, back_to_step=4)
+    trainer = nbkit.Trainer(branch)
+    assert (trainer.global_step, list(trainer.gallery)) == (4, list(origin.gallery[:3]))
+    assert snapshot(tmp_path / "run") == before
+    (tmp_path / "run").rename(tmp_path / "gone")
+    nbkit.Trainer(branch).run(steps=1)
+    assert nbkit.Trainer(branch).global_step == 5
+    assert same_bits(finished(branch).weights(), origin.weights())
+
+
+def test_a_branch_needs_a_run_to_come_from_and_a_folder_of_its_own(configure, tmp_path):
+    finished(config := configure())
+    finished(config.replace(output=tmp_path / "other"))
+    for output, origin, changes, message in [
+        ("new", "nowhere", {}, "has no whole checkpoint"),
+        ("new", "run", {"rank": 4}, "rank was 2 and is 4"),
+        ("other", "run", {}, "already holds a run"),
+        ("run", "run", {}, "new output|another output"),
+    ]:
+        with pytest.raises(nbkit.Error, match=message):
+            nbkit.Trainer(config.replace(output=tmp_path / output, branch_from=tmp_path / origin, **changes))
+    assert not (tmp_path / "new").exists()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.profiler import profile
 
 import nbkit
-from tests.support.checks import DENOISERS, calls_to, flat, gradients, has_learned, same_bits
+from tests.support.checks import calls_to, flat, gradients, has_learned
 
 
 def gradients_of_a_step(config):
@@ -118,26 +118,6 @@ def test_attention_is_fused(configure, family):
     operators = {event.key for event in profiler.key_averages()}
     assert "aten::scaled_dot_product_attention" in operators
     assert "aten::softmax" not in operators
-
-
-def poison(call):
-    call.output.sample = call.output.sample * math.nan
-    return call.output
-
-
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_loss_that_is_not_finite_never_reaches_the_weights(configure, capsys, precision):
-    trainer = nbkit.Trainer(configure(precision=precision, steps=30, checkpoint_every=1))
-    trainer.step()
-    good = trainer.save()
-    before = trainer.weights()
-    with calls_to(*DENOISERS, then=poison):
-        assert math.isnan(trainer.step().loss)
-        assert "Skipped step 2" in capsys.readouterr().out
-        with pytest.raises(nbkit.Error, match="stopped at step 11"):
-            trainer.run()
-    assert same_bits(nbkit.Trainer(trainer.config).weights(), before)
-    assert good.exists()
 
 
 def test_a_setting_of_another_schedule_is_reported(configure, capsys):

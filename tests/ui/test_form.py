@@ -1,6 +1,4 @@
 import os
-import sys
-from types import SimpleNamespace
 
 import ipywidgets
 import pytest
@@ -67,29 +65,10 @@ def test_a_new_kernel_opens_on_the_latest_run_of_the_users_own(configure, tmp_pa
     assert "will carry on" in text_of(form)
 
 
-@pytest.fixture
-def colab(monkeypatch):
-    def install(mount):
-        monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace(drive=SimpleNamespace(mount=mount)))
-
-    return install
-
-
-def test_in_colab_runs_go_to_drive_and_never_under_an_unmounted_one(colab, configure, tmp_path):
-    runs = tmp_path / "drive/MyDrive/nbkit"
-    with pytest.raises(nbkit.Error, match="not connected"):
-        nbkit.Trainer(configure(output=runs / "toy"))
-    assert not (tmp_path / "drive").exists()
-    colab(lambda where: os.makedirs(f"{where}/MyDrive"))  # noqa: PTH103
-    assert nbkit.connect_drive() == runs
-    assert nbkit.Form().config.output == str(runs / "demo")
-
-
-@pytest.mark.parametrize(("error", "warned"), [(ValueError("mount failed"), True), (NotImplementedError(), False)])
-def test_without_drive_runs_stay_local(colab, tmp_path, capsys, error, warned):
-    def mount(where):
-        raise error
-
-    colab(mount)
-    assert nbkit.connect_drive() == tmp_path / "runs"
-    assert ("will be lost" in capsys.readouterr().out) == warned
+@pytest.mark.parametrize("kept_bytes", [0, 20, -30, None])
+def test_a_run_whose_settings_file_is_damaged_opens_from_its_checkpoint(configure, tmp_path, kept_bytes):
+    nbkit.Trainer(config := configure(output=tmp_path / "runs/toy", flip=True)).run(steps=1)
+    settings = tmp_path / "runs/toy/nbkit.toml"
+    settings.unlink() if kept_bytes is None else settings.write_bytes(settings.read_bytes()[:kept_bytes])
+    form = nbkit.Form()
+    assert form.config == config and "will carry on" in text_of(form)

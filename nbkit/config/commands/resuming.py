@@ -9,7 +9,7 @@ from nbkit.config.commands.invocation import base_name
 
 _FLAG = "resume_from_checkpoint"
 _FOLDER_NAME = re.compile(r"checkpoint-(\d+)")
-_STEP = re.compile(r"(?:checkpoint-|step-)?(\d+)(?:\.safetensors)?")
+_STEP = re.compile(r"(?:checkpoint-|step-)?(\d+)(?:-save-\d+-turn-\d+)?(?:\.safetensors)?")
 _SAVED_FILES = ("pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin", "optimizer.bin")
 
 

@@ -1,0 +1,163 @@
+"""Kill real training processes at random instants, on a faulty Drive, and compare where each run ends.
+
+Each process is forked from this one, which spares it the imports, and runs the command line. It exits with 1 unless
+every run ends on the bits of its uninterrupted twin.
+"""
+
+import argparse
+import gc
+import hashlib
+import itertools
+import multiprocessing
+import os
+import re
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+
+import diffusers
+from safetensors.torch import load_file
+
+import nbkit
+from benchmarks.faulty_drive import UPLOAD_SECONDS, FaultyDrive
+from nbkit.__main__ import INTERRUPTED
+from nbkit.__main__ import main as command_line
+from nbkit.storage import outbox, pruning
+
+COMMON = "--model demo --data demo --steps 30 --batch-size 1 --resolution 32 --checkpoint-every 2 --sample-every 6"
+RECIPES = [
+    "--rank 2 --lr-schedule cosine --accumulation 2 --flip",
+    "--rank 2 --adapter dora --ema --optimizer prodigy --train-text-encoder --adapter-dropout 0.1",
+    "--rank 2 --precision fp16 --class-prompt circle --class-images 3",
+    "--adapter none --optimizer adamw8bit",
+]
+PHRASES = {
+    "resumes from a checkpoint": "carries on from step|is finished at step",
+    "checkpoints passed over": r"^Skipped (step-|the checkpoint)",
+    "fresh starts after a torn first checkpoint": "very first checkpoint",
+    "outages that training went on through": "IS NOT TAKING FILES",
+}
+
+
+@dataclass(frozen=True)
+class Ending:
+    code: int
+    log: str
+    seconds: float
+
+
+def live(flags: list[str], folder: Path, drive: FaultyDrive | None, seed: int, blow: tuple[float, list[int]]) -> Ending:
+    """One process, which is sent these signals after this many seconds."""
+
+    def child() -> None:
+        with (folder / "log").open("w") as log:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(log.fileno(), stream.fileno())
+        os.environ["XDG_CACHE_HOME"] = str(folder / "local disk")
+        # Minutes become seconds here, as the upload's do.
+        pruning.UPLOAD_SECONDS, outbox.RETRY_SECONDS = 2 * UPLOAD_SECONDS, 0.3
+        if drive:
+            drive.misbehave_in_this_process(seed)
+        sys.exit(command_line(["train", *flags]))
+
+    sys.stdout.flush()
+    started, process = time.time(), multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(blow[0])
+    for number in blow[1] if process.exitcode is None else ():
+        os.kill(process.pid, number)
+        time.sleep(0.01)
+    process.join(120)
+    if process.exitcode is None:
+        process.kill()
+        sys.exit(f"A process hung:\n{(folder / 'log').read_text()}")
+    return Ending(process.exitcode, (folder / "log").read_text(), time.time() - started)
+
+
+def bits(output: Path) -> str:
+    """Of the last checkpoint's weights, optimizer and history, and of the export."""
+    contents = {path: path.read_bytes() for path in (output / "checkpoints").glob("step-000030-*")}
+    whole = (path for path, content in contents.items() if hashlib.sha256(content[:-32]).digest() == content[-32:])
+    checkpoint = max(whole, key=lambda path: path.stem.rpartition("-")[2])
+    (export,) = (output / "exports").glob("run-step-000030*")
+    checksum = hashlib.sha256()
+    for file in (checkpoint, *(sorted(export.glob("unet/*.safetensors")) or [export])):
+        for name, tensor in sorted(load_file(file).items()):
+            checksum.update(b"" if name == "sha256" else name.encode() + tensor.numpy().tobytes())
+    return checksum.hexdigest()
+
+
+def uninterrupted(flags: list[str]) -> tuple[str, float]:
+    with tempfile.TemporaryDirectory() as name:
+        ending = live([*flags, "--output", f"{name}/run"], Path(name), None, 0, (600, []))
+        if ending.code:
+            sys.exit(ending.log)
+        return bits(Path(name, "run")), ending.seconds
+
+
+def battered(flags: list[str], seconds: float, kills: int, random: Random, counts: Counter[str]) -> str:
+    """Press Run all until the run is finished and whole on Drive. It is killed until `counts` has `kills`."""
+    with tempfile.TemporaryDirectory() as name:
+        drive, way_out = FaultyDrive(folder := Path(name), random, counts), []
+        output = drive.mount / "run"
+        while True:
+            stops = {"Stops": [signal.SIGINT], "double Stops": [signal.SIGINT] * 2, "SIGTERMs": [signal.SIGTERM]}
+            kind = random.choice([*stops, *["kills"] * 9])
+            blow = (random.uniform(0.05, 0.45 * seconds), stops.get(kind, [signal.SIGKILL]))
+            began, arguments = time.time(), [*flags, "--output", str(output), *way_out]
+            ending = live(
+                arguments, folder, drive, random.getrandbits(32), blow if counts["kills"] < kills else (600, [])
+            )
+            counts.update(re.findall(r"^FAULT (.*)", ending.log, re.MULTILINE))
+            counts.update({what: len(re.findall(text, ending.log, re.MULTILINE)) for what, text in PHRASES.items()})
+            way_out = []
+            if "Traceback" in ending.log:
+                sys.exit(ending.log)
+            if ending.code in (-signal.SIGKILL, -signal.SIGTERM, INTERRUPTED):
+                counts[kind] += 1
+            elif "No checkpoint in" in ending.log:
+                counts["refusals to restart unasked, answered with back_to_step=0"] += 1
+                way_out = ["--back-to-step", "0"]
+            elif "Cannot write" in ending.log:
+                counts["refusals to start on a Drive that takes no files"] += 1
+            elif ending.code:
+                sys.exit(ending.log)
+            elif not any(path.is_file() for path in (folder / "local disk").rglob("*")):
+                return bits(output)
+            # Otherwise only the kernel has died, and the runtime goes on uploading.
+            if ending.code and random.random() < 0.8:
+                drive.disconnect(began)
+                shutil.rmtree(folder / "local disk", ignore_errors=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    assert nbkit.Trainer and diffusers.StableDiffusionPipeline  # imported once, before the forks
+    gc.freeze()
+    random, counts, twins, different = Random(arguments.seed), Counter(), {}, 0
+    for runs, recipe in enumerate(itertools.cycle(RECIPES), start=1):
+        flags = [*COMMON.split(), "--sample-steps", "2", *recipe.split()]
+        expected, seconds = twins[recipe] = twins.get(recipe) or uninterrupted(flags)
+        is_same = battered(flags, seconds, arguments.kills, random, counts) == expected
+        different += not is_same
+        print(f"Run {runs}, {counts['kills']} kills so far: {'the same bits' if is_same else 'DIFFERENT'} ({recipe})")
+        if counts["kills"] >= arguments.kills:
+            break
+    print(*(f"{count:5} {what}" for what, count in counts.most_common()), sep="\n")
+    print(f"{runs - different} of {runs} runs ended on the uninterrupted run's bits.")
+    return int(different > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,64 @@
+"""A model as a sequence of blocks, any of which can be made to run in fp32 within an fp16 model."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import update_wrapper
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbkit.models.loading import published_tensors
+from nbkit.models.packed import PackedLinear
+from nbkit.models.precision import WIDE, Plan
+from nbkit.models.source import ModelSource
+
+# A module that has one of these within it is a group of blocks: a UNet's level, or CLIP's encoder.
+_GROUPED = {"resnets", "layers"}
+
+
+def blocks_of(module: nn.Module, name: str) -> dict[str, nn.Module]:
+    """Residual blocks, transformer blocks and the layers around them. Every weight is in exactly one."""
+    blocks: dict[str, nn.Module] = {}
+    for child_name, child in module.named_children():
+        inner_names = (inner.rpartition(".")[2] for inner, _ in child.named_modules())
+        if isinstance(child, nn.ModuleList) or not _GROUPED.isdisjoint(inner_names):
+            blocks |= blocks_of(child, f"{name}.{child_name}")
+        elif any(True for _ in child.parameters()):
+            blocks[f"{name}.{child_name}"] = child
+    return blocks
+
+
+def run_in_fp32(name: str, model: nn.Module, source: ModelSource, plan: Plan) -> None:
+    """The block's output stays in fp32, since it may not fit fp16. Every other block narrows what it is given."""
+    component, _, path = name.partition(".")
+    blocks, storage = blocks_of(model, component), plan.components[component].storage
+    for block in blocks.values():
+        if not isinstance(block.forward, _Converting):
+            block.forward = _Converting(block.forward, storage)
+    block = blocks[name]
+    block.forward = _Converting(getattr(block.forward, "inner"), WIDE, plan.device.type)  # noqa: B009
+
+    # Read again, because a weight too may have been too large or too small for fp16.
+    published = published_tensors(source, component, plan, path)
+    for key, parameter in block.named_parameters(path):
+        if parameter.dtype != WIDE:
+            parameter.data = published.get(key.replace(".base_layer.", "."), parameter.data).to(plan.device, WIDE)
+    for layer in block.modules():
+        if isinstance(layer, PackedLinear):
+            layer.unpacked_dtype = WIDE
+
+
+class _Converting:
+    """A block's forward pass, with its inputs converted, and without autocast on the device `outside_autocast`."""
+
+    def __init__(self, inner: Callable[..., Any], dtype: torch.dtype, outside_autocast: str | None = None) -> None:
+        update_wrapper(self, inner)
+        self.inner, self._dtype, self._outside_autocast = inner, dtype, outside_autocast
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(self._outside_autocast, enabled=False) if self._outside_autocast else nullcontext():
+            return self.inner(*map(self._convert, args), **{key: self._convert(item) for key, item in kwargs.items()})
+
+    def _convert(self, value: Any) -> Any:
+        return value.to(self._dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value

@@ -1,0 +1,238 @@
+"""Getting files into a run folder without holding up training, and without losing them when its drive fails.
+
+A thread writes them in order. What the run folder does not take is kept on the local disk, in a folder of the same
+layout, and copied over later. The thread shows nothing itself, because Colab may drop what threads display.
+"""
+
+import errno
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbkit.errors import Error
+from nbkit.storage import drive
+from nbkit.storage.files import PARTIAL, cause, listed, read_chunks, write_chunks
+
+# Files that wait in the host's memory, of which Colab has 12.7 GB. Beyond this they wait on the local disk.
+MEMORY_BYTES = 2 * 2**30
+RETRY_SECONDS = 30.0
+# A mount that drops can hang instead of failing.
+STALL_SECONDS = 60.0
+
+
+@dataclass
+class _Job:
+    do: Callable[[], object]
+    # For a file that is held in memory: how to keep it on the local disk instead, and its size.
+    rescue: Callable[[], None] | None = None
+    size: int = 0
+
+
+def local_folder(folder: Path) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return home.joinpath("nbkit", "unsent", *(part.strip("/\\:") for part in folder.parts))
+
+
+class Outbox:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.local = folder, local_folder(folder)
+        # Why the run folder is not taking files, while it is not.
+        self.trouble: str | None = None
+        self._last_write_worked = True
+        self._jobs: deque[_Job] = deque()
+        self._news: deque[str] = deque()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._progressed_at = 0.0
+
+    def send(self, name: str, content: bytes) -> None:
+        self.send_chunks(name, lambda: [content], len(content))
+
+    def send_chunks(
+        self,
+        name: str,
+        chunks: Callable[[], Iterable[bytes]],
+        size: int,
+        seal: bool = False,
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Returns once the chunks are copied. `wanted` is asked at the last moment."""
+        if self._is_stalled() or size + sum(job.size for job in list(self._jobs)) > MEMORY_BYTES:
+            try:
+                write_chunks(self.local / name, chunks(), seal)
+                self.then(lambda: self._deliver(name) if wanted() else (self.local / name).unlink(missing_ok=True))
+            except OSError:
+                self._write(name, chunks, seal)
+            return
+        held = list(chunks())
+        self._add(
+            _Job(
+                do=lambda: self._write(name, lambda: held, seal) if wanted() else None,
+                rescue=lambda: self._keep_locally(name, held, seal),
+                size=size,
+            )
+        )
+
+    def place(self, name: str, write: Callable[[Path], None]) -> Path:
+        """Have a file or a folder written now, and return where it went."""
+        try:
+            write(self._target(name))
+            return self.folder / name
+        except OSError as error:
+            try:
+                write(self.local / name)
+            except OSError:
+                raise Error(f"Cannot write {self.folder / name}: {cause(error)}. Make room, and try again.") from None
+            self._failed(cause(error))
+            self.then(lambda: None)  # starts the thread that retries
+            return self.local / name
+
+    def then(self, action: Callable[[], object]) -> None:
+        """Do this behind the training, after everything sent so far."""
+        self._add(_Job(action))
+
+    def wait(self) -> None:
+        """Until every file is in the run folder, or else on the local disk."""
+        if self.trouble:
+            self.then(self.deliver_kept)
+        while self._jobs and not self._is_stalled():
+            time.sleep(0.002)
+
+    def news(self) -> Iterator[str]:
+        """What the user has not been told yet."""
+        self._is_stalled()
+        while self._news:
+            yield self._news.popleft()
+
+    def listed(self, subfolder: str) -> list[Path]:
+        """In both places. One that is being copied over is in at least one of these lists."""
+        local = listed(self.local / subfolder)
+        return list({path.name: path for path in (*local, *listed(self.folder / subfolder))}.values())
+
+    def find(self, path: Path) -> Path | None:
+        """A file's place now, given either. The local disk comes first, because the run folder may hang."""
+        name = path.relative_to(self.local if path.is_relative_to(self.local) else self.folder)
+        with suppress(OSError):
+            return next((place for place in (self.local / name, self.folder / name) if place.exists()), None)
+        return None
+
+    def kept(self) -> list[str]:
+        """The files that wait on the local disk."""
+        names = (Path(top, name).relative_to(self.local) for top, _, files in os.walk(self.local) for name in files)
+        return sorted(name.as_posix() for name in names if not any(part.endswith(PARTIAL) for part in name.parts))
+
+    def deliver_kept(self) -> None:
+        # The newest checkpoint matters most, and there may be room for only one.
+        for name in sorted(self.kept(), key=lambda name: (name.startswith("checkpoints/"), name), reverse=True):
+            self._deliver(name)
+        if self.trouble and self._last_write_worked and not self.kept():
+            self.trouble = None
+            self._news.append(f"{self.folder} takes files again, and has everything that was kept on this machine.")
+
+    def _write(self, name: str, chunks: Callable[[], Iterable[bytes]], seal: bool) -> None:
+        try:
+            write_chunks(self._target(name), chunks(), seal, self._progressed)
+            self._last_write_worked = True
+        except OSError as error:
+            self._failed(cause(error))
+            self._keep_locally(name, chunks(), seal)
+
+    def _keep_locally(self, name: str, chunks: Iterable[bytes], seal: bool) -> None:
+        try:
+            write_chunks(self.local / name, chunks, seal)
+        except OSError as error:
+            self._news.append(f"WARNING: {name} is NOT SAVED: the local disk does not take it either ({cause(error)}).")
+
+    def _deliver(self, name: str) -> None:
+        source = self.local / name
+        try:
+            if source.exists():
+                # Each attempt that fails halfway would add to Drive's Trash.
+                if (free := drive.free_bytes(self.folder)) is not None and free < source.stat().st_size:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                write_chunks(self._target(name), read_chunks(source), progressed=self._progressed)
+                self._last_write_worked = True
+                source.unlink(missing_ok=True)
+        except OSError as error:
+            self._failed(cause(error))
+
+    def _target(self, name: str) -> Path:
+        # A run folder that has gone is never made again: its drive may only be away.
+        if not self._is_reachable():
+            raise OSError(errno.ENOENT, "Drive is not connected" if drive.is_cut_off(self.folder) else "it is gone")
+        return self.folder / name
+
+    def _is_reachable(self) -> bool:
+        with suppress(OSError):
+            return self.folder.is_dir()
+        return False
+
+    def _failed(self, reason: str) -> None:
+        if not self.trouble:
+            self._news.append(
+                f"WARNING: {self.folder} IS NOT TAKING FILES ({reason}). They are kept in {self.local}, which is lost "
+                "if this runtime ends, and are copied over as soon as it does. Reconnect the drive, or make room on it."
+            )
+        self.trouble, self._last_write_worked = reason, False
+
+    def _is_stalled(self) -> bool:
+        """If so, also moves what waits in memory to the local disk."""
+        if not self._jobs or time.perf_counter() - self._progressed_at < STALL_SECONDS:
+            return False
+        self._failed("it does not answer")
+        for job in list(self._jobs):
+            if job.rescue:
+                job.rescue()
+                job.rescue = None
+        return True
+
+    def _progressed(self) -> None:
+        self._progressed_at = time.perf_counter()
+
+    def _add(self, job: _Job) -> None:
+        with self._lock:
+            if not self._jobs:
+                self._progressed()
+            self._jobs.append(job)
+            if not (self._thread and self._thread.is_alive()):
+                # A daemon, so that a second Stop need not wait for it.
+                self._thread = threading.Thread(target=self._work, name="nbkit outbox", daemon=True)
+                self._thread.start()
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._jobs and not self.trouble:
+                    self._thread = None
+                    return
+            if self._jobs:
+                self._do_next()
+            elif time.perf_counter() - self._progressed_at > RETRY_SECONDS:
+                self.then(self.deliver_kept)
+            else:
+                time.sleep(0.02)
+
+    def _do_next(self) -> None:
+        try:
+            self._jobs[0].do()
+        except Exception as error:
+            self._news.append(f"WARNING: a write to {self.folder} failed with {type(error).__name__}: {error}")
+        self._progressed()
+        self._jobs.popleft()
+
+
+_outboxes: dict[Path, Outbox] = {}
+
+
+def outbox_of(folder: Path) -> Outbox:
+    """One for each folder, so that a new trainer finds what an earlier one in this process is still writing."""
+    return _outboxes.setdefault(folder, Outbox(folder))
+
+
+def every_outbox() -> list[Outbox]:
+    return list(_outboxes.values())

@@ -1,0 +1,45 @@
+"""The settings that a run folder keeps: in `nbkit.toml`, and for when that is damaged, in every checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+from nbkit import demo
+from nbkit.config import Config
+from nbkit.config.toml import RUN_SETTINGS, read_settings, to_toml
+from nbkit.errors import Error
+from nbkit.storage.checkpoints import Checkpoints
+from nbkit.storage.outbox import outbox_of
+
+LOCATIONS = {"model", "data", "class_data", "start_from", "branch_from"}
+# A TOML file that is cut short is often still valid.
+_FIRST_LINE, _LAST_LINE = b"# The settings last used. nbkit rewrites this file.\n", b"# End of the settings.\n"
+
+
+def portable_settings(config: Config) -> dict[str, Any]:
+    """They hold in any working directory, and wherever the run folder is moved."""
+    settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
+    for name in settings.keys() & LOCATIONS:
+        location = Path(settings[name]).expanduser()
+        if name in ("class_data", "branch_from") or (settings[name] != demo.NAME and location.exists()):
+            settings[name] = str(location.absolute())
+    return settings
+
+
+def settings_file(config: Config) -> bytes:
+    return _FIRST_LINE + to_toml(portable_settings(config)).encode() + _LAST_LINE
+
+
+def read_run_settings(folder: Path) -> dict[str, Any]:
+    path = folder / RUN_SETTINGS
+    try:
+        settings = read_settings(path)
+        content = path.read_bytes()
+        if content.startswith(_FIRST_LINE.strip()) and _LAST_LINE.strip() not in content:
+            raise Error(f"{path} is cut short. Give the settings again.")
+        Config(**settings)
+        return settings
+    except Error as error:
+        if not (checkpoint := Checkpoints(outbox_of(folder.resolve())).newest()):
+            raise
+        print(f"The settings of {checkpoint.path.name} are used, because {RUN_SETTINGS} cannot be: {error}")
+        return checkpoint.details.config | {"output": str(folder)}

@@ -1,0 +1,125 @@
+"""Where a run carries on from: its newest whole checkpoint, an earlier step, or another run. It writes nothing."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nbkit.config import Config
+from nbkit.errors import Error, some_of
+from nbkit.storage.checkpoints import Checkpoint, Checkpoints
+from nbkit.storage.outbox import outbox_of
+from nbkit.storage.run_folder import RunFolder
+from nbkit.storage.run_settings import portable_settings
+from nbkit.storage.stamps import Stamp
+from nbkit.storage.tensor_files import Stored
+from nbkit.storage.turns import stamps_in
+from nbkit.training.history import History
+
+
+@dataclass
+class Start:
+    # Everything that the folder's names tell of, newest first.
+    seen: list[Stamp]
+    checkpoint: Checkpoint | None = None
+    # The run leaves the newest checkpoint's path here, and so has to save at once.
+    is_fork: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def saves(self) -> int:
+        """How many checkpoints count as written. Zero makes the next one the run's very first."""
+        if self.is_fork:
+            return max((stamp.save for stamp in self.seen), default=0)
+        return self.checkpoint.stamp.save if self.checkpoint and self.checkpoint.stamp else 0
+
+
+def find_start(config: Config, folder: RunFolder) -> Start:
+    store, back_to, exists = folder.checkpoints, config.back_to_step, folder.look()
+    start = Start(stamps_in(folder.outbox) if exists else [])
+    newest = store.newest() if exists else None
+    losses = _losses(store, start.seen, newest)
+    start.notes += [f"Skipped {loss}." for loss in losses]
+    has_progress = bool(newest) or any(stamp.save > 1 for stamp in start.seen)
+
+    if config.branch_from and not has_progress:
+        return _branch(config, folder, start)
+    if newest and config.branch_from and newest.details.config.get("branch_from") != _origin(config):
+        raise Error(f"{folder.path} already holds a run, so it cannot be a new branch. Choose another output.")
+    # A checkpoint saved under the same setting comes after the going back, which Run all must not repeat.
+    if back_to is not None and not (newest and newest.details.settings.get("back_to_step") == back_to):
+        start.checkpoint, start.is_fork = _at(store, back_to, newest, start) if back_to else None, bool(start.seen)
+        start.notes += [f"Went back to step {back_to}. The later files stay in the run folder."] * start.is_fork
+    elif newest:
+        start.checkpoint = newest
+        start.notes += [f"The run has been back to step {back_to} once, and now carries on."] * (back_to is not None)
+    elif has_progress:
+        raise _nothing_whole(store, losses)
+    elif losses:
+        start.notes.append("WARNING: that was the run's very first checkpoint, so it starts over from step 0.")
+    return start
+
+
+def on_lineage(candidates: list[Checkpoint], history: History) -> list[Checkpoint]:
+    """Those that this history passed through."""
+    return [
+        item for item in candidates if item.details.lineage == history.lineage(item.details.model, item.details.step)
+    ]
+
+
+def no_such_step(store: Checkpoints, step: int, remedy: str) -> Error:
+    steps = store.steps()
+    kept = f"has those of steps {some_of(map(str, steps), most=40)}" if steps else "has none"
+    return Error(
+        f"There is no checkpoint of step {step} that is whole, and no snapshot: {store.folder} {kept}. {remedy}"
+    )
+
+
+def _origin(config: Config) -> str:
+    return portable_settings(config)["branch_from"]
+
+
+def _branch(config: Config, folder: RunFolder, start: Start) -> Start:
+    if (path := Path(_origin(config)).resolve()) == folder.path:
+        raise Error("branch_from and output are the same folder. Give the branch a new output.")
+    (outbox := outbox_of(path)).wait()
+    store = Checkpoints(outbox)
+    newest = store.newest()
+    start.notes += [f"Skipped {file.name}: {reason}." for file, reason in store.damaged.items()]
+    checkpoint = _at(store, config.back_to_step, newest, start) if config.back_to_step is not None else newest
+    if not checkpoint:
+        raise Error(f"branch_from is {path}, which has no whole checkpoint. Give the output folder of a run.")
+    start.checkpoint, start.is_fork = checkpoint, True
+    start.notes.append(f"Branching from step {checkpoint.details.step} of {path}, which stays as it is.")
+    return start
+
+
+def _at(store: Checkpoints, step: int, newest: Checkpoint | None, start: Start) -> Checkpoint:
+    """Where branches of the run share a step, the one that its gallery shows."""
+    if not (candidates := store.at(step)):
+        raise no_such_step(store, step, "Change or drop back_to_step.")
+    history = History()
+    if newest:
+        with store.reading():
+            history.load_state_dict(Stored(newest.file, "history/"))
+    chosen = (on_lineage(candidates, history) or candidates)[0]
+    if not chosen.stamp:
+        start.notes.append(f"Step {step} has only a snapshot of its weights, so the optimizer starts afresh.")
+    return chosen
+
+
+def _losses(store: Checkpoints, seen: list[Stamp], newest: Checkpoint | None) -> list[str]:
+    """Each checkpoint that is newer than the newest whole one, and what became of it."""
+    losses = [f"{path.name}: {reason}" for path, reason in store.damaged.items()]
+    present = {(stamp.save, stamp.step) for stamp, _ in store.files()} if seen else set()
+    missing = (stamp for stamp in seen if stamp.save and (stamp.save, stamp.step) not in present)
+    newer = {stamp.step for stamp in missing if not (newest and newest.stamp) or stamp > newest.stamp}
+    return losses + [f"the checkpoint of step {step}: it is missing" for step in sorted(newer, reverse=True)]
+
+
+def _nothing_whole(store: Checkpoints, losses: list[str]) -> Error:
+    snapshots = store.steps()
+    from_snapshot = f"set back_to_step={snapshots[-1]} to carry on from that step's snapshot; " if snapshots else ""
+    return Error(
+        f"No checkpoint in {store.folder} is whole ({'; '.join(losses)}). Nothing was changed. The ways out: "
+        f"wait for Drive to finish syncing, or restore the files from its Trash, and try again; {from_snapshot}"
+        "set back_to_step=0 to start again in this folder; or choose another output."
+    )

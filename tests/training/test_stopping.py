@@ -1,0 +1,152 @@
+"""Stop and SIGTERM, as real signals, at each kind of instant."""
+
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from diffusers.models.resnet import ResnetBlock2D
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+import nbkit
+from nbkit.config.toml import to_toml
+from tests.support.checks import calls_to, finished, on_pass, press_stop, same_bits, saved_steps, snapshot
+
+PROGRAM = """
+import signal, sys, torch
+from nbkit.__main__ import main
+from torch.optim.optimizer import register_optimizer_step_post_hook as after_update
+
+updates = []
+
+def signal_in_the_third_step(*_):
+    updates.append(True)
+    if len(updates) == 2 + 3:  # the rehearsal makes two
+        for _ in range(TIMES):
+            signal.raise_signal(NUMBER)
+
+after_update(signal_in_the_third_step)
+sys.exit(main(["train", sys.argv[1]]))
+"""
+
+
+@pytest.mark.parametrize(("nth_pass", "paused_at"), [(1, 0), (22, 1)])
+def test_stop_does_not_wait_out_an_accumulation(configure, uninterrupted, capsys, nth_pass, paused_at):
+    trainer = nbkit.Trainer(configure(accumulation=20, steps=2))
+    with on_pass(nth_pass, press_stop) as calls:
+        trainer.run()
+    assert len(calls) == nth_pass
+    assert f"Paused at step {paused_at} of 2" in capsys.readouterr().out
+    trainer.run()
+    assert same_bits(trainer.weights(), uninterrupted(accumulation=20, steps=2).weights())
+
+
+def test_stop_does_not_wait_for_the_next_block(configure):
+    trainer = nbkit.Trainer(configure(gradient_checkpointing=True))
+    with calls_to(ResnetBlock2D, then=lambda _: press_stop()) as calls:
+        trainer.run()
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+@pytest.mark.parametrize("register", [register_optimizer_step_pre_hook, register_optimizer_step_post_hook])
+def test_stop_within_the_update_lets_it_finish(configure, uninterrupted, register, presses):
+    trainer = nbkit.Trainer(configure(ema=True))
+    with register(lambda *_: [press_stop() for _ in range(presses)] and None):
+        trainer.run()
+    assert trainer.global_step == 1
+    assert bool(list(Path(trainer.config.output).glob("checkpoints/*"))) == (presses == 1)
+    trainer.run()
+    assert same_bits(trainer.weights(), uninterrupted(ema=True).weights())
+
+
+def test_stop_within_a_sample_saves_the_weights_and_not_their_average(configure, uninterrupted):
+    trainer = nbkit.Trainer(config := configure(ema=True, sample_every=2))
+    with on_pass(3 + 2 + 2, press_stop):
+        trainer.run()
+    assert [sample.step for sample in trainer.gallery] == [0]
+    resumed = nbkit.Trainer(config)
+    assert resumed.global_step == 2
+    resumed.run()
+    assert [sample.step for sample in resumed.gallery] == [0, 2, 4, 6]
+    assert same_bits(resumed.weights(), uninterrupted(ema=True).weights())
+
+
+def test_stop_within_a_save_lets_it_finish(configure, monkeypatch, tmp_path):
+    trainer, real = nbkit.Trainer(configure(checkpoint_every=2)), torch.Tensor.numpy
+
+    def copying(tensor):
+        monkeypatch.undo()
+        press_stop()
+        return real(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "numpy", copying)
+    trainer.run()
+    assert (trainer.global_step, saved_steps(tmp_path / "run")) == (2, [2])
+
+
+def test_a_second_stop_does_not_wait_for_drive(configure, drive, uninterrupted, capsys):
+    trainer = nbkit.Trainer(config := configure(output=drive.top / "run"))
+    trainer.run(steps=1)
+    drive.fail("hanging")
+    again = threading.Timer(1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
+    with on_pass(2, lambda: (press_stop(), again.start())):
+        trainer.run()
+    assert "Left at once" in capsys.readouterr().out and saved_steps(drive.top / "run") == [1]
+    drive.recover()
+    assert same_bits(finished(config).weights(), uninterrupted().weights())
+
+
+def test_stop_before_training_shows_a_line_in_a_notebook(configure):
+    handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    with on_pass(1, press_stop), pytest.raises(KeyboardInterrupt) as stop:
+        nbkit.Trainer(configure())
+    assert len(stop.value._render_traceback_()) == 1
+    assert finished(configure()).finished
+    assert handlers == (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM))
+
+
+def test_an_export_after_a_pause_says_so(configure, capsys):
+    trainer = nbkit.Trainer(configure())
+    with on_pass(3, press_stop):
+        trainer.run()
+    assert trainer.export().name == f"run-step-{trainer.global_step:06}.safetensors"
+    assert f"unfinished: step {trainer.global_step} of 6" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("number", "times", "code"), [(signal.SIGINT, 1, 130), (signal.SIGTERM, 2, -signal.SIGTERM)])
+def test_a_process_saves_and_ends_without_a_traceback(configure, tmp_path, number, times, code):
+    (settings := tmp_path / "settings.toml").write_text(to_toml(configure().model_dump(exclude_defaults=True)))
+    program = PROGRAM.replace("NUMBER", str(int(number))).replace("TIMES", str(times))
+    ended = subprocess.run([sys.executable, "-c", program, settings], capture_output=True, text=True)
+    assert ended.returncode == code and "Traceback" not in ended.stderr
+    assert "Paused at step 3 of 6" in ended.stdout and saved_steps(tmp_path / "run") == [3]
+
+
+def test_a_crash_saves_the_steps_before_it(configure):
+    trainer = nbkit.Trainer(configure())
+    with on_pass(3, lambda: 1 / 0), pytest.raises(ArithmeticError):
+        trainer.run()
+    assert nbkit.Trainer(configure()).global_step == 2
+
+
+def test_an_update_that_fails_halfway_is_never_saved(configure, tmp_path):
+    trainer = nbkit.Trainer(configure())
+    trainer.run(steps=1)
+    trainer.step()
+    before = snapshot(tmp_path / "run")
+    with register_optimizer_step_post_hook(lambda *_: 1 / 0), pytest.raises(ArithmeticError):
+        trainer.run()
+    with pytest.raises(nbkit.Error, match="failed halfway"):
+        trainer.save()
+    assert snapshot(tmp_path / "run") == before
+
+
+def test_a_short_run_of_the_kill_benchmark():
+    project = Path(__file__).parents[2]
+    command = [sys.executable, "-m", "benchmarks.kills", "--kills=8", "--seed=1"]
+    ended = subprocess.run(command, cwd=project, capture_output=True, text=True)
+    assert ended.returncode == 0 and "    8 kills" in ended.stdout, ended.stdout + ended.stderr

@@ -1,0 +1,84 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import nbkit
+from nbkit.storage import drive as drive_paths
+from nbkit.storage import outbox
+
+
+@pytest.fixture
+def colab(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(drive_paths, "MOUNT", tmp_path / "drive")
+
+    def install(**functions):
+        monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace(drive=SimpleNamespace(**functions)))
+
+    return install
+
+
+def test_in_colab_runs_go_to_drive_and_never_under_an_unmounted_one(colab, configure, tmp_path):
+    runs = tmp_path / "drive/MyDrive/nbkit"
+    with pytest.raises(nbkit.Error, match="not connected"):
+        nbkit.Trainer(configure(output=runs / "toy"))
+    assert not (tmp_path / "drive").exists()
+    colab(mount=lambda where: (tmp_path / where / "MyDrive").mkdir(parents=True))
+    assert nbkit.connect_drive() == runs
+    assert nbkit.Form().config.output == str(runs / "demo")
+
+
+@pytest.mark.parametrize(("error", "warned"), [(ValueError("mount failed"), True), (NotImplementedError(), False)])
+def test_without_drive_runs_stay_local(colab, tmp_path, capsys, error, warned):
+    def mount(where):
+        raise error
+
+    colab(mount=mount)
+    assert nbkit.connect_drive() == tmp_path / "runs"
+    assert ("will be lost" in capsys.readouterr().out) == warned
+
+
+def test_only_colab_warns_of_an_output_that_is_not_on_drive(colab, drive, configure, monkeypatch, capsys):
+    def warns(**settings):
+        nbkit.Trainer(configure(**settings))
+        return "is not on Google Drive" in capsys.readouterr().out
+
+    assert not warns()
+    colab()
+    assert warns() and not warns(output=drive.top / "run")
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    assert not warns()
+
+
+@pytest.mark.parametrize("kernel_restarted", [False, True])
+def test_the_tab_can_be_closed_only_once_drive_has_everything(
+    colab, drive, configure, monkeypatch, capsys, kernel_restarted
+):
+    at_the_flush = []
+    colab(flush_and_unmount=lambda: at_the_flush.extend(drive.top.glob("run/checkpoints/*")))
+    trainer = nbkit.Trainer(configure(output=drive.top / "run"))
+    drive.fail("full")
+    trainer.run()
+    if kernel_restarted:
+        monkeypatch.setattr(outbox, "_outboxes", {})
+    with pytest.raises(nbkit.Error, match=r"Do not close this tab.*No space left"):
+        nbkit.flush_drive()
+    assert "can close" not in capsys.readouterr().out
+    drive.recover()
+    nbkit.flush_drive()
+    assert len(at_the_flush) == 1 and "You can close this tab" in capsys.readouterr().out
+
+
+def test_a_flush_that_fails_says_to_wait(colab, drive):
+    def flush_and_unmount():
+        raise ValueError("flush failed")
+
+    colab(flush_and_unmount=flush_and_unmount)
+    with pytest.raises(nbkit.Error, match="Keep this tab open"):
+        nbkit.flush_drive()
+
+
+def test_elsewhere_there_is_nothing_to_flush(capsys):
+    nbkit.flush_drive()
+    assert "no Drive to flush" in capsys.readouterr().out
