@@ -1,8 +1,8 @@
 """Saving and restoring named stateful parts. A save waits only for the copy to the host's memory."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Protocol
@@ -49,7 +49,6 @@ class Checkpointer:
         self._resumed_from: str | None = None
         self._snapshot_step = 0
         self._looked_at = 0.0
-        self._is_torn = False
 
     def restore(self, start: Start) -> None:
         """Refuses a run that cannot carry on, and writes nothing."""
@@ -81,13 +80,6 @@ class Checkpointer:
     def lineage(self, step: int) -> str:
         return self._history.lineage(self._model, step)
 
-    @contextmanager
-    def changing(self) -> Iterator[None]:
-        """If the block fails, the parts no longer belong to one step, and must never be saved."""
-        self._is_torn = True
-        yield
-        self._is_torn = False
-
     def watch(self, closely: bool = False) -> None:
         """Pass on what happened behind the training, and raise if this trainer must not go on."""
         if not self._folder.read_only and (closely or time.perf_counter() - self._looked_at > SECONDS_BETWEEN_LOOKS):
@@ -101,12 +93,12 @@ class Checkpointer:
                 f"A newer trainer has taken over {self._folder.path}, in this runtime or another, so this one has "
                 f"stopped at step {len(self._history)} without saving. To take it back, build the Trainer again."
             )
-        if self._is_torn:
+        if self._history.is_torn:
             raise Error("An update failed halfway. Build the Trainer again, to carry on from the last checkpoint.")
 
     @property
     def has_unsaved_steps(self) -> bool:
-        return self.saved_step != len(self._history) and not (self._is_torn or self._turn.is_over)
+        return self.saved_step != len(self._history) and not (self._history.is_torn or self._turn.is_over)
 
     def begin_save(self) -> None:
         stamp = Stamp(self._turn.number, self._saves + 1, len(self._history))
@@ -130,7 +122,7 @@ class Checkpointer:
 
     def finish(self) -> None:
         """Wait for the writes, and raise if the last checkpoint is nowhere. It must not hide another exception."""
-        if self._is_torn or self._turn.is_over:
+        if self._history.is_torn or self._turn.is_over:
             self.wait()
             return
         self.watch(closely=True)

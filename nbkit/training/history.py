@@ -1,6 +1,8 @@
 """The record of every step so far. Its length is the run's step count."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +24,15 @@ class StepRecord:
 
 
 class History(list[StepRecord]):
+    # An update failed halfway, so the weights belong to no step and must never be saved.
+    is_torn = False
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        self.is_torn = True
+        yield
+        self.is_torn = False
+
     def skipped(self, of_the_last: int | None = None) -> int:
         return sum(record.skipped for record in self[-(of_the_last or 0) :])
 

@@ -1,13 +1,11 @@
 """The one training loop. It names no model family, no objective and no kind of adapter."""
 
-import math
 import time
 from pathlib import Path
 
 import torch
 
 from nbkit.config import Config
-from nbkit.data.sampler import Draw
 from nbkit.errors import Error, some_of
 from nbkit.storage.run_folder import RunFolder
 from nbkit.training.budget import Budget
@@ -17,19 +15,16 @@ from nbkit.training.events import Note, Progress, Report, RunReturned
 from nbkit.training.exporting import export, how_to_use
 from nbkit.training.gallery import Gallery
 from nbkit.training.history import History, StepRecord
-from nbkit.training.interrupts import Stopped, is_insisting, pausable, uninterrupted, without_traceback
+from nbkit.training.interrupts import Stopped, is_insisting, pausable, without_traceback
 from nbkit.training.live_model import LiveModel
-from nbkit.training.optimizer import Optimizer
 from nbkit.training.prior import ClassImages
 from nbkit.training.processes import Processes
 from nbkit.training.rehearsal import rehearse
 from nbkit.training.resuming import Start, find_start
 from nbkit.training.sampling import Painter
-from nbkit.training.schedule import learning_rates
 from nbkit.training.setup import prepare
 from nbkit.training.starting import start_from
-from nbkit.training.watchdog import Watchdog
-from nbkit.training.weights import Average
+from nbkit.training.stepper import Stepper
 
 
 class Trainer:
@@ -43,25 +38,22 @@ class Trainer:
         self.plan, self._recipe = setup.plan, setup.recipe
         class_images = ClassImages(setup, config.class_prompt, self._folder) if config.class_prompt else None
 
-        self._learning_rate = learning_rates(config, setup.recipe)
-        self._optimizer = Optimizer(setup.weights.parameters, config, setup.recipe, setup.plan)
-        self._average = Average(setup.weights, config.ema_decay if config.ema else None)
         self._history = History()
         self._painter = Painter(setup, self._folder, self._history)
-        self._samplers = [setup.sampler]
         encoded = Encoded(setup.family, setup.plan, self._folder, self._report)
         texts = [*setup.sampler.captions(), *setup.sample_prompts, *filter(None, [config.class_prompt])]
         self._model = LiveModel(setup, encoded, texts, self._report)
-        self._watchdog = Watchdog(self._model, self._history, self._report)
-        parts: dict[str, Stateful] = {"weights": setup.weights, "ema": self._average, "optimizer": self._optimizer}
+        self._stepper = stepper = Stepper(self._model, self._history, self._processes, self._report)
+        self._average = stepper.average
+        parts: dict[str, Stateful] = {"weights": setup.weights, "ema": self._average, "optimizer": stepper.optimizer}
         self._checkpointer = Checkpointer(setup, self._folder, parts, self._history, self._report)
 
         with self._processes.main_first():
             start = self._open()
             # A finished run needs no model to show its gallery or to export.
             if not self.finished:
-                rehearse(self._model, self.global_step, self._watchdog, self._report)
-                self._samplers += [class_images.sampler(encoded, self._report)] if class_images else []
+                rehearse(self._model, self.global_step, stepper.watchdog, self._report)
+                stepper.samplers += [class_images.sampler(encoded, self._report)] if class_images else []
             if start.is_fork:
                 self._checkpointer.save()
         self._budget = Budget(setup, self._folder.path, self.global_step)
@@ -110,18 +102,9 @@ class Trainer:
             raise Error(f"The run has done all of its {self._recipe.steps} steps. Raise steps to train further.")
         self._checkpointer.watch()
         self._model.components()
-        started, learning_rate = time.monotonic(), self._learning_rate(self.global_step)
-        while not (updated := self._update(learning_rate)) and self._mend():
-            pass
-        skipped_batches = [] if updated else self._batches()
-        if not updated:
-            self._history.append(StepRecord(self.global_step + 1, math.nan, learning_rate))
+        started = time.monotonic()
+        record = self._stepper.step()
         self._painter.time_step(time.monotonic() - started)
-        self._report(record := self._history[-1])
-        if updated:
-            self._watchdog.require_movement()
-        else:
-            self._watchdog.skipped(skipped_batches)
         return record
 
     def weights(self) -> dict[str, torch.Tensor]:
@@ -221,41 +204,6 @@ class Trainer:
         return "\n".join(
             [*lines, f"Paused at step {step} of {self._recipe.steps}, and saved. Run it again to carry on."]
         )
-
-    def _update(self, learning_rate: float) -> bool:
-        """Make the step, or change nothing if it is not finite."""
-        while True:
-            loss = self._accumulate_gradients()
-            with uninterrupted(), self._checkpointer.changing():
-                if self._optimizer.update(learning_rate, loss):
-                    self._average.update(self.global_step)
-                    self._history.append(StepRecord(self.global_step + 1, loss, learning_rate))
-                    return True
-                # Gradients that overflow under a finite loss mean that fp16's loss scale is too high.
-                if not (math.isfinite(loss) and self._optimizer.lower_loss_scale()):
-                    self._optimizer.reset_loss_scale()
-                    return False
-
-    def _mend(self) -> bool:
-        mended = False
-        with self._processes.stopping_together():
-            mended = self._watchdog.mend(self._batches())
-        return self._processes.any(mended)
-
-    def _batches(self, share: slice = slice(None)) -> list[list[Draw]]:
-        return [draws for sampler in self._samplers for draws in sampler.batches(self.global_step, share)]
-
-    @torch.enable_grad()
-    def _accumulate_gradients(self) -> float:
-        self._optimizer.clear_gradients()
-        text_learns = self.global_step < round(self.config.text_encoder_fraction * self._recipe.steps, 6)
-        total = torch.zeros((), device=self.plan.device)
-        with self._processes.stopping_together():
-            for draws in self._batches(self._processes.share):
-                loss = self._model.loss(draws, text_learns)
-                self._optimizer.backward(loss)
-                total += loss.detach()
-        return self._processes.summed(total, list(self._setup.weights.parameters.values())).item()
 
     def _draw(self) -> Gallery:
         self._checkpointer.keep_snapshot(self._average.result(), self._budget.snapshot_spacing)

@@ -65,10 +65,11 @@ def test_a_new_kernel_opens_on_the_latest_run_of_the_users_own(configure, tmp_pa
     assert "will carry on" in text_of(form)
 
 
-@pytest.mark.parametrize("kept_bytes", [0, 20, -30, None])
-def test_a_run_whose_settings_file_is_damaged_opens_from_its_checkpoint(configure, tmp_path, kept_bytes):
+@pytest.mark.parametrize("kept_lines", [0, 1, -2, None])
+def test_a_run_whose_settings_file_is_damaged_opens_from_its_checkpoint(configure, tmp_path, kept_lines):
     nbkit.Trainer(config := configure(output=tmp_path / "runs/toy", flip=True)).run(steps=1)
     settings = tmp_path / "runs/toy/nbkit.toml"
-    settings.unlink() if kept_bytes is None else settings.write_bytes(settings.read_bytes()[:kept_bytes])
+    lines = settings.read_text().splitlines(keepends=True)
+    settings.unlink() if kept_lines is None else settings.write_text("".join(lines[:kept_lines]))
     form = nbkit.Form()
     assert form.config == config and "will carry on" in text_of(form)

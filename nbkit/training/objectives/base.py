@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol
 
 import torch
+from diffusers import DDPMScheduler
 
 from nbkit.config import Config
 from nbkit.config.recipe import Recipe
@@ -27,6 +28,12 @@ class Objective(Protocol):
     ) -> None: ...
 
     def losses(self, batch: Batch, model: Model) -> torch.Tensor: ...
+
+
+def diffusion_of(scheduler_config: Mapping[str, Any], device: torch.device) -> tuple[torch.Tensor, bool]:
+    """The signal's power at each timestep, and whether the model predicts velocity in place of noise."""
+    scheduler = DDPMScheduler.from_config(scheduler_config)
+    return scheduler.alphas_cumprod.to(device), scheduler.config.prediction_type == "v_prediction"
 
 
 def positions_in(fractions: torch.Tensor, count: int) -> torch.Tensor:

@@ -7,13 +7,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from diffusers import DDPMScheduler
 
 from nbkit.config import Config
 from nbkit.config.recipe import Recipe
 from nbkit.errors import Error
 from nbkit.training.batches import Batch
-from nbkit.training.objectives.base import Model, per_sample, positions_in, squared_error
+from nbkit.training.objectives.base import Model, diffusion_of, per_sample, positions_in, squared_error
 
 # LCMScheduler's constants, which the adapter is sampled with.
 SIGMA_DATA, TIMESTEP_SCALING = 0.5, 10.0
@@ -25,9 +24,7 @@ class Consistency:
     def __init__(
         self, scheduler_config: Mapping[str, Any], config: Config, recipe: Recipe, device: torch.device
     ) -> None:
-        scheduler = DDPMScheduler.from_config(scheduler_config)
-        self._signal_powers = scheduler.alphas_cumprod.to(device)
-        self._predicts_velocity = scheduler.config.prediction_type == "v_prediction"
+        self._signal_powers, self._predicts_velocity = diffusion_of(scheduler_config, device)
         self._config, self._guidance = config, (recipe.lcm_guidance_min, recipe.lcm_guidance_max)
         if recipe.lcm_guidance_min > recipe.lcm_guidance_max:
             raise Error("lcm_guidance_min is {:g}, above lcm_guidance_max, {:g}. Set both.".format(*self._guidance))

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from diffusers import DDPMScheduler
 
 from nbkit.config import Config
 from nbkit.config.recipe import Recipe
 from nbkit.training.batches import Batch
-from nbkit.training.objectives.base import Model, per_sample, positions_in, squared_error
+from nbkit.training.objectives.base import Model, diffusion_of, per_sample, positions_in, squared_error
 
 
 class Denoising:
@@ -18,9 +17,7 @@ class Denoising:
     def __init__(
         self, scheduler_config: Mapping[str, Any], config: Config, recipe: Recipe, device: torch.device
     ) -> None:
-        scheduler = DDPMScheduler.from_config(scheduler_config)
-        self._signal_powers = scheduler.alphas_cumprod.to(device)
-        self._predicts_velocity = scheduler.config.prediction_type == "v_prediction"
+        self._signal_powers, self._predicts_velocity = diffusion_of(scheduler_config, device)
         self._gamma = config.min_snr_gamma
 
     def losses(self, batch: Batch, model: Model) -> torch.Tensor:
