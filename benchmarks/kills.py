@@ -39,6 +39,7 @@ RECIPES = [
     "--rank 2 --precision fp16 --class-prompt circle --class-images 3",
     "--adapter none --optimizer adamw8bit",
 ]
+MOST_LIVES = 200
 PHRASES = {
     "resumes from a checkpoint": "carries on from step|is finished at step",
     "checkpoints passed over": r"^Skipped (step-|the checkpoint)",
@@ -108,7 +109,7 @@ def battered(flags: list[str], seconds: float, kills: int, random: Random, count
     with tempfile.TemporaryDirectory() as name:
         drive, way_out = FaultyDrive(folder := Path(name), random, counts), []
         output = drive.mount / "run"
-        while True:
+        for _ in range(MOST_LIVES):
             stops = {"Stops": [signal.SIGINT], "double Stops": [signal.SIGINT] * 2, "SIGTERMs": [signal.SIGTERM]}
             kind = random.choice([*stops, *["kills"] * 9])
             blow = (random.uniform(0.05, 0.45 * seconds), stops.get(kind, [signal.SIGKILL]))
@@ -136,6 +137,7 @@ def battered(flags: list[str], seconds: float, kills: int, random: Random, count
             if ending.code and random.random() < 0.8:
                 drive.disconnect(began)
                 shutil.rmtree(folder / "local disk", ignore_errors=True)
+        sys.exit(f"The run does not come to an end:\n{ending.log}")
 
 
 def main() -> int:

@@ -230,7 +230,7 @@ class Config(BaseModel):
     branch_from: Location | None = setting(
         None,
         CHECKPOINTS,
-        "Another run folder, which a new run continues, from back_to_step if given.",
+        "A checkpoint file, or a run folder (at back_to_step, if given), that a new run continues.",
         on_resume="ignored",
     )
     start_from: Location | None = setting(

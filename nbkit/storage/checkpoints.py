@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +42,12 @@ class Checkpoint:
     path: Path
     file: SealedFile
     details: Details
-    # None for a snapshot.
+    # None for a snapshot, and for a file that was given by its path.
     stamp: Stamp | None
+
+    @property
+    def has_optimizer(self) -> bool:
+        return any(name.startswith("optimizer/") for name in self.file.entries)
 
 
 def read_checkpoint(path: Path, stamp: Stamp | None = None) -> Checkpoint:
@@ -70,7 +74,7 @@ class Checkpoints:
     """Those of one run folder, and any that still wait on the local disk."""
 
     def __init__(self, outbox: Outbox) -> None:
-        self.folder, self._outbox = outbox.folder, outbox
+        self.folder, self.outbox = outbox.folder, outbox
         # Each that failed to verify, and why.
         self.damaged: dict[Path, str] = {}
 
@@ -79,13 +83,13 @@ class Checkpoints:
         with self.reading():
             top = listed(self.folder)
             twins = [path for folder in top if folder.name.startswith(f"{CHECKPOINTS} (") for path in listed(folder)]
-            paths = [*self._outbox.listed(CHECKPOINTS), *twins, *top]
+            paths = [*self.outbox.listed(CHECKPOINTS), *twins, *top]
             return [(stamp, path) for stamp, path in stamped(paths, SUFFIX) if not path.is_dir()]
 
     def snapshots(self) -> list[tuple[int, str, Path]]:
         """The step and the lineage of each."""
         with self.reading():
-            paths = self._outbox.listed(SNAPSHOTS)
+            paths = self.outbox.listed(SNAPSHOTS)
         matches = ((re.fullmatch(rf"step-(\d+)-(\w+)( \(\d+\))*\{SUFFIX}", path.name), path) for path in paths)
         return [(int(match[1]), match[2], path) for match, path in matches if match]
 
@@ -97,7 +101,7 @@ class Checkpoints:
 
     def newest(self) -> Checkpoint | None:
         """The newest that verifies."""
-        return next(self._verified(self.files()), None)
+        return next(self._verified(self.files()), None) or self._renamed()
 
     def at(self, step: int) -> list[Checkpoint]:
         """All of this step that verify, on any branch of the run: checkpoints, newest first, and then snapshots."""
@@ -116,10 +120,21 @@ class Checkpoints:
                 "(in Colab, with nbkit.connect_drive()) and try again, or choose another output for a new run."
             ) from None
 
+    def _renamed(self) -> Checkpoint | None:
+        """The furthest whole checkpoint whose name no longer says what it is."""
+        with self.reading():
+            named = {path for _, path in self.files()}
+            paths = [path for path in listed(self.folder / CHECKPOINTS) if path.suffix == SUFFIX and path.is_file()]
+        found = Checkpoints(self.outbox)._verified([(None, path) for path in paths if path not in named])
+        if not (furthest := max(found, key=lambda item: item.details.step, default=None)):
+            return None
+        saves = max((stamp.save for stamp, _ in stamped(map(Path, furthest.details.earlier), SUFFIX)), default=0)
+        return replace(furthest, stamp=Stamp(0, saves + 1, furthest.details.step))
+
     def _verified(self, files: list[tuple[Any, Path]]) -> Iterator[Checkpoint]:
         for stamp, path in files:
             try:
                 with self.reading():
-                    yield read_checkpoint(self._outbox.find(path) or path, stamp)
+                    yield read_checkpoint(self.outbox.find(path) or path, stamp)
             except DamagedFileError as error:
                 self.damaged[path] = str(error)

@@ -23,6 +23,7 @@ MEMORY_BYTES = 2 * 2**30
 RETRY_SECONDS = 30.0
 # A mount that drops can hang instead of failing.
 STALL_SECONDS = 60.0
+_SILENT = "it does not answer"
 
 
 @dataclass
@@ -81,6 +82,8 @@ class Outbox:
     def place(self, name: str, write: Callable[[Path], None]) -> Path:
         """Have a file or a folder written now, and return where it went."""
         try:
+            if not self.answers():
+                raise OSError(errno.ETIMEDOUT, _SILENT)
             write(self._target(name))
             return self.folder / name
         except OSError as error:
@@ -103,6 +106,12 @@ class Outbox:
         while self._jobs and not self._is_stalled():
             time.sleep(0.002)
 
+    def answers(self) -> bool:
+        """Have the thread try the run folder, before anyone else risks a call that never returns."""
+        self.then(self._is_reachable)
+        self.wait()
+        return not self._is_stalled()
+
     def news(self) -> Iterator[str]:
         """What the user has not been told yet."""
         self._is_stalled()
@@ -112,13 +121,15 @@ class Outbox:
     def listed(self, subfolder: str) -> list[Path]:
         """In both places. One that is being copied over is in at least one of these lists."""
         local = listed(self.local / subfolder)
-        return list({path.name: path for path in (*local, *listed(self.folder / subfolder))}.values())
+        there = [] if self._is_stalled() else listed(self.folder / subfolder)
+        return list({path.name: path for path in (*local, *there)}.values())
 
     def find(self, path: Path) -> Path | None:
         """A file's place now, given either. The local disk comes first, because the run folder may hang."""
         name = path.relative_to(self.local if path.is_relative_to(self.local) else self.folder)
+        places = [self.local / name] if self._is_stalled() else [self.local / name, self.folder / name]
         with suppress(OSError):
-            return next((place for place in (self.local / name, self.folder / name) if place.exists()), None)
+            return next((place for place in places if place.exists()), None)
         return None
 
     def kept(self) -> list[str]:
@@ -176,7 +187,8 @@ class Outbox:
         if not self.trouble:
             self._news.append(
                 f"WARNING: {self.folder} IS NOT TAKING FILES ({reason}). They are kept in {self.local}, which is lost "
-                "if this runtime ends, and are copied over as soon as it does. Reconnect the drive, or make room on it."
+                "if this runtime ends, and are copied over as soon as it does. "
+                "Reconnect the drive, make room on it, or move the folder back."
             )
         self.trouble, self._last_write_worked = reason, False
 
@@ -184,7 +196,7 @@ class Outbox:
         """If so, also moves what waits in memory to the local disk."""
         if not self._jobs or time.perf_counter() - self._progressed_at < STALL_SECONDS:
             return False
-        self._failed("it does not answer")
+        self._failed(_SILENT)
         for job in list(self._jobs):
             if job.rescue:
                 job.rescue()

@@ -23,17 +23,17 @@ class RunFolder:
         self.outbox = outbox_of(self.path)
         self.checkpoints = Checkpoints(self.outbox)
         self.existed = False
-        with self.checkpoints.reading():
-            if self.path.is_file():
-                raise Error(f"output is a file, {self.path}. Give a folder for the run.")
         self.cache = self.path / "cache"
         self.class_images = self.path / CLASS_IMAGES
         self.logs = self.path / "logs"
 
     def look(self) -> bool:
         """Whether the folder exists, once earlier writes of this process have ended."""
-        self.outbox.wait()
         with self.checkpoints.reading():
+            if not self.outbox.answers():
+                raise OSError("it does not answer")
+            if self.path.is_file():
+                raise Error(f"output is a file, {self.path}. Give a folder for the run.")
             self.existed = self.path.is_dir()
         drive.require_connected(self.path)
         return self.existed
@@ -53,6 +53,7 @@ class RunFolder:
                 f"WARNING: {self.path} is not on Google Drive, so the run will be LOST when this runtime ends. "
                 "Set output to a folder within the one that nbkit.connect_drive() returns."
             )
+        self.outbox.then(self.outbox.deliver_kept)
         self._write_settings(settings_file(config), has_progress)
         return notes
 

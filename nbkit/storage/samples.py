@@ -45,7 +45,7 @@ def write_sample(outbox: Outbox, sample: Sample, lineage: str) -> None:
 def sample_files(outbox: Outbox, lineage_at: Callable[[int], str]) -> dict[int, list[Path]]:
     """Those on this lineage, by step, in order."""
     found: dict[int, list[Path]] = {}
-    outbox.wait()
+    outbox.answers()
     with suppress(OSError):
         for path in outbox.listed(SAMPLES):
             if (match := re.fullmatch(r"step-(\d+)-(\w+)-.*\.png", path.name)) and match[2] == lineage_at(

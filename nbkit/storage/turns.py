@@ -33,9 +33,9 @@ class Turn:
         self.number = max(time.time_ns() // 10**6, seen[0].turn + 1 if seen else 0)
         self.is_over = False
 
-    def begin(self, save: int, step: int) -> None:
+    def begin(self, last_save: Stamp) -> None:
         self._outbox.then(self._clear_partial_files)
-        self.leave_receipt(Stamp(self.number, save, step))
+        self.leave_receipt(Stamp(self.number, last_save.save, last_save.step))
 
     def leave_receipt(self, stamp: Stamp) -> None:
         self._outbox.send_chunks(f"{RECEIPTS}/{stamp}{SUFFIX}", lambda: [_CONTENT], len(_CONTENT), wanted=self.lasts)

@@ -21,6 +21,7 @@ from nbkit.training.setup import Setup
 DEFAULT_SECONDS = 5 * 60
 SHARE_OF_FREE_SPACE = 0.5
 MOST_SNAPSHOTS, SNAPSHOTS_SHARE = 20, 0.25
+RISKY_SHARE = 0.3
 PNG_BYTES_A_PIXEL = 2
 STEPS_TIMED = 5
 
@@ -67,13 +68,13 @@ class Budget:
         when = f"every {self._every} steps" if self._every else f"about every {DEFAULT_SECONDS // 60} minutes"
         if not self._every and self._spacing > 1:
             when += f" but at least {self._spacing} steps apart, so that its writes take at most half of the free space"
-        others = [f"up to {self._snapshots} snapshots of {_size(self._snapshot)}"] * bool(self._snapshots)
+        others = [f"snapshots of {_size(self._snapshot)} ({self._snapshots} at most)"] * bool(self._snapshots)
         others += [f"about {_size(self._samples)} of samples"] * bool(self._samples)
         yield (
             f"The run writes a checkpoint of {_size(self._checkpoint)} to {where} {when}. "
-            f"It also writes {', '.join(others) + ' and ' * bool(others)}an export of {_size(self._export)}. "
-            + (f"{_size(self._free)} is free. " if self._free is not None else "")
-            + "For a shorter interval, set checkpoint_every."
+            f"It also writes {', '.join(others) + ' and ' * bool(others)}an export of {_size(self._export)}."
+            + (f" {_size(self._free)} is free." if self._free is not None else "")
+            + " For a shorter interval, set checkpoint_every." * (not self._every)
         )
         counted = left if drive.is_on_drive(self._folder) else min(left, KEPT + 2)
         total = counted * self._checkpoint + self._snapshots * self._snapshot + self._samples + self._export
@@ -88,6 +89,11 @@ class Budget:
             yield (
                 f"WARNING: that comes to {_size(total)}, and will not fit. {remedy}"
                 + (", or raise checkpoint_every." if self._every else ".")
+            )
+        elif not self._every and self._spacing > max(1, self._steps * RISKY_SHARE):
+            yield (
+                f"WARNING: a disconnect can cost {self._spacing} of the {self._steps} steps. "
+                f"{remedy}, or set checkpoint_every."
             )
 
     def stretched_interval(self, step: int, seconds_a_step: float) -> str | None:

@@ -22,6 +22,9 @@ def _settings(before: Details, now: Details, run: Path) -> Iterator[str]:
     old = {name: old.get(name, Config.model_fields[name].default) for name in new}
     changed = [name for name in new if name != "model" and _plain(old[name]) != _plain(new[name])]
 
+    if "alpha" not in before.config | now.config:  # it only follows rank
+        changed = [name for name in changed if name != "alpha"]
+
     def described(names: list[str]) -> str:
         return "; ".join(
             f"{name} was {old[name]!r} and "

@@ -52,7 +52,7 @@ class Checkpointer:
 
     def restore(self, start: Start) -> None:
         """Refuses a run that cannot carry on, and writes nothing."""
-        self._turn, self._saves = Turn(self._outbox, start.seen), start.saves
+        self._turn, self._saves = Turn(self._outbox, start.seen), start.last_save.save
         if not (checkpoint := start.checkpoint):
             return
         before = checkpoint.details
@@ -62,6 +62,8 @@ class Checkpointer:
         with self._folder.checkpoints.reading():
             for name, part in self._parts.items():
                 part.load_state_dict(Stored(checkpoint.file, f"{name}/"))
+        if before.step and not checkpoint.has_optimizer:
+            start.notes.append(f"Step {before.step} was kept with only its weights, so the optimizer starts afresh.")
         self._setup.fp32_blocks[:] = before.fp32_blocks
         self.saved_step = before.step
         if not start.is_fork:
@@ -70,12 +72,10 @@ class Checkpointer:
         snapshots = self._folder.checkpoints.snapshots()
         self._snapshot_step = max((step for step, lineage, _ in snapshots if lineage == self.lineage(step)), default=0)
 
-    def take_over(self) -> None:
+    def take_over(self, start: Start) -> None:
         """From now on an older trainer of this folder stops when it notices."""
         if not self._folder.read_only:
-            self._turn.begin(self._saves, self.saved_step)
-            self._outbox.then(self._outbox.deliver_kept)
-            self.wait()
+            self._turn.begin(start.last_save)
 
     def lineage(self, step: int) -> str:
         return self._history.lineage(self._model, step)
@@ -156,7 +156,9 @@ class Checkpointer:
         self.wait()
         store = self._folder.checkpoints
         if not (found := on_lineage(store.at(step), self._history)):
-            raise no_such_step(store, step, f"Give one up to {len(self._history)}, or leave step out.")
+            steps = {number for number, lineage, _ in store.snapshots() if lineage == self.lineage(number)}
+            steps |= {stamp.step for stamp, path in store.files() if path.name in self._earlier}
+            raise no_such_step(store.folder, step, sorted(steps - {step}), "Give such a number, or leave step out.")
         with store.reading():
             return dict(Stored(found[0].file, "ema/") or Stored(found[0].file, "weights/"))
 

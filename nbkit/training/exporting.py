@@ -27,6 +27,7 @@ def export(setup: Setup, tensors: Tensors, folder: RunFolder, step: int, lineage
     if step and is_blank(tensors):
         raise Error(f"The adapter has learned nothing by step {step}, so there is nothing to export. Train further.")
     write, suffix = (_write_pipeline, "") if setup.config.adapter == "none" else (_write_adapter, ".safetensors")
+    folder.outbox.answers()
     stem = f"exports/{folder.path.name}-step-{step:06}"
     names = (f"{stem}-{number}{suffix}" if number > 1 else stem + suffix for number in count(1))
     name = next(name for name in names if _lineage_of(folder.outbox.find(folder.path / name)) in (None, lineage))

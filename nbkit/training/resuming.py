@@ -5,14 +5,18 @@ from pathlib import Path
 
 from nbkit.config import Config
 from nbkit.errors import Error, some_of
-from nbkit.storage.checkpoints import Checkpoint, Checkpoints
+from nbkit.storage import leads
+from nbkit.storage.checkpoints import Checkpoint, Checkpoints, read_checkpoint
 from nbkit.storage.outbox import outbox_of
 from nbkit.storage.run_folder import RunFolder
 from nbkit.storage.run_settings import portable_settings
+from nbkit.storage.sealed import DamagedFileError
 from nbkit.storage.stamps import Stamp
 from nbkit.storage.tensor_files import Stored
 from nbkit.storage.turns import stamps_in
 from nbkit.training.history import History
+
+_NONE = Stamp(turn=0, save=0, step=0)
 
 
 @dataclass
@@ -25,17 +29,19 @@ class Start:
     notes: list[str] = field(default_factory=list)
 
     @property
-    def saves(self) -> int:
-        """How many checkpoints count as written. Zero makes the next one the run's very first."""
+    def last_save(self) -> Stamp:
+        """The next checkpoint's number follows this one's. After zero comes the run's very first."""
         if self.is_fork:
-            return max((stamp.save for stamp in self.seen), default=0)
-        return self.checkpoint.stamp.save if self.checkpoint and self.checkpoint.stamp else 0
+            return max(self.seen, key=lambda stamp: stamp.save, default=_NONE)
+        return self.checkpoint.stamp if self.checkpoint and self.checkpoint.stamp else _NONE
 
 
 def find_start(config: Config, folder: RunFolder) -> Start:
     store, back_to, exists = folder.checkpoints, config.back_to_step, folder.look()
     start = Start(stamps_in(folder.outbox) if exists else [])
     newest = store.newest() if exists else None
+    if exists and not newest:
+        start.seen = sorted({*start.seen, *leads.stamps_in_snapshots(store)}, reverse=True)
     losses = _losses(store, start.seen, newest)
     start.notes += [f"Skipped {loss}." for loss in losses]
     has_progress = bool(newest) or any(stamp.save > 1 for stamp in start.seen)
@@ -50,9 +56,19 @@ def find_start(config: Config, folder: RunFolder) -> Start:
         start.notes += [f"Went back to step {back_to}. The later files stay in the run folder."] * start.is_fork
     elif newest:
         start.checkpoint = newest
-        start.notes += [f"The run has been back to step {back_to} once, and now carries on."] * (back_to is not None)
+        start.notes += leads.later_work(store, newest, start.seen)
+        if back_to is not None:
+            start.notes.append(
+                f"The run has been back to step {back_to} once, and now carries on. "
+                "To try yet another way from there, set branch_from to this run, with a new output."
+            )
     elif has_progress:
         raise _nothing_whole(store, losses)
+    elif not start.seen and (twin := leads.twin_with_checkpoints(folder.path)):
+        raise Error(
+            f"{folder.path} has no checkpoint, but {twin} has: Drive may have renamed the run. "
+            "Set output to that folder, or to another name for a new run."
+        )
     elif losses:
         start.notes.append("WARNING: that was the run's very first checkpoint, so it starts over from step 0.")
     return start
@@ -65,12 +81,9 @@ def on_lineage(candidates: list[Checkpoint], history: History) -> list[Checkpoin
     ]
 
 
-def no_such_step(store: Checkpoints, step: int, remedy: str) -> Error:
-    steps = store.steps()
+def no_such_step(folder: Path, step: object, steps: list[int], remedy: str) -> Error:
     kept = f"has those of steps {some_of(map(str, steps), most=40)}" if steps else "has none"
-    return Error(
-        f"There is no checkpoint of step {step} that is whole, and no snapshot: {store.folder} {kept}. {remedy}"
-    )
+    return Error(f"There is no checkpoint of step {step!r} that is whole, and no snapshot: {folder} {kept}. {remedy}")
 
 
 def _origin(config: Config) -> str:
@@ -80,6 +93,16 @@ def _origin(config: Config) -> str:
 def _branch(config: Config, folder: RunFolder, start: Start) -> Start:
     if (path := Path(_origin(config)).resolve()) == folder.path:
         raise Error("branch_from and output are the same folder. Give the branch a new output.")
+    start.is_fork = True
+    if path.is_file():
+        try:
+            start.checkpoint = read_checkpoint(path)
+        except (DamagedFileError, OSError):
+            raise Error(
+                f"branch_from is {path}, which is not a whole checkpoint. For an export, use start_from."
+            ) from None
+        start.notes.append(f"Branching from step {start.checkpoint.details.step}, in {path}.")
+        return start
     (outbox := outbox_of(path)).wait()
     store = Checkpoints(outbox)
     newest = store.newest()
@@ -87,7 +110,7 @@ def _branch(config: Config, folder: RunFolder, start: Start) -> Start:
     checkpoint = _at(store, config.back_to_step, newest, start) if config.back_to_step is not None else newest
     if not checkpoint:
         raise Error(f"branch_from is {path}, which has no whole checkpoint. Give the output folder of a run.")
-    start.checkpoint, start.is_fork = checkpoint, True
+    start.checkpoint = checkpoint
     start.notes.append(f"Branching from step {checkpoint.details.step} of {path}, which stays as it is.")
     return start
 
@@ -95,14 +118,18 @@ def _branch(config: Config, folder: RunFolder, start: Start) -> Start:
 def _at(store: Checkpoints, step: int, newest: Checkpoint | None, start: Start) -> Checkpoint:
     """Where branches of the run share a step, the one that its gallery shows."""
     if not (candidates := store.at(step)):
-        raise no_such_step(store, step, "Change or drop back_to_step.")
+        raise no_such_step(store.folder, step, store.steps(), "Change or drop back_to_step.")
     history = History()
     if newest:
         with store.reading():
             history.load_state_dict(Stored(newest.file, "history/"))
     chosen = (on_lineage(candidates, history) or candidates)[0]
-    if not chosen.stamp:
-        start.notes.append(f"Step {step} has only a snapshot of its weights, so the optimizer starts afresh.")
+    others = {item.details.lineage: item.path for item in reversed(candidates)}
+    del others[chosen.details.lineage]
+    for path in others.values():
+        start.notes.append(
+            f'Another branch has a step {step} too. For that, set branch_from="{path}" and a new output.'
+        )
     return chosen
 
 
@@ -110,6 +137,7 @@ def _losses(store: Checkpoints, seen: list[Stamp], newest: Checkpoint | None) ->
     """Each checkpoint that is newer than the newest whole one, and what became of it."""
     losses = [f"{path.name}: {reason}" for path, reason in store.damaged.items()]
     present = {(stamp.save, stamp.step) for stamp, _ in store.files()} if seen else set()
+    present |= {(newest.stamp.save, newest.stamp.step)} if newest and newest.stamp else set()
     missing = (stamp for stamp in seen if stamp.save and (stamp.save, stamp.step) not in present)
     newer = {stamp.step for stamp in missing if not (newest and newest.stamp) or stamp > newest.stamp}
     return losses + [f"the checkpoint of step {step}: it is missing" for step in sorted(newer, reverse=True)]

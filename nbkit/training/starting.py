@@ -7,6 +7,7 @@ from typing import Any
 from nbkit.errors import Error, some_of
 from nbkit.models.precision import TRAINED
 from nbkit.models.tokens import FILE_KEYS, ROWS, Placeholders
+from nbkit.storage.checkpoints import CHECKPOINTS
 from nbkit.storage.lora_files import read_lora
 from nbkit.training.setup import Setup
 
@@ -14,6 +15,8 @@ from nbkit.training.setup import Setup
 def start_from(location: str, setup: Setup) -> str:
     """Load what fits this run, and return a note of what did not."""
     path, weights = Path(location).expanduser(), setup.weights
+    if (path / CHECKPOINTS).is_dir() or path.parent.name == CHECKPOINTS:
+        raise Error(f"start_from takes a LoRA, such as a file in a run's exports. To continue {path}, use branch_from.")
     lora = read_lora(path)
     offered = {_either_version(name): tensor.to(TRAINED) for name, tensor in lora.tensors.items()}
     tokens = len(Placeholders(setup.config).tokens)

@@ -62,7 +62,8 @@ class Trainer:
 
     def __repr__(self) -> str:
         state = "is finished at" if self.finished else "carries on from" if self.global_step else "starts at"
-        return f"The run in {self._folder.path} {state} step {self.global_step} of {self._recipe.steps}."
+        total = max(self._recipe.steps, self.global_step)
+        return f"The run in {self._folder.path} {state} step {self.global_step} of {total}."
 
     @property
     def global_step(self) -> int:
@@ -149,9 +150,10 @@ class Trainer:
 
         start.notes += self._folder.open(config, has_progress=self.global_step > 0)
         if not self.finished:
-            self._checkpointer.take_over()
-        if start.is_fork and config.branch_from:
-            self._painter.inherit(Path(config.branch_from).expanduser().resolve())
+            self._checkpointer.take_over(start)
+        self._checkpointer.wait()
+        if start.is_fork and config.branch_from and start.checkpoint:
+            self._painter.inherit(start.checkpoint.path.parents[1])
         if self.global_step:
             self._painter.resume()
         self._report(Note("\n".join([str(setup.dataset), str(self.plan), *setup.notes, *start.notes, str(self)])))

@@ -1,7 +1,9 @@
 """TensorBoard and Weights & Biases as listeners. One that is missing or fails costs a line, and never the run."""
 
 import secrets
+import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -26,11 +28,25 @@ class Tracker(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class _QuietAboutTensorBoard:
+    """Its thread's exception is raised again at the next call, and is reported in a line from there."""
+
+    otherwise: Callable[[threading.ExceptHookArgs], object]
+
+    def __call__(self, failure: threading.ExceptHookArgs) -> None:
+        if not type(failure.thread).__module__.startswith("tensorboard."):
+            self.otherwise(failure)
+
+
 class TensorBoard:
     def __init__(self, config: Config, folder: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(str(folder))
+        # With a short queue, a drive that hangs would hold up the training.
+        self._writer = SummaryWriter(str(folder), max_queue=2**20)
+        if not isinstance(threading.excepthook, _QuietAboutTensorBoard):
+            threading.excepthook = _QuietAboutTensorBoard(threading.excepthook)
 
     def log_step(self, record: StepRecord) -> None:
         self._writer.add_scalar("loss", record.loss, record.step)

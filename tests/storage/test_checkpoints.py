@@ -218,3 +218,25 @@ def test_output_must_be_able_to_hold_a_run(configure, photos):
         nbkit.Trainer(configure(output=photos / "0.png"))
     with pytest.raises(nbkit.Error, match="Cannot write"):
         nbkit.Trainer(configure(output=photos / "0.png/run"))
+
+
+def test_a_snapshot_alone_shows_that_checkpoints_are_missing(configure, tmp_path):
+    nbkit.Trainer(configure(checkpoint_every=1, sample_every=3)).run(steps=3)
+    for name in ("checkpoints", "receipts"):
+        shutil.rmtree(tmp_path / "run" / name)
+    with pytest.raises(nbkit.Error, match="step 3: it is missing"):
+        nbkit.Trainer(configure())
+
+
+def test_a_checkpoint_under_another_name_is_still_found(configure, three_saved, capsys):
+    three_saved[0].unlink()
+    for path, name in zip(three_saved[1:], ("older", "duck"), strict=True):
+        path.rename(path.with_stem(name))
+    assert nbkit.Trainer(configure()).global_step == 3
+    assert "Skipped" not in capsys.readouterr().out
+
+
+def test_a_run_folder_that_drive_has_renamed_is_pointed_to(configure, three_saved, tmp_path):
+    (tmp_path / "run").rename(tmp_path / "run (1)")
+    with pytest.raises(nbkit.Error, match=r"run \(1\) has"):
+        nbkit.Trainer(configure())

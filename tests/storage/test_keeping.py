@@ -104,6 +104,12 @@ def test_a_full_fine_tune_that_drive_cannot_hold_twice_is_offered_lora(configure
     assert re.search(r"cannot hold two checkpoints.*LoRA", capsys.readouterr().out)
 
 
+def test_space_for_next_to_no_checkpoints_is_warned_of(configure, leave_room_for, capsys):
+    leave_room_for(4, rank=64)
+    nbkit.Trainer(configure(rank=64))
+    assert "a disconnect can cost 6 of the 6 steps" in capsys.readouterr().out
+
+
 def test_snapshots_are_thinned(configure, tmp_path):
     finished(configure(steps=45, sample_every=1, sample_steps=1, resolution=16))
     steps = sorted(int(path.name.split("-")[1]) for path in (tmp_path / "run/snapshots").iterdir())

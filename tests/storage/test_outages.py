@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -185,3 +186,50 @@ def test_a_pipeline_folder_that_drive_cuts_short_is_kept_locally(config, drive, 
     monkeypatch.setattr(Path, "write_text", lambda path, text: real(path, "" if drive.mount in path.parents else text))
     assert not trainer.export().is_relative_to(drive.mount)
     assert nbkit.load_pipeline(Path(config.output, "exports/run-step-000001")).unet
+
+
+def test_a_finished_run_is_copied_over_by_a_later_kernel(config, drive, monkeypatch):
+    trainer = nbkit.Trainer(config)
+    drive.fail("full")
+    trainer.run()
+    drive.recover()
+    monkeypatch.setattr(outbox, "_outboxes", {})
+    assert nbkit.Trainer(config).finished
+    assert not local_files(config) and saved_steps(Path(config.output))[-1] == 6
+
+
+def test_an_export_does_not_wait_for_a_drive_that_hangs(config, drive, monkeypatch):
+    trainer, real = finished(config), Path.is_dir
+    monkeypatch.setattr(outbox, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(
+        Path, "is_dir", lambda path: (drive.mount not in path.parents or drive.answers.wait(60)) and real(path)
+    )
+    drive.fail("hanging")
+    assert not trainer.export().is_relative_to(drive.mount)
+    monkeypatch.setattr(Path, "is_dir", real)
+    with pytest.raises(nbkit.Error, match="does not answer"):
+        nbkit.Trainer(config)
+
+
+def test_steps_made_after_the_folder_was_renamed_are_pointed_to(config, drive, capsys):
+    trainer = nbkit.Trainer(config)
+    trainer.run(steps=1)
+    renamed = Path(config.output).rename(drive.top / "renamed")
+    trainer.run(steps=3)
+    assert nbkit.Trainer(config.replace(output=renamed)).global_step == 1
+    waiting = capsys.readouterr().out.partition('branch_from="')[2].partition('"')[0]
+    assert nbkit.Trainer(config.replace(output=drive.top / "rescued", branch_from=waiting)).global_step == 4
+
+
+def test_tensorboard_goes_quietly_when_its_folder_does(config, drive, capsys):
+    pytest.importorskip("tensorboard")
+    trainer = nbkit.Trainer(config.replace(trackers="tensorboard"))
+    failures, before = [], threading.excepthook
+    threading.excepthook = failures.append
+    try:
+        with on_pass(3, lambda: drive.fail("unmounted")):
+            trainer.run()
+    finally:
+        threading.excepthook = before
+    assert trainer.finished and not failures
+    assert "goes on without tensorboard" in capsys.readouterr().out

@@ -11,7 +11,7 @@ import nbkit
 from tests.support.checks import checkpoints_in, difference, finished, redraw, same_bits, snapshot, stock_pipeline
 
 
-def test_going_back_happens_once_and_the_later_work_can_be_returned_to(configure, tmp_path):
+def test_going_back_happens_once_and_the_later_work_can_be_returned_to(configure, tmp_path, capsys):
     first = finished(config := configure(checkpoint_every=2, sample_every=2))
     exported = first.export()
     kept = {path: path.read_bytes() for path in (*checkpoints_in(tmp_path / "run"), exported)}
@@ -23,12 +23,18 @@ def test_going_back_happens_once_and_the_later_work_can_be_returned_to(configure
     assert second.export() == second.export() != exported
     assert [sample.step for sample in second.gallery] == [0, 2, 4, 6] and second.gallery[2] != first.gallery[2]
     assert all(path.read_bytes() == content for path, content in kept.items())
+    assert same_bits(nbkit.Trainer(config.replace(back_to_step=6)).weights(), second.weights())
+    original = capsys.readouterr().out.partition('branch_from="')[2].partition('"')[0]
+    assert same_bits(
+        nbkit.Trainer(config.replace(output=tmp_path / "new", branch_from=original)).weights(), first.weights()
+    )
 
 
-def test_a_step_that_only_the_abandoned_way_reached_can_be_returned_to(configure):
+def test_a_step_that_only_the_abandoned_way_reached_can_be_returned_to(configure, capsys):
     first = finished(configure(checkpoint_every=2))
     nbkit.Trainer(configure(back_to_step=2))
     assert nbkit.Trainer(configure()).global_step == 2
+    assert "reached step 6. To return to it, set back_to_step=6" in capsys.readouterr().out
     assert same_bits(nbkit.Trainer(configure(back_to_step=6)).weights(), first.weights())
 
 
