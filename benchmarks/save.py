@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
+import psutil  # comes with accelerate
 
 import nbkit
 

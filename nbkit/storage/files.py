@@ -34,13 +34,17 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 def write_chunks(
-    path: Path, chunks: Iterable[bytes], seal: bool = False, progressed: Callable[[], None] = lambda: None
+    path: Path,
+    chunks: Iterable[bytes],
+    seal: bool = False,
+    progressed: Callable[[], None] = lambda: None,
+    read_back: bool = True,
 ) -> None:
     """Write under another name, and read that back: over its quota, Drive loses writes without an error.
 
     With `seal`, the SHA-256 of the chunks follows them.
     """
-    partial, written, found = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}"), hashlib.sha256(), hashlib.sha256()
+    partial, written = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}"), hashlib.sha256()
     _make_folder(path.parent)
     try:
         with partial.open("wb") as file:
@@ -51,10 +55,7 @@ def write_chunks(
             if seal:
                 file.write(checksum := written.digest())
                 written.update(checksum)
-        for chunk in read_chunks(partial):
-            found.update(chunk)
-            progressed()
-        if found.digest() != written.digest():
+        if read_back and _checksum(partial, progressed) != written.digest():
             raise OSError(errno.EIO, "what was written does not read back")
         partial.replace(path)
     finally:
@@ -101,3 +102,11 @@ def _make_folder(path: Path) -> None:
     if drive.is_cut_off(path):
         raise OSError(errno.ENOTCONN, "Drive is not connected")
     path.mkdir(parents=True, exist_ok=True)
+
+
+def _checksum(path: Path, progressed: Callable[[], None]) -> bytes:
+    checksum = hashlib.sha256()
+    for chunk in read_chunks(path):
+        checksum.update(chunk)
+        progressed()
+    return checksum.digest()

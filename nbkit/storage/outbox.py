@@ -65,7 +65,8 @@ class Outbox:
         """Returns once the chunks are copied. `wanted` is asked at the last moment."""
         if self._is_stalled() or size + sum(job.size for job in list(self._jobs)) > MEMORY_BYTES:
             try:
-                write_chunks(self.local / name, chunks(), seal)
+                # Training waits for this, and a local disk reports its failures.
+                write_chunks(self.local / name, chunks(), seal, read_back=False)
                 self.then(lambda: self._deliver(name) if wanted() else (self.local / name).unlink(missing_ok=True))
             except OSError:
                 self._write(name, chunks, seal)
