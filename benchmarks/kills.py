@@ -28,8 +28,7 @@ from safetensors.torch import load_file
 
 import nbkit
 from benchmarks.faulty_drive import UPLOAD_SECONDS, FaultyDrive
-from nbkit.__main__ import INTERRUPTED
-from nbkit.__main__ import main as command_line
+from nbkit.__main__ import INTERRUPTED, run_as_program
 from nbkit.storage import outbox, pruning
 
 COMMON = "--model demo --data demo --steps 30 --batch-size 1 --resolution 32 --checkpoint-every 2 --sample-every 6"
@@ -67,7 +66,7 @@ def live(flags: list[str], folder: Path, drive: FaultyDrive | None, seed: int, b
         pruning.UPLOAD_SECONDS, outbox.RETRY_SECONDS = 2 * UPLOAD_SECONDS, 0.3
         if drive:
             drive.misbehave_in_this_process(seed)
-        sys.exit(command_line(["train", *flags]))
+        run_as_program(["train", *flags])
 
     sys.stdout.flush()
     started, process = time.time(), multiprocessing.get_context("fork").Process(target=child)

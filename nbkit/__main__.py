@@ -1,9 +1,11 @@
 """The command line: a thin shell over `Config` and `Trainer`."""
 
 import argparse
+import os
+import signal
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import nbkit
 from nbkit.config.fields import fields_by_group
@@ -71,11 +73,19 @@ def main(arguments: list[str] | None = None) -> int:
     except nbkit.Error as error:
         print(f"nbkit: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("nbkit: Stopped. Run it again to carry on.", file=sys.stderr)
-        return INTERRUPTED
     return 0
 
 
+def run_as_program(arguments: list[str] | None = None) -> NoReturn:
+    """Outside `run()`, which handles Stop itself, nothing waits to be saved, and unwinding can print tracebacks."""
+
+    def leave(*_: object) -> NoReturn:
+        os.write(sys.stderr.fileno(), b"nbkit: Stopped. Run it again to carry on.\n")
+        os._exit(INTERRUPTED)
+
+    signal.signal(signal.SIGINT, leave)
+    sys.exit(main(arguments))
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    run_as_program()

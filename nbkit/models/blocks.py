@@ -1,8 +1,8 @@
 """A model as a sequence of blocks, any of which can be made to run in fp32 within an fp16 model."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import update_wrapper
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -33,11 +33,12 @@ def run_in_fp32(name: str, model: nn.Module, source: ModelSource, plan: Plan) ->
     """The block's output stays in fp32, since it may not fit fp16. Every other block narrows what it is given."""
     component, _, path = name.partition(".")
     blocks, storage = blocks_of(model, component), plan.components[component].storage
-    for block in blocks.values():
-        if not isinstance(block.forward, _Converting):
-            block.forward = _Converting(block.forward, storage)
     block = blocks[name]
-    block.forward = _Converting(getattr(block.forward, "inner"), WIDE, plan.device.type)  # noqa: B009
+    for each in blocks.values():
+        forward = each.forward if isinstance(each.forward, _Converting) else _Converting(each.forward, storage)
+        if each is block:
+            forward.widen(plan.device)
+        each.forward = forward
 
     # Read again, because a weight too may have been too large or too small for fp16.
     published = published_tensors(source, component, plan, path)
@@ -50,15 +51,19 @@ def run_in_fp32(name: str, model: nn.Module, source: ModelSource, plan: Plan) ->
 
 
 class _Converting:
-    """A block's forward pass, with its inputs converted, and without autocast on the device `outside_autocast`."""
+    """A block's forward pass, with its inputs converted."""
 
-    def __init__(self, inner: Callable[..., Any], dtype: torch.dtype, outside_autocast: str | None = None) -> None:
+    def __init__(self, inner: Callable[..., Any], dtype: torch.dtype) -> None:
         update_wrapper(self, inner)
-        self.inner, self._dtype, self._outside_autocast = inner, dtype, outside_autocast
+        self._inner, self._dtype = inner, dtype
+        self._context: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def widen(self, device: torch.device) -> None:
+        self._dtype, self._context = WIDE, partial(torch.autocast, device.type, enabled=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(self._outside_autocast, enabled=False) if self._outside_autocast else nullcontext():
-            return self.inner(*map(self._convert, args), **{key: self._convert(item) for key, item in kwargs.items()})
+        with self._context():
+            return self._inner(*map(self._convert, args), **{key: self._convert(item) for key, item in kwargs.items()})
 
     def _convert(self, value: Any) -> Any:
         return value.to(self._dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value

@@ -153,6 +153,10 @@ class Outbox:
         except OSError as error:
             self._failed(cause(error))
             self._keep_locally(name, chunks(), seal)
+        else:
+            # An older file of this name must not follow, and replace it.
+            with suppress(OSError):
+                (self.local / name).unlink()
 
     def _keep_locally(self, name: str, chunks: Iterable[bytes], seal: bool) -> None:
         try:
@@ -188,8 +192,8 @@ class Outbox:
         if not self.trouble:
             self._news.append(
                 f"WARNING: {self.folder} IS NOT TAKING FILES ({reason}). They are kept in {self.local}, which is lost "
-                "if this runtime ends, and are copied over as soon as it does. "
-                "Reconnect the drive, make room on it, or move the folder back."
+                "if this runtime ends. Reconnect the drive, make room on it, or move the folder back, and they are "
+                "copied over."
             )
         self.trouble, self._last_write_worked = reason, False
 

@@ -16,7 +16,7 @@ from nbkit.storage.lora_files import LoraFile, read_lora, write_lora
 from nbkit.storage.run_folder import RunFolder
 from nbkit.storage.tensor_files import Tensors
 from nbkit.training.setup import Setup
-from nbkit.training.weights import is_blank, require_finite
+from nbkit.training.weights import require_finite
 
 _LINEAGE = "_nbkit_lineage"  # diffusers passes over the keys of model_index.json that start with an underscore
 
@@ -24,8 +24,6 @@ _LINEAGE = "_nbkit_lineage"  # diffusers passes over the keys of model_index.jso
 def export(setup: Setup, tensors: Tensors, folder: RunFolder, step: int, lineage: str) -> Path:
     """Another branch of the run may have exported the same step. Its file stays, and this one gets a number."""
     require_finite(tensors, step)
-    if step and is_blank(tensors):
-        raise Error(f"The adapter has learned nothing by step {step}, so there is nothing to export. Train further.")
     write, suffix = (_write_pipeline, "") if setup.config.adapter == "none" else (_write_adapter, ".safetensors")
     folder.outbox.answers()
     stem = f"exports/{folder.path.name}-step-{step:06}"

@@ -39,6 +39,10 @@ class History(list[StepRecord]):
     def has_updates(self) -> bool:
         return not all(record.skipped for record in self)
 
+    def should_have_learned(self, step: int) -> bool:
+        """A warm-up starts at a rate of zero."""
+        return any(record.learning_rate for record in self[:step])
+
     def forget_last_skips(self) -> None:
         while self and self[-1].skipped:
             self.pop()

@@ -5,7 +5,9 @@ exception at an arbitrary instant can still be swallowed by a destructor, or ski
 `run()` the first signal only leaves a request, which is looked for before each block of the model.
 """
 
+import _thread
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -63,10 +65,22 @@ def uninterrupted() -> Iterator[None]:
 @contextmanager
 def without_traceback() -> Iterator[None]:
     """For work outside `run()`. The cell still has to end, since it has no result."""
+    before = sys.unraisablehook
+
+    def press_again_if_swallowed(failure: Any) -> None:
+        if issubclass(failure.exc_type, KeyboardInterrupt):
+            # A destructor was running. Raising from here would be swallowed too.
+            threading.Timer(0.01, _thread.interrupt_main).start()
+        else:
+            before(failure)
+
     try:
+        sys.unraisablehook = press_again_if_swallowed
         yield
     except KeyboardInterrupt:
         raise Stopped from None
+    finally:
+        sys.unraisablehook = before
 
 
 @contextmanager

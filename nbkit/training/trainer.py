@@ -25,6 +25,7 @@ from nbkit.training.sampling import Painter
 from nbkit.training.setup import prepare
 from nbkit.training.starting import start_from
 from nbkit.training.stepper import Stepper
+from nbkit.training.weights import is_blank
 
 
 class Trainer:
@@ -133,6 +134,10 @@ class Trainer:
             raise Error(f'There is no export format {format!r}. Use "diffusers".')
         step, total = self.global_step if step is None else step, self._recipe.steps
         tensors = self._average.result() if step == self.global_step else self._checkpointer.weights_at(step)
+        if self._history.should_have_learned(step) and is_blank(tensors):
+            raise Error(
+                f"The adapter has learned nothing by step {step}, so there is nothing to export. Train further."
+            )
         path = export(self._setup, tensors, self._folder, step, self._checkpointer.lineage(step))
         self._checkpointer.wait()
         unfinished = [] if self.finished else [f"The run is unfinished: step {self.global_step} of {total}."]

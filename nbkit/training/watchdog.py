@@ -63,11 +63,7 @@ class Watchdog:
     def require_movement(self) -> None:
         step = len(self._history)
         is_due = step == min(STEPS_TO_MOVE, self._setup.recipe.steps)
-        if (
-            is_due
-            and any(record.learning_rate for record in self._history)
-            and is_blank(self._setup.weights.state_dict())
-        ):
+        if is_due and self._history.should_have_learned(step) and is_blank(self._setup.weights.state_dict()):
             raise Error(
                 f"The run stopped at step {step}, because every gradient so far was zero and the adapter is empty. "
                 'Start a new run with other target_layers, or with precision "bf16" or "fp32".'

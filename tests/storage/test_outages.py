@@ -233,3 +233,15 @@ def test_tensorboard_goes_quietly_when_its_folder_does(config, drive, capsys):
         threading.excepthook = before
     assert trainer.finished and not failures
     assert "goes on without tensorboard" in capsys.readouterr().out
+
+
+def test_settings_that_waited_do_not_replace_newer_ones(config, drive, monkeypatch):
+    nbkit.Trainer(config).run(steps=1)
+    drive.fail("full")
+    nbkit.Trainer(config.replace(steps=7))
+    drive.recover()
+    with monkeypatch.context() as patch:
+        patch.setattr(outbox.Outbox, "deliver_kept", lambda _: None)
+        trainer = nbkit.Trainer(config.replace(steps=8))
+    trainer.run(steps=1)
+    assert "steps = 8" in Path(config.output, "nbkit.toml").read_text() and not local_files(config)

@@ -109,6 +109,19 @@ def test_stop_before_training_shows_a_line_in_a_notebook(configure):
     assert handlers == (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM))
 
 
+def test_a_stop_that_lands_in_a_destructor_is_not_lost(configure):
+    class Doomed:
+        def __del__(self):
+            press_stop()
+
+    def destroy_and_go_on():
+        Doomed()
+        threading.Event().wait(0.2)
+
+    with on_pass(1, destroy_and_go_on), pytest.raises(KeyboardInterrupt):
+        nbkit.Trainer(configure())
+
+
 def test_an_export_after_a_pause_says_so(configure, capsys):
     trainer = nbkit.Trainer(configure())
     with on_pass(3, press_stop):
