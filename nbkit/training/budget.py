@@ -15,7 +15,7 @@ from nbkit.models.precision import TRAINED
 from nbkit.storage import drive
 from nbkit.storage.pruning import KEPT
 from nbkit.training.optimizer import STATE_BYTES
-from nbkit.training.sampling import MOST_INTERVALS
+from nbkit.training.sampling import MOST_INTERVALS, STEPS_TIMED
 from nbkit.training.setup import Setup
 
 DEFAULT_SECONDS = 5 * 60
@@ -23,7 +23,6 @@ SHARE_OF_FREE_SPACE = 0.5
 MOST_SNAPSHOTS, SNAPSHOTS_SHARE = 20, 0.25
 RISKY_SHARE = 0.3
 PNG_BYTES_A_PIXEL = 2
-STEPS_TIMED = 5
 
 
 class Budget:
@@ -33,7 +32,7 @@ class Budget:
         config, self._steps = setup.config, setup.recipe.steps
         self._every, self._is_whole_model = config.checkpoint_every, config.adapter == "none"
         self._folder, self._free = folder, drive.free_bytes(folder)
-        self._saved = self._started = steps_done, time.monotonic()
+        self._first_step, self._saved = steps_done, (steps_done, time.monotonic())
         self._has_spoken = False
 
         numbers = sum(parameter.numel() for parameter in setup.weights.parameters.values())
@@ -98,7 +97,7 @@ class Budget:
 
     def stretched_interval(self, step: int, seconds_a_step: float) -> str | None:
         """Said once, when the speed is known."""
-        if self._every or self._has_spoken or step - self._started[0] < STEPS_TIMED:
+        if self._every or self._has_spoken or step - self._first_step < STEPS_TIMED:
             return None
         self._has_spoken = True
         if (seconds := self._spacing * seconds_a_step) <= DEFAULT_SECONDS:
