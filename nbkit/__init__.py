@@ -7,13 +7,24 @@ from nbkit.config import Config
 from nbkit.errors import Error
 
 if TYPE_CHECKING:
-    from nbkit.data.folder import read_data
+    from nbkit.data.reading import read_data
     from nbkit.pipeline import load_pipeline
+    from nbkit.ui.captioning import write_captions
     from nbkit.ui.drive import connect_drive, flush_drive
     from nbkit.ui.form import Form
     from nbkit.ui.trainer import Trainer
 
-__all__ = ["Config", "Error", "Form", "Trainer", "connect_drive", "flush_drive", "load_pipeline", "read_data"]
+__all__ = [
+    "Config",
+    "Error",
+    "Form",
+    "Trainer",
+    "connect_drive",
+    "flush_drive",
+    "load_pipeline",
+    "read_data",
+    "write_captions",
+]
 
 # Imported on first use, so that the form shows without waiting for torch.
 _MODULES = {
@@ -22,7 +33,8 @@ _MODULES = {
     "connect_drive": "ui.drive",
     "flush_drive": "ui.drive",
     "load_pipeline": "pipeline",
-    "read_data": "data.folder",
+    "read_data": "data.reading",
+    "write_captions": "ui.captioning",
 }
 
 

@@ -1,79 +1,105 @@
-"""The command line: a thin shell over `Config` and `Trainer`."""
+"""The command line: a thin shell over `Config`, `Trainer` and `read_data`."""
 
 import argparse
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
 import nbkit
-from nbkit.config.fields import fields_by_group
+from nbkit.config.fields import Field, fields_by_group
 from nbkit.config.toml import RUN_SETTINGS, read_settings
 from nbkit.errors import suggestion
 from nbkit.storage.run_settings import read_run_settings
 
 INTERRUPTED = 130
+# The settings that change how images are read, or what is reported of them.
+_OF_DATA = ("model", "prompt", "resolution", "crop", "repeats", "image_column", "caption_column", "data_subset")
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _add_flags(group: Any, fields: Iterable[Field]) -> None:
+    for field in fields:
+        options: dict[str, Any] = {"metavar": "|".join(field.choices) or "VALUE"}
+        if field.kind == "boolean":
+            options = {"action": argparse.BooleanOptionalAction}
+        elif field.kind == "array":
+            options |= {"nargs": "+", "action": "extend"}
+        elif field.takes_several:
+            options |= {"action": "append"}
+        default = "" if field.default in (None, ()) else f" Default: {field.default}."
+        again = " Give the flag once for each." * (options.get("action") == "append")
+        group.add_argument(_flag(field.name), help=field.help + again + default, **options)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m nbkit", description=nbkit.__doc__)
-    train = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
-        "train",
-        help="train a run, or carry on with one, and export it",
-        usage="python -m nbkit train [CONFIG.toml] [--SETTING VALUE ...]",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+
+    def command(name: str, arguments: str, help: str) -> argparse.ArgumentParser:
+        usage = f"python -m nbkit {name} {arguments} [--SETTING VALUE ...]"
+        return commands.add_parser(name, help=help, usage=usage, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+
+    groups = fields_by_group()
+    train = command("train", "[CONFIG.toml]", "train a run, or carry on with one, and export it")
     train.add_argument(
         "file", nargs="?", default=None, metavar="CONFIG.toml", help="Settings, or a run folder. Flags override them."
     )
-    for title, fields in fields_by_group().items():
-        group = train.add_argument_group(title)
-        for field in fields:
-            options: dict[str, Any] = {"metavar": "|".join(field.choices) or "VALUE"}
-            if field.kind == "boolean":
-                options = {"action": argparse.BooleanOptionalAction}
-            elif field.kind == "array":
-                options |= {"nargs": "+", "action": "extend"}
-            default = "" if field.default in (None, ()) else f" Default: {field.default}."
-            group.add_argument(_flag(field.name), help=field.help + default, **options)
+    for title, fields in groups.items():
+        _add_flags(train.add_argument_group(title), fields)
+
+    data = command("data", "PATH [PATH ...]", "read images and captions, and say what is wrong with them")
+    data.add_argument("data", nargs="+", metavar="PATH", help="A folder, a zip, a Parquet file or a dataset's hub id.")
+    _add_flags(data, (field for fields in groups.values() for field in fields if field.name in _OF_DATA))
     return parser
 
 
 def _settings_in(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        raise nbkit.Error(
+            f"There is no settings file {str(path)!r}. If that is part of a flag's value, quote the value."
+        )
     if path.is_dir() or path.name == RUN_SETTINGS:
         return read_run_settings(path if path.is_dir() else path.parent)
     return read_settings(path)
 
 
+def _train(file: str | None, **flags: Any) -> int:
+    trainer = nbkit.Trainer(nbkit.Config(**(_settings_in(Path(file)) if file else {}) | flags))
+    trainer.run()
+    if not trainer.finished:
+        return INTERRUPTED
+    trainer.export()
+    return 0
+
+
+def _data(**flags: Any) -> int:
+    dataset = nbkit.read_data(nbkit.Config(**{"model": "none", "output": os.devnull} | flags))
+    for example in dataset.examples:
+        width, height = example.size
+        print(f"{example.label}  {width} x {height}  {example.caption or '(no caption)'}")
+    print(dataset)
+    return 0
+
+
 def main(arguments: list[str] | None = None) -> int:
     known, unknown = _parser().parse_known_args(arguments)
     flags = vars(known)
-    file = flags.pop("file")
+    command = flags.pop("command")
     try:
         if unknown:
-            word = unknown[0].split("=")[0]
-            remedy = suggestion(word, map(_flag, nbkit.Config.model_fields)) or " See python -m nbkit train --help."
+            word, names = unknown[0].split("=")[0], _OF_DATA if command == "data" else nbkit.Config.model_fields
+            remedy = suggestion(word, map(_flag, names)) or f" See python -m nbkit {command} --help."
             raise nbkit.Error(f"{word!r} is not a flag.{remedy}")
-        if file and not Path(file).exists():
-            raise nbkit.Error(
-                f"There is no settings file {file!r}. If that is part of a flag's value, quote the value."
-            )
-        config = nbkit.Config(**(_settings_in(Path(file)) if file else {}) | flags)
-        trainer = nbkit.Trainer(config)
-        trainer.run()
-        if not trainer.finished:
-            return INTERRUPTED
-        trainer.export()
+        return _data(**flags) if command == "data" else _train(**flags)
     except nbkit.Error as error:
         print(f"nbkit: {error}", file=sys.stderr)
         return 1
-    return 0
 
 
 def run_as_program(arguments: list[str] | None = None) -> NoReturn:
@@ -84,6 +110,8 @@ def run_as_program(arguments: list[str] | None = None) -> NoReturn:
         os._exit(INTERRUPTED)
 
     signal.signal(signal.SIGINT, leave)
+    # A terminal that cannot show a caption's characters must not end the run.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(main(arguments))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from nbkit.config import Config
 from nbkit.errors import Error
 from nbkit.models.blocks import run_in_fp32
 from nbkit.models.families import open_model
@@ -17,15 +18,16 @@ from nbkit.models.workarounds import ignore_outdated_torchao
 from nbkit.storage.lora_files import LoraFile, read_lora
 
 
-def load_pipeline(model: str | os.PathLike[str], lora: str | os.PathLike[str] | None = None) -> Any:
+def load_pipeline(model: str | os.PathLike[str] | Config, lora: str | os.PathLike[str] | None = None) -> Any:
     """A stock diffusers pipeline whose dtypes agree on this machine, with the LoRA file `lora` if given.
 
+    A Config as `model` also brings its VAE, revision and other settings of the base model.
     An export's new tokens are loaded with it, an LCM-LoRA gets its scheduler, and blocks that overflowed in its
     training run in fp32.
     A trainer in the same process gives up its base model to make room, and reloads it when next used.
     """
-    if not isinstance(model, str | os.PathLike):
-        raise Error(f"load_pipeline takes a model's name or folder, not a {type(model).__name__}. Give config.model.")
+    if not isinstance(model, str | os.PathLike | Config):
+        raise Error(f"load_pipeline takes a model's name, its path or a Config, not a {type(model).__name__}.")
     lora_file = None if lora is None else Path(lora).expanduser()
     if lora_file and (lora_file / "model_index.json").is_file():
         raise Error(f"{lora_file} is a whole fine-tuned model, and no LoRA. Give it as the model, without lora.")
@@ -33,12 +35,16 @@ def load_pipeline(model: str | os.PathLike[str], lora: str | os.PathLike[str] | 
         raise Error(f"{lora_file} holds only new tokens. Give the file beside it, without _emb, which loads both.")
     if lora_file and not (lora_file.is_file() and lora_file.suffix == ".safetensors"):
         raise Error(f"There is no .safetensors file at {lora_file}. Give the path that trainer.export() returned.")
-    family = open_model(os.fspath(model))
+    family = open_model(model if isinstance(model, Config) else Config(model=model, data="none", output="none"))
     plan = family.plan("auto")
     plan.require_room(family.denoiser, load_skeleton(family.source, family.denoiser).num_parameters())
     export = read_lora(lora_file) if lora_file else LoraFile({}, {})
     if export.tokens and not export.embeddings:
         raise Error(f"{lora_file} was trained with new tokens. Keep its _emb.safetensors file beside it.")
+    if export.export == "kohya" and (export.settings["adapter"] == "dora" or export.settings["placeholders"]):
+        raise Error(
+            f'diffusers would misread {lora_file}, which is for ComfyUI and Forge. Give the "diffusers" export.'
+        )
     release_residents()
     components = {name: load_weights(family.source, name, plan) for name in family.weighted_components}
     components |= {tokenizer_of(name): load_tokenizer(family.source, name) for name in family.text_encoders}
@@ -59,13 +65,13 @@ def load_pipeline(model: str | os.PathLike[str], lora: str | os.PathLike[str] | 
 
 
 def _load_lora(pipeline: Any, file: Path) -> None:
-    mismatch = Error(f"{file} is not a whole LoRA for this model. Give an exported file, and its base model.")
+    mismatch = Error(f'{file} is not a whole LoRA for this model. Give a "diffusers" export, and its base model.')
     # diffusers warns of each text encoder that the LoRA leaves alone, which reads as a failure.
     logger = logging.getLogger("diffusers.loaders.lora_base")
     logger.addFilter(keep := lambda record: not record.getMessage().startswith("No LoRA keys"))
     try:
         pipeline.load_lora_weights(str(file.parent), weight_name=file.name)
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, LookupError, RuntimeError, SafetensorError) as error:
         raise mismatch from error
     finally:
         logger.removeFilter(keep)

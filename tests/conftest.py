@@ -1,24 +1,36 @@
 import gc
+import json
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from functools import cache
 
 import numpy as np
 import pytest
+from hypothesis import settings as hypothesis_settings
 from PIL import Image
 
 import nbkit
 from tests.support.drive import Drive
 from tests.support.hub import Hub
 
+# For the few tests that download a real model. Test processes inherit what follows, and so need it passed on.
+_HUBS_OWN = ("HF_", "XDG_")
+_given = {name: value for name, value in os.environ.items() if name.startswith(_HUBS_OWN)}
+OUTSIDE = {name: value for name, value in os.environ.items() if not name.startswith(_HUBS_OWN)}
+OUTSIDE |= json.loads(os.environ.setdefault("NBKIT_TEST_OUTSIDE", json.dumps(_given)))
 # huggingface_hub reads these once, on import. Every request of every test goes to the stand-in.
 HUB, HUB_HOME = Hub(), tempfile.TemporaryDirectory()
 os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=HUB_HOME.name, HF_HUB_CACHE=f"{HUB_HOME.name}/hub")
 os.environ.update(HF_HUB_OFFLINE="0", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_DATASETS_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_XET="1")
 os.environ["XDG_CACHE_HOME"] = f"{HUB_HOME.name}/cache"
 # One thread each lets the test processes share the cores. No test reaches Weights & Biases.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis_settings.load_profile("seeded")
 
 
 def pytest_configure(config):
@@ -45,6 +57,21 @@ def model(tmp_path_factory):
     gc.collect()
     gc.freeze()
     return cache(lambda family, seed=0: tiny_models.build(family, tmp_path_factory.mktemp(family), seed))
+
+
+@pytest.fixture(scope="session")
+def published():
+    """The folder of a real model from the Hub, which is kept in the usual cache."""
+
+    def download(repo_id):
+        program = f"""import huggingface_hub
+print(huggingface_hub.snapshot_download({repo_id!r}, allow_patterns=["*.json", "*.txt", "*.jinja", "*.safetensors"]))"""
+        result = subprocess.run([sys.executable, "-c", program], env=OUTSIDE, capture_output=True, text=True)
+        if result.returncode:
+            pytest.skip(f"{repo_id} cannot be downloaded here")
+        return result.stdout.strip()
+
+    return cache(download)
 
 
 @pytest.fixture
@@ -77,9 +104,7 @@ def configure(model, photos, tmp_path):
 
 @pytest.fixture
 def hub():
-    HUB.folders.clear()
-    HUB.gated.clear()
-    HUB.downloaded.clear()
+    HUB.reset()
     shutil.rmtree(os.environ["HF_HUB_CACHE"], ignore_errors=True)
     return HUB
 

@@ -20,6 +20,9 @@ def conflicts(config: "Config") -> Iterator[str]:
         for name in ("train_text_encoder", "placeholders", "class_prompt"):
             if getattr(config, name):
                 yield f"LCM distillation teaches speed and no subject, so it cannot use {name}. Train two runs."
+    sources = 1 if isinstance(config.data, str) else len(config.data)
+    if not isinstance(config.repeats, int) and len(config.repeats) != sources:
+        yield f"repeats has {len(config.repeats)} numbers, and data has {sources}. Give one for each, or one for all."
     if config.branch_from and config.start_from:
         yield "branch_from and start_from both say where the run starts. Give one."
     if len(set(config.placeholders)) < len(config.placeholders):

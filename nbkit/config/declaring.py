@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 Policy = Literal["applies", "refused", "ignored"]
 
@@ -40,9 +41,24 @@ def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def without_secrets(location: str) -> str:
+    """A pasted URL can hold a token, in its query or before its host, and settings are stored and shown."""
+    if "://" not in location:
+        return location
+    url = urlsplit(location)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+def _one_as_itself(value: object) -> object:
+    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+
+
 OneOrMany = BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Location = Annotated[Name, BeforeValidator(_path_as_text)]
+Location = Annotated[Name, BeforeValidator(_path_as_text), AfterValidator(without_secrets)]
+Locations = Annotated[Location | Annotated[tuple[Location, ...], Field(min_length=1)], BeforeValidator(_one_as_itself)]
+Count = Annotated[int, Field(ge=1, le=10_000)]
+Counts = Annotated[Count | Annotated[tuple[Count, ...], Field(min_length=1)], BeforeValidator(_one_as_itself)]
 Texts = Annotated[tuple[str, ...], OneOrMany]
 Words = Annotated[tuple[Name, ...], OneOrMany]
 Names = Annotated[Words, Field(min_length=1)]

@@ -18,6 +18,8 @@ class Field:
     limits: tuple[str, ...]
     required: bool
     default: Any
+    # Whether it takes one value of that kind, or a list of them.
+    takes_several: bool
 
 
 def fields_by_group() -> dict[str, list[Field]]:
@@ -30,7 +32,7 @@ def fields_by_group() -> dict[str, list[Field]]:
 
 def _field(name: str, schema: dict[str, Any]) -> Field:
     declared = Config.model_fields[name]
-    schema = schema.get("anyOf", [schema])[0]
+    schema, *alternatives = schema.get("anyOf", [schema])
     return Field(
         name=name,
         help=about(name).help,
@@ -39,4 +41,5 @@ def _field(name: str, schema: dict[str, Any]) -> Field:
         limits=tuple(f"{sign} {schema[key]:g}" for key, sign in _LIMITS.items() if key in schema),
         required=declared.is_required(),
         default=None if declared.is_required() else declared.default,
+        takes_several=any(each["type"] == "array" for each in (schema, *alternatives)),
     )

@@ -23,10 +23,11 @@ class Recipe:
     sample_every: int | None = None
 
     def overridden_by(self, config: Config, images: int) -> "Recipe":
+        """`images` counts each with its repeats."""
         usual_rate = self.learning_rate / 10 if config.adapter == "none" else self.learning_rate
         recipe = replace(self, learning_rate=1.0 if config.optimizer == "prodigy" else usual_rate)
         # With prior preservation, diffusers' scripts also count an epoch by the larger set.
-        samples = max(images * config.repeats, config.class_images if config.class_prompt else 0)
+        samples = max(images, config.class_images if config.class_prompt else 0)
         epoch = math.ceil(samples / ((config.batch_size or self.batch_size) * config.accumulation))
         if config.epochs:
             recipe = replace(recipe, steps=config.epochs * epoch)

@@ -27,6 +27,7 @@ def settings_page() -> str:
 def _row(field: Field) -> str:
     default = "required" if field.required else "" if field.default in (None, ()) else f"`{field.default}`"
     values = [f"`{choice}`" for choice in field.choices] or [_KINDS.get(field.kind, field.kind), *field.limits]
+    values += ["or a list"] * (field.takes_several and field.kind != "array")
     return f"| `{field.name}` | {default} | {', '.join(values)} | {field.help} | {about(field.name).on_resume} |"
 
 

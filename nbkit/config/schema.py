@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from nbkit.config.conflicts import conflicts
-from nbkit.config.declaring import About, Location, Name, Names, OneOrMany, Texts, Words, setting
+from nbkit.config.declaring import About, Counts, Location, Locations, Name, Names, OneOrMany, Texts, Words, setting
 from nbkit.errors import Error, suggestion
 
 Schedule = Literal[
@@ -16,7 +16,8 @@ Weighting = Literal["logit_normal", "uniform", "mode", "sigma_sqrt", "cosmap"]
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 Trackers = Annotated[tuple[Literal["tensorboard", "wandb"], ...], OneOrMany]
 
-BASICS, DATA, ADAPTER, TEXT, PRIOR = "Basics", "Data", "Adapter", "Text encoders", "Prior preservation"
+BASICS, DATA, CAPTIONS, MODEL, ADAPTER = "Basics", "Images", "Captions", "Base model", "Adapter"
+TEXT, PRIOR = "Text encoders", "Prior preservation"
 OPTIMIZER, PRODIGY, LOSS, LCM = "Optimizer", "Prodigy", "Loss", "LCM distillation"
 HARDWARE, GALLERY, CHECKPOINTS = "Hardware", "Gallery and trackers", "Checkpoints"
 
@@ -51,11 +52,16 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: Location = setting(
-        ..., BASICS, 'A Hugging Face model id, a diffusers folder, or "demo".', on_resume="refused"
+        ...,
+        BASICS,
+        'A Hugging Face model id, a diffusers folder, a .safetensors file or its Hugging Face URL, or "demo".',
+        on_resume="refused",
     )
-    data: Location = setting(..., BASICS, 'A folder of images, or "demo".')
+    data: Locations = setting(
+        ..., BASICS, 'A folder, a zip, a Parquet file, a Hugging Face dataset id, or "demo". Several mix.'
+    )
     output: Location = setting(..., BASICS, "The run folder. A run that is already there carries on.")
-    prompt: str | None = setting(None, BASICS, "The caption of every image that has no caption file.")
+    prompt: str | None = setting(None, BASICS, "The caption of every image that has none of its own.")
     steps: int | None = setting(None, BASICS, "Optimizer steps in the whole run.", ge=1)
 
     resolution: int | None = setting(None, DATA, "The side, in pixels, of a square training image.", ge=16, le=4096)
@@ -63,12 +69,61 @@ class Config(BaseModel):
         "bucket", DATA, "bucket keeps each image's shape; center and random cut a square from it."
     )
     flip: bool = setting(False, DATA, "Mirror images half of the time.")
-    caption_column: Name | None = setting(None, DATA, "The column of metadata.jsonl or metadata.csv that has captions.")
-    shuffle_tags: bool = setting(False, DATA, "Shuffle the comma-separated parts of each caption.")
-    keep_tags: int = setting(1, DATA, "How many leading tags, such as the trigger word, stay in place.", ge=0)
     variants: int = setting(4, DATA, "How many random crops and tag orders are cached per image.", ge=1, le=64)
     epochs: int | None = setting(None, DATA, "The run's length in epochs, if steps is left out.", ge=1)
-    repeats: int = setting(1, DATA, "How many passes over the images count as one epoch.", ge=1)
+    repeats: Counts = setting(1, DATA, "How often an epoch shows each image: one number, or one for each of data.")
+    image_column: Name | None = setting(None, DATA, "The column of a table or dataset that has the images.")
+    data_subset: Name | None = setting(None, DATA, "The subset (configuration) of a Hugging Face dataset.")
+
+    trigger: Name | None = setting(
+        None,
+        CAPTIONS,
+        "The words that call up what is learned. Taken from prompt or the captions if left out.",
+        on_resume="ignored",
+    )
+    caption_column: Name | None = setting(None, CAPTIONS, "The column of a table or dataset that has the captions.")
+    shuffle_tags: bool = setting(False, CAPTIONS, "Shuffle the comma-separated parts of each caption.")
+    keep_tags: int = setting(
+        1,
+        CAPTIONS,
+        "How many leading tags, such as the trigger word, stay in place.",
+        when=lambda config: config.shuffle_tags,
+        ge=0,
+    )
+    caption_dropout: float = setting(0.0, CAPTIONS, "The share of samples that get an empty caption.", ge=0, le=1)
+    caption_tokens: int = setting(
+        225,
+        CAPTIONS,
+        "SD and SDXL: the most tokens of a caption that are read, 75 at a time.",
+        ge=75,
+        le=225,
+        multiple_of=75,
+    )
+
+    revision: Name | None = setting(None, MODEL, "A branch, tag or commit of a hub model.", on_resume="refused")
+    variant: Name | None = setting(
+        None, MODEL, "Which of its weight files to use, such as fp16 or non_ema.", on_resume="refused"
+    )
+    vae: Location | None = setting(None, MODEL, "Another VAE: a hub id, a folder, or a .safetensors file or its URL.")
+    components_from: Location | None = setting(
+        None,
+        MODEL,
+        "For a single file: the hub id or folder that has what it lacks. Its family's original if left out.",
+    )
+    clip_skip: int | None = setting(
+        None,
+        MODEL,
+        "SD and SDXL: CLIP's layer, counted from the end as on model pages, where 2 is the last but one.",
+        on_resume="refused",
+        ge=1,
+        le=12,
+    )
+    prediction_type: Literal["epsilon", "v_prediction"] | None = setting(
+        None, MODEL, "SD and SDXL: what the model predicts. Detected if left out.", on_resume="refused"
+    )
+    zero_terminal_snr: bool | None = setting(
+        None, MODEL, "SD and SDXL: whether its last timestep is pure noise. Detected if left out.", on_resume="refused"
+    )
 
     adapter: Literal["lora", "dora", "none"] = setting(
         "lora", ADAPTER, "What is trained; none fine-tunes the model itself.", on_resume="refused"
@@ -246,7 +301,7 @@ class Config(BaseModel):
             super().__init__(**settings)
         except ValidationError as error:
             # One bad item also fails its whole list; the first complaint about a setting is the useful one.
-            problems = {problem["loc"][:1]: problem for problem in reversed(error.errors())}
+            problems = {problem["loc"][:1]: problem for problem in reversed(_about_its_own_kind(error))}
             raise Error("\n".join(map(_explain, reversed(problems.values())))) from None
         if found := list(conflicts(self)):
             raise Error("\n".join(found))
@@ -272,6 +327,14 @@ class Config(BaseModel):
         return Config(**(self.model_dump() | changes))
 
 
+def _about_its_own_kind(error: ValidationError) -> list[Any]:
+    """Where one value or a list will do, a list's fault is not that it is a list."""
+    return sorted(
+        error.errors(),
+        key=lambda problem: isinstance(problem["input"], list | tuple) and problem["type"].endswith("_type"),
+    )
+
+
 def _explain(problem: Mapping[str, Any]) -> str:
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
@@ -286,6 +349,13 @@ def _explain(problem: Mapping[str, Any]) -> str:
 def require_config(config: object) -> None:
     if not isinstance(config, Config):
         raise Error(f"A Config is needed here, not a {type(config).__name__}. Give nbkit.Config(...) or form.config.")
+
+
+def sources_of(config: Config) -> list[tuple[str, int]]:
+    """Each of `data`, with its repeats."""
+    data = (config.data,) if isinstance(config.data, str) else config.data
+    repeats = (config.repeats,) * len(data) if isinstance(config.repeats, int) else config.repeats
+    return list(zip(data, repeats, strict=True))
 
 
 def idle_settings(config: Config) -> list[str]:

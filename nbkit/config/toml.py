@@ -11,6 +11,8 @@ from nbkit.errors import Error
 RUN_SETTINGS = "nbkit.toml"
 # Beside them, the folder of the class images that the run drew for itself.
 CLASS_IMAGES = "class-images"
+# And the captions that were written for images in a zip or a dataset.
+RUN_CAPTIONS = "captions.jsonl"
 
 
 def read_settings(path: Path) -> dict[str, Any]:

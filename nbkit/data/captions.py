@@ -1,19 +1,19 @@
-"""Reading and shuffling captions."""
+"""The text of captions: decoding it, shuffling its tags, and finding its trigger words."""
 
+import re
 import unicodedata
-from pathlib import Path
+from collections.abc import Iterable
 from random import Random
 
-SUFFIXES = (".txt", ".caption")
+from nbkit.config import Config
+
+# In the order in which they are preferred.
+SUFFIXES = (".txt", ".caption", ".cap", ".tags")
+_LEAD_IN = re.compile(r"(an? )?(\w+ )?(photo|photograph|picture|image|portrait|drawing|painting) of (an? |the )?", re.I)
 
 
-def read_caption(path: Path) -> str:
-    return one_line(read_text(path))
-
-
-def read_text(path: Path) -> str:
-    """In whichever encoding an editor saved it."""
-    content = path.read_bytes()
+def decode(content: bytes) -> str:
+    """In whichever encoding an editor saved it. Raises ValueError if it is not plain text."""
     if content.startswith((b"\xff\xfe", b"\xfe\xff")):
         text = content.decode("utf-16")
     else:
@@ -21,15 +21,34 @@ def read_text(path: Path) -> str:
             text = content.decode("utf-8-sig")
         except UnicodeDecodeError:
             text = content.decode("cp1252")
-    if "\0" in text:
-        raise ValueError("not text")
+    if "\0" in text or text.startswith("{\\rtf"):
+        raise ValueError("it is not plain text")
     return text
 
 
 def one_line(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    # Files that were joined keep a byte-order mark inside, and JSON can spell half of a character.
+    text = re.sub("[\ufeff\ud800-\udfff]", "", text)
+    return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
+def tags_of(caption: str) -> list[str]:
+    """Chinese and Japanese keyboards type their own commas."""
+    return [tag.strip() for tag in re.split("[,\uff0c\u3001]", caption) if tag.strip()]
 
 
 def shuffle_tags(caption: str, keep: int, random: Random) -> str:
-    tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
+    tags = tags_of(caption)
     return ", ".join(tags[:keep] + sorted(tags[keep:], key=lambda _: random.random()))
+
+
+def trigger_of(config: Config, captions: Iterable[str | None]) -> str | None:
+    """The setting; or else the subject of `prompt`; or else the tag that starts every caption."""
+    if config.trigger:
+        return config.trigger
+    for texts in ([config.prompt], captions):
+        first_tags = {tags[0] for text in texts if (tags := tags_of(text or ""))}
+        if len(first_tags) == 1:
+            (tag,) = first_tags
+            return tag[lead_in.end() :] if (lead_in := _LEAD_IN.match(tag)) else tag
+    return None

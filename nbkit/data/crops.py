@@ -27,6 +27,11 @@ class Crop:
         return image.crop((self.left, self.top, self.left + self.size[0], self.top + self.size[1]))
 
 
+def frame_for(original: Size, crop: str, resolution: int, size_multiple: int) -> Size:
+    """The size that an image is trained at, under the setting `crop`."""
+    return nearest_bucket(original, resolution, size_multiple) if crop == "bucket" else (resolution, resolution)
+
+
 def nearest_bucket(original: Size, resolution: int, size_multiple: int) -> Size:
     """The size nearest in shape, up to 4:1, whose area is at most `resolution` squared."""
     # 64 pixels is the grid that SD and SDXL were trained on; small resolutions need a finer one.

@@ -1,116 +1,135 @@
-"""Finding the images of a run, and their captions."""
+"""The examples among the files of a folder or a zip: each image with its caption and its repeats."""
 
-import hashlib
-import os
+import posixpath
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path
-from random import Random
+from dataclasses import replace
 
-from PIL import Image
-
-from nbkit import demo
-from nbkit.config.schema import Config, require_config
-from nbkit.config.toml import CLASS_IMAGES, RUN_SETTINGS
+from nbkit.config import Config
 from nbkit.data import captions, images, tables
 from nbkit.data.dataset import Dataset, Example, Skipped
-from nbkit.demo import pictures
-from nbkit.errors import Error, some_of
+from nbkit.data.examples import example_of
+from nbkit.data.files import File
+from nbkit.errors import some_of
 
-DEMO_IMAGES, DEMO_CONFETTI = 6, 128
-
-
-def read_data(config: Config) -> Dataset:
-    """The images that `config` would train on. Loads no model."""
-    require_config(config)
-    if config.data == demo.NAME:
-        return _demo_dataset(config)
-    folder = Path(config.data).expanduser().absolute()
-    if folder.is_file():
-        raise Error(f"data is a file, {folder}. Give the folder that holds the images; unpack an archive first.")
-    if not folder.is_dir():
-        raise Error(f"There is no folder at {folder}. Check data; if it is on Google Drive, connect Drive first.")
-
-    dataset = read_folder(folder, config.prompt, config.caption_column)
-    if not dataset.examples:
-        files = sorted(path.name for path in _visible_files(folder))
-        found = f"It holds {some_of(files)}." if files else "It is empty."
-        lines = [f"No usable image in {folder}. {found}", *map(str, dataset.skipped[:5])]
-        raise Error("\n".join([*lines, "Put JPEG, PNG or WebP files there, or set data to another folder."]))
-    return dataset
+MOST_CAPTION_BYTES = 2**20
+# kohya's "10_sks toy". A year or a number such as 01 only sorts folders.
+_REPEATS = re.compile(r"([1-9]\d{0,2})_(.+)")
+# These might hold images or captions that the user expects to be read.
+_UNREAD = re.compile(r".*\.(zip|rar|7z|tar|tgz|parquet)|(.*/)?(metadata|captions)\.(xlsx?|ods|numbers|json|csv)", re.I)
 
 
-def read_folder(folder: Path, prompt: str | None = None, caption_column: str | None = None) -> Dataset:
-    files = sorted(_visible_files(folder), key=lambda path: path.relative_to(folder).as_posix())
-    by_table = {path: tables.read_captions(path, caption_column) for path in files if path.name.lower() in tables.NAMES}
-    listed = {image: caption for table in by_table.values() for image, caption in table.items()}
-    caption_files = {
-        path.with_suffix(""): path
-        for suffix in reversed(captions.SUFFIXES)
-        for path in files
-        if path.suffix.lower() == suffix
-    }
-    dataset = Dataset([], [], list(tables.notes(by_table, files, caption_column)))
-    for path in files:
-        if path.suffix.lower() in images.SUFFIXES:
-            name = path.relative_to(folder).as_posix()
-            caption_file = caption_files.get(path.with_suffix("")) or caption_files.get(path)
-            try:
-                caption = listed.get(tables.key(path)) or _caption(caption_file) or prompt
-                dataset.examples.append(_example(path, name, caption))
-            except ValueError as error:
-                dataset.skipped.append(Skipped(name, str(error)))
-    return dataset
-
-
-def _visible_files(folder: Path) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise Error(f"Cannot list {error.filename}: {error.strerror}. Make it readable, or reconnect Drive.")
-
-    seen = set()
-    for location, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        parent = Path(location)
-        if (target := parent.resolve()) in seen:  # a link that leads back
-            folders.clear()
-            continue
-        seen.add(target)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        # A run folder inside the data must not feed the run its own pictures.
-        if CLASS_IMAGES in folders and RUN_SETTINGS in files:
-            folders.remove(CLASS_IMAGES)
-        is_gallery = parent.name == "samples" and (parent.parent / RUN_SETTINGS).exists()
-        yield from (parent / name for name in files if not name.startswith((".", "step-") if is_gallery else "."))
-
-
-def _caption(path: Path | None) -> str:
-    try:
-        return captions.read_caption(path) if path else ""
-    except (OSError, ValueError):
-        raise ValueError("its caption file cannot be read as text; save that as UTF-8") from None
-
-
-def _example(path: Path, name: str, caption: str | None) -> Example:
-    def load() -> Image.Image:
+def read_files(files: list[File], top: str, where: str, config: Config) -> Dataset:
+    """`top` is the name of the folder that the files' names start in."""
+    dataset = Dataset()
+    pictures = list(_pictures(files, where, dataset))
+    finder = _Names([file.name for file, _ in pictures] + [skipped.name for skipped in dataset.skipped])
+    listed = _listed_captions(files, finder, where, config, dataset.notes)
+    sidecars = _sidecars(files, finder, dataset.notes)
+    stems = Counter(_stem(file.name).casefold() for file, _ in pictures)
+    for file, example in pictures:
         try:
-            return images.read_image(path)
+            caption, sidecar = (listed[file.name], None) if file.name in listed else _first_caption(sidecars[file.name])
         except ValueError as error:
-            raise Error(f"{path} was there a moment ago, but now {error}. Run the cell again.") from None
+            dataset.skipped.append(Skipped(file.name, str(error)))
+            continue
+        folders = (_REPEATS.fullmatch(folder) for folder in reversed([top, *file.name.split("/")[:-1]]))
+        repeats, subject = next(((int(match[1]), match[2]) for match in folders if match), (1, None))
+        caption_file = sidecar.path if sidecar else None
+        if file.path and not caption_file and file.name not in listed:
+            is_alone = stems[_stem(file.name).casefold()] == 1
+            caption_file = file.path.with_name((file.path.stem if is_alone else file.path.name) + ".txt")
+        fallback = subject if config.prompt is None else config.prompt
+        dataset.examples.append(
+            replace(
+                example,
+                caption=caption or fallback,
+                has_own_caption=bool(caption),
+                repeats=repeats,
+                caption_file=caption_file,
+            )
+        )
+    if unread := [file.name for file in files if _UNREAD.fullmatch(file.name) and not tables.is_table(file)]:
+        dataset.notes.append(
+            f"Not read: {some_of(unread, most=3)}. Give a zip or a Parquet file as data, and call a table metadata.csv."
+        )
+    return dataset
 
-    size = images.read_image(path).size
-    content_digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    return Example(name, caption, size, content_digest, load)
+
+class _Names:
+    """Finds images as Windows and macOS do, where letter case does not count."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._found: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for name in names:
+            for kind, key in (("name", name), ("stem", _stem(name))):
+                self._found[kind, key].append(name)
+                self._found[f"loose {kind}", key.casefold()].append(name)
+
+    def find(self, kind: str, key: str) -> list[str]:
+        return self._found.get((kind, key)) or self._found.get((f"loose {kind}", key.casefold()), [])
 
 
-def _demo_dataset(config: Config) -> Dataset:
-    """A new subject to learn. Distillation instead needs pictures of what the model already knows."""
-    if config.lcm:
-        drawn = [
-            ("confetti", pictures.CONFETTI_PROMPT, pictures.confetti(Random(seed))) for seed in range(DEMO_CONFETTI)
-        ]
-    else:
-        caption = config.prompt or pictures.SUBJECT_PROMPT
-        drawn = [("mushroom", caption, pictures.subject(number)) for number in range(DEMO_IMAGES)]
-    examples = [
-        Example(f"{kind}-{number}", caption, image.size, hashlib.sha256(image.tobytes()).hexdigest(), image.copy)
-        for number, (kind, caption, image) in enumerate(drawn)
-    ]
-    return Dataset(examples, [])
+def _pictures(files: list[File], where: str, dataset: Dataset) -> Iterator[tuple[File, Example]]:
+    for file in files:
+        if file.suffix in captions.SUFFIXES:
+            continue
+        try:
+            yield file, example_of(file, where)
+        except ValueError as error:
+            if file.suffix in images.SUFFIXES or not isinstance(error, images.NotAnImageError):
+                dataset.skipped.append(Skipped(file.name, str(error)))
+
+
+def _listed_captions(files: list[File], names: _Names, where: str, config: Config, notes: list[str]) -> dict[str, str]:
+    """A table that gives no caption must not pass in silence, because `prompt` would take its place."""
+    listed: dict[str, str] = {}
+    for table in filter(tables.is_table, files):
+        rows, absent, seen, twice = tables.read_captions(table, config, where), [], dict[str, str](), []
+        for name, caption in rows:
+            found = names.find("name", name) or names.find("stem", name)
+            absent += [name] * (not found)
+            twice += [name] * (seen.setdefault(name, caption) != caption)
+            listed |= dict.fromkeys(found if caption else (), caption)
+        if not rows:
+            notes.append(f"WARNING: {table.name} is not used. It needs a heading with file_name and text, and rows.")
+        if absent:
+            notes.append(f"WARNING: {table.name} has captions for files that are not there: {some_of(absent, most=3)}.")
+        if twice:
+            notes.append(f"WARNING: {table.name} has several captions for {some_of(twice, most=3)}. The last is used.")
+    if config.caption_column and not any(map(tables.is_table, files)):
+        notes.append(f"caption_column has no effect on {where}, which has no metadata.jsonl or metadata.csv.")
+    return listed
+
+
+def _sidecars(files: list[File], names: _Names, notes: list[str]) -> dict[str, list[File]]:
+    """Each image's caption files, the preferred one first: toy.jpg.txt, then toy.txt, then toy.caption."""
+    by_name: dict[str, list[File]] = defaultdict(list)
+    by_stem: dict[str, list[File]] = defaultdict(list)
+    orphans = []
+    for file in (file for suffix in captions.SUFFIXES for file in files if file.suffix == suffix):
+        whole, stems = names.find("name", _stem(file.name)), names.find("stem", _stem(file.name))
+        for name in whole or stems:
+            (by_name if whole else by_stem)[name].append(file)
+        orphans += [file.name] * (not (whole or stems))
+    if orphans:
+        notes.append(f"WARNING: captions without an image: {some_of(orphans)}.")
+    for name, found in by_stem.items():
+        by_name[name] += found
+    return by_name
+
+
+def _first_caption(sidecars: list[File]) -> tuple[str, File | None]:
+    for file in sidecars:
+        try:
+            if caption := captions.one_line(captions.decode(file.read(MOST_CAPTION_BYTES))):
+                return caption, file
+        except ValueError:
+            name = posixpath.basename(file.name)
+            raise ValueError(f"its caption file, {name}, cannot be read as text; save that as plain UTF-8") from None
+    return "", None
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(name)[0]

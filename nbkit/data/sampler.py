@@ -3,8 +3,9 @@
 Only `Random.random` is used, because it is the one method that Python keeps stable between versions.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import TypeVar
@@ -12,7 +13,7 @@ from typing import TypeVar
 from nbkit.config import Config
 from nbkit.config.recipe import Recipe
 from nbkit.data.captions import shuffle_tags
-from nbkit.data.crops import Crop, Size, crop_to, nearest_bucket
+from nbkit.data.crops import Crop, Size, crop_to, frame_for
 from nbkit.data.dataset import Example
 from nbkit.errors import Error
 from nbkit.seeds import derive_seed
@@ -44,14 +45,21 @@ class Draw:
 
 class Sampler:
     def __init__(
-        self, examples: Sequence[Example], config: Config, recipe: Recipe, size_multiple: int, weight: float = 1.0
+        self,
+        examples: Sequence[Example],
+        config: Config,
+        recipe: Recipe,
+        size_multiple: int,
+        weight: float = 1.0,
+        length_of: Callable[[str], int] = lambda _: 1,
     ) -> None:
+        """Captions share a batch only if `length_of` gives the same for them."""
         if extra := recipe.resolution % size_multiple:
             raise Error(
                 f"resolution must be a multiple of {size_multiple} for this model. Try {recipe.resolution - extra}."
             )
         self._seed, self._weight = config.seed, weight
-        self._batch_size = recipe.batch_size
+        self._batch_size, self._length_of, self._dropout = recipe.batch_size, length_of, config.caption_dropout
         self.samples_per_step = recipe.batch_size * config.accumulation
         self.variants = [
             Variants(
@@ -59,48 +67,50 @@ class Sampler:
             )
             for example in examples
         ]
+        # Only the ratios of the repeats matter here, and a shorter pass spreads each image more evenly.
+        common = math.gcd(*(example.repeats for example in examples))
+        self._pass = [variants for variants in self.variants for _ in range(variants.example.repeats // common)]
         self._latest_epoch: tuple[int, list[Variants]] = (-1, [])
 
     def images(self) -> list[tuple[Example, Crop]]:
         return [(variants.example, crop) for variants in self.variants for crop in variants.crops]
 
     def captions(self) -> list[str]:
-        return [caption for variants in self.variants for caption in variants.captions]
+        return [caption for variants in self.variants for caption in variants.captions] + [""] * bool(self._dropout)
 
     def batches(self, steps_done: int, share: slice = slice(None)) -> list[list[Draw]]:
-        """The next step's samples, or one process's share of them, in batches of one size each.
+        """The next step's samples, or one process's share of them, in batches of one shape each.
 
         The samples depend on the product of `batch_size` and `accumulation` alone, and none is dropped or
         repeated to fill a bucket. The cost is a smaller batch where a step spans two buckets.
         """
         first = steps_done * self.samples_per_step
-        by_size: dict[Size, list[Draw]] = defaultdict(list)
+        by_shape: dict[tuple[Size, int], list[Draw]] = defaultdict(list)
         for draw in map(self._draw, range(first, first + self.samples_per_step)[share]):
-            by_size[draw.crop.size].append(draw)
-        return [batch for draws in by_size.values() for batch in _chunks(draws, self._batch_size)]
+            by_shape[draw.crop.size, self._length_of(draw.caption)].append(draw)
+        return [batch for draws in by_shape.values() for batch in _chunks(draws, self._batch_size)]
 
     def _draw(self, number: int) -> Draw:
-        epoch, position = divmod(number, len(self.variants))
+        epoch, position = divmod(number, len(self._pass))
         if self._latest_epoch[0] != epoch:
             self._latest_epoch = epoch, self._order(epoch)
         variants = self._latest_epoch[1][position]
         random = self._random("variant", number)
         crop, caption = _one_of(variants.crops, random), _one_of(variants.captions, random)
+        caption = "" if random.random() < self._dropout else caption
         return Draw(derive_seed(self._seed, "noise", number), self._weight, variants.example, crop, caption)
 
     def _order(self, epoch: int) -> list[Variants]:
-        """Each example once, shuffled in step-sized runs from one bucket."""
+        """One pass over the examples, shuffled in step-sized runs from one bucket."""
         random = self._random("order", epoch)
         by_size: dict[Size, list[Variants]] = defaultdict(list)
-        for variants in _shuffled(self.variants, random):
+        for variants in _shuffled(self._pass, random):
             by_size[variants.crops[0].size].append(variants)
         runs = [run for bucket in by_size.values() for run in _chunks(bucket, self.samples_per_step)]
         return [variants for run in _shuffled(runs, random) for variants in run]
 
     def _crops(self, example: Example, config: Config, resolution: int, size_multiple: int) -> list[Crop]:
-        size = (resolution, resolution)
-        if config.crop == "bucket":
-            size = nearest_bucket(example.size, resolution, size_multiple)
+        size = frame_for(example.size, config.crop, resolution, size_multiple)
         random = self._random("crop", example.content_digest) if config.crop == "random" else None
         flips = (False, True) if config.flip else (False,)
         positions = config.variants if random else 1

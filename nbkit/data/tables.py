@@ -3,86 +3,92 @@
 import csv
 import io
 import json
-import os
-import unicodedata
-from collections.abc import Iterator
-from pathlib import Path
+import posixpath
+import re
 from typing import Any
 
-from nbkit.data.captions import one_line, read_text
-from nbkit.errors import Error, some_of, suggestion
+from nbkit.config import Config
+from nbkit.data import columns
+from nbkit.data.captions import decode, one_line
+from nbkit.data.files import File, plain_name
+from nbkit.errors import Error
 
-NAMES = ("metadata.jsonl", "metadata.csv")
-_FILE_COLUMN = "file_name"
-_USUAL_COLUMNS = ("text", "caption", "prompt")
+NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv")
+MOST_BYTES = 512 * 2**20
+_DELIMITERS = ",;\t"
 
 
-def read_captions(table: Path, column: str | None) -> dict[str, str]:
-    """By each image's `key`."""
+def is_table(file: File) -> bool:
+    return posixpath.basename(file.name).lower() in NAMES
+
+
+def read_captions(table: File, config: Config, source: str) -> list[tuple[str, str]]:
+    """Each image's path within the source, and its caption. Empty for another tool's file of the same name."""
+    where = f"{source}/{table.name}"
     try:
-        rows = _rows(table)
-    except (OSError, ValueError, csv.Error) as error:
-        raise Error(f"Cannot read {table}: {error}. Mend it, or move it out of the folder.") from None
-    column = column and _plain(column)
-    rows = [{_plain(name): value for name, value in row.items()} for row in rows]
-    columns = list(dict.fromkeys(name for row in rows for name in row if name))
-    # Other tools leave files of these names too.
-    if not {_FILE_COLUMN, column, *_USUAL_COLUMNS}.intersection(columns):
-        return {}
-    column = column or next((name for name in _USUAL_COLUMNS if name in columns), _USUAL_COLUMNS[0])
-    remedies = {
-        _FILE_COLUMN: f" Call the images' column {_FILE_COLUMN}.",
-        column: suggestion(column, set(columns) - {_FILE_COLUMN}) or " Name the captions' column with caption_column.",
-    }
-    for needed, remedy in remedies.items():
-        if needed not in columns:
-            raise Error(f"{table} has no column {needed!r}, only {some_of(columns, most=12)}.{remedy}")
-    if any(not isinstance(row.get(column), str | None) for row in rows):
-        raise Error(f"The column {column!r} of {table} is not all text. Give each image one caption.")
-    return {key(table.parent / str(row.get(_FILE_COLUMN))): one_line(row.get(column) or "") for row in rows}
+        text = decode(table.read(MOST_BYTES))
+        rows = _json_rows(text) if table.suffix == ".jsonl" else _csv_rows(text, config)
+    except ValueError as error:
+        raise Error(f"Cannot read {where}: {error}. Mend it, or move it out of the folder.") from None
+    names = list(dict.fromkeys(name for row in rows for name in row if name))
+    if not _is_heading(names, config):
+        return []
+    image = columns.choose("image_column", config.image_column, columns.USUAL_IMAGES, names, where)
+    caption = columns.choose("caption_column", config.caption_column, columns.USUAL_CAPTIONS, names, where)
+    if image is None:
+        raise Error(columns.unnamed("image_column", "images' names", names, where))
+    if caption is None:
+        raise Error(columns.unnamed("caption_column", "captions", names, where))
+    if any(not isinstance(row.get(caption), str | None) for row in rows):
+        raise Error(f"The column {caption!r} of {where} is not all text. Give each image one caption.")
+    folder = posixpath.dirname(table.name)
+    return [
+        (plain_name(posixpath.join(folder, str(row[image]).strip())), one_line(row.get(caption) or ""))
+        for row in rows
+        if row.get(image)
+    ]
 
 
-def notes(by_table: dict[Path, dict[str, str]], files: list[Path], column: str | None) -> Iterator[str]:
-    """A table that gives no caption must not pass in silence, because `prompt` would take its place."""
-    present = set(map(key, files))
-    for table, captions in by_table.items():
-        if not captions:
-            yield f"WARNING: {table.name} is not used. Its first line should name the columns {_FILE_COLUMN} and text."
-        elif absent := [os.path.relpath(image, table.parent) for image in captions if image not in present]:
-            yield f"WARNING: {table.name} has captions for files that are not there: {some_of(absent, most=3)}."
-    if column and not by_table:
-        yield f"caption_column has no effect, because there is no {' or '.join(NAMES)}."
+def _is_heading(cells: list[str], config: Config) -> bool:
+    named = (name.lower() for name in (config.image_column, config.caption_column) if name)
+    return not {*columns.USUAL_IMAGES, *columns.USUAL_CAPTIONS, *named}.isdisjoint(
+        cell.strip().lower() for cell in cells
+    )
 
 
-def key(image: Path) -> str:
-    """The same for a path as Windows or macOS writes it."""
-    return unicodedata.normalize("NFC", os.path.normpath(str(image).replace("\\", "/")))
-
-
-def _plain(column: str) -> str:
-    return str(column).strip().lower()
-
-
-def _rows(table: Path) -> list[dict[str, Any]]:
-    lines = io.StringIO(read_text(table), newline=None)
-    rows: list[dict[str, Any]] = []
-    if table.suffix.lower() == ".csv":
-        delimiter = max(",;\t", key=lines.getvalue().partition("\n")[0].count)
-        reader = csv.DictReader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+def _json_rows(text: str) -> list[dict[str, Any]]:
+    rows = []
+    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
         try:
-            for row in reader:
-                if None in row:
-                    raise ValueError(
-                        f"line {reader.line_num} has more cells than the first, which must be the heading; "
-                        "put captions in double quotes"
-                    )
-                rows.append(row)
-        except csv.Error:
-            raise ValueError(f"a double quote after line {reader.line_num} is not closed, or not doubled") from None
-        return rows
-    for number, line in enumerate(lines, start=1):
-        try:
-            rows += [dict(json.loads(line))] if line.strip() else []
-        except (ValueError, TypeError):
-            raise ValueError(f"line {number} is not a JSON object") from None
+            row = json.loads(line) if line.strip() else {}
+        except (ValueError, RecursionError):
+            row = None
+        if not isinstance(row, dict):
+            raise ValueError(f"line {number} is not a JSON object")
+        rows.append(row)
     return rows
+
+
+def _csv_rows(text: str, config: Config) -> list[dict[str, Any]]:
+    """Spreadsheets put a title or `sep=;` above the heading, and empty cells and rows around the table."""
+    lines = io.StringIO(text, newline=None).readlines()
+    cells_of = (re.split(f'[{_DELIMITERS}"]', line) for line in lines[:10])
+    above = next((number for number, cells in enumerate(cells_of) if _is_heading(cells, config)), None)
+    if above is None:
+        return []
+    delimiter = max(_DELIMITERS, key=lines[above].count)
+    reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows, whole_lines = [], above
+    try:
+        heading = next(reader)
+        while heading and not heading[-1]:
+            heading.pop()
+        whole_lines = above + reader.line_num
+        for cells in reader:
+            whole_lines = above + reader.line_num
+            if any(cells[len(heading) :]):
+                raise ValueError(f"line {whole_lines} has more cells than the heading; put captions in double quotes")
+            rows.append(dict(zip(heading, cells, strict=False)))
+    except csv.Error:
+        raise ValueError(f"a double quote after line {whole_lines} is not closed, or not doubled") from None
+    return [dict.fromkeys(heading), *rows]

@@ -19,6 +19,7 @@ from nbkit.seeds import derive_seed
 
 # diffusers drops a text encoder's magnitudes unless their names end in ".weight".
 MAGNITUDE = "lora_magnitude_vector.weight"
+CLIP_LAYERS = ("k_proj", "out_proj", "q_proj", "v_proj")
 _PASTED = " If you pasted a command, check that its script is the one for this model."
 
 
@@ -30,7 +31,7 @@ class Lora(Trainable):
     ) -> None:
         """Start as diffusers' scripts do: A is normal with deviation 1 / rank, and B is zero."""
         super().__init__(component)
-        self._settings = {"r": config.rank, "lora_alpha": config.alpha or config.rank, "target_modules": list(layers)}
+        self.peft_settings = peft_settings(config, layers)
         self._is_dora, self._dropout = config.adapter == "dora", config.adapter_dropout
         # One for each sample of the batch in progress. They decide its dropout.
         self.sample_seeds: Sequence[int] = ()
@@ -42,11 +43,6 @@ class Lora(Trainable):
             self.parameters[f"{name}.lora_B.weight"] = nn.Parameter(up.to(device))
             if self._is_dora:
                 self.parameters[f"{name}.{MAGNITUDE}"] = empty_parameter()
-
-    @property
-    def peft_settings(self) -> dict[str, Any]:
-        """The `LoraConfig` that loads the export."""
-        return self._settings | {"use_dora": self._is_dora}
 
     def attach(self, model: nn.Module) -> None:
         for name, layer in self._inject(model):
@@ -60,7 +56,8 @@ class Lora(Trainable):
     def _inject(self, model: nn.Module) -> Iterator[tuple[str, Any]]:
         ignore_outdated_torchao()
         # The new layers are born empty, so peft neither picks their dtype nor draws random numbers.
-        peft.inject_adapter_in_model(peft.LoraConfig(**self._settings), model, low_cpu_mem_usage=True)
+        plain = peft.LoraConfig(**self.peft_settings | {"use_dora": False})
+        peft.inject_adapter_in_model(plain, model, low_cpu_mem_usage=True)
         for name, layer in list(model.named_modules()):
             if isinstance(layer, peft.tuners.lora.LoraLayer):
                 yield f"{self.component}.{name}", layer
@@ -74,6 +71,12 @@ class Lora(Trainable):
         for row, seed in zip(kept, self.sample_seeds, strict=True):
             row.bernoulli_(1 - self._dropout, generator=generator.manual_seed(derive_seed(seed, "dropout", name)))
         return inputs[0] * kept / (1 - self._dropout)
+
+
+def peft_settings(config: Config, layers: Sequence[str]) -> dict[str, Any]:
+    """The `LoraConfig` that loads an export."""
+    alpha, is_dora = config.alpha or config.rank, config.adapter == "dora"
+    return {"r": config.rank, "lora_alpha": alpha, "target_modules": list(layers), "use_dora": is_dora}
 
 
 @contextmanager

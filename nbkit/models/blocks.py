@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbkit.models.loading import published_tensors
+from nbkit.models.loading import load_skeleton, published_tensors
 from nbkit.models.packed import PackedLinear
 from nbkit.models.precision import WIDE, Plan
 from nbkit.models.source import ModelSource
@@ -41,10 +41,14 @@ def run_in_fp32(name: str, model: nn.Module, source: ModelSource, plan: Plan) ->
         each.forward = forward
 
     # Read again, because a weight too may have been too large or too small for fp16.
-    published = published_tensors(source, component, plan, path)
-    for key, parameter in block.named_parameters(path):
-        if parameter.dtype != WIDE:
-            parameter.data = published.get(key.replace(".base_layer.", "."), parameter.data).to(plan.device, WIDE)
+    narrow = {
+        key.replace(".base_layer.", "."): item for key, item in block.named_parameters(path) if item.dtype != WIDE
+    }
+    known = dict(load_skeleton(source, component).named_parameters())
+    shapes = {key: parameter.shape for key, parameter in narrow.items() if key in known}
+    published = dict(published_tensors(source, component, plan, shapes))
+    for key, parameter in narrow.items():
+        parameter.data = published.get(key, parameter.data).to(plan.device, WIDE, copy=True)
     for layer in block.modules():
         if isinstance(layer, PackedLinear):
             layer.unpacked_dtype = WIDE

@@ -1,6 +1,7 @@
 """Loading one component at a time, in the plan's dtype and straight to its device."""
 
-from collections.abc import Callable, Iterator
+import pickle
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from accelerate import init_empty_weights
 from safetensors import SafetensorError, safe_open
 
 from nbkit.errors import Error, some_of
+from nbkit.models.headers import read_header
 from nbkit.models.packed import PACKED, packable_layers
-from nbkit.models.precision import Plan, accept_any_latents
+from nbkit.models.precision import WIDE, Plan, accept_any_latents
 from nbkit.models.source import ModelSource
 
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
@@ -32,24 +34,30 @@ def component_class(source: ModelSource, component: str) -> Any:
 
 def pipeline_class(source: ModelSource) -> Any:
     # Importing a pipeline warns about torchvision, which only the safety checker and image prompts use.
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
+    with quiet_transformers():
         return getattr(diffusers, source.index["_class_name"])
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+
+
+def require_weights(source: ModelSource, component: str) -> None:
+    """Without downloading them."""
+    if component in source.in_files:
+        file, part = source.in_files[component]
+        file.require_whole(component, part, source.config(component), _shapes(load_skeleton(source, component)))
+    else:
+        folder, name = source.folder_of(component)
+        folder.weight_files(name, half=False)
 
 
 def load_weights(source: ModelSource, component: str, plan: Plan) -> Any:
     """A frozen component that has weights."""
     choice = plan.components[component]
-    variant, files = source.fetch_weights(component, half=choice.storage.itemsize == 2)
     with _loading(source, component):
-        if choice.packing:
-            model, missing = _load_packed(source, component, files, plan)
+        if choice.packing or component in source.in_files:
+            model, missing = _load_by_tensor(source, component, plan)
         else:
+            variant, files = _weight_files(source, component, plan)
             model, report = component_class(source, component).from_pretrained(
-                source.folder / component,
+                files[0].parent,
                 variant=variant,
                 local_files_only=True,
                 device_map={"": plan.device},
@@ -65,28 +73,34 @@ def load_weights(source: ModelSource, component: str, plan: Plan) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def published_tensors(source: ModelSource, component: str, plan: Plan, within: str) -> dict[str, torch.Tensor]:
-    """Those of one module, in the dtype of the files that `load_weights` reads."""
-    _, files = source.fetch_weights(component, half=plan.components[component].storage.itemsize == 2)
-    # Files have the prefix that transformers 5.6 took off some CLIP models' names.
-    spare = "" if within.startswith("text_model.") else "text_model."
+def published_tensors(
+    source: ModelSource, component: str, plan: Plan, shapes: Mapping[str, torch.Size]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Those of these names that the files have, one at a time and in the files' own dtype. Copy what you keep."""
     with _loading(source, component):
-        wanted = _stored_tensors(files, lambda name: name.removeprefix(spare).startswith(f"{within}."))
-        return {name.removeprefix(spare): tensor.clone() for name, tensor in wanted}
+        if component in source.in_files:
+            file, part = source.in_files[component]
+            yield from file.tensors(part, source.config(component), shapes)
+            return
+        # Files have the prefix that transformers 5.6 took off some CLIP models' names.
+        names = {name.removeprefix("text_model."): name for name in shapes}
+        for path in _weight_files(source, component, plan)[1]:
+            for key, read in _readers(path):
+                if name := names.get(key.removeprefix("text_model.")):
+                    if (tensor := read(key)).shape != shapes[name]:
+                        raise ValueError(f"{name} does not have the shape that its config gives")
+                    yield name, tensor
 
 
 def load_skeleton(source: ModelSource, component: str) -> Any:
     """A component's layers and shapes, without weights."""
-    model_class, config = component_class(source, component), source.config(component)
     with torch.device("meta"):
-        if _is_transformers(source, component):
-            return model_class(model_class.config_class.from_dict(config))
-        return model_class.from_config(config)
+        return _build(source, component)
 
 
 def load_tokenizer(source: ModelSource, text_encoder: str) -> Any:
     component = tokenizer_of(text_encoder)
-    folder = source.fetch_all(component)
+    folder = source.folder_of(component)[0].fetch_all(component)
     with _loading(source, component):
         # Without these transformers builds an empty tokenizer, which reads every caption alike.
         if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "spiece.model")):
@@ -114,36 +128,73 @@ def without_progress_bars() -> Iterator[None]:
             bars.enable_progress_bar()
 
 
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
 def _is_transformers(source: ModelSource, component: str) -> bool:
     return source.index[component][0] == "transformers"
 
 
-def _load_packed(source: ModelSource, component: str, files: list[Path], plan: Plan) -> tuple[Any, set[str]]:
-    """Packs each tensor as it is read, so the unpacked model is never in memory. Also returns what was missing."""
+def _build(source: ModelSource, component: str) -> Any:
+    model_class, config = component_class(source, component), source.config(component)
+    if _is_transformers(source, component):
+        return model_class(model_class.config_class.from_dict(config))
+    return model_class.from_config(config)
+
+
+def _shapes(model: torch.nn.Module) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
+
+
+def _load_by_tensor(source: ModelSource, component: str, plan: Plan) -> tuple[Any, set[str]]:
+    """Converts each tensor as it is read, so the model is in memory only as it is stored. Also returns what lacks."""
     choice = plan.components[component]
     with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
-        model = component_class(source, component).from_config(source.config(component))
-    packable, missing = packable_layers(model), dict(model.named_parameters())
-    for name, tensor in _stored_tensors(files, missing.__contains__):
-        if tensor.shape != missing.pop(name).shape:
-            raise ValueError(f"{name} does not have the shape that its config gives")
+        model = _build(source, component)
+    packable, shapes = packable_layers(model) if choice.packing else {}, _shapes(model)
+    # T5's output layers overflow in fp16.
+    wide = set(getattr(model, "_keep_in_fp32_modules", None) or ()) if choice.storage == torch.float16 else set()
+    missing = set(shapes)
+    for name, tensor in published_tensors(source, component, plan, shapes):
+        missing.discard(name)
         path, _, attribute = name.rpartition(".")
         layer = model.get_submodule(path)
         if path in packable and attribute == "weight":
             model.set_submodule(path, PACKED[str(choice.packing)](tensor.to(plan.device), layer.bias, choice.storage))
         else:
-            setattr(layer, attribute, torch.nn.Parameter(tensor.to(plan.device, choice.storage, copy=True)))
-    return model if missing else model.to(plan.device), set(missing)
+            dtype = choice.storage if wide.isdisjoint(path.split(".")) else WIDE
+            copy = tensor.to(plan.device, dtype, copy=True, memory_format=torch.contiguous_format)
+            setattr(layer, attribute, torch.nn.Parameter(copy))
+    return model if missing else model.to(plan.device), missing
 
 
-def _stored_tensors(files: list[Path], wanted: Callable[[str], bool]) -> Iterator[tuple[str, torch.Tensor]]:
+def _weight_files(source: ModelSource, component: str, plan: Plan) -> tuple[str | None, list[Path]]:
+    folder, name = source.folder_of(component)
+    variant, files = folder.fetch_weights(name, half=plan.components[component].storage.itemsize == 2)
     for path in files:
-        if path.suffix == ".bin":
-            tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-            yield from ((name, tensor) for name, tensor in tensors.items() if wanted(name))
-        elif path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                yield from ((name, file.get_tensor(name)) for name in file.offset_keys() if wanted(name))
+        try:
+            if path.suffix == ".safetensors":
+                read_header(path)
+        except Error as error:
+            raise Error(f"Cannot load the {component} of {folder.name}: {error}") from None
+    return variant, files
+
+
+def _readers(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each key of a file, with the function that reads it."""
+    if path.suffix == ".bin":
+        tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+        yield from ((key, tensors.__getitem__) for key in tensors)
+    elif path.suffix == ".safetensors":
+        with safe_open(path, "pt") as file:
+            yield from ((key, file.get_tensor) for key in file.offset_keys())
 
 
 @contextmanager
@@ -152,5 +203,12 @@ def _loading(source: ModelSource, component: str) -> Iterator[None]:
         with without_progress_bars():
             yield
     # diffusers reports a tensor that its file lacks as a NotImplementedError.
-    except (OSError, ValueError, SafetensorError, NotImplementedError) as error:
-        raise Error(f"Cannot load the {component} of {source.name}: {error}\nDownload the model again.") from error
+    except (OSError, ValueError, SafetensorError, NotImplementedError, pickle.UnpicklingError) as error:
+        if component in source.in_files:
+            name, remedy = (
+                source.in_files[component][0].name,
+                "Choose a plain text-to-image model, and a VAE of its family.",
+            )
+        else:
+            name, remedy = source.folder_of(component)[0].name, "Download the model again."
+        raise Error(f"Cannot load the {component} of {name}: {error}\n{remedy}") from error

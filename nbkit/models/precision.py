@@ -1,6 +1,6 @@
 """The one owner of dtypes: hardware, components and settings in, a plan with reasons out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,6 +13,7 @@ TRAINED = torch.float32
 WIDE = torch.float32
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+EXPORTED = {name: _DTYPES[name] for name in ("fp32", "fp16")}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 # Bytes for each weight. NF4 keeps an fp32 scale for every 64.
 _PACKED_BYTES = {"fp8": 1.0, "nf4": 0.5 + 4 / 64}
@@ -78,10 +79,10 @@ class Plan:
         kept = {name: choice for name, choice in self.components.items() if name != "adapter"}
         return replace(self, components=kept | dict.fromkeys(components, self.components["adapter"]))
 
-    def for_export(self) -> "Plan":
-        """Every component in fp32 on the host, so that an exported pipeline's dtypes agree however it is loaded."""
-        choice = Choice(TRAINED, TRAINED, "exported")
-        return Plan(torch.device("cpu"), "the CPU", TRAINED, dict.fromkeys(self.components, choice))
+    def for_export(self, dtype: torch.dtype) -> "Plan":
+        """Every component on the host in one dtype, so that an exported pipeline's agree however it is loaded."""
+        choice = Choice(dtype, dtype, "exported")
+        return Plan(torch.device("cpu"), "the CPU", dtype, dict.fromkeys(self.components, choice))
 
     def require_room(self, component: str, parameters: int, training_bytes: int = 0) -> None:
         """Refuse what the GPU cannot hold, before it is downloaded. Training adds `training_bytes` to each weight."""
@@ -112,8 +113,7 @@ class Plan:
 def make_plan(precision: str, denoiser: str, text_encoders: Sequence[str]) -> Plan:
     on_gpu = torch.cuda.is_available()
     hardware = torch.cuda.get_device_name() if on_gpu else "the CPU"
-    # is_bf16_supported() is also true where bf16 is only emulated, as on a T4.
-    native_bf16 = on_gpu and torch.cuda.get_device_capability() >= (8, 0)
+    native_bf16 = _has_native_bf16()
     if precision != "auto":
         compute, reason = _DTYPES[precision], f'precision="{precision}"'
     elif not on_gpu:
@@ -133,6 +133,24 @@ def make_plan(precision: str, denoiser: str, text_encoders: Sequence[str]) -> Pl
     if compute == torch.bfloat16 and on_gpu and not native_bf16:
         warnings = (f'{hardware} only emulates bf16, which is much slower. Set precision to "fp16" or "auto".',)
     return Plan(torch.device("cuda" if on_gpu else "cpu"), hardware, compute, components, warnings)
+
+
+def captioner_dtype() -> torch.dtype:
+    """Language models are trained in bf16, and can overflow in fp16."""
+    return torch.bfloat16 if _has_native_bf16() else torch.float32
+
+
+def _has_native_bf16() -> bool:
+    # is_bf16_supported() is also true where bf16 is only emulated, as on a T4.
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def narrowed(tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """In the dtype of an export."""
+    converted = {name: tensor.to(dtype).contiguous() for name, tensor in tensors.items()}
+    if name := next((name for name, tensor in converted.items() if not tensor.isfinite().all()), None):
+        raise Error(f'{name} has values too large for {dtype_name(dtype)}. Export with precision="fp32".')
+    return converted
 
 
 def dtype_name(dtype: torch.dtype) -> str:

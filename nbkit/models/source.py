@@ -1,105 +1,132 @@
-"""The files of a model in diffusers' format, whether in a folder or on the Hub."""
+"""Where each component of a model comes from: a diffusers folder, a single file, or a separate VAE."""
 
-import hashlib
-import json
-import re
 from pathlib import Path
 from typing import Any
 
-from nbkit import demo
-from nbkit.errors import Error
-from nbkit.models.hub import INDEX, Repository
-from nbkit.seeds import digest
+from nbkit.config import Config
+from nbkit.errors import Error, some_of
+from nbkit.models import original_names
+from nbkit.models.folder import INDEX, ModelFolder
+from nbkit.models.hub import AbsentError
+from nbkit.models.original_names import Part
+from nbkit.models.single_file import SingleFile, is_single_file
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SINGLE_FILES = (".safetensors", ".ckpt", ".gguf")
-_WEIGHTS = re.compile(
-    r"(diffusion_pytorch_model|pytorch_model|model)(-\d+-of-\d+)?(\.(?P<variant>fp16|bf16))?"
-    r"(-\d+-of-\d+)?\.(?P<format>safetensors|bin)(\.index(\.(?P<index_variant>fp16|bf16))?\.json)?"
-)
+# The usual schedulers that can start from pure noise.
+_ZERO_SNR_SCHEDULERS = ("DDIMScheduler", "DDPMScheduler", "EulerDiscreteScheduler", "EulerAncestralDiscreteScheduler")
+# What makes latents mean the same, with diffusers' defaults.
+_LATENT_SPACE = {"latent_channels": 4, "scaling_factor": 0.18215}
 
 
 class ModelSource:
-    """Opening one downloads a single small file. The rest is fetched when it is first asked for."""
+    """Opening one reads only small files and headers."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._repository: Repository | None = None
-        self.folder = demo.MODEL_FOLDER if name == demo.NAME else Path(name).expanduser().absolute()
-        if not self.folder.is_dir():
-            if self.folder.is_file() or name.lower().endswith(_SINGLE_FILES):
-                raise Error(f"{name} is a single file. Give a model in diffusers' format, as a folder or a hub id.")
-            if not _HUB_ID.fullmatch(name):
-                # A pasted URL may hold a token, so only a path is repeated.
-                where = f" at {self.folder}" if name.startswith(("/", ".", "~")) else " by that name"
-                raise Error(f'There is no model folder{where}. Give a folder, a hub id as "owner/name", or "demo".')
-            self._repository = Repository(name)
-            self.folder = self._repository.folder
-        listed = self._repository.files() if self._repository else None
-        self._files = listed or {INDEX, *(f"{path.parent.name}/{path.name}" for path in self.folder.glob("*/*"))}
-        if not (self.folder / INDEX).is_file():
-            raise Error(f"{self.folder} has no {INDEX}. Give the top folder of a model in diffusers' format.")
-        self.index = self.read_json(INDEX)
-
-    def read_json(self, name: str) -> dict[str, Any]:
-        try:
-            return json.loads(self._fetch(name).read_bytes())
-        except (OSError, ValueError):
-            raise Error(f"{name} of {self.name} is missing or damaged. Download the model again.") from None
-
-    def config(self, component: str) -> dict[str, Any]:
-        return self.read_json(f"{component}/{'scheduler_config' if component == 'scheduler' else 'config'}.json")
-
-    def fetch_all(self, component: str) -> Path:
-        """The folder of a component that has no weights, such as a tokenizer."""
-        for name in self._files_of(component):
-            self._fetch(f"{component}/{name}")
-        return self.folder / component
-
-    def weight_files(self, component: str, half: bool) -> tuple[str | None, list[str]]:
-        """One set of a component's weights, and its variant. Repositories often hold four or more."""
-        sets: dict[tuple[str, str | None], list[str]] = {}
-        for name in self._files_of(component):
-            if match := _WEIGHTS.fullmatch(name):
-                variant = match["variant"] or match["index_variant"]
-                sets.setdefault((match["format"], variant), []).append(f"{component}/{name}")
-        for file_format in ("safetensors", "bin"):
-            for variant in ("fp16", None, "bf16") if half else (None, "fp16", "bf16"):
-                if files := sets.get((file_format, variant)):
-                    return variant, files
-        raise Error(f"{self.name} has no weights in {component}/. Download the model again, or choose another.")
-
-    def fetch_weights(self, component: str, half: bool) -> tuple[str | None, list[Path]]:
-        variant, files = self.weight_files(component, half)
-        self._fetch(f"{component}/config.json")
-        return variant, [self._fetch(name) for name in files]
-
-    def fingerprint(self, component: str) -> str:
-        """Changes when a component's weights do. Needs no download, and reads about a megabyte a file."""
-        if self._repository:
-            return digest(self._repository.commit, component)
-        _, files = self.weight_files(component, half=False)
-        return digest(*(_sampled_hash(self.folder / name) for name in files))
+    def __init__(self, config: Config) -> None:
+        self.name = config.model
+        self.file = SingleFile(config.model, config.revision) if is_single_file(config.model) else None
+        self.notes: list[str] = []
+        # The components that come from a single file, and those in another folder than the model's.
+        self.in_files: dict[str, tuple[SingleFile, Part]] = {}
+        self._elsewhere: dict[str, tuple[ModelFolder, str]] = {}
+        self._changes: dict[str, dict[str, Any]] = {}
+        if self.file:
+            self._folder = _components_for(self.file, config)
+            parts = self.file.layout.parts.items()
+            self.in_files = {name: (self.file, part) for name, part in parts if self.file.prefix_of(part) is not None}
+        else:
+            self._folder = ModelFolder(config.model, config.revision, config.variant)
+        if config.variant and config.variant not in (variants := self._folder.variants()):
+            others = f"only {some_of(sorted(variants))}" if variants else "nor any other"
+            raise Error(f"{self._folder.name} has no variant {config.variant!r}, {others}. Change or drop variant.")
+        if config.revision and not self.hub_id:
+            self.notes.append("revision has no effect, because the model is not from Hugging Face.")
+        if config.components_from and not self.file:
+            self.notes.append("components_from has no effect, because the model is not a single file.")
+        self.index = self._folder.read_json(INDEX)
+        if config.vae:
+            self._take_vae(config.vae)
+        if "unet" in self.index:
+            self._settle_prediction(config)
+        elif config.prediction_type or config.zero_terminal_snr:
+            raise Error("prediction_type and zero_terminal_snr are for SD and SDXL. Leave them out for this model.")
 
     @property
     def hub_id(self) -> str | None:
-        return self.name.lower() if self._repository else None
+        """With a single file's path after it."""
+        return (self.file or self._folder).hub_id
 
-    def _files_of(self, component: str) -> list[str]:
-        paths = (name.split("/") for name in self._files)
-        return sorted(path[1] for path in paths if len(path) == 2 and path[0] == component)
+    def folder_of(self, component: str) -> tuple[ModelFolder, str]:
+        """The folder that has its config, and its name there. Its weights are there unless it is `in_files`."""
+        return self._elsewhere.get(component, (self._folder, component))
 
-    def _fetch(self, name: str) -> Path:
-        if self._repository and name in self._files and not (self.folder / name).exists():
-            self._repository.download(name)
-        return self.folder / name
+    def config(self, component: str) -> dict[str, Any]:
+        folder, name = self.folder_of(component)
+        return folder.config(name) | self._changes.get(component, {})
+
+    def fingerprint(self, component: str) -> str:
+        """Changes when a component's weights do. Needs no download, and reads about a megabyte a file."""
+        folder, name = self.folder_of(component)
+        return self.in_files[component][0].fingerprint if component in self.in_files else folder.fingerprint(name)
+
+    def _take_vae(self, name: str) -> None:
+        if is_single_file(name):
+            self.in_files["vae"] = (file := SingleFile(name), file.lone_vae())
+            return
+        own = self.config("vae")
+        try:
+            self._elsewhere["vae"] = ModelFolder(name, first_file="config.json"), ""
+        except AbsentError:
+            self._elsewhere["vae"] = ModelFolder(name, first_file="vae/config.json"), "vae"
+        self.in_files.pop("vae", None)
+        other = self.config("vae")
+        is_alike = all(other.get(key, usual) == own.get(key, usual) for key, usual in _LATENT_SPACE.items())
+        if other.get("_class_name") != own.get("_class_name") or not is_alike:
+            raise Error(f"vae is {name}, which is not a VAE for {self.name}. Give one made for the same model family.")
+
+    def _settle_prediction(self, config: Config) -> None:
+        stated = self.config("scheduler")
+        published = stated.get("prediction_type", "epsilon"), stated.get("rescale_betas_zero_snr", False)
+        prediction, zero_snr = self.file.prediction() if self.file else published
+        prediction = config.prediction_type or prediction
+        zero_snr = zero_snr if config.zero_terminal_snr is None else config.zero_terminal_snr
+        if self.file:
+            schedule = ", with zero terminal SNR" * zero_snr
+            self.notes.append(
+                f"{Path(self.name).name} is read as {self.file.layout.spec_name}, predicting {prediction}{schedule}. "
+                "If its page says otherwise, set prediction_type and zero_terminal_snr."
+            )
+        if (prediction, zero_snr) == published:
+            return
+        if zero_snr and prediction == "epsilon":
+            raise Error('Zero terminal SNR needs prediction_type="v_prediction". Set that, or zero_terminal_snr=False.')
+        self._changes["scheduler"] = {"prediction_type": prediction, "rescale_betas_zero_snr": zero_snr}
+        if zero_snr:
+            self._changes["scheduler"]["timestep_spacing"] = "trailing"
+            if self.index["scheduler"][1] not in _ZERO_SNR_SCHEDULERS:
+                self.index["scheduler"] = ["diffusers", "EulerDiscreteScheduler"]
+        if self.file and self.file.layout is original_names.SD2 and self.config("unet")["sample_size"] == 96:
+            # Of SD 2's models, those that predict noise were trained at 512 pixels, not 768.
+            self._changes["unet"] = {"sample_size": 64} if prediction == "epsilon" else {}
+
+    @property
+    def scheduler_changes(self) -> dict[str, Any]:
+        """To the published config."""
+        return self._changes.get("scheduler", {})
 
 
-def _sampled_hash(path: Path, places: int = 64, length: int = 2**14) -> str:
-    size = path.stat().st_size
-    checksum = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
-        for start in range(0, size, max(length, size // places)):
-            file.seek(start)
-            checksum.update(file.read(length))
-    return checksum.hexdigest()
+def _components_for(file: SingleFile, config: Config) -> ModelFolder:
+    name = config.components_from or file.layout.original
+    try:
+        folder = ModelFolder(name, variant=config.variant)
+    except Error as error:
+        raise Error(
+            f"{file.name} needs the configs and tokenizers of {name}, or of a model that components_from names. {error}"
+        ) from None
+    index = folder.read_json(INDEX)
+    if {name for name in ("unet", "transformer", "text_encoder_2") if name in index} != file.layout.parts.keys() - {
+        "vae",
+        "text_encoder",
+    }:
+        raise Error(
+            f"components_from is {name}, of another family than {file.name}. Give one like {file.layout.original}."
+        )
+    return folder

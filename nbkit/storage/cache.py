@@ -1,13 +1,20 @@
-"""What one encoder has produced, kept in memory and in a few files that are each written once."""
+"""What one encoder has produced, in a few files that are each written once.
+
+A small cache is kept with the run, where it outlives the runtime, and in memory, so that no step waits for Drive. A
+large one stays on the local disk, and each entry is read when it is needed.
+"""
 
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from nbkit.errors import Error
 from nbkit.seeds import digest
-from nbkit.storage.sealed import DamagedFileError
-from nbkit.storage.tensor_files import Tensors, read_verified, write_verified
+from nbkit.storage.files import cause, machine_folder
+from nbkit.storage.sealed import DamagedFileError, SealedFile
+from nbkit.storage.tensor_files import State, Stored, Tensors, write_verified
 
+SMALL_BYTES = 512 * 2**20
 FILE_BYTES = 256 * 2**20
 
 
@@ -15,35 +22,56 @@ class Cache:
     """Entries are named by their input, and `encoder` names everything else that decides their bits."""
 
     def __init__(self, folder: Path, encoder: str, wanted: Iterable[str], read_only: bool) -> None:
-        self._folder, self._read_only = folder, read_only
-        self._encoder = encoder
-        self.entries: dict[str, Tensors] = {}
-        wanted = set(wanted)
-        for path in sorted(folder.glob(f"{encoder}-*.safetensors")):
-            try:
-                stored, _ = read_verified(path)
-                tensors = {name: stored[name] for name in stored if name.partition("/")[0] in wanted}
-            except (DamagedFileError, OSError):
-                continue  # Its entries are missing, and so are encoded again.
-            for name, tensor in tensors.items():
-                key, part = name.split("/")
-                self.entries.setdefault(key, {})[part] = tensor
+        self._folder, self._local = folder, machine_folder("encoded") / digest(str(folder))
+        self._encoder, self._read_only, self._wanted = encoder, read_only, set(wanted)
+        self.entries: dict[str, State] = {}
+        for place in (self._folder, self._local):
+            for path in sorted(place.glob(f"{encoder}-*.safetensors")):
+                # Its entries are then missing, and so are encoded again.
+                with suppress(DamagedFileError, OSError):
+                    self._take(path, in_memory=place == self._folder)
 
     def add(self, entries: Iterable[tuple[str, Tensors]]) -> None:
+        """What was encoded before an error or a Stop is kept too."""
         pending: Tensors = {}
-        size = 0
-        for key, entry in entries:
-            self.entries[key] = entry
-            pending |= {f"{key}/{part}": tensor for part, tensor in entry.items()}
-            size += sum(tensor.nbytes for tensor in entry.values())
-            if size >= FILE_BYTES:
-                self._write(pending)
-                pending, size = {}, 0
-        if pending:
-            self._write(pending)
+        size, is_small = 0, None
+        try:
+            for key, entry in entries:
+                entry_bytes = sum(tensor.nbytes for tensor in entry.values())
+                is_small = entry_bytes * len(self._wanted) <= SMALL_BYTES if is_small is None else is_small
+                self.entries[key] = entry
+                pending |= {f"{key}/{part}": tensor for part, tensor in entry.items()}
+                if (size := size + entry_bytes) >= FILE_BYTES:
+                    full, pending, size = pending, {}, 0
+                    self._write(full, is_small)
+        finally:
+            if pending:
+                self._write(pending, bool(is_small))
 
-    def _write(self, tensors: Tensors) -> None:
-        # A cache that cannot be written costs only time, and a run folder that has gone must not be made again.
-        with suppress(OSError):
-            if not self._read_only and self._folder.parent.is_dir():
-                write_verified(self._folder / f"{self._encoder}-{digest(*sorted(tensors))}.safetensors", tensors, {})
+    def _take(self, path: Path, in_memory: bool) -> None:
+        file = SealedFile(path)
+        names: dict[str, list[str]] = {}
+        for name in file.entries:
+            names.setdefault(name.partition("/")[0], []).append(name)
+        for key in names.keys() & self._wanted:
+            entry = Stored(file, f"{key}/", names[key])
+            self.entries[key] = dict(entry) if in_memory else entry
+
+    def _write(self, tensors: Tensors, is_small: bool) -> None:
+        if self._read_only:
+            return
+        name = f"{self._encoder}-{digest(*sorted(tensors))}.safetensors"
+        if is_small:
+            # A cache that cannot be written costs only time, and a run folder that has gone must not be made again.
+            with suppress(OSError):
+                if self._folder.parent.is_dir():
+                    write_verified(self._folder / name, tensors, {})
+            return
+        try:
+            write_verified(self._local / name, tensors, {})
+            self._take(self._local / name, in_memory=False)
+        except OSError as error:
+            raise Error(
+                f"Cannot keep the encoded data in {self._local}: {cause(error)}. Make room on that disk, or lower "
+                "variants, or train on fewer images."
+            ) from None

@@ -24,6 +24,11 @@ def writing(path: Path) -> Iterator[None]:
         raise Error(f"Cannot write {path}: {cause(error)}. Check that the folder is writable and has room.") from None
 
 
+def machine_folder(name: str) -> Path:
+    """On this machine's own disk, which is lost with the runtime."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nbkit", name)
+
+
 def cause(error: OSError) -> str:
     return error.strerror or str(error)
 
@@ -44,9 +49,8 @@ def write_chunks(
 
     With `seal`, the SHA-256 of the chunks follows them.
     """
-    partial, written = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}"), hashlib.sha256()
-    _make_folder(path.parent)
-    try:
+    written = hashlib.sha256()
+    with replacing_file(path) as partial:
         with partial.open("wb") as file:
             for chunk in chunks:
                 file.write(chunk)
@@ -57,10 +61,6 @@ def write_chunks(
                 written.update(checksum)
         if read_back and _checksum(partial, progressed) != written.digest():
             raise OSError(errno.EIO, "what was written does not read back")
-        partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def read_chunks(path: Path) -> Iterator[bytes]:
@@ -80,6 +80,19 @@ def listed(folder: Path) -> list[Path]:
         return sorted(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Gives a name to write under. The file takes the place of `path` only once it is whole."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    _make_folder(path.parent)
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 @contextmanager

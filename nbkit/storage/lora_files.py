@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from nbkit.storage.tensor_files import Tensors
 
 # What diffusers' scripts call the LoRA in a checkpoint folder.
 SCRIPTS_FILE = "pytorch_lora_weights.safetensors"
-_OWN = ("tokens", "lcm", "fp32_blocks", "lineage")
+_OWN = ("tokens", "lcm", "fp32_blocks", "lineage", "settings")
 # Their spellings of a tensor's name, each with the one that nbkit writes.
 _SPELLINGS = {
     r"\.lora(_linear_layer)?\.down\.": ".lora_A.",
@@ -37,12 +38,12 @@ class LoraFile:
     fp32_blocks: list[str] = field(default_factory=list)
     # Names the steps that led to it.
     lineage: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    # "kohya" for a file that nbkit wrote for other tools.
+    export: str = "diffusers"
 
 
 def write_lora(path: Path, lora: LoraFile) -> None:
-    # Run all exports again, and a disconnect could tear the file that Drive already has.
-    if _holds(path, lora):
-        return
     # Without this metadata, diffusers takes alpha to equal the rank and loads at the wrong strength.
     # Version 0.39 also fails unless the two patterns are there.
     adapters = {
@@ -52,13 +53,22 @@ def write_lora(path: Path, lora: LoraFile) -> None:
     }
     own = {"format": "pt", "nbkit": json.dumps({name: getattr(lora, name) for name in _OWN})}
     if lora.embeddings:
-        write_chunks(_embeddings_beside(path), [safetensors.torch.save(lora.embeddings, own)])
-    write_chunks(path, [safetensors.torch.save(lora.tensors, own | {"lora_adapter_metadata": json.dumps(adapters)})])
+        write_unless_held(embeddings_beside(path), lora.embeddings, own)
+    write_unless_held(path, lora.tensors, own | {"lora_adapter_metadata": json.dumps(adapters)})
+
+
+def write_unless_held(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+    """Run all exports again, and a disconnect could tear the file that Drive already has."""
+    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        is_alike = file.metadata() == metadata and set(file.keys()) == tensors.keys()
+        if is_alike and all(file.get_tensor(name).equal(tensor) for name, tensor in tensors.items()):
+            return
+    write_chunks(path, [safetensors.torch.save(tensors, metadata)])
 
 
 def read_lora(path: Path) -> LoraFile:
     """An export, or the LoRA in a checkpoint folder of diffusers' scripts."""
-    embeddings_file = _embeddings_beside(path)
+    embeddings_file = embeddings_beside(path)
     if path.is_dir():
         embeddings_file = min(path.glob("*_emb.safetensors"), default=embeddings_file)
         path /= SCRIPTS_FILE
@@ -76,24 +86,10 @@ def read_lora(path: Path) -> LoraFile:
     for name, value in described.items():
         component, _, setting = name.partition(".")
         adapters.setdefault(component, {})[setting] = value
-    return LoraFile(tensors, adapters, embeddings, **{name: own[name] for name in _OWN if name in own})
+    return LoraFile(tensors, adapters, embeddings, **{name: own[name] for name in (*_OWN, "export") if name in own})
 
 
-def _holds(path: Path, lora: LoraFile) -> bool:
-    try:
-        stored = read_lora(path)
-    except Error:
-        return False
-    found, wanted = (each.tensors | each.embeddings for each in (stored, lora))
-    return (
-        all(getattr(stored, name) == getattr(lora, name) for name in _OWN)
-        and all(stored.adapters.get(name, {}).items() >= settings.items() for name, settings in lora.adapters.items())
-        and found.keys() == wanted.keys()
-        and all(found[name].equal(wanted[name]) for name in wanted)
-    )
-
-
-def _embeddings_beside(path: Path) -> Path:
+def embeddings_beside(path: Path) -> Path:
     return path.parent / f"{path.stem}_emb.safetensors"
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from nbkit.errors import Error
 from nbkit.storage import drive
-from nbkit.storage.files import PARTIAL, cause, listed, read_chunks, write_chunks
+from nbkit.storage.files import PARTIAL, cause, listed, machine_folder, read_chunks, write_chunks
 
 # Files that wait in the host's memory, of which Colab has 12.7 GB. Beyond this they wait on the local disk.
 MEMORY_BYTES = 2 * 2**30
@@ -35,8 +35,7 @@ class _Job:
 
 
 def local_folder(folder: Path) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home.joinpath("nbkit", "unsent", *(part.strip("/\\:") for part in folder.parts))
+    return machine_folder("unsent").joinpath(*(part.strip("/\\:") for part in folder.parts))
 
 
 class Outbox:

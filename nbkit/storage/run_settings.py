@@ -10,7 +10,7 @@ from nbkit.errors import Error
 from nbkit.storage.checkpoints import Checkpoints
 from nbkit.storage.outbox import outbox_of
 
-LOCATIONS = {"model", "data", "class_data", "start_from", "branch_from"}
+LOCATIONS = {"model", "data", "vae", "components_from", "class_data", "start_from", "branch_from"}
 # A TOML file that is cut short is often still valid.
 _FIRST_LINE, _LAST_LINE = b"# The settings last used. nbkit rewrites this file.\n", b"# End of the settings.\n"
 
@@ -19,10 +19,14 @@ def portable_settings(config: Config) -> dict[str, Any]:
     """They hold in any working directory, and wherever the run folder is moved."""
     settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
     for name in settings.keys() & LOCATIONS:
-        location = Path(settings[name]).expanduser()
-        if name in ("class_data", "branch_from") or (settings[name] != demo.NAME and location.exists()):
-            settings[name] = str(location.absolute())
+        value, is_path = settings[name], name in ("class_data", "branch_from")
+        settings[name] = [*map(_absolute, value)] if isinstance(value, list) else _absolute(value, is_path)
     return settings
+
+
+def _absolute(location: str, is_path: bool = False) -> str:
+    path = Path(location).expanduser()
+    return str(path.absolute()) if is_path or (location != demo.NAME and path.exists()) else location
 
 
 def settings_file(config: Config) -> bytes:

@@ -1,6 +1,6 @@
 """Tensors into and out of sealed files, one at a time, so that no file has to fit in the host's memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +39,9 @@ def read_verified(path: Path) -> tuple[State, dict[str, Any]]:
 class Stored(Mapping[str, torch.Tensor]):
     """The tensors whose names start with `prefix`. Each is read when it is asked for."""
 
-    def __init__(self, file: SealedFile, prefix: str = "") -> None:
+    def __init__(self, file: SealedFile, prefix: str = "", among: Iterable[str] | None = None) -> None:
         self._file = file
-        self._names = {name.removeprefix(prefix): name for name in file.entries if name.startswith(prefix)}
+        self._names = {name.removeprefix(prefix): name for name in among or file.entries if name.startswith(prefix)}
 
     def __getitem__(self, key: str) -> torch.Tensor:
         entry = self._file.entries[self._names[key]]

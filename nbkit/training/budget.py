@@ -20,7 +20,7 @@ from nbkit.training.setup import Setup
 
 DEFAULT_SECONDS = 5 * 60
 SHARE_OF_FREE_SPACE = 0.5
-MOST_SNAPSHOTS, SNAPSHOTS_SHARE = 20, 0.25
+SNAPSHOTS_SHARE = 0.25
 RISKY_SHARE = 0.3
 PNG_BYTES_A_PIXEL = 2
 
@@ -45,10 +45,11 @@ class Budget:
 
         room = 2**62 if self._free is None else int(self._free * SHARE_OF_FREE_SPACE)
         room = max(0, room - self._export - self._samples)
-        affordable = min(MOST_SNAPSHOTS, self._steps, int(room * SNAPSHOTS_SHARE) // self._snapshot)
-        # A snapshot is kept of the first gallery in each stretch of this many steps.
-        self.snapshot_spacing = math.ceil(self._steps / affordable) if affordable else None
+        affordable = min(self._steps, int(room * SNAPSHOTS_SHARE) // self._snapshot)
         self._snapshots = min(affordable, max(0, galleries - 1))
+        self._keeps_every_gallery = affordable >= max(1, galleries - 1)
+        # A snapshot is kept of the first gallery in each stretch of this many steps.
+        self.snapshot_spacing = 1 if self._keeps_every_gallery else affordable and math.ceil(self._steps / affordable)
         checkpoints = (room - self._snapshots * self._snapshot) // self._checkpoint
         self._spacing = math.ceil(self._steps / max(1, checkpoints))
 
@@ -73,6 +74,8 @@ class Budget:
             f"The run writes a checkpoint of {_size(self._checkpoint)} to {where} {when}. "
             f"It also writes {', '.join(others) + ' and ' * bool(others)}an export of {_size(self._export)}."
             + (f" {_size(self._free)} is free." if self._free is not None else "")
+            + " There is no room to keep every gallery's weights for export."
+            * (bool(self._samples) and not self._keeps_every_gallery)
             + " For a shorter interval, set checkpoint_every." * (not self._every)
         )
         counted = left if drive.is_on_drive(self._folder) else min(left, KEPT + 2)

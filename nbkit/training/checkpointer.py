@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Protocol
 
 from nbkit.errors import Error
-from nbkit.storage.checkpoints import FORMAT, Details, checkpoint_name, read_checkpoint, snapshot_name
+from nbkit.storage.checkpoints import FORMAT, Checkpoints, Details, checkpoint_name, read_checkpoint, snapshot_name
+from nbkit.storage.outbox import outbox_of
 from nbkit.storage.pruning import prune
 from nbkit.storage.run_folder import RunFolder
-from nbkit.storage.run_settings import LOCATIONS, portable_settings
+from nbkit.storage.run_settings import portable_settings
 from nbkit.storage.sealed import DamagedFileError
 from nbkit.storage.stamps import Stamp
 from nbkit.storage.tensor_files import State, Stored, Tensors, chunks_of
@@ -19,7 +20,7 @@ from nbkit.storage.turns import Turn
 from nbkit.training.changes import compare
 from nbkit.training.events import Note, Report
 from nbkit.training.history import History
-from nbkit.training.resuming import Start, no_such_step, on_lineage
+from nbkit.training.resuming import Start, weights_at
 from nbkit.training.setup import Setup
 from nbkit.training.weights import require_finite
 
@@ -40,7 +41,7 @@ class Checkpointer:
         self._parts, self._outbox = {**parts, "history": history}, folder.outbox
         self._config, self._data = portable_settings(setup.config), setup.dataset.digests()
         # Read now: the model may be on a drive that drops.
-        self._model = setup.family.identity
+        self._model, self.settings = setup.family.identity, setup.settings()
         self._saves, self.saved_step = 0, 0
         self._latest: Path | None = None
         # The checkpoints that led here, by name, and those of them that the outbox's thread has since pruned.
@@ -141,7 +142,7 @@ class Checkpointer:
         self._outbox.wait()
         self._tell_news()
 
-    def keep_snapshot(self, weights: Tensors, spacing: int | None) -> None:
+    def keep_snapshot(self, weights: Tensors, spacing: int) -> None:
         """Thinned by not being written, because deleting a file frees nothing on Drive."""
         step = len(self._history)
         is_last = step >= self._setup.recipe.steps and step > self._snapshot_step
@@ -152,15 +153,16 @@ class Checkpointer:
             self._snapshot_step = step
 
     def weights_at(self, step: int) -> Tensors:
-        """Those that the gallery of an earlier step was drawn with."""
         self.wait()
-        store = self._folder.checkpoints
-        if not (found := on_lineage(store.at(step), self._history)):
-            steps = {number for number, lineage, _ in store.snapshots() if lineage == self.lineage(number)}
-            steps |= {stamp.step for stamp, path in store.files() if path.name in self._earlier}
-            raise no_such_step(store.folder, step, sorted(steps - {step}), "Give such a number, or leave step out.")
-        with store.reading():
-            return dict(Stored(found[0].file, "ema/") or Stored(found[0].file, "weights/"))
+        return weights_at(self._folder.checkpoints, step, self._history, self._model, self._earlier)
+
+    def inherit_snapshots(self, run: Path) -> None:
+        """Copy another run's snapshots of the steps that this one shares with it, unless they are whole models."""
+        snapshots = Checkpoints(outbox_of(run)).snapshots() if self._setup.weights.adapters else []
+        for step, lineage, path in () if self._folder.read_only else snapshots:
+            if lineage == self.lineage(step):
+                with suppress(OSError):
+                    self._outbox.send(snapshot_name(step, lineage), path.read_bytes())
 
     def _send(self, name: str, parts: Mapping[str, Tensors]) -> None:
         tensors = {f"{part}/{key}": value for part, state in parts.items() for key, value in state.items()}
@@ -175,7 +177,7 @@ class Checkpointer:
             lineage=self.lineage(step),
             model=self._model,
             config=self._config,
-            settings=setup.settings() | {name: self._config[name] for name in LOCATIONS & self._config.keys()},
+            settings=self.settings,
             data=self._data,
             hardware=setup.plan.summary(setup.family.denoiser),
             fp32_blocks=setup.fp32_blocks,

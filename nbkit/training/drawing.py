@@ -30,8 +30,8 @@ class Easel:
     @torch.no_grad()
     def draw(self, prompt: str, seed: int, steps: int | None = None) -> Image.Image:
         family, recipe = self._setup.family, self._setup.recipe
-        embeddings = self._model.prompt([prompt])
-        if (negative := family.negative_prompt()) is not None:
+        embeddings = self._model.prompt([self._setup.prompter.sample(prompt)])
+        if (negative := self._setup.prompter.negative()) is not None:
             embeddings |= {f"negative_{name}": tensor for name, tensor in self._model.prompt([negative]).items()}
         for tensor in embeddings.values():
             self._require_finite(tensor, family.clip_encoders[0])

@@ -6,6 +6,7 @@ Inputs are encoded one at a time, so that an entry's bits do not depend on what 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,39 +14,41 @@ from diffusers.image_processor import VaeImageProcessor
 
 from nbkit.data.crops import Crop
 from nbkit.data.dataset import Example
-from nbkit.errors import Error, some_of
+from nbkit.errors import Error
 from nbkit.models.families.base import Family, Tensors
 from nbkit.models.loading import load_tokenizer, load_weights
 from nbkit.models.precision import Plan
+from nbkit.models.prompts import Prompt
 from nbkit.models.resident import free_memory, release_residents
 from nbkit.seeds import digest
 from nbkit.storage.cache import Cache
 from nbkit.storage.run_folder import RunFolder
-from nbkit.training.events import Note, Report, tracked
+from nbkit.storage.tensor_files import State
+from nbkit.training.events import Report, tracked
 
 # Raise this when the same input would be encoded differently, to leave older cache files unused.
 CACHE_FORMAT = 1
 
 
 class Encoded:
-    """The latents and prompt embeddings of a run, in host memory."""
+    """The latents and prompt embeddings of a run, on the host."""
 
     def __init__(self, family: Family, plan: Plan, folder: RunFolder, report: Report) -> None:
         self._family, self._plan, self._folder, self._report = family, plan, folder, report
-        self._entries: dict[str, dict[str, Tensors]] = defaultdict(dict)
+        self._entries: dict[str, dict[str, State]] = defaultdict(dict)
 
     def add_images(self, images: Iterable[tuple[Example, Crop]]) -> None:
         self._add("vae", {_image_key(*image): image for image in images}, self._encode_images)
 
-    def add_texts(self, encoder: str, texts: Iterable[str]) -> None:
-        self._add(encoder, {digest(text): text for text in texts}, self._encode_texts)
+    def add_texts(self, encoder: str, prompts: Iterable[Prompt]) -> None:
+        self._add(encoder, {digest(*prompt): prompt for prompt in prompts}, self._encode_texts)
 
     def latents(self, example: Example, crop: Crop) -> Tensors:
-        return self._entries["vae"][_image_key(example, crop)]
+        return dict(self._entries["vae"][_image_key(example, crop)])
 
-    def texts(self, encoder: str, texts: Sequence[str]) -> Tensors:
+    def texts(self, encoder: str, prompts: Sequence[Prompt]) -> Tensors:
         """What the family's `encode_text` gave for these, as one batch."""
-        entries = [self._entries[encoder][digest(text)] for text in texts]
+        entries = [self._entries[encoder][digest(*prompt)] for prompt in prompts]
         return {name: torch.cat([entry[name] for entry in entries]) for name in entries[0]}
 
     def _add(
@@ -64,17 +67,18 @@ class Encoded:
             free_memory()
         self._entries[component] |= cache.entries
 
-    def _encode_texts(self, name: str, texts: list[str]) -> Iterable[Tensors]:
+    def _encode_texts(self, name: str, prompts: list[Prompt]) -> Iterable[Tensors]:
         tokenizer = load_tokenizer(self._family.source, name)
-        report_cut_texts(name, tokenizer, texts, self._report)
         encoder = load_weights(self._family.source, name, self._plan)
-        for text in tracked(f"Encoding text ({name})", texts, self._report):
-            yield self._family.encode_text(name, tokenizer, encoder, [text])
+        for prompt in tracked(f"Encoding text ({name})", prompts, self._report):
+            yield self._family.encode_text(name, tokenizer, encoder, [prompt])
 
     def _encode_images(self, name: str, images: list[tuple[Example, Crop]]) -> Iterable[Tensors]:
         vae = load_weights(self._family.source, name, self._plan)
+        # An image's crops follow each other.
+        picture = lru_cache(maxsize=1)(lambda example: example.image)
         for example, crop in tracked("Encoding images", images, self._report):
-            pixels = VaeImageProcessor(do_resize=False).preprocess(crop.apply(example.image))
+            pixels = VaeImageProcessor(do_resize=False).preprocess(crop.apply(picture(example)))
             yield self._family.encode_image(vae, pixels.to(vae.device, vae.dtype))
 
     def _on_host(self, component: str, output: Tensors) -> Tensors:
@@ -84,12 +88,6 @@ class Encoded:
                 'If it runs in fp16, set precision to "bf16" or "fp32"; otherwise download the model again.'
             )
         return {name: tensor.cpu().contiguous() for name, tensor in output.items()}
-
-
-def report_cut_texts(encoder: str, tokenizer: Any, texts: Iterable[str], report: Report) -> None:
-    limit = tokenizer.model_max_length
-    if cut := [f'"{text[:30]}…"' for text in texts if len(tokenizer(text, verbose=False).input_ids) > limit]:
-        report(Note(f"The {encoder} reads only the first {limit} tokens of {some_of(cut, most=3)}."))
 
 
 def _image_key(example: Example, crop: Crop) -> str:

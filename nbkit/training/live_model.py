@@ -13,22 +13,22 @@ from nbkit.models.blocks import blocks_of, run_in_fp32
 from nbkit.models.families.base import Tensors
 from nbkit.models.loading import load_weights
 from nbkit.models.precision import TRAINED, match_queries_to_values
+from nbkit.models.prompts import Prompt
 from nbkit.models.resident import Resident
 from nbkit.training.batches import Batch, make_batch
-from nbkit.training.encoding import Encoded, report_cut_texts
+from nbkit.training.encoding import Encoded
 from nbkit.training.events import Note, Report
 from nbkit.training.interrupts import stop_if_asked
 from nbkit.training.setup import Setup
 
 
 class LiveModel:
-    """Loads on first use. `texts` are all that it will be prompted with."""
+    """Loads on first use. `prompts` are all that it will be given."""
 
-    def __init__(self, setup: Setup, encoded: Encoded, texts: Sequence[str], report: Report) -> None:
+    def __init__(self, setup: Setup, encoded: Encoded, prompts: Sequence[Prompt], report: Report) -> None:
         self.setup, self._encoded, self._report = setup, encoded, report
         self._family, self._plan = setup.family, setup.plan
-        negative = self._family.negative_prompt()
-        self._texts = list(dict.fromkeys([*texts, *([] if negative is None else [negative])]))
+        self._prompts = list(filter(None, dict.fromkeys([*prompts, setup.prompter.negative()])))
         self._resident = Resident(self._load)
 
     def components(self) -> torch.nn.ModuleDict:
@@ -55,18 +55,18 @@ class LiveModel:
         for adapter in self.setup.weights.adapters:
             adapter.sample_seeds = [draw.seed for draw in draws]
         with torch.set_grad_enabled(text_learns), self._plan.autocast():
-            prompt = self.prompt([draw.caption for draw in draws])
+            prompt = self.prompt([self.setup.prompter.caption(draw.caption) for draw in draws])
         batch = make_batch(draws, self._encoded, prompt, self.setup.config, self._plan.device)
         weight = draws[0].weight / self.setup.sampler.samples_per_step
         return self.setup.objective.losses(batch, self).sum() * weight
 
-    def prompt(self, texts: Sequence[str]) -> Tensors:
-        """The pipeline's arguments in place of these texts."""
+    def prompt(self, prompts: Sequence[Prompt]) -> Tensors:
+        """The pipeline's arguments in place of these prompts."""
         components, tokenizers = self.components(), self.setup.tokenizers
         shares = [
-            self._family.encode_text(name, tokenizers[name], components[name], texts)
+            self._family.encode_text(name, tokenizers[name], components[name], prompts)
             if name in tokenizers
-            else self._encoded.texts(name, texts)
+            else self._encoded.texts(name, prompts)
             for name in self._family.text_encoders
         ]
         dtype = self._plan.components[self._family.denoiser].storage
@@ -82,7 +82,7 @@ class LiveModel:
 
     @torch.no_grad()
     def teach(self, batch: Batch, noisy: torch.Tensor, timesteps: torch.Tensor, guidance: torch.Tensor) -> torch.Tensor:
-        if (negative := self._family.negative_prompt()) is None:
+        if (negative := self.setup.prompter.negative()) is None:
             unprompted = {name: torch.zeros_like(tensor) for name, tensor in batch.prompt.items()}
         else:
             unprompted = self.prompt([negative] * len(noisy))
@@ -94,10 +94,8 @@ class LiveModel:
         family, setup = self._family, self.setup
         # The frozen encoders come and go before the denoiser arrives.
         for name in family.text_encoders:
-            if name in setup.tokenizers:
-                report_cut_texts(name, setup.tokenizers[name], self._texts, self._report)
-            else:
-                self._encoded.add_texts(name, self._texts)
+            if name not in setup.tokenizers:
+                self._encoded.add_texts(name, self._prompts)
         self._encoded.add_images(setup.sampler.images())
 
         self._report(Note(f"Loading the {family.denoiser}."))

@@ -9,8 +9,11 @@ from pathlib import Path
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from nbkit.config.schema import sources_of
+from nbkit.data import images
 from nbkit.data.dataset import Example
-from nbkit.data.folder import read_folder
+from nbkit.data.files import folder_files
+from nbkit.data.folder import read_files
 from nbkit.data.sampler import Sampler
 from nbkit.errors import Error, some_of
 from nbkit.seeds import derive_seed, digest
@@ -24,6 +27,7 @@ from nbkit.training.live_model import LiveModel
 from nbkit.training.setup import Setup
 
 _PROMPT_KEY = "class_prompt"
+_OWN = re.compile(r"class-\d{5}( \(\d+\))*\.png")
 
 
 class ClassImages:
@@ -35,11 +39,11 @@ class ClassImages:
             self._folder = run.class_images / digest(setup.family.identity, prompt, setup.recipe.resolution)[:8]
             return
         self._folder = Path(config.class_data).expanduser().resolve()
-        data = Path(config.data).expanduser().resolve()
+        sources = [Path(location).expanduser().resolve() for location, _ in sources_of(config)]
         require_connected(self._folder)
         if self._folder.is_file():
             raise Error(f"class_data is a file, {self._folder}. Give a folder, or leave it out.")
-        if self._folder.is_relative_to(data) or data.is_relative_to(self._folder):
+        if any(self._folder.is_relative_to(data) or data.is_relative_to(self._folder) for data in sources):
             raise Error("One of data and class_data holds the other, so their images would mix. Keep them apart.")
 
     def sampler(self, encoded: Encoded, report: Report) -> Sampler:
@@ -56,19 +60,23 @@ class ClassImages:
                     "For another class, choose another class_data."
                 )
             )
-        own_order = config.replace(seed=derive_seed(config.seed, "class"), shuffle_tags=False)
+        own_order = config.replace(seed=derive_seed(config.seed, "class"), shuffle_tags=False, caption_dropout=0)
         sampler = Sampler(examples, own_order, setup.recipe, setup.family.size_multiple, config.prior_weight)
         encoded.add_images(sampler.images())
         return sampler
 
     def _examples(self) -> list[Example]:
-        found = read_folder(self._folder).examples if self._folder.exists() else []
+        files = folder_files(self._folder) if self._folder.exists() else []
+        pictures = [file for file in files if file.suffix in images.SUFFIXES]
+        found = read_files(pictures, "", str(self._folder), self._setup.config).examples
         found = [example for example in found if not self._is_damaged_or_a_copy(example.name)]
-        return [replace(example, caption=self._prompt) for example in found[: self._setup.config.class_images]]
+        return [
+            replace(example, caption=self._prompt, repeats=1) for example in found[: self._setup.config.class_images]
+        ]
 
     def _is_damaged_or_a_copy(self, name: str) -> bool:
         """Of a picture that was drawn here. Decoding alone would miss a bit that is off."""
-        if not (own := re.fullmatch(r"class-\d{5}( \(\d+\))*\.png", name)):
+        if not (own := _OWN.fullmatch(name)):
             return False
         try:
             with Image.open(self._folder / name) as image:
@@ -78,6 +86,8 @@ class ClassImages:
         return bool(own[1])
 
     def _drawn_for(self, example: Example) -> str:
+        if not _OWN.fullmatch(example.name):
+            return self._prompt
         with Image.open(self._folder / example.name) as image:
             return image.info.get(_PROMPT_KEY, self._prompt)
 
@@ -88,7 +98,7 @@ class ClassImages:
             raise Error(f"This process does not see the class images in {self._folder}. Use a folder that all share.")
         missing = config.class_images - len(present)
         report(Note(f"Drawing {missing} of {config.class_images} class images into {self._folder}."))
-        easel = Easel(LiveModel(self._setup.untrained(), encoded, [self._prompt], report))
+        easel = Easel(LiveModel(self._setup.untrained(), encoded, [self._setup.prompter.sample(self._prompt)], report))
         names = (name for number in count() if (name := f"class-{number:05}.png") not in present)
         report(Progress("Drawing class images", len(present), config.class_images))
         for done, name in enumerate(islice(names, missing), start=len(present) + 1):

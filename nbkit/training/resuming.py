@@ -1,5 +1,6 @@
 """Where a run carries on from: its newest whole checkpoint, an earlier step, or another run. It writes nothing."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from nbkit.storage.run_folder import RunFolder
 from nbkit.storage.run_settings import portable_settings
 from nbkit.storage.sealed import DamagedFileError
 from nbkit.storage.stamps import Stamp
-from nbkit.storage.tensor_files import Stored
+from nbkit.storage.tensor_files import Stored, Tensors
 from nbkit.storage.turns import stamps_in
 from nbkit.training.history import History
 
@@ -72,6 +73,23 @@ def find_start(config: Config, folder: RunFolder) -> Start:
     elif losses:
         start.notes.append("WARNING: that was the run's very first checkpoint, so it starts over from step 0.")
     return start
+
+
+def kept_steps(store: Checkpoints, history: History, model: str, checkpoints: Collection[str]) -> list[int]:
+    """Those of this history that can be exported. `checkpoints` names the files that led here."""
+    steps = {step for step, lineage, _ in store.snapshots() if lineage == history.lineage(model, step)}
+    return sorted(steps | {stamp.step for stamp, path in store.files() if path.name in checkpoints})
+
+
+def weights_at(store: Checkpoints, step: int, history: History, model: str, checkpoints: Collection[str]) -> Tensors:
+    """Those that the gallery of a step was drawn with."""
+    if not (found := on_lineage(store.at(step), history)):
+        if step == 0:
+            raise Error("Step 0 is the model before training, so there is nothing to export. Give a later step.")
+        others = [number for number in kept_steps(store, history, model, checkpoints) if number != step]
+        raise no_such_step(store.folder, step, others, "Give such a number, or leave step out.")
+    with store.reading():
+        return dict(Stored(found[0].file, "ema/") or Stored(found[0].file, "weights/"))
 
 
 def on_lineage(candidates: list[Checkpoint], history: History) -> list[Checkpoint]:

@@ -6,25 +6,27 @@ from typing import Any
 
 from nbkit.config.recipe import Recipe
 from nbkit.config.schema import Config, idle_settings
+from nbkit.data.captions import trigger_of
 from nbkit.data.dataset import Dataset
-from nbkit.data.folder import read_data
+from nbkit.data.findings import with_findings
+from nbkit.data.reading import read_sources
 from nbkit.data.sampler import Sampler
 from nbkit.errors import Error, some_of
-from nbkit.models.adapter import Lora, choose_layers
+from nbkit.models.adapter import CLIP_LAYERS, Lora, choose_layers
 from nbkit.models.attention import xformers_fault
 from nbkit.models.families import open_model
 from nbkit.models.families.base import Family
 from nbkit.models.loading import load_skeleton, load_tokenizer
 from nbkit.models.precision import TRAINED, Plan, dtype_name
+from nbkit.models.prompts import Prompt, Prompter
 from nbkit.models.tokens import NewTokens, Placeholders
 from nbkit.models.trainable import Trainable, WholeModel
+from nbkit.storage.run_settings import LOCATIONS, portable_settings
 from nbkit.training.objectives import Objective, make_objective, settings_without_effect
 from nbkit.training.optimizer import STATE_BYTES
 from nbkit.training.processes import Processes
 from nbkit.training.schedule import learning_rate_warnings
 from nbkit.training.weights import Weights
-
-CLIP_LAYERS = ("k_proj", "out_proj", "q_proj", "v_proj")
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ class Setup:
     weights: Weights
     # Of the text encoders that learn. The others' outputs are cached.
     tokenizers: dict[str, Any]
+    prompter: Prompter
     sample_prompts: tuple[str, ...]
+    trigger: str | None
     uses_xformers: bool
     notes: list[str]
     # Those that have overflowed in fp16. The run adds to them.
@@ -50,22 +54,32 @@ class Setup:
     def untrained(self) -> "Setup":
         return replace(self, plan=self.base_plan, weights=Weights([], self.plan.device), tokenizers={})
 
+    def prompts(self) -> list[Prompt]:
+        """All that the run gives its text encoders."""
+        captions = [*self.sampler.captions(), *filter(None, [self.config.class_prompt])]
+        return [*map(self.prompter.caption, captions), *map(self.prompter.sample, self.sample_prompts)]
+
     def settings(self) -> dict[str, Any]:
         """The config with the model's defaults filled in, as a checkpoint records it."""
         config, layers = self.config, sorted(set(self.recipe.target_layers))
-        filled_in = asdict(self.recipe) | {"alpha": config.alpha or config.rank, "target_layers": layers}
-        return config.model_dump(mode="json", exclude={"output"}) | filled_in
+        filled_in = asdict(self.recipe) | {
+            "alpha": config.alpha or config.rank,
+            "target_layers": layers,
+            "trigger": self.trigger,
+        }
+        locations = {name: value for name, value in portable_settings(config).items() if name in LOCATIONS}
+        return config.model_dump(mode="json", exclude={"output"}) | filled_in | locations
 
 
 def prepare(config: Config, processes: Processes) -> Setup:
-    dataset, placeholders = read_data(config), Placeholders(config)
+    dataset, placeholders = read_sources(config), Placeholders(config)
     _check_captions(dataset, placeholders)
     examples = [replace(example, caption=placeholders.expand(example.caption or "")) for example in dataset.examples]
     prompts = config.sample_prompts or (config.prompt or dataset.examples[0].caption or "",)
+    prompts = tuple(map(placeholders.expand, prompts))
 
-    family = open_model(config.model)
-    recipe = family.recipe_for(config, len(examples))
-    sampler = Sampler(examples, config, recipe, family.size_multiple)
+    family = open_model(config)
+    recipe = family.recipe_for(config, dataset.samples)
     base_plan, plan = _plans(config, family, processes)
     objective = make_objective(family, config, recipe, plan.device)
     learning = family.clip_encoders if config.train_text_encoder or config.placeholders else ()
@@ -73,9 +87,15 @@ def prepare(config: Config, processes: Processes) -> Setup:
     for tokenizer in tokenizers.values():
         if tokenizer.add_tokens(placeholders.tokens) != len(placeholders.tokens):
             raise Error(f"{config.model} already has a token such as <s0>. Train on a model without added tokens.")
+    prompter = Prompter(family, config, tokenizers)
+    sampler = Sampler(
+        examples, config, recipe, family.size_multiple, length_of=lambda caption: prompter.caption(caption).windows
+    )
     weights = Weights(list(_trainables(config, recipe, family, plan, tokenizers, placeholders)), plan.device)
 
     notes = [f"WARNING: {warning}" for warning in (*plan.warnings, *learning_rate_warnings(config, recipe))]
+    notes += family.source.notes
+    notes += prompter.cuts({example.label: example.caption or "" for example in examples}, prompts)
     if idle := dict.fromkeys([*settings_without_effect(objective, config), *idle_settings(config)]):
         notes.append(f"These settings have no effect in this {family.title} run: {', '.join(idle)}.")
     if processes.count > 1:
@@ -89,7 +109,7 @@ def prepare(config: Config, processes: Processes) -> Setup:
     return Setup(
         config=config,
         recipe=recipe,
-        dataset=dataset,
+        dataset=with_findings(dataset, config, recipe.resolution, family.size_multiple),
         family=family,
         plan=plan,
         base_plan=base_plan,
@@ -97,14 +117,16 @@ def prepare(config: Config, processes: Processes) -> Setup:
         objective=objective,
         weights=weights,
         tokenizers=tokenizers,
-        sample_prompts=tuple(placeholders.expand(text) for text in prompts for _ in range(config.samples_per_prompt)),
+        prompter=prompter,
+        sample_prompts=tuple(text for text in prompts for _ in range(config.samples_per_prompt)),
+        trigger=trigger_of(config, (example.caption for example in dataset.examples)),
         uses_xformers=config.attention == "xformers" and not fault,
         notes=notes,
     )
 
 
 def _check_captions(dataset: Dataset, placeholders: Placeholders) -> None:
-    if uncaptioned := [example.name for example in dataset.examples if example.caption is None]:
+    if uncaptioned := [example.label for example in dataset.examples if example.caption is None]:
         raise Error(
             f"There is no caption for {some_of(uncaptioned)}. Set prompt, for example to "
             '"a photo of sks toy", or put a .txt file of the same name beside each image.'

@@ -12,7 +12,8 @@ from nbkit.training.budget import Budget
 from nbkit.training.checkpointer import Checkpointer, Stateful
 from nbkit.training.encoding import Encoded
 from nbkit.training.events import Note, Progress, Report, RunReturned
-from nbkit.training.exporting import export, how_to_use
+from nbkit.training.exportable import Exportable
+from nbkit.training.exports.result import Result
 from nbkit.training.gallery import Gallery
 from nbkit.training.history import History, StepRecord
 from nbkit.training.interrupts import Stopped, is_insisting, pausable, without_traceback
@@ -25,10 +26,9 @@ from nbkit.training.sampling import Painter
 from nbkit.training.setup import prepare
 from nbkit.training.starting import start_from
 from nbkit.training.stepper import Stepper
-from nbkit.training.weights import is_blank
 
 
-class Trainer:
+class Trainer(Exportable):
     @without_traceback()
     def __init__(self, config: Config, report: Report) -> None:
         """Everything that can refuse the run comes before the first write and the first large download."""
@@ -42,8 +42,7 @@ class Trainer:
         self._history = History()
         self._painter = Painter(setup, self._folder, self._history)
         encoded = Encoded(setup.family, setup.plan, self._folder, self._report)
-        texts = [*setup.sampler.captions(), *setup.sample_prompts, *filter(None, [config.class_prompt])]
-        self._model = LiveModel(setup, encoded, texts, self._report)
+        self._model = LiveModel(setup, encoded, setup.prompts(), self._report)
         self._stepper = stepper = Stepper(self._model, self._history, self._processes, self._report)
         self._average = stepper.average
         parts: dict[str, Stateful] = {"weights": setup.weights, "ema": self._average, "optimizer": stepper.optimizer}
@@ -127,22 +126,14 @@ class Trainer:
         self._checkpointer.wait()
         return gallery
 
-    @without_traceback()
-    def export(self, format: str = "diffusers", *, step: int | None = None) -> Path:
-        """Write the result, now or at an earlier `step`, and return its path: a LoRA file, or a pipeline folder."""
-        if format != "diffusers":
-            raise Error(f'There is no export format {format!r}. Use "diffusers".')
-        step, total = self.global_step if step is None else step, self._recipe.steps
-        tensors = self._average.result() if step == self.global_step else self._checkpointer.weights_at(step)
-        if self._history.should_have_learned(step) and is_blank(tensors):
-            raise Error(
-                f"The adapter has learned nothing by step {step}, so there is nothing to export. Train further."
-            )
-        path = export(self._setup, tensors, self._folder, step, self._checkpointer.lineage(step))
-        self._checkpointer.wait()
-        unfinished = [] if self.finished else [f"The run is unfinished: step {self.global_step} of {total}."]
-        self._report(Note(" ".join([f"Exported {path}.", *unfinished, *how_to_use(self._setup)])))
-        return path
+    def _result(self, step: int | None) -> Result:
+        setup, checkpointer = self._setup, self._checkpointer
+        step = self.global_step if step is None else step
+        tensors = self._average.result() if step == self.global_step else checkpointer.weights_at(step)
+        lineage = checkpointer.lineage(step)
+        return Result(
+            self.config, checkpointer.settings, tensors, step, lineage, setup.fp32_blocks, lambda: setup.family
+        )
 
     def _open(self) -> Start:
         setup, config = self._setup, self.config
@@ -159,6 +150,7 @@ class Trainer:
         self._checkpointer.wait()
         if start.is_fork and config.branch_from and start.checkpoint:
             self._painter.inherit(start.checkpoint.path.parents[1])
+            self._checkpointer.inherit_snapshots(start.checkpoint.path.parents[1])
         if self.global_step:
             self._painter.resume()
         self._report(Note("\n".join([str(setup.dataset), str(self.plan), *setup.notes, *start.notes, str(self)])))

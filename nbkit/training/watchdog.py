@@ -49,7 +49,7 @@ class Watchdog:
     def skipped(self, batches: Batches) -> None:
         """Report the latest step, and stop the run if there have been too many like it."""
         step, steps = len(self._history), self._setup.recipe.steps
-        images = some_of(dict.fromkeys(draw.example.name for draws in batches for draw in draws), most=3)
+        images = some_of(dict.fromkeys(draw.example.label for draws in batches for draw in draws), most=3)
         self._report(Note(f"Skipped step {step}, on {images}: its loss or gradients were not finite."))
         most = MOST_SKIPPED_IN_FP16 if self._setup.plan.can_overflow else MOST_SKIPPED
         if (skipped := self._history.skipped(RECENT_STEPS)) >= min(most, steps):
@@ -84,7 +84,7 @@ class Watchdog:
     def _diagnosis(self, batches: Batches) -> str:
         draws = [draw for draws in batches for draw in draws]
         faults = [(draw, blocks) for draw in draws if (blocks := faulty_blocks(self._model, [draw])) is not None]
-        images = some_of(dict.fromkeys(draw.example.name for draw in [draw for draw, _ in faults] or draws))
+        images = some_of(dict.fromkeys(draw.example.label for draw in [draw for draw, _ in faults] or draws))
         block = next((blocks[0] for _, blocks in faults if blocks), "the loss")
         precision = 'set precision to "bf16" or "fp32", ' * self._setup.plan.can_overflow
         return (

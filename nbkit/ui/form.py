@@ -77,7 +77,7 @@ class Form:
     def _row(self, field: Field) -> widgets.Widget:
         entry = _input(field, self._settings.get(field.name, field.default))
         entry.observe(lambda change: self._changed(field, change.new), "value")
-        hint = field.help + (" One on each line." if field.kind == "array" else "")
+        hint = field.help + (" One on each line." if field.takes_several else "")
         style = "font-size:85%;line-height:1.3;opacity:.75;margin:0 0 6px calc(12em / .85 + 8px)"
         return widgets.VBox([entry, widgets.HTML(f'<div style="{style}">{sheet.text(hint)}</div>')])
 
@@ -88,8 +88,10 @@ def _input(field: Field, value: Any) -> widgets.Widget:
         options: dict[str, Any] = {"automatic": ""} if field.default is None else {}
         options |= {choice: choice for choice in field.choices} if field.choices else _YES_OR_NO
         return widgets.Dropdown(options=list(options.items()), value="" if value is None else value, **common)
-    if field.kind == "array":
-        return widgets.Textarea("\n".join(value or ()), **common)
+    if field.takes_several:
+        return widgets.Textarea(
+            "\n".join(map(str, value if isinstance(value, tuple | list) else [value] * bool(value))), **common
+        )
     # Numbers are typed as text too, which lets a field be empty, or hold 1e-4.
     return widgets.Text("" if value is None else str(value), **common)
 
@@ -97,7 +99,7 @@ def _input(field: Field, value: Any) -> widgets.Widget:
 def _value(field: Field, entered: Any) -> Any:
     if not isinstance(entered, str):
         return entered
-    if field.kind == "array":
+    if field.takes_several:
         return [line.strip() for line in entered.splitlines() if line.strip()] or None
     return entered.strip() or None
 

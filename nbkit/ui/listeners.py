@@ -6,12 +6,16 @@ from typing import Any
 from tqdm import tqdm
 
 from nbkit import sheet
-from nbkit.training.events import Event, Note, Progress
+from nbkit.training.events import Event, Note, Progress, Report
 from nbkit.training.gallery import Gallery
 from nbkit.training.history import StepRecord
-from nbkit.ui.kernel import running_cell
+from nbkit.ui.kernel import notebook_shell, running_cell
 
 SECONDS_BETWEEN_UPDATES = 0.5
+
+
+def screen() -> Report:
+    return NotebookListener() if notebook_shell() else TerminalListener()
 
 
 class TerminalListener:

@@ -3,8 +3,7 @@
 from nbkit.config.schema import Config, require_config
 from nbkit.training import trainer
 from nbkit.training.events import Event, Report
-from nbkit.ui.kernel import notebook_shell
-from nbkit.ui.listeners import NotebookListener, TerminalListener
+from nbkit.ui.listeners import screen
 from nbkit.ui.trackers import TrackerListener
 
 
@@ -13,10 +12,10 @@ class Trainer(trainer.Trainer):
 
     def __init__(self, config: Config) -> None:
         require_config(config)
-        screen: Report = NotebookListener() if notebook_shell() else TerminalListener()
+        display = screen()
         listeners: list[Report] = [
-            screen,
-            *(TrackerListener(name, config, screen) for name in dict.fromkeys(config.trackers)),
+            display,
+            *(TrackerListener(name, config, display) for name in dict.fromkeys(config.trackers)),
         ]
 
         def report(event: Event) -> None:

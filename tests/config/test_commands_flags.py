@@ -37,6 +37,7 @@ def test_a_whole_command(capsys):
         """
     )
     assert config == Config(
+        variant="fp16",
         model="org/base",
         data="birds",
         output="sd-model-finetuned-lora",
@@ -57,8 +58,9 @@ def test_a_whole_command(capsys):
         checkpoint_every=500,
     )
     assert capsys.readouterr().out.splitlines() == [
-        "Not needed here: --allow_tf32, --dataloader_num_workers, --variant.",
-        "nbkit does not upload to the Hub, and keeps no token. Ignored: --push_to_hub.",
+        "Not needed here: --allow_tf32, --dataloader_num_workers.",
+        "nbkit does not upload to the Hub until you call trainer.push(name), and keeps no token. "
+        "Ignored: --push_to_hub.",
     ]
 
 
@@ -78,6 +80,21 @@ def test_a_whole_command(capsys):
         (SDXL, "--train_text_encoder", {"text_encoder_lr": 5e-6, "text_encoder_weight_decay": 1e-3}),
         (FLUX, "--rank=16", {"alpha": 4, "train_guidance": 3.5, "timestep_weighting": "uniform"}),
         (FLUX, '--lora_layers="attn.to_k, attn.to_q"', {"target_layers": ("attn.to_k", "attn.to_q")}),
+        (
+            SDXL,
+            "--pretrained_vae=org/vae --revision=v2 --variant=fp16",
+            {"vae": "org/vae", "revision": "v2", "variant": "fp16"},
+        ),
+        (
+            ADVANCED,
+            "--clip_skip=1 --image_column=jpg --dataset_config_name=big",
+            {"clip_skip": 3, "image_column": "jpg", "data_subset": "big"},
+        ),
+        (
+            "text_to_image_sdxl",
+            "--proportion_empty=0.1 --image_column=image",
+            {"caption_dropout": 0.1, "image_column": None},
+        ),
         (ADVANCED, "--use_blora", {"target_blocks": ("up_blocks.0.attentions.0", "up_blocks.0.attentions.1")}),
         (ADVANCED, "--lora_unet_blocks=unet.mid_block", {"target_blocks": ("mid_block",)}),
         (ADVANCED, "--train_text_encoder --train_text_encoder_frac=.2", {"text_encoder_fraction": 0.2}),
@@ -105,7 +122,6 @@ def test_flags_and_defaults(script, flags, expected):
         (SDXL, "--optimizer=Prodigy --use_8bit_adam", {"optimizer": "prodigy"}, "--use_8bit_adam is ignored"),
         (SDXL, "--optimizer=prodigy --prodigy_decouple=False", {"prodigy_decouple": False}, "as you wrote"),
         (SDXL, "--text_encoder_lr=1", {"text_encoder_lr": 1}, "No effect with the other settings: --text_encoder_lr"),
-        (SDXL, "--pretrained_vae=org/sdxl-vae-fp16-fix --revision=main", {}, "_path, --revision."),
         (FLUX, "--max_sequence_length=512", {}, "bilinearly"),
         ("dreambooth_flux", "", {"adapter": "none"}, "77 tokens"),
         ("text_to_image_sdxl", "--lr_scheduler=linear --gradient_acc=2", {"accumulation": 2}, "stretches"),
@@ -175,10 +191,10 @@ def test_overrides_are_validated():
 
 
 def test_every_problem_is_reported_at_once_by_its_flag():
-    flags = "--clip_skip=2 --train_batch_size=0 --seed=one --rnak=4 --pretrained_vae=org/other --with_prior --w_min=1"
+    flags = "--clip_skip=20 --train_batch_size=0 --seed=one --rnak=4 --do_edm --with_prior --w_min=1"
     with pytest.raises(Error) as caught:
         Config.from_command(f"python train_{ADVANCED}.py {flags} --instance_data_dir=a --dataset_name=b")
-    expected = ["--clip_skip", "--train_batch_size", "--seed", "'--rank'", "own VAE", "--class_prompt", "--w_min"]
+    expected = ["--clip_skip", "--train_batch_size", "--seed", "'--rank'", "EDM", "--class_prompt", "--w_min"]
     expected += ["both name the images", "Add --pretrained_model_name_or_path"]
     assert [part for part in expected if part not in str(caught.value)] == []
     assert len(str(caught.value).splitlines()) == len(expected)

@@ -30,7 +30,7 @@ def test_a_mistake_is_named(settings, message):
 
 
 def test_a_missing_setting_is_explained():
-    with pytest.raises(nbkit.Error, match="data is required. A folder of images"):  # noqa: RUF043
+    with pytest.raises(nbkit.Error, match="data is required. A folder"):  # noqa: RUF043
         nbkit.Config(model="demo", output="run")
 
 

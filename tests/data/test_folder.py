@@ -1,53 +1,7 @@
-import numpy as np
 import pytest
-from PIL import Image
 
 import nbkit
-
-RED, BLUE, WHITE = (200, 40, 40), (40, 40, 200), (255, 255, 255)
-
-
-def read(folder, **settings):
-    return nbkit.read_data(nbkit.Config(model="never/loaded", data=folder, output="unused", **settings))
-
-
-def halves():
-    image = Image.new("RGB", (96, 64), RED)
-    image.paste(BLUE, (48, 0, 96, 64))
-    return image
-
-
-def sideways(path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    halves().rotate(90, expand=True).save(path, "JPEG", exif=exif, quality=95)
-
-
-def cut_out(path):
-    image = halves().convert("RGBA")
-    image.paste((0, 255, 0, 0), (48, 0, 96, 64))
-    image.save(path, "PNG")
-
-
-def sixteen_bits(path):
-    Image.fromarray(np.repeat(np.array([[60, 200]] * 64, np.uint16) * 257, 48, axis=1)).save(path, "PNG")
-
-
-@pytest.mark.parametrize(
-    ("save", "left", "right"),
-    [
-        (sideways, RED, BLUE),
-        (cut_out, RED, WHITE),
-        (sixteen_bits, (60,) * 3, (200,) * 3),
-        (lambda path: halves().convert("CMYK").save(path, "JPEG", quality=95), RED, BLUE),
-    ],
-)
-def test_images_read_as_a_viewer_shows_them(tmp_path, save, left, right):
-    save(tmp_path / "photo.JPG")
-    (example,) = read(tmp_path).examples
-    assert (example.image.mode, example.image.size) == ("RGB", (96, 64))
-    assert example.image.getpixel((10, 32)) == pytest.approx(left, abs=4)
-    assert example.image.getpixel((85, 32)) == pytest.approx(right, abs=4)
+from tests.support.pictures import halves, read
 
 
 def test_captions_come_from_files_and_otherwise_from_the_prompt(tmp_path):
@@ -131,3 +85,20 @@ def test_the_contact_sheet_shows_names_and_captions_as_text(photos):
     assert html.count("<img ") == 5
     assert "&lt;b&gt;.png" in html
     assert "&lt;i&gt;toy" in html
+
+
+def test_caption_files_are_found_whatever_their_case_and_accents(tmp_path):
+    for name in ["IMG_1.JPG", "cafe\u0301.png", "twin.png", "twin.jpg", "tagged.png"]:
+        halves().save(tmp_path / name)
+    texts = {
+        "img_1.txt": "a",
+        "caf\xe9.txt": "b",
+        "twin.txt": "c",
+        "twin.jpg.txt": "d",
+        "tagged.txt": "",
+        "tagged.tags": "e",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    captions = {example.name: example.caption for example in read(tmp_path).examples}
+    assert captions == {"IMG_1.JPG": "a", "caf\xe9.png": "b", "twin.png": "c", "twin.jpg": "d", "tagged.png": "e"}

@@ -17,6 +17,9 @@ def captions(photos, name, content, **settings):
         ("metadata.csv", 'file_name, caption\n2.png, "café, red"\n3.png,\n'),
         ("metadata.csv", 'FILE_NAME ,Text \n2.png,"café, red"'),
         ("Metadata.CSV", "file_name;text\r\n.\\2.png;café, red\r\n".encode("cp1252")),
+        ("metadata.csv", "sep=;\r\nFilename;Caption;;\r\n2.PNG;café, red;;\r\n;;;\r\n"),
+        ("metadata.csv", 'My photos,,\n,,\n,image,caption\n,2,"café, red"\n'),
+        ("metadata.tsv", 'file_name\ttext\n2.png\t"cafe\u0301,\nred"'),
         ("metadata.csv", "file_name\ttext\r2.png\tcafé, red\r".encode("utf-16")),
     ],
 )
@@ -26,7 +29,11 @@ def test_a_table_gives_captions_and_the_rest_keep_theirs(photos, name, content):
 
 @pytest.mark.parametrize(
     ("content", "warning"),
-    [("2.png,a toy", "metadata.csv is not used"), ("file_name,text\n2.jpg,a toy", "are not there: 2.jpg")],
+    [
+        ("2.png,a toy", "metadata.csv is not used"),
+        ("file_name,text\n2.jpg,a toy", "are not there: 2.jpg"),
+        ("file_name,text\n2.png,a\n2.png,b", "several captions for 2.png"),
+    ],
 )
 def test_a_table_that_captions_nothing_is_pointed_out(configure, photos, content, warning):
     (photos / "metadata.csv").write_text(content)
@@ -45,8 +52,8 @@ def test_another_tools_table_is_left_alone(photos):
     ("name", "content", "column", "message"),
     [
         ("metadata.csv", "file_name,text\n1.png,a", "txet", "no column 'txet', only file_name, text. Did you mean"),
-        ("metadata.csv", "file_name,words\n1.png,a", None, "only file_name, words. Name the captions' column"),
-        ("metadata.csv", "filename,text\n1.png,a", None, "Call the images' column file_name"),
+        ("metadata.csv", "file_name,words\n1.png,a", None, "has file_name, words. Set caption_column"),
+        ("metadata.csv", "photo,text\n1.png,a", None, "has photo, text. Set image_column"),
         ("metadata.csv", 'file_name,text\n1.png,"a\n2.png,b\n', None, "quote after line 1 is not closed"),
         ("metadata.csv", "file_name,text\n1.png,a,b", None, "put captions in double quotes"),
         ("metadata.jsonl", '{"file_name": "1.png", "text": "a"}\n{oops', None, "line 2 is not a JSON object"),

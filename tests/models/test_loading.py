@@ -91,7 +91,7 @@ def test_an_unsupported_model_is_refused_before_any_weights(crowded_repository, 
         ("org/a-lora", "has no model_index.json"),
         ("{folder}", "has no model_index.json"),
         ("{folder}/nowhere", "no model folder at .*nowhere"),
-        ("{folder}/model.safetensors", "single file"),
+        ("{folder}/model.safetensors", "no file at"),
     ],
 )
 def test_what_is_no_model(hub, photos, name, message):

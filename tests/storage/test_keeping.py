@@ -110,7 +110,13 @@ def test_space_for_next_to_no_checkpoints_is_warned_of(configure, leave_room_for
     assert "a disconnect can cost 6 of the 6 steps" in capsys.readouterr().out
 
 
-def test_snapshots_are_thinned(configure, tmp_path):
-    finished(configure(steps=45, sample_every=1, sample_steps=1, resolution=16))
-    steps = sorted(int(path.name.split("-")[1]) for path in (tmp_path / "run/snapshots").iterdir())
-    assert steps == list(range(3, 46, 3))
+def test_every_gallery_keeps_its_weights_unless_space_is_short(configure, leave_room_for, tmp_path, capsys):
+    def kept(run):
+        finished(configure(output=run, steps=24, rank=64, sample_every=1, sample_steps=1, resolution=16))
+        return sorted(int(path.name.split("-")[1]) for path in (run / "snapshots").iterdir())
+
+    assert kept(tmp_path / "roomy") == list(range(1, 25))
+    assert "no room" not in capsys.readouterr().out
+    leave_room_for(12, rank=64)
+    assert kept(tmp_path / "run") == [6, 12, 18, 24]
+    assert "no room to keep every gallery's weights" in capsys.readouterr().out

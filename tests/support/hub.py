@@ -1,42 +1,118 @@
-"""A stand-in for the Hugging Face Hub on the loopback interface, which the real client talks to."""
+"""A stand-in for the Hugging Face Hub on the loopback interface, which the real clients talk to."""
 
+import base64
 import hashlib
 import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
 
-COMMIT = "c" * 40
+TOKEN, OWNER = "hf_" + "s3cr3t" * 6, "someone"
 
 
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.folders, self.gated, self.downloaded = {}, set(), []
+        self.reset()
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def reset(self):
+        # Folders are by "owner/name", "owner/name@branch" or "datasets/owner/name".
+        self.folders, self.gated, self.downloaded = {}, set(), []
+        # Of the repositories that were created: whether each is private, and where commits are unpacked.
+        self.private, self.uploads, self.fails_commits = {}, None, False
+
+    def find(self, repo, revision):
+        """A revision's folder and commit."""
+        for name, folder in self.folders.items():
+            commit = hashlib.sha1(f"{name}{folder}".encode()).hexdigest()
+            if name.partition("@")[0] == repo and revision in (commit, name.partition("@")[2] or "main"):
+                return folder, commit
+        return None, None
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        listing = re.match(r"/api/models/([^/]+/[^/?]+)", self.path)
-        request = listing or re.match(r"/([^/]+/[^/]+)/resolve/[^/]+/(.+)", self.path)
-        folder = self.server.folders.get(request[1]) if request else None
-        if folder is None:
+        path = unquote(urlsplit(self.path).path)
+        api = re.fullmatch(
+            r"/api/(?:models/|(?=datasets/))((?:datasets/)?[^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path
+        )
+        request = api or re.fullmatch(r"/((?:datasets/)?[^/]+/[^/]+)/(resolve)/([^/]+)/(.+)", path)
+        repo, verb, revision, name = request.groups() if request else (None,) * 4
+        if repo not in self.server.folders:
             return self._refuse(404, "RepoNotFound")
-        if listing:
-            files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*") if path.is_file()]
-            return self._send(200, json.dumps({"id": request[1], "sha": COMMIT, "siblings": files}).encode())
-        if request[1] in self.server.gated:
+        folder, commit = self.server.find(repo, revision or "main")
+        if folder is None:
+            return self._refuse(404, "RevisionNotFound")
+        if api:
+            return self._describe(repo, verb, folder, commit, name)
+        if repo in self.server.gated and self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self._refuse(401, "GatedRepo")
-        if not (folder / request[2]).is_file():
+        if not (folder / name).is_file():
             return self._refuse(404, "EntryNotFound")
+        content = (folder / name).read_bytes()
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": commit}
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self._send(206, content[int(part[1]) : int(part[2]) + 1], headers)
         if self.command == "GET":
-            self.server.downloaded.append(request[2])
-        content = (folder / request[2]).read_bytes()
-        return self._send(200, content, {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT})
+            self.server.downloaded.append(name)
+        return self._send(200, content, headers)
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if "/paths-info/" in self.path:
+            return self.do_GET()
+        if self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self._send(401, f"Invalid credentials: {self.headers.get('Authorization')}".encode())
+        if self.path == "/api/repos/create":
+            return self._create(json.loads(self.body))
+        if "/preupload/" in self.path:
+            files = json.loads(self.body)["files"]
+            return self._json({"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]})
+        if commit := re.match("/api/models/(.+)/commit/", self.path):
+            return self._commit(commit[1])
+        return self._json({})  # the card's validation
+
+    def _describe(self, repo, verb, folder, commit, within):
+        def entry(path):
+            kind = "file" if path.is_file() else "directory"
+            return {"type": kind, "path": str(path.relative_to(folder)), "size": path.stat().st_size, "oid": commit}
+
+        if verb == "tree":
+            if not (folder / within).is_dir():
+                return self._refuse(404, "EntryNotFound")
+            is_deep = "recursive=true" in self.path.lower()
+            return self._json([entry(path) for path in (folder / within).glob("**/*" if is_deep else "*")])
+        if verb == "paths-info":
+            asked = json.loads(self.body) if self.body.startswith(b"{") else parse_qs(self.body.decode())
+            names = [asked["paths"]] if isinstance(asked["paths"], str) else asked["paths"]
+            return self._json([entry(folder / name) for name in names if (folder / name).exists()])
+        files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*") if path.is_file()]
+        return self._json({"id": repo, "sha": commit, "siblings": files, "private": self.server.private.get(repo)})
+
+    def _create(self, request):
+        repo = f"{request.get('organization') or OWNER}/{request['name']}"
+        if not (existed := repo in self.server.folders):
+            self.server.private[repo] = request.get("private") or request.get("visibility") == "private"
+            self.server.folders[repo] = self.server.uploads / repo
+            self.server.folders[repo].mkdir(parents=True)
+        self._send(409 if existed else 200, json.dumps({"url": f"{self.server.url}/{repo}"}).encode())
+
+    def _commit(self, repo):
+        if self.server.fails_commits:
+            return self._send(400, f"Failed for {self.headers['Authorization']}".encode())
+        for line in map(json.loads, self.body.splitlines()):
+            if line["key"] == "file":
+                (path := self.server.folders[repo] / line["value"]["path"]).parent.mkdir(exist_ok=True)
+                path.write_bytes(base64.b64decode(line["value"]["content"]))
+        return self._json({"commitUrl": f"{self.server.url}/{repo}/commit/{'c' * 40}", "commitOid": "c" * 40})
+
+    def _json(self, value):
+        self._send(200, json.dumps(value).encode())
 
     def _refuse(self, status, code):
         self._send(status, b"", {"X-Error-Code": code})
@@ -46,7 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(content), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(content)
 
     def log_message(self, *_):

@@ -3,6 +3,7 @@ import shutil
 
 import diffusers
 import pytest
+import torch
 import transformers
 from diffusers.models.autoencoders.vae import Encoder
 from PIL import Image, ImageOps
@@ -101,7 +102,21 @@ def test_sdxl_is_told_the_crop_that_was_really_encoded(configure, tmp_path):
     assert told == {(32, 128, 0, left, 32, 32) for left in lefts}
 
 
-def test_a_caption_that_is_cut_is_reported(configure, photos, capsys):
-    (photos / "0.txt").write_text("toy " * 80)
-    nbkit.Trainer(configure())
-    assert 'reads only the first 77 tokens of "toy toy' in capsys.readouterr().out
+def test_a_large_cache_stays_on_the_local_disk_and_out_of_memory(configure, uninterrupted, tmp_path, monkeypatch):
+    expected = uninterrupted("flux-dev", **AUGMENTED).weights()
+    # Only T5's embeddings exceed this.
+    monkeypatch.setattr("nbkit.storage.cache.SMALL_BYTES", 2**17)
+    monkeypatch.setattr("nbkit.storage.cache.FILE_BYTES", 2**16)
+    nbkit.Trainer(config := configure("flux-dev", **AUGMENTED)).run(steps=3)
+    assert {name for name, _ in cached(tmp_path / "run")} == {"vae", "text_encoder"}
+
+    def embeddings_in_memory():
+        gc.collect()
+        return sum(type(item) is torch.Tensor and item.shape[1:] == (512, 24) for item in gc.get_objects())
+
+    before = embeddings_in_memory()
+    with calls_to(*TEXT_ENCODERS) as calls:
+        (trainer := nbkit.Trainer(config)).run()
+    assert not calls
+    assert embeddings_in_memory() == before
+    assert same_bits(trainer.weights(), expected)

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 RENAMED = {
     "pretrained_model_name_or_path": "model",
     "pretrained_teacher_model": "model",
+    "teacher_revision": "revision",
+    "pretrained_vae_model_name_or_path": "vae",
+    "dataset_config_name": "data_subset",
+    "proportion_empty_prompts": "caption_dropout",
     "output_dir": "output",
     "instance_prompt": "prompt",
     "random_flip": "flip",
@@ -29,7 +33,7 @@ RENAMED = {
 _SAME_NAME = """
     resolution repeats rank train_text_encoder text_encoder_lr learning_rate lr_power adam_beta1 adam_beta2
     adam_epsilon max_grad_norm seed prodigy_beta3 prodigy_decouple prodigy_safeguard_warmup noise_offset logit_mean
-    logit_std mode_scale
+    logit_std mode_scale revision variant prediction_type
 """
 DIRECT = RENAMED | {name: name for name in _SAME_NAME.split()}
 
@@ -37,6 +41,7 @@ DIRECT = RENAMED | {name: name for name in _SAME_NAME.split()}
 NUMBER_TYPES: dict[str, type] = {
     "max_train_steps": int,
     "seed": int,
+    "clip_skip": int,
     "adam_weight_decay_text_encoder": float,
     "prodigy_beta3": float,
     "snr_gamma": float,
@@ -55,8 +60,12 @@ UNNECESSARY = frozenset(_UNNECESSARY.split())
 
 # What nbkit does not do, where that leaves training as it is.
 NOT_DONE = {
-    "upload to the Hub, and keeps no token": ("push_to_hub", "hub_model_id", "hub_token"),
-    "write a Kohya file": ("output_kohya_format",),
+    "upload to the Hub until you call trainer.push(name), and keeps no token": (
+        "push_to_hub",
+        "hub_model_id",
+        "hub_token",
+    ),
+    'write a Kohya file until you call trainer.export(format="kohya")': ("output_kohya_format",),
     "choose which parts of a model to save": ("skip_save_text_encoder",),
     "change the scheduler that draws samples": ("validation_scheduler",),
 }
@@ -73,29 +82,19 @@ class Refusal:
 
 
 _ZERO = r"0*\.?0+|0\."
-_REVISION = Refusal("loads a model's main revision, or a folder that you downloaded", "main", "model")
 _RESIZING = Refusal("always resizes with Lanczos", "lanczos")
 _DEEPFLOYD = Refusal("does not train DeepFloyd IF")
 
 REFUSED = {
-    "revision": _REVISION,
-    "teacher_revision": _REVISION,
-    "non_ema_revision": _REVISION,
-    "variant": Refusal("chooses among a model's weight files itself", "fp16|bf16", "model"),
-    "pretrained_vae_model_name_or_path": Refusal("uses the model's own VAE", r".*sdxl.vae.fp16.fix.*"),
+    "non_ema_revision": Refusal("takes all of a model from one revision, or its non_ema variant", "main", "model"),
     "tokenizer_name": Refusal("uses the model's own tokenizer", replaced_by="model"),
-    "prediction_type": Refusal("takes the prediction type from the model's scheduler"),
-    "train_shards_path_or_url": Refusal("reads a folder of images, not WebDataset shards", replaced_by="data"),
-    "dataset_config_name": Refusal("reads a folder of images, which has no configurations", "default", "data"),
-    "image_column": Refusal("reads a folder of images, which has one image per row", "image", "data"),
-    "max_train_samples": Refusal("trains on every image in the folder", replaced_by="data"),
+    "train_shards_path_or_url": Refusal("reads folders, zips and datasets, not WebDataset shards", replaced_by="data"),
+    "max_train_samples": Refusal("trains on every image that it is given", replaced_by="data"),
     "image_interpolation_mode": _RESIZING,
     "interpolation_type": _RESIZING,
     "use_fix_crop_and_size": Refusal("tells SDXL each image's real size and crop"),
-    "proportion_empty_prompts": Refusal("never drops captions", _ZERO),
-    "clip_skip": Refusal("uses the text encoder layer that the model was trained with", "0"),
     "max_sequence_length": Refusal("always gives T5 512 tokens", "512"),
-    "tokenizer_max_length": Refusal("always gives CLIP 77 tokens", "77"),
+    "tokenizer_max_length": Refusal("gives CLIP 77 tokens at a time", "77"),
     "text_encoder_use_attention_mask": Refusal("gives the text encoder no attention mask"),
     "class_labels_conditioning": _DEEPFLOYD,
     "validation_images": _DEEPFLOYD,

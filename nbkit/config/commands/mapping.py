@@ -43,6 +43,9 @@ def _data(draft: Draft) -> None:
         draft.problems.append(f"--{sources[0]} and --{sources[1]} both name the images. Keep one.")
     if "caption_column" in draft.typed:
         draft.copy("caption_column", "caption_column")
+    # The scripts' image folders call their images "image", whatever the table does.
+    if "image_column" in draft.typed:
+        draft.copy("image_column", "image_column", lambda name: None if name == "image" else name)
     draft.copy("center_crop", "crop", lambda centered: "center" if centered else "random")
 
 
@@ -71,6 +74,8 @@ def _block_names(text: str) -> tuple[str, ...]:
 
 
 def _text_encoders(draft: Draft) -> None:
+    # Only an SDXL script has it, and counts from the last layer but one.
+    draft.copy("clip_skip", "clip_skip", lambda skipped: skipped + 2)
     if not draft.is_overridden("placeholders", "train_text_encoder_ti") and draft.value("train_text_encoder_ti"):
         draft.copy("token_abstraction", "placeholders", _listed)
     if draft["placeholders"]:

@@ -71,7 +71,9 @@ def note_differences(draft: Draft, config: Config) -> None:
         notes.append("cd is not followed: relative paths start from the current folder.")
 
 
-def _has_captions(data: str) -> bool:
+def _has_captions(data: str | tuple[str, ...]) -> bool:
+    if not isinstance(data, str):
+        return any(map(_has_captions, data))
     try:
         return any(path.suffix == ".txt" or path.stem == "metadata" for path in Path(data).expanduser().iterdir())
     except (OSError, RuntimeError, ValueError):

@@ -1,5 +1,6 @@
 """The table of model families."""
 
+from nbkit.config import Config
 from nbkit.errors import Error
 from nbkit.models.families.base import Family
 from nbkit.models.families.flux import Flux
@@ -14,11 +15,13 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
-def open_model(name: str) -> Family:
+def open_model(config: Config) -> Family:
     """Detect and check a model from its small files alone."""
-    source = ModelSource(name)
+    source = ModelSource(config)
     kind = str(source.index.get("_class_name"))
     if kind not in FAMILIES:
         supported = ", ".join(family.title for family in FAMILIES.values())
-        raise Error(f"{name} is a {kind}, which nbkit cannot train. Choose a text-to-image model of: {supported}.")
+        raise Error(
+            f"{source.name} is a {kind}, which nbkit cannot train. Choose a text-to-image model of: {supported}."
+        )
     return FAMILIES[kind](source)

@@ -13,8 +13,17 @@ from diffusers import LCMScheduler
 from nbkit.config import Config
 from nbkit.config.recipe import Recipe
 from nbkit.errors import Error
-from nbkit.models.loading import component_class, load_scheduler, pipeline_class, tokenizer_of
+from nbkit.models.loading import (
+    component_class,
+    load_scheduler,
+    load_tokenizer,
+    pipeline_class,
+    require_weights,
+    tokenizer_of,
+)
+from nbkit.models.original_names import Layout
 from nbkit.models.precision import Plan, make_plan
+from nbkit.models.prompts import WINDOW, Prompt
 from nbkit.models.source import ModelSource
 
 Tensors = dict[str, torch.Tensor]
@@ -31,6 +40,8 @@ class Family(ABC):
     convolutions: ClassVar[tuple[str, ...]] = ()
     # Latent pixels along each side of one input position of the denoiser.
     patch: ClassVar[int] = 1
+    # Whether the denoiser takes several of CLIP's windows.
+    reads_long_captions: ClassVar[bool] = False
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
@@ -38,9 +49,9 @@ class Family(ABC):
         for component in (*self.weighted_components, *map(tokenizer_of, self.text_encoders), "scheduler"):
             component_class(source, component)
         for component in self.weighted_components:
-            source.weight_files(component, half=False)
             if source.config(component).get("quantization_config"):
                 self.refuse(f"its {component} is already quantized")
+            require_weights(source, component)
         self.denoiser_config = source.config(self.denoiser)
         vae_config = source.config("vae")
         if self.denoiser_config["in_channels"] != vae_config.get("latent_channels", 4) * self.patch**2:
@@ -55,13 +66,13 @@ class Family(ABC):
     @cached_property
     def identity(self) -> str:
         """What a checkpoint records about its base model. It survives moving the model's folder."""
-        return self.source.hub_id or self.source.fingerprint(self.denoiser)
+        return (self.source.hub_id or "").lower() or self.source.fingerprint(self.denoiser)
 
     def plan(self, precision: str) -> Plan:
         return make_plan(precision, self.denoiser, self.text_encoders)
 
     def recipe_for(self, config: Config, images: int) -> Recipe:
-        """What a run of `config` on this many images uses."""
+        """What a run of `config` uses, with this many images in an epoch."""
         recipe = self.distillation_recipe() if config.lcm else self.recipe()
         recipe = recipe.overridden_by(config, images)
         if config.adapt_convolutions and config.adapter != "none":
@@ -99,11 +110,29 @@ class Family(ABC):
         """The text that the stock pipeline encodes for classifier-free guidance, if any."""
         return None
 
+    def tokenizer(self, text_encoder: str) -> Any:
+        return load_tokenizer(self.source, text_encoder)
+
+    def token_limits(self) -> dict[str, int]:
+        """What each encoder reads of a text at once. Of those that read alike, the first stands for all."""
+        return {"text_encoder": WINDOW}
+
+    def skipped_layers(self, clip_skip: int | None) -> int:
+        """The setting as the stock pipeline's `clip_skip`, which counts from the layer that the family uses."""
+        if clip_skip not in (None, 1):
+            raise Error(f"clip_skip is for SD and SDXL, and this is {self.title}. Leave it out.")
+        return 0
+
+    @property
+    @abstractmethod
+    def layout(self) -> Layout:
+        """Of its single files."""
+
     @abstractmethod
     def recipe(self) -> Recipe: ...
 
     @abstractmethod
-    def encode_text(self, name: str, tokenizer: Any, encoder: Any, texts: Sequence[str]) -> Tensors:
+    def encode_text(self, name: str, tokenizer: Any, encoder: Any, prompts: Sequence[Prompt]) -> Tensors:
         """One encoder's share of the pipeline's prompt arguments. Shares of one name are joined by width."""
 
     @abstractmethod
@@ -115,9 +144,3 @@ class Family(ABC):
         `extras` has `framing`, a row of (original height, original width, top, left, height, width) for each
         image, and `guidance`. A family takes what it is conditioned on.
         """
-
-
-def token_ids(tokenizer: Any, encoder: Any, texts: Sequence[str], length: int | None = None) -> torch.Tensor:
-    length = length or encoder.config.max_position_embeddings
-    tokens = tokenizer(list(texts), padding="max_length", max_length=length, truncation=True, return_tensors="pt")
-    return tokens.input_ids.to(encoder.device)

@@ -7,7 +7,9 @@ import torch
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
 from nbkit.config.recipe import Recipe
-from nbkit.models.families.base import Family, Tensors, token_ids
+from nbkit.models.families.base import Family, Tensors
+from nbkit.models.original_names import FLUX_DEV, FLUX_SCHNELL, Layout
+from nbkit.models.prompts import WINDOW, Prompt, token_ids
 
 # The stock pipeline's default, for schnell too.
 T5_TOKENS = 512
@@ -24,6 +26,13 @@ class Flux(Family):
     def guided(self) -> bool:
         return self.denoiser_config.get("guidance_embeds", False)
 
+    @property
+    def layout(self) -> Layout:
+        return FLUX_DEV if self.guided else FLUX_SCHNELL
+
+    def token_limits(self) -> dict[str, int]:
+        return {"text_encoder": WINDOW, "text_encoder_2": T5_TOKENS - 1}
+
     def recipe(self) -> Recipe:
         return Recipe(
             resolution=512,
@@ -35,10 +44,10 @@ class Flux(Family):
             learning_rate=2e-4,
         )
 
-    def encode_text(self, name: str, tokenizer: Any, encoder: Any, texts: Sequence[str]) -> Tensors:
+    def encode_text(self, name: str, tokenizer: Any, encoder: Any, prompts: Sequence[Prompt]) -> Tensors:
         if name == "text_encoder":
-            return {"pooled_prompt_embeds": encoder(token_ids(tokenizer, encoder, texts)).pooler_output}
-        return {"prompt_embeds": encoder(token_ids(tokenizer, encoder, texts, T5_TOKENS)).last_hidden_state}
+            return {"pooled_prompt_embeds": encoder(token_ids(tokenizer, encoder, prompts)).pooler_output}
+        return {"prompt_embeds": encoder(token_ids(tokenizer, encoder, prompts, T5_TOKENS)).last_hidden_state}
 
     def predict(
         self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors

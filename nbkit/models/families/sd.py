@@ -8,7 +8,10 @@ import torch
 
 from nbkit import demo
 from nbkit.config.recipe import Recipe
-from nbkit.models.families.base import Family, Tensors, token_ids
+from nbkit.errors import Error
+from nbkit.models.families.base import Family, Tensors
+from nbkit.models.original_names import SD1, SD2, Layout
+from nbkit.models.prompts import Prompt, side_by_side, token_ids
 from nbkit.models.source import ModelSource
 
 PREDICTIONS = ("epsilon", "v_prediction")
@@ -19,6 +22,7 @@ class StableDiffusion(Family):
     denoiser = "unet"
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     objective = "denoising"
+    reads_long_captions = True
     convolutions = ("conv1", "conv2", "conv_shortcut", "downsamplers.0.conv", "upsamplers.0.conv")
 
     def __init__(self, source: ModelSource) -> None:
@@ -29,6 +33,16 @@ class StableDiffusion(Family):
             self.refuse(f"it was trained for {source.index['scheduler'][1]}")
         if (prediction := source.config("scheduler").get("prediction_type", "epsilon")) not in PREDICTIONS:
             self.refuse(f"its prediction type is {prediction}")
+
+    @property
+    def layout(self) -> Layout:
+        return SD2 if self.denoiser_config.get("use_linear_projection") else SD1
+
+    def skipped_layers(self, clip_skip: int | None) -> int:
+        if clip_skip and clip_skip - 1 > (layers := self.source.config("text_encoder")["num_hidden_layers"]):
+            raise Error(f"clip_skip is {clip_skip}, and this model's text encoder has {layers} layers. Lower it.")
+        # SD 2 and SDXL were trained on the last layer but one.
+        return max(0, (clip_skip or 0) - (1 if self.layout is SD1 else 2))
 
     def recipe(self) -> Recipe:
         recipe = Recipe(
@@ -54,8 +68,12 @@ class StableDiffusion(Family):
     def negative_prompt(self) -> str | None:
         return ""
 
-    def encode_text(self, name: str, tokenizer: Any, encoder: Any, texts: Sequence[str]) -> Tensors:
-        return {"prompt_embeds": encoder(token_ids(tokenizer, encoder, texts)).last_hidden_state}
+    def encode_text(self, name: str, tokenizer: Any, encoder: Any, prompts: Sequence[Prompt]) -> Tensors:
+        output = encoder(token_ids(tokenizer, encoder, prompts), output_hidden_states=True)
+        states = output.last_hidden_state
+        if skipped := prompts[0].skipped:
+            states = getattr(encoder, "text_model", encoder).final_layer_norm(output.hidden_states[-1 - skipped])
+        return {"prompt_embeds": side_by_side(states, prompts)}
 
     def predict(
         self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors

@@ -7,13 +7,19 @@ from typing import Any
 import torch
 
 from nbkit.config.recipe import Recipe
-from nbkit.models.families.base import Tensors, token_ids
+from nbkit.models.families.base import Tensors
 from nbkit.models.families.sd import StableDiffusion
+from nbkit.models.original_names import SDXL, Layout
+from nbkit.models.prompts import Prompt, side_by_side, token_ids
 
 
 class StableDiffusionXL(StableDiffusion):
     title = "SDXL"
     text_encoders = clip_encoders = ("text_encoder", "text_encoder_2")
+
+    @property
+    def layout(self) -> Layout:
+        return SDXL
 
     def recipe(self) -> Recipe:
         return replace(super().recipe(), sample_guidance=5.0, gradient_checkpointing=True)
@@ -24,10 +30,10 @@ class StableDiffusionXL(StableDiffusion):
     def negative_prompt(self) -> str | None:
         return None if self.source.index.get("force_zeros_for_empty_prompt", True) else ""
 
-    def encode_text(self, name: str, tokenizer: Any, encoder: Any, texts: Sequence[str]) -> Tensors:
-        output = encoder(token_ids(tokenizer, encoder, texts), output_hidden_states=True)
-        pooled = {"pooled_prompt_embeds": output.text_embeds} if name == "text_encoder_2" else {}
-        return {"prompt_embeds": output.hidden_states[-2], **pooled}
+    def encode_text(self, name: str, tokenizer: Any, encoder: Any, prompts: Sequence[Prompt]) -> Tensors:
+        output = encoder(token_ids(tokenizer, encoder, prompts), output_hidden_states=True)
+        pooled = {"pooled_prompt_embeds": output.text_embeds[:: prompts[0].windows]} if name == "text_encoder_2" else {}
+        return {"prompt_embeds": side_by_side(output.hidden_states[-2 - prompts[0].skipped], prompts), **pooled}
 
     def predict(
         self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors

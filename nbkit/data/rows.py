@@ -1,0 +1,138 @@
+"""The examples in a Hugging Face dataset or in Parquet files. `datasets` keeps them on the local disk, mapped."""
+
+import glob
+import io
+import posixpath
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import datasets
+from datasets.utils.file_utils import xopen
+
+from nbkit.config import Config
+from nbkit.data import columns
+from nbkit.data.captions import one_line
+from nbkit.data.dataset import Dataset, Skipped
+from nbkit.data.examples import example_of
+from nbkit.data.files import File, plain_name
+from nbkit.errors import LOG_IN, Error
+
+
+def read_parquet(paths: list[Path], where: str, config: Config) -> Dataset:
+    try:
+        rows = datasets.Dataset.from_parquet([glob.escape(str(path)) for path in paths])
+    except Exception as error:  # pyarrow's own, or wrapped by datasets
+        raise Error(f"Cannot read the Parquet data in {where} ({_first_line(error)}). Copy it again.") from None
+    return _examples(rows, where, config)
+
+
+def read_hub_dataset(repo_id: str, config: Config) -> Dataset:
+    """`datasets` 4 and later run no code that comes with a dataset."""
+    try:
+        splits = datasets.load_dataset(repo_id, config.data_subset)
+    except datasets.exceptions.DatasetNotFoundError:
+        raise Error(
+            f"{repo_id} is neither a folder here nor a dataset that Hugging Face shows you. Check the spelling. "
+            f"If the dataset is private or gated, {LOG_IN}."
+        ) from None
+    except Exception as error:  # Those of the network differ between versions.
+        remedy = "Set data_subset." if "config" in str(error).lower() else "Check the name and the connection."
+        detail = _first_line(error, lines=2)
+        raise Error(
+            f"There is no folder at {repo_id}, and it does not load as a dataset ({detail}). {remedy}"
+        ) from None
+    split = "train" if "train" in splits else next(iter(splits))
+    dataset = _examples(splits[split], repo_id, config)
+    dataset.notes.extend([f"Only the split {split!r} of {repo_id} is used."] * (len(splits) > 1))
+    return dataset
+
+
+def _examples(rows: Any, where: str, config: Config) -> Dataset:
+    dataset = Dataset()
+    image_column = _image_column(rows, where, config)
+    if isinstance(rows.features[image_column], datasets.Image):
+        # nbkit decodes them itself, so that they come out as files do.
+        rows = rows.cast_column(image_column, datasets.Image(decode=False))
+    cells, caption_at = rows.select_columns(image_column), _captions(rows, where, config, dataset.notes)
+    for number in range(len(rows)):
+        cell = _cell(cells, number)
+        stored_name = posixpath.basename(plain_name((cell["path"] or "").partition("::")[0])).lstrip(".")
+        name = f"row-{number}" + f"/{stored_name}" * bool(stored_name)
+        file = File(name, len(cell["bytes"] or b""), partial(_open, cells, number), (rows._fingerprint, name))
+        try:
+            example, caption = example_of(file, where), caption_at(number)
+            dataset.examples.append(replace(example, caption=caption or config.prompt, has_own_caption=bool(caption)))
+        except ValueError as error:
+            dataset.skipped.append(Skipped(name, str(error)))
+    return dataset
+
+
+def _image_column(rows: Any, where: str, config: Config) -> str:
+    def holds_images(feature: Any) -> bool:
+        is_bytes = getattr(feature, "dtype", None) in ("binary", "large_binary")
+        return isinstance(feature, datasets.Image) or is_bytes or (isinstance(feature, dict) and "bytes" in feature)
+
+    candidates = [name for name, feature in rows.features.items() if holds_images(feature)]
+    if not candidates:
+        raise Error(
+            f"No column of {where} holds images: it has {columns.listed(rows.column_names)}. Choose other data."
+        )
+    among = rows.column_names if config.image_column else candidates
+    column = columns.choose("image_column", config.image_column, columns.USUAL_IMAGES, among, where)
+    if column is None and len(candidates) > 1:
+        raise Error(columns.unnamed("image_column", "images", candidates, where))
+    if column and column not in candidates:
+        raise Error(f"The column {column!r} of {where} holds no images. Set image_column to {' or '.join(candidates)}.")
+    return column or candidates[0]
+
+
+def _captions(rows: Any, where: str, config: Config, notes: list[str]) -> Callable[[int], str]:
+    def holds_text(feature: Any) -> bool:
+        inner = getattr(feature, "feature", feature)
+        return isinstance(inner, datasets.ClassLabel) or getattr(inner, "dtype", None) in ("string", "large_string")
+
+    candidates = [name for name, feature in rows.features.items() if holds_text(feature)]
+    among = rows.column_names if config.caption_column else candidates
+    column = columns.choose("caption_column", config.caption_column, columns.USUAL_CAPTIONS, among, where)
+    if column is None:
+        notes += [f"WARNING: {columns.unnamed('caption_column', 'captions', candidates, where)}"] * bool(candidates)
+        return lambda _: ""
+    if column not in candidates:
+        raise Error(
+            f"The column {column!r} of {where} holds no text. These do: {columns.listed(candidates) or 'none'}."
+        )
+    feature, cells = rows.features[column], rows.select_columns(column)
+    is_list, are_tags = hasattr(feature, "feature"), column.lower() == "tags"
+    labels = getattr(getattr(feature, "feature", feature), "names", None)
+    notes += [f"The first of each image's captions in {where} is used."] * (is_list and not are_tags)
+
+    def caption_at(number: int) -> str:
+        cell = cells[number][column]
+        values = [value for value in ((cell or []) if is_list else [cell]) if value not in (None, -1)]
+        texts = [labels[value] for value in values] if labels else values
+        return one_line(", ".join(texts if are_tags else texts[:1]))
+
+    return caption_at
+
+
+def _cell(cells: Any, number: int) -> dict[str, Any]:
+    (cell,) = cells[number].values()
+    return {"bytes": None, "path": None} | (cell if isinstance(cell, dict) else {"bytes": cell})
+
+
+def _open(cells: Any, number: int) -> IO[bytes]:
+    cell = _cell(cells, number)
+    if cell["bytes"] or not cell["path"]:
+        return io.BytesIO(cell["bytes"] or b"")
+    # A path within a downloaded archive has the form zip://name::archive.
+    if "://" in cell["path"].rpartition("::")[2]:
+        raise OSError("the row has only a link to it, which is not followed")
+    return xopen(cell["path"], "rb")
+
+
+def _first_line(error: BaseException, lines: int = 1) -> str:
+    cause = error.__cause__ or error
+    return " ".join(str(cause).strip().splitlines()[:lines])[:300] or type(cause).__name__

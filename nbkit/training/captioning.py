@@ -1,0 +1,96 @@
+"""Describing the images that have no caption, with a vision-language model."""
+
+import re
+from typing import Any
+
+import torch
+import transformers
+
+from nbkit.config import Config
+from nbkit.data.captions import one_line, trigger_of
+from nbkit.data.dataset import Example
+from nbkit.data.reading import read_sources
+from nbkit.data.written import keep_captions
+from nbkit.errors import Error
+from nbkit.models.loading import quiet_transformers, without_progress_bars
+from nbkit.models.precision import captioner_dtype
+from nbkit.models.resident import free_memory, release_residents
+from nbkit.training.events import Note, Report, tracked
+
+# Both are ungated, under Apache 2.0, and need no code of their own. The larger, of 2.2 billion weights, fits a T4 in
+# fp32, and is too slow for a CPU.
+ON_A_GPU, ON_A_CPU = "HuggingFaceTB/SmolVLM-Instruct", "HuggingFaceTB/SmolVLM-500M-Instruct"
+INSTRUCTION = "Describe this image in one short sentence."
+# With the trigger, that stays within one of CLIP's windows.
+MOST_TOKENS = 60
+SIDE = 768
+KEPT_EVERY = 20
+_PREAMBLE = re.compile(
+    r"^(in )?(this|the) (image|picture|photo)\b,? ?"
+    r"(shows|depicts|features|contains|is of|is|(we|i) can see|there (is|are))? ?",
+    re.I,
+)
+
+
+def write_missing_captions(config: Config, model: str | None, report: Report) -> None:
+    examples = read_sources(config).examples
+    if not (missing := [example for example in examples if not example.has_own_caption]):
+        report(Note("Every image has a caption, so none was written."))
+        return
+    release_residents()
+    name = model or (ON_A_GPU if torch.cuda.is_available() else ON_A_CPU)
+    report(Note(f"Captioning {len(missing)} of {len(examples)} images with {name}."))
+    captioner, done = _Captioner(name), []
+    try:
+        for example in tracked("Writing captions", missing, report):
+            # An image's stand-in caption is the prompt, or else its folder's subject.
+            trigger = trigger_of(config, [example.caption] if example.caption else [each.caption for each in examples])
+            done.append((example, ", ".join(filter(None, [trigger, captioner.describe(example)]))))
+            if len(done) == KEPT_EVERY:
+                keep_captions(config, done, overwrite=False)
+                done = []
+    finally:
+        keep_captions(config, done, overwrite=False)
+        del captioner
+        free_memory()
+    report(Note("A model wrote these captions, and may be wrong. Read them before you train."))
+
+
+class _Captioner:
+    def __init__(self, name: str) -> None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        try:
+            with quiet_transformers(), without_progress_bars():
+                self._processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+                self._model = transformers.AutoModelForImageTextToText.from_pretrained(
+                    name,
+                    dtype=captioner_dtype(),
+                    device_map={"": device},
+                    trust_remote_code=False,
+                    use_safetensors=True,
+                )
+        except Exception as error:  # Those of the network, and of each model's own classes.
+            raise Error(
+                f"Cannot load {name} to write captions ({type(error).__name__}). Check the connection, and that it is "
+                "a vision-language model with a chat template and safetensors weights, which needs no code of its own."
+            ) from None
+
+    @torch.no_grad()
+    def describe(self, example: Example) -> str:
+        image = example.load(SIDE)
+        image.thumbnail((SIDE, SIDE))
+        content = [{"type": "image"}, {"type": "text", "text": INSTRUCTION}]
+        # Split into tiles, an image takes seventeen times the tokens, which one sentence does not need.
+        options: dict[str, Any] = {}
+        if hasattr(self._processor.image_processor, "do_image_splitting"):
+            options["do_image_splitting"] = False
+        with quiet_transformers():
+            text = self._processor.apply_chat_template(
+                [{"role": "user", "content": content}], add_generation_prompt=True
+            )
+            inputs = self._processor(text=[text], images=[image], return_tensors="pt", **options)
+            inputs = inputs.to(self._model.device, self._model.dtype)
+            tokens = self._model.generate(**inputs, max_new_tokens=MOST_TOKENS, do_sample=False)
+        answer = self._processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        sentence = _PREAMBLE.sub("", re.split(r"\.(?:\s|$)", one_line(answer))[0])
+        return sentence[:1].lower() + sentence[1:]

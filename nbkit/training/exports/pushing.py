@@ -1,0 +1,73 @@
+"""Uploading a run's exports and its model card to the Hugging Face Hub, as one commit."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import CommitOperationAdd, errors
+
+from nbkit.errors import LOG_IN, Error
+from nbkit.storage.lora_files import embeddings_beside
+from nbkit.storage.run_folder import RunFolder
+from nbkit.storage.samples import Sample
+from nbkit.training.exports import export
+from nbkit.training.exports.card import model_card
+from nbkit.training.exports.kohya import embedding_files
+from nbkit.training.exports.result import Result
+
+
+def push(result: Result, folder: RunFolder, gallery: Sequence[Sample], repo_id: str, private: bool) -> str:
+    """Returns the repository's URL. The exports are written first, and stay whatever happens."""
+    exports = {"diffusers": export(result, folder, "diffusers", "fp32")}
+    if not result.is_whole_model:
+        exports["kohya"] = export(result, folder, "kohya", "fp16")
+    shown = [sample for sample in gallery if sample.step in (0, result.step)]
+    pictures = {f"gallery/step-{sample.step:06}-{number}.png": sample for number, sample in enumerate(shown)}
+    with _explained(repo_id, exports["diffusers"]):
+        api = huggingface_hub.HfApi()
+        url = api.create_repo(repo_id, private=private, exist_ok=True)
+        if private and not api.model_info(url.repo_id).private:
+            raise Error(f"{url.repo_id} exists, and is public. Choose another name, or pass private=False.")
+        card = model_card(result, url.repo_id, {format: path.name for format, path in exports.items()}, pictures)
+        contents: dict[str, Path | bytes] = {"README.md": card.encode(), **dict(_files(result, exports))}
+        contents |= {path: _png(sample) for path, sample in pictures.items()}
+        operations = [CommitOperationAdd(name, content) for name, content in contents.items()]
+        api.create_commit(url.repo_id, operations, commit_message=f"Step {result.step}")
+    return str(url)
+
+
+def _files(result: Result, exports: dict[str, Path]) -> Iterator[tuple[str, Path]]:
+    if (first := exports["diffusers"]).is_dir():
+        yield from ((path.relative_to(first).as_posix(), path) for path in first.rglob("*") if path.is_file())
+        return
+    yield from ((path.name, path) for path in exports.values())
+    if result.config.placeholders:
+        yield embeddings_beside(first).name, embeddings_beside(first)
+        yield from ((f"embeddings/{file.name}", file) for file in embedding_files(result, exports["kohya"]).values())
+
+
+def _png(sample: Sample) -> bytes:
+    sample.image.save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
+
+
+@contextmanager
+def _explained(repo_id: str, kept: Path) -> Iterator[None]:
+    """A server's own words are left out, because they may repeat the request."""
+    try:
+        yield
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, Error):
+            cause = str(error)
+        elif isinstance(error, errors.HFValidationError):
+            cause = f'{repo_id!r} cannot name a repository. Give "name" or "owner/name", without spaces.'
+        elif status in (401, 403) or isinstance(error, errors.LocalTokenNotFoundError):
+            cause = f"Hugging Face does not let you write to {repo_id}. Check the owner's name, and "
+            cause += f"{LOG_IN}. It needs write access."
+        else:
+            reason = status or type(error).__name__
+            cause = f"The upload to {repo_id} failed ({reason}). Check the connection, and try again."
+        raise Error(f"{cause} Nothing is lost: the export is in {kept.parent}.") from None

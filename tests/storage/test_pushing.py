@@ -1,0 +1,74 @@
+import re
+
+import pytest
+from huggingface_hub import ModelCard
+
+import nbkit
+from tests.support.checks import difference, finished, snapshot
+from tests.support.hub import OWNER, TOKEN
+
+
+@pytest.fixture
+def logged_in(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    hub.uploads = tmp_path / "uploads"
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("sdxl", {"placeholders": "sks"}),
+        ("sd1", {"lcm": True}),
+        ("sd2", {"adapter": "none"}),
+        ("flux-dev", {"alpha": 5}),
+    ],
+)
+def test_the_cards_snippet_draws_the_gallery_from_a_private_repository(
+    logged_in, configure, model, capfd, family, settings
+):
+    logged_in.folders["org/base"] = model(family)
+    prompt = 'sks <b>"toy"</b>\n```'
+    trainer = finished(configure(model="org/base", steps=4, sample_every=2, sample_prompts=prompt, **settings))
+    assert trainer.push("toy", step=2) == f"{logged_in.url}/{OWNER}/toy"
+    assert logged_in.private == {f"{OWNER}/toy": True}
+
+    pushed = logged_in.folders[f"{OWNER}/toy"]
+    card = ModelCard.load(pushed / "README.md")
+    assert card.data.base_model == "org/base"
+    prose, code = re.fullmatch(r"(?s)(.*)````python\n(.*)\n````.*", card.text).groups()
+    assert "<b>" not in prose
+    assert [(pushed / path).is_file() for path in re.findall('<img src="(.+?)"', prose)] == [True, True]
+    assert (pushed / card.data.widget[0]["output"]["url"]).is_file()
+    assert any(pushed.glob("*kohya*")) == ("adapter" not in settings)
+    exec(code, names := {})
+    assert difference(names["image"], trainer.gallery[1].image).max() <= 1
+    assert not any(TOKEN.encode() in content for content in snapshot(pushed).values())
+    assert TOKEN not in str(capfd.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "name", "message"),
+    [
+        (lambda hub, patch: patch.setenv("HF_TOKEN", TOKEN + "old"), "toy", "does not let you write.*HF_TOKEN"),
+        (lambda hub, patch: patch.delenv("HF_TOKEN"), "toy", "does not let you write.*HF_TOKEN"),
+        (lambda hub, patch: patch.setattr(hub, "fails_commits", True), "toy", r"failed \(400\)"),
+        (lambda hub, patch: None, "my toy", "cannot name a repository"),
+    ],
+)
+def test_a_failed_upload_leaves_the_export(logged_in, configure, tmp_path, monkeypatch, spoil, name, message):
+    trainer = finished(configure(steps=1))
+    spoil(logged_in, monkeypatch)
+    with pytest.raises(nbkit.Error, match=f"{message}.*the export is in") as raised:
+        trainer.push(name)
+    assert TOKEN not in str(raised.value)
+    assert raised.value.__suppress_context__
+    assert len(list((tmp_path / "run/exports").iterdir())) == 2
+
+
+def test_nothing_goes_to_a_public_repository_unasked(logged_in, configure):
+    trainer = finished(configure(steps=1))
+    trainer.push("org/toy", private=False)
+    assert logged_in.private == {"org/toy": False}
+    with pytest.raises(nbkit.Error, match="exists, and is public"):
+        trainer.push("org/toy")
