@@ -44,5 +44,5 @@ demo-model: .venv/ready
 .venv-colab/ready: requirements.txt .ci/colab-pins.txt | .venv/ready
 	$(BIN)/uv venv --quiet --clear --python $(COLAB_PYTHON) .venv-colab
 	$(BIN)/uv pip install --quiet --python .venv-colab -r .ci/colab-pins.txt -r requirements.txt \
-		pip $(shell grep -E '^(pytest|hypothesis)' .ci/dev-pins.txt)
+		pip $(shell grep -E '^(pytest|hypothesis|playwright)' .ci/dev-pins.txt)
 	touch $@

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 Policy = Literal["applies", "refused", "ignored"]
+Kind = Literal["SD and SDXL", "FLUX"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class About:
     on_resume: Policy
     # Whether it has any effect, given the whole Config.
     when: Callable[[Any], bool]
+    # The one kind of model that it is for, if it is.
+    only: Kind | None
 
 
 def setting(
@@ -30,10 +33,11 @@ def setting(
     *,
     on_resume: Policy = "applies",
     when: Callable[[Any], bool] = lambda _: True,
+    only: Kind | None = None,
     **limits: Any,
 ) -> Any:
     field = Field(default, **limits)
-    field.metadata.append(About(group, help, on_resume, when))
+    field.metadata.append(About(group, f"{only}: {help}" if only else help, on_resume, when, only))
     return field
 
 

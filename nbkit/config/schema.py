@@ -6,7 +6,19 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from nbkit.config.conflicts import conflicts
-from nbkit.config.declaring import About, Counts, Location, Locations, Name, Names, OneOrMany, Texts, Words, setting
+from nbkit.config.declaring import (
+    About,
+    Counts,
+    Kind,
+    Location,
+    Locations,
+    Name,
+    Names,
+    OneOrMany,
+    Texts,
+    Words,
+    setting,
+)
 from nbkit.errors import Error, suggestion
 
 Schedule = Literal[
@@ -20,6 +32,8 @@ BASICS, DATA, CAPTIONS, MODEL, ADAPTER = "Basics", "Images", "Captions", "Base m
 TEXT, PRIOR = "Text encoders", "Prior preservation"
 OPTIMIZER, PRODIGY, LOSS, LCM = "Optimizer", "Prodigy", "Loss", "LCM distillation"
 HARDWARE, GALLERY, CHECKPOINTS = "Hardware", "Gallery and trackers", "Checkpoints"
+SD: Kind = "SD and SDXL"
+FLUX: Kind = "FLUX"
 
 
 def _adapts(config: "Config") -> bool:
@@ -46,6 +60,16 @@ def _follows(schedule: Schedule) -> Callable[["Config"], bool]:
     return lambda config: config.lr_schedule == schedule
 
 
+class SettingsError(Error):
+    def __init__(self, problems: list[tuple[str, str]]) -> None:
+        """Each message, with the setting that it is about."""
+        super().__init__("\n".join(message for _, message in problems))
+        self.problems = problems
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SettingsError, (self.problems,)
+
+
 class Config(BaseModel):
     """The settings of one run. `None` leaves a value to nbkit, which suits it to the model."""
 
@@ -62,6 +86,9 @@ class Config(BaseModel):
     )
     output: Location = setting(..., BASICS, "The run folder. A run that is already there carries on.")
     prompt: str | None = setting(None, BASICS, "The caption of every image that has none of its own.")
+    goal: Literal["subject", "character", "style"] | None = setting(
+        None, BASICS, "A preset for steps, target_layers and sample_prompts.", when=lambda config: not config.lcm
+    )
     steps: int | None = setting(None, BASICS, "Optimizer steps in the whole run.", ge=1)
 
     resolution: int | None = setting(None, DATA, "The side, in pixels, of a square training image.", ge=16, le=4096)
@@ -94,7 +121,8 @@ class Config(BaseModel):
     caption_tokens: int = setting(
         225,
         CAPTIONS,
-        "SD and SDXL: the most tokens of a caption that are read, 75 at a time.",
+        "the most tokens of a caption that are read, 75 at a time.",
+        only=SD,
         ge=75,
         le=225,
         multiple_of=75,
@@ -113,16 +141,17 @@ class Config(BaseModel):
     clip_skip: int | None = setting(
         None,
         MODEL,
-        "SD and SDXL: CLIP's layer, counted from the end as on model pages, where 2 is the last but one.",
+        "CLIP's layer, counted from the end as on model pages, where 2 is the last but one.",
+        only=SD,
         on_resume="refused",
         ge=1,
         le=12,
     )
     prediction_type: Literal["epsilon", "v_prediction"] | None = setting(
-        None, MODEL, "SD and SDXL: what the model predicts. Detected if left out.", on_resume="refused"
+        None, MODEL, "what the model predicts. Detected if left out.", only=SD, on_resume="refused"
     )
     zero_terminal_snr: bool | None = setting(
-        None, MODEL, "SD and SDXL: whether its last timestep is pure noise. Detected if left out.", on_resume="refused"
+        None, MODEL, "whether its last timestep is pure noise. Detected if left out.", only=SD, on_resume="refused"
     )
 
     adapter: Literal["lora", "dora", "none"] = setting(
@@ -154,7 +183,8 @@ class Config(BaseModel):
     adapt_convolutions: bool = setting(
         False,
         ADAPTER,
-        "SD and SDXL: also adapt the residual blocks' convolutions (LoCon).",
+        "also adapt the residual blocks' convolutions (LoCon).",
+        only=SD,
         on_resume="refused",
         when=_adapts,
     )
@@ -236,16 +266,18 @@ class Config(BaseModel):
     )
 
     min_snr_gamma: float | None = setting(
-        None, LOSS, "SD and SDXL: min-SNR loss weighting, usually 5. Off if left out.", gt=0
+        None, LOSS, "min-SNR loss weighting, usually 5. Off if left out.", only=SD, gt=0
     )
     noise_offset: float = setting(0.0, LOSS, "Shifts each channel's noise, to learn dark and bright images.", ge=0)
-    timestep_weighting: Weighting = setting("logit_normal", LOSS, "FLUX: which noise levels count most.")
-    logit_mean: float = setting(0.0, LOSS, "FLUX: the mean of logit_normal. Higher favours less noise.")
-    logit_std: float = setting(1.0, LOSS, "FLUX: the spread of logit_normal.", gt=0)
-    mode_scale: float = setting(1.29, LOSS, "FLUX: how strongly mode favours the middle.", ge=-1, le=1.75)
-    train_guidance: float = setting(1.0, LOSS, "FLUX.1-dev: the guidance value given in training.", ge=0, le=50)
+    timestep_weighting: Weighting = setting("logit_normal", LOSS, "which noise levels count most.", only=FLUX)
+    logit_mean: float = setting(0.0, LOSS, "the mean of logit_normal. Higher favours less noise.", only=FLUX)
+    logit_std: float = setting(1.0, LOSS, "the spread of logit_normal.", only=FLUX, gt=0)
+    mode_scale: float = setting(1.29, LOSS, "how strongly mode favours the middle.", only=FLUX, ge=-1, le=1.75)
+    train_guidance: float = setting(
+        1.0, LOSS, "the guidance value that FLUX.1-dev is given in training.", only=FLUX, ge=0, le=50
+    )
 
-    lcm: bool = setting(False, LCM, "SD and SDXL: distil an LCM-LoRA, which draws in four steps.", on_resume="refused")
+    lcm: bool = setting(False, LCM, "distil an LCM-LoRA, which draws in four steps.", only=SD, on_resume="refused")
     lcm_guidance_min: float | None = setting(
         None, LCM, "The teacher's lowest guidance_scale.", when=_distils, ge=1, le=50
     )
@@ -262,6 +294,7 @@ class Config(BaseModel):
         None, HARDWARE, "Recompute activations in the backward pass: slower, in much less memory."
     )
     attention: Literal["sdpa", "xformers"] = setting("sdpa", HARDWARE, "xformers falls back to sdpa if it cannot run.")
+    allow_cpu: bool = setting(False, HARDWARE, "Train a real model without a GPU, which takes days.")
 
     sample_prompts: Texts = setting((), GALLERY, "What the gallery draws. The prompt or first caption if left out.")
     samples_per_prompt: int = setting(1, GALLERY, "Pictures of each, with different seeds.", ge=1, le=64)
@@ -271,6 +304,14 @@ class Config(BaseModel):
     sample_epochs: int | None = setting(None, GALLERY, "Epochs between galleries, if sample_every is left out.", ge=1)
     sample_steps: int | None = setting(None, GALLERY, "The pipeline's num_inference_steps.", ge=1, le=500)
     sample_guidance: float | None = setting(None, GALLERY, "The pipeline's guidance_scale.", ge=0, le=50)
+    held_out: int | None = setting(
+        None,
+        GALLERY,
+        "Images that are not trained on, to see overfitting by. From 20 images, a tenth (8 at most) if left out.",
+        when=lambda config: not config.lcm,
+        ge=0,
+    )
+    likeness: bool = setting(False, GALLERY, "Score how much each sample looks like your images, with DINOv2.")
     trackers: Trackers = setting((), GALLERY, "Also send losses and samples to tensorboard or wandb.")
     tracker_project: Name = setting(
         "nbkit", GALLERY, "The Weights & Biases project.", when=lambda config: "wandb" in config.trackers
@@ -302,9 +343,9 @@ class Config(BaseModel):
         except ValidationError as error:
             # One bad item also fails its whole list; the first complaint about a setting is the useful one.
             problems = {problem["loc"][:1]: problem for problem in reversed(_about_its_own_kind(error))}
-            raise Error("\n".join(map(_explain, reversed(problems.values())))) from None
+            raise SettingsError([(str(name), _explain(item)) for (name,), item in reversed(problems.items())]) from None
         if found := list(conflicts(self)):
-            raise Error("\n".join(found))
+            raise SettingsError(found)
 
     @classmethod
     def from_command(cls, text: str, **overrides: Any) -> "Config":

@@ -13,6 +13,8 @@ RUN_SETTINGS = "nbkit.toml"
 CLASS_IMAGES = "class-images"
 # And the captions that were written for images in a zip or a dataset.
 RUN_CAPTIONS = "captions.jsonl"
+# And the images and zips that were uploaded through the form.
+UPLOADS = "uploads"
 
 
 def read_settings(path: Path) -> dict[str, Any]:

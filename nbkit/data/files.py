@@ -21,7 +21,7 @@ READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error)
 
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _LITTER |= {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
-_RUNS_OWN = {CLASS_IMAGES, RUN_CAPTIONS, "checkpoints", "snapshots", "receipts", "cache", "exports", "logs"}
+_RUNS_OWN = {CLASS_IMAGES, RUN_CAPTIONS, "checkpoints", "snapshots", "receipts", "cache", "exports", "logs", "trials"}
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from nbkit.data.dataset import Dataset, Example, Skipped
 from nbkit.data.examples import example_of
 from nbkit.data.files import File
 from nbkit.errors import some_of
+from nbkit.progress import tracked
 
 MOST_CAPTION_BYTES = 2**20
 # kohya's "10_sks toy". A year or a number such as 01 only sorts folders.
@@ -72,9 +73,7 @@ class _Names:
 
 
 def _pictures(files: list[File], where: str, dataset: Dataset) -> Iterator[tuple[File, Example]]:
-    for file in files:
-        if file.suffix in captions.SUFFIXES:
-            continue
+    for file in tracked("Reading images", [file for file in files if file.suffix not in captions.SUFFIXES]):
         try:
             yield file, example_of(file, where)
         except ValueError as error:

@@ -19,6 +19,7 @@ from nbkit.data.dataset import Dataset, Skipped
 from nbkit.data.examples import example_of
 from nbkit.data.files import File, plain_name
 from nbkit.errors import LOG_IN, Error
+from nbkit.progress import tracked
 
 
 def read_parquet(paths: list[Path], where: str, config: Config) -> Dataset:
@@ -57,7 +58,7 @@ def _examples(rows: Any, where: str, config: Config) -> Dataset:
         # nbkit decodes them itself, so that they come out as files do.
         rows = rows.cast_column(image_column, datasets.Image(decode=False))
     cells, caption_at = rows.select_columns(image_column), _captions(rows, where, config, dataset.notes)
-    for number in range(len(rows)):
+    for number in tracked("Reading images", range(len(rows))):
         cell = _cell(cells, number)
         stored_name = posixpath.basename(plain_name((cell["path"] or "").partition("::")[0])).lstrip(".")
         name = f"row-{number}" + f"/{stored_name}" * bool(stored_name)

@@ -41,6 +41,8 @@ class Draw:
     example: Example
     crop: Crop
     caption: str
+    # Fixes its timestep, as a number from 0 to 1.
+    quantile: float | None = None
 
 
 class Sampler:

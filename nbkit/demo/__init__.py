@@ -15,5 +15,6 @@ RECIPE: dict[str, Any] = {
     # Its attention alone is too small to learn a new outline.
     "target_layers": ("to_q", "to_k", "to_v", "to_out.0", "conv1", "conv2"),
 }
+FINE_TUNE_RECIPE: dict[str, Any] = {"steps": 150}
 # At three times this rate, the student can collapse to noise.
 LCM_RECIPE: dict[str, Any] = {"steps": 200, "learning_rate": 1e-4, "lcm_guidance_min": 1.0, "lcm_guidance_max": 1.0}

@@ -7,9 +7,9 @@ from typing import Any
 
 from nbkit import demo
 from nbkit.errors import Error
-from nbkit.models.headers import sampled_hash
 from nbkit.models.hub import AbsentError, Repository, parse_address
 from nbkit.seeds import digest
+from nbkit.storage.headers import sampled_hash
 
 INDEX = "model_index.json"
 _WEIGHTS = re.compile(

@@ -1,17 +1,22 @@
 """A Hugging Face repository, downloaded one needed file at a time. huggingface_hub alone handles the token."""
 
+import io
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import huggingface_hub
 from huggingface_hub import errors
+from tqdm import tqdm
 
 from nbkit.errors import LOG_IN, Error
-from nbkit.models.headers import Header
+from nbkit.progress import advance
+from nbkit.storage.headers import Header
 
 _ID = r"(?P<id>\w[\w.-]*/\w[\w.-]*)"
 _SHORT = re.compile(rf"{_ID}(/(?P<file>.+\.safetensors))?")
@@ -40,6 +45,23 @@ def parse_address(name: str, revision: str | None) -> Address | None:
     return Address(match["id"], None if revision == "main" else revision, match["file"] and unquote(match["file"]))
 
 
+class _DownloadBar(tqdm):
+    """Passes huggingface_hub's progress on, in megabytes, and prints nothing."""
+
+    file_name = ""
+
+    def __init__(self, *_: Any, total: int | None = None, initial: int = 0, **__: Any) -> None:
+        super().__init__(total=total, initial=initial, file=io.StringIO(), disable=False)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if self.file_name and self.total:
+            total = math.ceil(self.total / 10**6)
+            advance(
+                f"Downloading {self.file_name}", total if self.n >= self.total else int(self.n) // 10**6, total, "MB"
+            )
+        return True
+
+
 class Repository:
     def __init__(self, address: Address, first_file: str) -> None:
         """Finds the commit that has `first_file`. A gated repository refuses here, which costs no download."""
@@ -47,7 +69,9 @@ class Repository:
         with self._explained(first_file):
             cached = huggingface_hub.try_to_load_from_cache(self.repo_id, first_file, revision=address.revision)
             if first_file.endswith(".json") or isinstance(cached, str):
-                path = huggingface_hub.hf_hub_download(self.repo_id, first_file, revision=address.revision)
+                path = huggingface_hub.hf_hub_download(
+                    self.repo_id, first_file, revision=address.revision, tqdm_class=_DownloadBar
+                )
                 self.commit = Path(path).parents[first_file.count("/")].name
             else:
                 url = huggingface_hub.hf_hub_url(self.repo_id, first_file, revision=address.revision)
@@ -70,7 +94,8 @@ class Repository:
         """Offline, the cache finds a file again only if one was asked for `by_revision`."""
         with self._explained(name):
             revision = self._revision if by_revision else self.commit
-            return Path(huggingface_hub.hf_hub_download(self.repo_id, name, revision=revision))
+            bar = type("Bar", (_DownloadBar,), {"file_name": name})
+            return Path(huggingface_hub.hf_hub_download(self.repo_id, name, revision=revision, tqdm_class=bar))
 
     def header(self, name: str) -> Header | None:
         """Of a safetensors file, without its tensors. None if the file is something else."""

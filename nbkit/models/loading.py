@@ -13,10 +13,11 @@ from accelerate import init_empty_weights
 from safetensors import SafetensorError, safe_open
 
 from nbkit.errors import Error, some_of
-from nbkit.models.headers import read_header
 from nbkit.models.packed import PACKED, packable_layers
 from nbkit.models.precision import WIDE, Plan, accept_any_latents
 from nbkit.models.source import ModelSource
+from nbkit.progress import advance
+from nbkit.storage.headers import read_header
 
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 
@@ -56,6 +57,7 @@ def load_weights(source: ModelSource, component: str, plan: Plan) -> Any:
             model, missing = _load_by_tensor(source, component, plan)
         else:
             variant, files = _weight_files(source, component, plan)
+            advance(f"Loading the {component}", 0, None)
             model, report = component_class(source, component).from_pretrained(
                 files[0].parent,
                 variant=variant,
@@ -64,6 +66,7 @@ def load_weights(source: ModelSource, component: str, plan: Plan) -> Any:
                 output_loading_info=True,
                 **{"dtype" if _is_transformers(source, component) else "torch_dtype": choice.storage},
             )
+            advance(f"Loading the {component}", 1, None)
             missing = report["missing_keys"]
         # The libraries would only warn, and go on with random values.
         if missing:
@@ -164,6 +167,7 @@ def _load_by_tensor(source: ModelSource, component: str, plan: Plan) -> tuple[An
     missing = set(shapes)
     for name, tensor in published_tensors(source, component, plan, shapes):
         missing.discard(name)
+        advance(f"Loading the {component}", len(shapes) - len(missing), len(shapes))
         path, _, attribute = name.rpartition(".")
         layer = model.get_submodule(path)
         if path in packable and attribute == "weight":

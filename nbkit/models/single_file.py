@@ -12,10 +12,11 @@ import torch
 from safetensors import safe_open
 
 from nbkit.errors import Error
-from nbkit.models import headers, original_names
+from nbkit.models import original_names
 from nbkit.models.hub import Repository, parse_address
 from nbkit.models.original_names import Layout, Part, Place, Settings
 from nbkit.seeds import digest
+from nbkit.storage import headers
 
 _FLOATS = {"F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2"}
 # An fp8 layer's other tensors. The inputs' scale matters only to arithmetic in fp8.

@@ -5,7 +5,7 @@ from typing import Any
 
 from nbkit import demo
 from nbkit.config import Config
-from nbkit.config.toml import RUN_SETTINGS, read_settings, to_toml
+from nbkit.config.toml import RUN_SETTINGS, UPLOADS, read_settings, to_toml
 from nbkit.errors import Error
 from nbkit.storage.checkpoints import Checkpoints
 from nbkit.storage.outbox import outbox_of
@@ -29,6 +29,17 @@ def _absolute(location: str, is_path: bool = False) -> str:
     return str(path.absolute()) if is_path or (location != demo.NAME and path.exists()) else location
 
 
+def shareable(settings: dict[str, Any]) -> dict[str, Any]:
+    """For exports and samples. They are passed on, and so say nothing of where the user's files lie."""
+    kept = {name: value for name, value in settings.items() if name not in LOCATIONS}
+    return kept | {name: public_name(value) for name in ("model", "vae") if (value := settings.get(name))}
+
+
+def public_name(location: str) -> str:
+    """Stored settings have absolute paths, so anything else is a hub id or a URL."""
+    return Path(location).name if Path(location).is_absolute() else location
+
+
 def settings_file(config: Config) -> bytes:
     return _FIRST_LINE + to_toml(portable_settings(config)).encode() + _LAST_LINE
 
@@ -41,9 +52,21 @@ def read_run_settings(folder: Path) -> dict[str, Any]:
         if content.startswith(_FIRST_LINE.strip()) and _LAST_LINE.strip() not in content:
             raise Error(f"{path} is cut short. Give the settings again.")
         Config(**settings)
-        return settings
+        return _with_moved_uploads(settings, folder)
     except Error as error:
         if not (checkpoint := Checkpoints(outbox_of(folder.resolve())).newest()):
             raise
         print(f"The settings of {checkpoint.path.name} are used, because {RUN_SETTINGS} cannot be: {error}")
-        return checkpoint.details.config | {"output": str(folder)}
+        return _with_moved_uploads(checkpoint.details.config | {"output": str(folder)}, folder)
+
+
+def _with_moved_uploads(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Uploads are within the run folder, and so move with it."""
+
+    def found(location: str) -> str:
+        _, is_upload, name = Path(location).as_posix().rpartition(f"/{UPLOADS}/")
+        here = folder.absolute() / UPLOADS / name
+        return str(here) if is_upload and here.exists() and not Path(location).exists() else location
+
+    data = settings["data"]
+    return settings | {"data": found(data) if isinstance(data, str) else [*map(found, data)]}

@@ -1,4 +1,4 @@
-"""Gallery images as PNG files that carry their own prompt and settings.
+"""Gallery images as PNG files that carry their own prompt, settings and measures.
 
 A file's name holds the lineage of the weights that drew it. When a run falls back to an earlier checkpoint and
 goes another way, its old pictures therefore stay on disk, and out of its gallery.
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -18,7 +19,7 @@ from PIL.PngImagePlugin import PngInfo
 from nbkit.seeds import digest
 from nbkit.storage.outbox import Outbox
 
-SAMPLES = "samples"
+SAMPLES, TRIALS = "samples", "trials"
 
 
 @dataclass(frozen=True)
@@ -29,17 +30,39 @@ class Sample:
     step: int
     sample_steps: int
     sample_guidance: float
-    seconds: float = field(repr=False, compare=False)
+    # Of the adapter.
+    strength: float = 1.0
+    # Of its step, at fixed noise and timesteps.
+    validation_loss: float | None = None
+    # To the training images, from -1 to 1.
+    likeness: float | None = None
+    # How many held-out images the loss is of; 0 if it is of training images.
+    held_out: int = field(default=0, repr=False)
+    # Losses compare only where this is the same.
+    validation_set: str = field(default="", repr=False)
+    seconds: float = field(default=0.0, repr=False, compare=False)
+    # Those of the run.
+    settings: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
-def write_sample(outbox: Outbox, sample: Sample, lineage: str) -> None:
+def png_of(sample: Sample) -> bytes:
     details = {item.name: getattr(sample, item.name) for item in fields(sample) if item.name != "image"}
     text = PngInfo()
     text.add_text("nbkit", json.dumps(details))
-    content = io.BytesIO()
-    sample.image.save(content, "PNG", pnginfo=text)
-    request = digest(sample.prompt, sample.seed, sample.sample_steps, sample.sample_guidance, sample.image.size)
-    outbox.send(f"{SAMPLES}/step-{sample.step:06}-{lineage}-{request[:8]}.png", content.getvalue())
+    # As A1111 writes them, which image viewers and sharing sites read.
+    size = f"{sample.image.width}x{sample.image.height}"
+    text.add_text(
+        "parameters",
+        f"{sample.prompt}\nSteps: {sample.sample_steps}, CFG scale: {sample.sample_guidance}, Seed: {sample.seed}, "
+        f"Size: {size}, Training step: {sample.step}, Strength: {sample.strength}",
+    )
+    sample.image.save(content := io.BytesIO(), "PNG", pnginfo=text)
+    return content.getvalue()
+
+
+def write_sample(outbox: Outbox, sample: Sample, lineage: str, folder: str = SAMPLES) -> None:
+    request = (sample.prompt, sample.seed, sample.sample_steps, sample.sample_guidance, sample.image.size)
+    outbox.send(f"{folder}/step-{sample.step:06}-{lineage}-{digest(*request, sample.strength)[:8]}.png", png_of(sample))
 
 
 def sample_files(outbox: Outbox, lineage_at: Callable[[int], str]) -> dict[int, list[Path]]:
@@ -48,22 +71,22 @@ def sample_files(outbox: Outbox, lineage_at: Callable[[int], str]) -> dict[int, 
     outbox.answers()
     with suppress(OSError):
         for path in outbox.listed(SAMPLES):
-            if (match := re.fullmatch(r"step-(\d+)-(\w+)-.*\.png", path.name)) and match[2] == lineage_at(
-                int(match[1])
-            ):
+            match = re.fullmatch(r"step-(\d+)-(\w+)-.*\.png", path.name)
+            if match and match[2] == lineage_at(int(match[1])):
                 found.setdefault(int(match[1]), []).append(path)
     return dict(sorted(found.items()))
 
 
-def read_samples(paths: list[Path]) -> list[Sample]:
-    """Those that can still be read, each once however many copies Drive has made."""
-    samples = {}
+def read_samples(paths: list[Path], largest: int | None = None) -> list[Sample]:
+    """Those that can still be read, each once however many copies Drive has made. `largest` reduces their images."""
+    samples, known = {}, {item.name for item in fields(Sample)}
     for path in paths:
-        try:
-            with Image.open(path) as image:
-                image.verify()
-            with Image.open(path) as image:
-                samples[path.stem.partition(" (")[0]] = Sample(image.convert("RGB"), **json.loads(image.info["nbkit"]))
-        except (OSError, SyntaxError, KeyError, ValueError):
-            continue
+        with suppress(OSError, SyntaxError, KeyError, ValueError, TypeError):
+            with Image.open(content := io.BytesIO(path.read_bytes())) as stored:
+                stored.verify()
+            with Image.open(content) as stored:
+                image, details = stored.convert("RGB"), json.loads(stored.info["nbkit"])
+            image.thumbnail((largest, largest) if largest else image.size)
+            details = {name: value for name, value in details.items() if name in known}
+            samples[path.stem.partition(" (")[0]] = Sample(image, **details)
     return sorted(samples.values(), key=lambda sample: (sample.seed, sample.prompt))

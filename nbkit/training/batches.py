@@ -49,8 +49,9 @@ def _random_parts(draw: Draw, encoded: Encoded, config: Config) -> Tensors:
 
     posterior = encoded.latents(draw.example, draw.crop)
     shape = posterior["mean"].shape
+    quantile = uniform()
     return {
-        "quantiles": uniform(),
+        "quantiles": quantile if draw.quantile is None else quantile.fill_(draw.quantile),
         "latents": posterior["mean"] + posterior["std"] * normal(*shape),
         "noise": normal(*shape) + config.noise_offset * normal(*shape[:2], 1, 1),
         "guidance_quantiles": uniform(),

@@ -15,7 +15,8 @@ from nbkit.errors import Error
 from nbkit.models.loading import quiet_transformers, without_progress_bars
 from nbkit.models.precision import captioner_dtype
 from nbkit.models.resident import free_memory, release_residents
-from nbkit.training.events import Note, Report, tracked
+from nbkit.progress import advance, tracked
+from nbkit.training.events import Note, Report
 
 # Both are ungated, under Apache 2.0, and need no code of their own. The larger, of 2.2 billion weights, fits a T4 in
 # fp32, and is too slow for a CPU.
@@ -40,9 +41,11 @@ def write_missing_captions(config: Config, model: str | None, report: Report) ->
     release_residents()
     name = model or (ON_A_GPU if torch.cuda.is_available() else ON_A_CPU)
     report(Note(f"Captioning {len(missing)} of {len(examples)} images with {name}."))
+    advance("Loading the captioner", 0, None)
     captioner, done = _Captioner(name), []
+    advance("Loading the captioner", 1, None)
     try:
-        for example in tracked("Writing captions", missing, report):
+        for example in tracked("Writing captions", missing):
             # An image's stand-in caption is the prompt, or else its folder's subject.
             trigger = trigger_of(config, [example.caption] if example.caption else [each.caption for each in examples])
             done.append((example, ", ".join(filter(None, [trigger, captioner.describe(example)]))))

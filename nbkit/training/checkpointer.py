@@ -20,7 +20,7 @@ from nbkit.storage.turns import Turn
 from nbkit.training.changes import compare
 from nbkit.training.events import Note, Report
 from nbkit.training.history import History
-from nbkit.training.resuming import Start, weights_at
+from nbkit.training.resuming import Start, kept_steps, weights_at
 from nbkit.training.setup import Setup
 from nbkit.training.weights import require_finite
 
@@ -49,6 +49,8 @@ class Checkpointer:
         self._pruned: set[str] = set()
         self._resumed_from: str | None = None
         self._snapshot_step = 0
+        # That of the newest checkpoint which the run folder has taken.
+        self.safe_step: int | None = None
         self._looked_at = 0.0
 
     def restore(self, start: Start) -> None:
@@ -67,6 +69,7 @@ class Checkpointer:
             start.notes.append(f"Step {before.step} was kept with only its weights, so the optimizer starts afresh.")
         self._setup.fp32_blocks[:] = before.fp32_blocks
         self.saved_step = before.step
+        self.safe_step = before.step if checkpoint.path.is_relative_to(self._folder.path) else None
         if not start.is_fork:
             self._latest, self._resumed_from = checkpoint.path, checkpoint.path.name
             self._earlier = [*before.earlier, checkpoint.path.name]
@@ -109,6 +112,7 @@ class Checkpointer:
             self._send(name, {part: state.state_dict() for part, state in self._parts.items()})
             self._turn.leave_receipt(stamp)
             names = [*self._earlier, path.name]
+            self._outbox.then(lambda: self._note_if_safe(path, stamp.step))
             self._outbox.then(lambda: self._prune(names))
         self._earlier.append(path.name)
         self._latest, self._saves, self.saved_step = path, stamp.save, stamp.step
@@ -152,6 +156,15 @@ class Checkpointer:
             )
             self._snapshot_step = step
 
+    def kept_steps(self) -> list[int]:
+        """Those that can be exported: the present one, and those that have a file."""
+        with suppress(Error):
+            return [
+                *kept_steps(self._folder.checkpoints, self._history, self._model, self._earlier),
+                len(self._history),
+            ]
+        return [len(self._history)]
+
     def weights_at(self, step: int) -> Tensors:
         self.wait()
         return weights_at(self._folder.checkpoints, step, self._history, self._model, self._earlier)
@@ -188,6 +201,10 @@ class Checkpointer:
         with suppress(OSError, DamagedFileError):
             return bool(self._latest and (path := self._outbox.find(self._latest)) and read_checkpoint(path))
         return False
+
+    def _note_if_safe(self, path: Path, step: int) -> None:
+        if self._outbox.find(path) == path:
+            self.safe_step = step
 
     def _prune(self, names: list[str]) -> None:
         if self._turn.lasts():

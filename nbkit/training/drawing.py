@@ -3,6 +3,7 @@
 Nothing is cast or moved, and autocast stays off: the pipeline runs as it would on the exported file.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,7 +29,10 @@ class Easel:
         self.pipeline.set_progress_bar_config(disable=True)
 
     @torch.no_grad()
-    def draw(self, prompt: str, seed: int, steps: int | None = None) -> Image.Image:
+    def draw(
+        self, prompt: str, seed: int, steps: int | None = None, stepped: Callable[[float], None] | None = None
+    ) -> Image.Image:
+        """`stepped` is told the share of the picture that is done."""
         family, recipe = self._setup.family, self._setup.recipe
         embeddings = self._model.prompt([self._setup.prompter.sample(prompt)])
         if (negative := self._setup.prompter.negative()) is not None:
@@ -38,6 +42,8 @@ class Easel:
 
         def check_latents(_: Any, step: int, timestep: Any, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
             self._require_finite(tensors["latents"], family.denoiser)
+            if stepped:
+                stepped((step + 1) / (self.pipeline.num_timesteps + 1))
             return {}
 
         # Checked at the decoder, because the pipeline goes on to clamp infinities to black or white.

@@ -20,11 +20,11 @@ from nbkit.models.loading import load_tokenizer, load_weights
 from nbkit.models.precision import Plan
 from nbkit.models.prompts import Prompt
 from nbkit.models.resident import free_memory, release_residents
+from nbkit.progress import tracked
 from nbkit.seeds import digest
 from nbkit.storage.cache import Cache
 from nbkit.storage.run_folder import RunFolder
 from nbkit.storage.tensor_files import State
-from nbkit.training.events import Report, tracked
 
 # Raise this when the same input would be encoded differently, to leave older cache files unused.
 CACHE_FORMAT = 1
@@ -33,8 +33,8 @@ CACHE_FORMAT = 1
 class Encoded:
     """The latents and prompt embeddings of a run, on the host."""
 
-    def __init__(self, family: Family, plan: Plan, folder: RunFolder, report: Report) -> None:
-        self._family, self._plan, self._folder, self._report = family, plan, folder, report
+    def __init__(self, family: Family, plan: Plan, folder: RunFolder) -> None:
+        self._family, self._plan, self._folder = family, plan, folder
         self._entries: dict[str, dict[str, State]] = defaultdict(dict)
 
     def add_images(self, images: Iterable[tuple[Example, Crop]]) -> None:
@@ -70,14 +70,14 @@ class Encoded:
     def _encode_texts(self, name: str, prompts: list[Prompt]) -> Iterable[Tensors]:
         tokenizer = load_tokenizer(self._family.source, name)
         encoder = load_weights(self._family.source, name, self._plan)
-        for prompt in tracked(f"Encoding text ({name})", prompts, self._report):
+        for prompt in tracked(f"Encoding text ({name})", prompts):
             yield self._family.encode_text(name, tokenizer, encoder, [prompt])
 
     def _encode_images(self, name: str, images: list[tuple[Example, Crop]]) -> Iterable[Tensors]:
         vae = load_weights(self._family.source, name, self._plan)
         # An image's crops follow each other.
         picture = lru_cache(maxsize=1)(lambda example: example.image)
-        for example, crop in tracked("Encoding images", images, self._report):
+        for example, crop in tracked("Encoding images", images):
             pixels = VaeImageProcessor(do_resize=False).preprocess(crop.apply(picture(example)))
             yield self._family.encode_image(vae, pixels.to(vae.device, vae.dtype))
 

@@ -1,26 +1,41 @@
 """What the trainer reports. It displays nothing itself; listeners do."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeAlias
 
+from nbkit.progress import Progress
+from nbkit.storage.samples import Sample
 from nbkit.training.gallery import Gallery
-from nbkit.training.history import StepRecord
 
-T = TypeVar("T")
+# The data preview shows progress too, and does not wait for torch.
+if TYPE_CHECKING:
+    from nbkit.training.history import History, StepRecord
 
 
 @dataclass(frozen=True)
 class Note:
     text: str
+    # True of what few need to read. A notebook folds it away.
+    is_detail: bool = False
 
 
 @dataclass(frozen=True)
-class Progress:
-    task: str
-    done: int
-    total: int
-    detail: str = ""
+class Status:
+    """Where the run stands. It refers to the trainer's own records, so it costs nothing to make."""
+
+    name: str
+    history: "History"
+    steps: int
+    # 0 until a step has been timed.
+    seconds_a_step: float
+    # That of the newest checkpoint which the run folder has taken.
+    safe_step: int | None
+    saves_only_locally: bool
+    # Every sample so far, for its measures alone; and the first and the newest gallery.
+    measured: list[Sample]
+    first: Gallery
+    newest: Gallery
 
 
 @dataclass(frozen=True)
@@ -28,12 +43,5 @@ class RunReturned:
     """`run()` has paused, finished or failed, and the process may end soon."""
 
 
-Event = Note | Progress | Gallery | StepRecord | RunReturned
+Event: TypeAlias = "Note | Progress | Status | Gallery | StepRecord | RunReturned"
 Report = Callable[[Event], None]
-
-
-def tracked(task: str, items: Sequence[T], report: Report) -> Iterator[T]:
-    for done, item in enumerate(items):
-        report(Progress(task, done, len(items)))
-        yield item
-    report(Progress(task, len(items), len(items)))

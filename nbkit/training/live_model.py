@@ -17,7 +17,6 @@ from nbkit.models.prompts import Prompt
 from nbkit.models.resident import Resident
 from nbkit.training.batches import Batch, make_batch
 from nbkit.training.encoding import Encoded
-from nbkit.training.events import Note, Report
 from nbkit.training.interrupts import stop_if_asked
 from nbkit.training.setup import Setup
 
@@ -25,8 +24,8 @@ from nbkit.training.setup import Setup
 class LiveModel:
     """Loads on first use. `prompts` are all that it will be given."""
 
-    def __init__(self, setup: Setup, encoded: Encoded, prompts: Sequence[Prompt], report: Report) -> None:
-        self.setup, self._encoded, self._report = setup, encoded, report
+    def __init__(self, setup: Setup, encoded: Encoded, prompts: Sequence[Prompt]) -> None:
+        self.setup, self._encoded = setup, encoded
         self._family, self._plan = setup.family, setup.plan
         self._prompts = list(filter(None, dict.fromkeys([*prompts, setup.prompter.negative()])))
         self._resident = Resident(self._load)
@@ -51,14 +50,21 @@ class LiveModel:
 
     def loss(self, draws: Sequence[Draw], text_learns: bool) -> torch.Tensor:
         """This batch's share of the step's loss."""
+        return self.losses(draws, text_learns).sum() * (draws[0].weight / self.setup.sampler.samples_per_step)
+
+    def losses(self, draws: Sequence[Draw], text_learns: bool) -> torch.Tensor:
         self.components()
         for adapter in self.setup.weights.adapters:
             adapter.sample_seeds = [draw.seed for draw in draws]
         with torch.set_grad_enabled(text_learns), self._plan.autocast():
             prompt = self.prompt([self.setup.prompter.caption(draw.caption) for draw in draws])
         batch = make_batch(draws, self._encoded, prompt, self.setup.config, self._plan.device)
-        weight = draws[0].weight / self.setup.sampler.samples_per_step
-        return self.setup.objective.losses(batch, self).sum() * weight
+        return self.setup.objective.losses(batch, self)
+
+    def add_prompt(self, prompt: Prompt) -> None:
+        """The model makes way for each frozen encoder that has not seen it, and loads again when next used."""
+        self._prompts.append(prompt)
+        self._encode_prompts()
 
     def prompt(self, prompts: Sequence[Prompt]) -> Tensors:
         """The pipeline's arguments in place of these prompts."""
@@ -90,15 +96,17 @@ class LiveModel:
             unguided = self.predict(replace(batch, prompt=unprompted), noisy, timesteps)
             return torch.lerp(unguided, self.predict(batch, noisy, timesteps), guidance)
 
+    def _encode_prompts(self) -> None:
+        for name in self._family.text_encoders:
+            if name not in self.setup.tokenizers:
+                self._encoded.add_texts(name, self._prompts)
+
     def _load(self) -> torch.nn.ModuleDict:
         family, setup = self._family, self.setup
         # The frozen encoders come and go before the denoiser arrives.
-        for name in family.text_encoders:
-            if name not in setup.tokenizers:
-                self._encoded.add_texts(name, self._prompts)
-        self._encoded.add_images(setup.sampler.images())
+        self._encode_prompts()
+        self._encoded.add_images(setup.images())
 
-        self._report(Note(f"Loading the {family.denoiser}."))
         names = (family.denoiser, *setup.tokenizers)
         components = torch.nn.ModuleDict({name: load_weights(family.source, name, self._plan) for name in names})
         for part in setup.weights.parts:

@@ -53,10 +53,10 @@ def faulty_blocks(model: LiveModel, draws: Sequence[Draw]) -> list[str] | None:
     def watch_inputs(name: str, _: object, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         return tuple(watched(name, item) for item in args), {key: watched(name, item) for key, item in kwargs.items()}
 
-    trained = model.setup.weights.parameters.values()
+    weights = model.setup.weights
     with ExitStack() as stack, torch.enable_grad():
-        stack.callback(_clear_gradients, trained)
-        _clear_gradients(trained)
+        stack.callback(weights.clear_gradients)
+        weights.clear_gradients()
         for name, block in blocks.items():
             stack.enter_context(block.register_forward_pre_hook(partial(watch_inputs, name), with_kwargs=True))
             stack.enter_context(block.register_forward_hook(partial(check_output, name)))
@@ -64,7 +64,7 @@ def faulty_blocks(model: LiveModel, draws: Sequence[Draw]) -> list[str] | None:
         if not loss.isfinite():
             return forward[:1]
         loss.backward()
-        if _have_finite_gradients(trained):
+        if _have_finite_gradients(weights.parameters.values()):
             return None
         return backward + [name for name in reversed(blocks) if not _have_finite_gradients(blocks[name].parameters())]
 
@@ -79,8 +79,3 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 def _have_finite_gradients(parameters: Any) -> bool:
     return all(parameter.grad is None or parameter.grad.isfinite().all() for parameter in parameters)
-
-
-def _clear_gradients(parameters: Any) -> None:
-    for parameter in parameters:
-        parameter.grad = None

@@ -16,13 +16,14 @@ from nbkit.data.files import folder_files
 from nbkit.data.folder import read_files
 from nbkit.data.sampler import Sampler
 from nbkit.errors import Error, some_of
+from nbkit.progress import advance
 from nbkit.seeds import derive_seed, digest
 from nbkit.storage.drive import require_connected
 from nbkit.storage.files import write_file
 from nbkit.storage.run_folder import RunFolder
 from nbkit.training.drawing import Easel, NotFiniteError
 from nbkit.training.encoding import Encoded
-from nbkit.training.events import Note, Progress, Report
+from nbkit.training.events import Note, Report
 from nbkit.training.live_model import LiveModel
 from nbkit.training.setup import Setup
 
@@ -98,9 +99,9 @@ class ClassImages:
             raise Error(f"This process does not see the class images in {self._folder}. Use a folder that all share.")
         missing = config.class_images - len(present)
         report(Note(f"Drawing {missing} of {config.class_images} class images into {self._folder}."))
-        easel = Easel(LiveModel(self._setup.untrained(), encoded, [self._setup.prompter.sample(self._prompt)], report))
+        easel = Easel(LiveModel(self._setup.untrained(), encoded, [self._setup.prompter.sample(self._prompt)]))
         names = (name for number in count() if (name := f"class-{number:05}.png") not in present)
-        report(Progress("Drawing class images", len(present), config.class_images))
+        advance("Drawing class images", len(present), config.class_images)
         for done, name in enumerate(islice(names, missing), start=len(present) + 1):
             try:
                 image = easel.draw(self._prompt, derive_seed(config.seed, name))
@@ -109,4 +110,4 @@ class ClassImages:
             (text := PngInfo()).add_text(_PROMPT_KEY, self._prompt)
             image.save(content := io.BytesIO(), "PNG", pnginfo=text)
             write_file(self._folder / name, content.getvalue())
-            report(Progress("Drawing class images", done, config.class_images))
+            advance("Drawing class images", done, config.class_images)

@@ -15,6 +15,7 @@ from torch import nn
 
 from nbkit.errors import Error
 from nbkit.models.precision import Plan, dtype_name
+from nbkit.progress import advance
 from nbkit.storage.tensor_files import read_verified, write_verified
 from nbkit.training.drawing import Easel, NotFiniteError
 from nbkit.training.events import Note, Report
@@ -30,14 +31,14 @@ SAMPLE_STEPS = 2
 def rehearse(model: LiveModel, steps_done: int, watchdog: Watchdog, report: Report) -> None:
     setup, components = model.setup, dict(model.components())
     draws = setup.sampler.batches(steps_done)[0]
+    advance("Rehearsing a step and a sample", 0, None)
     try:
         with _explained("a training step", components, setup.plan), torch.enable_grad():
             (loss := model.loss(draws, text_learns=True)).backward()
         with _explained("an update and its checkpoint", components, setup.plan):
             _update_copies(model)
     finally:
-        for parameter in setup.weights.parameters.values():
-            parameter.grad = None
+        setup.weights.clear_gradients()
     # The first step would do the same, but the first gallery and the class images come before it.
     if not steps_done and not loss.isfinite():
         watchdog.mend([draws])
@@ -48,6 +49,7 @@ def rehearse(model: LiveModel, steps_done: int, watchdog: Watchdog, report: Repo
             easel.draw(setup.sample_prompts[0], setup.config.seed, min(SAMPLE_STEPS, setup.recipe.sample_steps))
         except NotFiniteError as error:
             report(Note(f"WARNING: a trial sample failed, because {error}"))
+    advance("Rehearsing a step and a sample", 1, None)
 
 
 def _update_copies(model: LiveModel) -> None:

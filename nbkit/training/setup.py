@@ -4,10 +4,15 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import torch
+
+from nbkit import demo
+from nbkit.config.goals import GOALS
 from nbkit.config.recipe import Recipe
 from nbkit.config.schema import Config, idle_settings
 from nbkit.data.captions import trigger_of
-from nbkit.data.dataset import Dataset
+from nbkit.data.crops import Crop
+from nbkit.data.dataset import Dataset, Example
 from nbkit.data.findings import with_findings
 from nbkit.data.reading import read_sources
 from nbkit.data.sampler import Sampler
@@ -21,12 +26,17 @@ from nbkit.models.precision import TRAINED, Plan, dtype_name
 from nbkit.models.prompts import Prompt, Prompter
 from nbkit.models.tokens import NewTokens, Placeholders
 from nbkit.models.trainable import Trainable, WholeModel
+from nbkit.runtime import is_remote, require_cpu_allowed
 from nbkit.storage.run_settings import LOCATIONS, portable_settings
 from nbkit.training.objectives import Objective, make_objective, settings_without_effect
 from nbkit.training.optimizer import STATE_BYTES
 from nbkit.training.processes import Processes
 from nbkit.training.schedule import learning_rate_warnings
+from nbkit.training.validation import Validation, hold_out
 from nbkit.training.weights import Weights
+
+# The smallest real denoisers have 860 million.
+REAL_PARAMETERS = 10**8
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Setup:
     # The plan of the model as it was published, which differs only in a full fine-tune.
     base_plan: Plan
     sampler: Sampler
+    validation: Validation
     objective: Objective
     weights: Weights
     # Of the text encoders that learn. The others' outputs are cached.
@@ -54,9 +65,17 @@ class Setup:
     def untrained(self) -> "Setup":
         return replace(self, plan=self.base_plan, weights=Weights([], self.plan.device), tokenizers={})
 
+    def images(self) -> list[tuple[Example, Crop]]:
+        """All that the run encodes, but for class images."""
+        return [*self.sampler.images(), *((draw.example, draw.crop) for draw in self.validation.draws)]
+
     def prompts(self) -> list[Prompt]:
         """All that the run gives its text encoders."""
-        captions = [*self.sampler.captions(), *filter(None, [self.config.class_prompt])]
+        captions = [
+            *self.sampler.captions(),
+            *(draw.caption for draw in self.validation.draws),
+            *filter(None, [self.config.class_prompt]),
+        ]
         return [*map(self.prompter.caption, captions), *map(self.prompter.sample, self.sample_prompts)]
 
     def settings(self) -> dict[str, Any]:
@@ -71,16 +90,19 @@ class Setup:
         return config.model_dump(mode="json", exclude={"output"}) | filled_in | locations
 
 
-def prepare(config: Config, processes: Processes) -> Setup:
+def prepare(config: Config, processes: Processes, is_notebook: bool = False) -> Setup:
+    if is_notebook and is_remote(config.model) and not torch.cuda.is_available():
+        require_cpu_allowed(config)
     dataset, placeholders = read_sources(config), Placeholders(config)
     _check_captions(dataset, placeholders)
     examples = [replace(example, caption=placeholders.expand(example.caption or "")) for example in dataset.examples]
-    prompts = config.sample_prompts or (config.prompt or dataset.examples[0].caption or "",)
-    prompts = tuple(map(placeholders.expand, prompts))
+    examples, held_out = hold_out(examples, config)
+    trigger = trigger_of(config, (example.caption for example in dataset.examples))
+    prompts = tuple(map(placeholders.expand, _sample_prompts(config, dataset, trigger)))
 
     family = open_model(config)
-    recipe = family.recipe_for(config, dataset.samples)
-    base_plan, plan = _plans(config, family, processes)
+    recipe = family.recipe_for(config, sum(example.repeats for example in examples))
+    base_plan, plan = _plans(config, family, processes, is_notebook)
     objective = make_objective(family, config, recipe, plan.device)
     learning = family.clip_encoders if config.train_text_encoder or config.placeholders else ()
     tokenizers = {name: load_tokenizer(family.source, name) for name in learning}
@@ -91,9 +113,14 @@ def prepare(config: Config, processes: Processes) -> Setup:
     sampler = Sampler(
         examples, config, recipe, family.size_multiple, length_of=lambda caption: prompter.caption(caption).windows
     )
+    unaugmented = config.replace(shuffle_tags=False, crop="center" if config.crop == "random" else config.crop)
+    unseen = Sampler(held_out, unaugmented, recipe, family.size_multiple) if held_out else None
     weights = Weights(list(_trainables(config, recipe, family, plan, tokenizers, placeholders)), plan.device)
 
     notes = [f"WARNING: {warning}" for warning in (*plan.warnings, *learning_rate_warnings(config, recipe))]
+    if held_out:
+        names = some_of(sorted(example.label for example in held_out))
+        notes.append(f"Held out, to see overfitting by: {names}. To train on them too, set held_out to 0.")
     notes += family.source.notes
     notes += prompter.cuts({example.label: example.caption or "" for example in examples}, prompts)
     if idle := dict.fromkeys([*settings_without_effect(objective, config), *idle_settings(config)]):
@@ -114,15 +141,23 @@ def prepare(config: Config, processes: Processes) -> Setup:
         plan=plan,
         base_plan=base_plan,
         sampler=sampler,
+        validation=Validation(None if config.lcm else unseen or sampler, bool(held_out), config.seed),
         objective=objective,
         weights=weights,
         tokenizers=tokenizers,
         prompter=prompter,
         sample_prompts=tuple(text for text in prompts for _ in range(config.samples_per_prompt)),
-        trigger=trigger_of(config, (example.caption for example in dataset.examples)),
+        trigger=trigger,
         uses_xformers=config.attention == "xformers" and not fault,
         notes=notes,
     )
+
+
+def _sample_prompts(config: Config, dataset: Dataset, trigger: str | None) -> tuple[str, ...]:
+    # The demo model knows too few words for a goal's prompts.
+    has_preset = config.goal and trigger and not config.lcm and config.model != demo.NAME
+    preset = [text.format(trigger) for text in GOALS[str(config.goal)].sample_prompts] if has_preset else []
+    return config.sample_prompts or (config.prompt or dataset.examples[0].caption or "", *preset)
 
 
 def _check_captions(dataset: Dataset, placeholders: Placeholders) -> None:
@@ -139,10 +174,12 @@ def _check_captions(dataset: Dataset, placeholders: Placeholders) -> None:
             )
 
 
-def _plans(config: Config, family: Family, processes: Processes) -> tuple[Plan, Plan]:
+def _plans(config: Config, family: Family, processes: Processes, is_notebook: bool) -> tuple[Plan, Plan]:
     base = family.plan(config.precision)
     base = replace(base, device=processes.own(base.device))
     size = load_skeleton(family.source, family.denoiser).num_parameters()
+    if base.device.type == "cpu" and size > REAL_PARAMETERS and (family.source.hub_id or is_notebook):
+        require_cpu_allowed(config)
     if config.adapter != "none":
         base = base.with_base_weights(family.denoiser, config.base_weights, size)
         base.require_room(family.denoiser, size)

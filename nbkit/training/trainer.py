@@ -1,17 +1,20 @@
 """The one training loop. It names no model family, no objective and no kind of adapter."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from nbkit import progress
 from nbkit.config import Config
 from nbkit.errors import Error, some_of
+from nbkit.models.tokens import Placeholders
 from nbkit.storage.run_folder import RunFolder
 from nbkit.training.budget import Budget
 from nbkit.training.checkpointer import Checkpointer, Stateful
 from nbkit.training.encoding import Encoded
-from nbkit.training.events import Note, Progress, Report, RunReturned
+from nbkit.training.events import Note, Report, RunReturned, Status
 from nbkit.training.exportable import Exportable
 from nbkit.training.exports.result import Result
 from nbkit.training.gallery import Gallery
@@ -22,31 +25,33 @@ from nbkit.training.prior import ClassImages
 from nbkit.training.processes import Processes
 from nbkit.training.rehearsal import rehearse
 from nbkit.training.resuming import Start, find_start
-from nbkit.training.sampling import Painter
+from nbkit.training.sampling import Painter, stored_gallery
 from nbkit.training.setup import prepare
 from nbkit.training.starting import start_from
 from nbkit.training.stepper import Stepper
+from nbkit.training.weights import at_strength
 
 
 class Trainer(Exportable):
     @without_traceback()
-    def __init__(self, config: Config, report: Report) -> None:
+    def __init__(self, config: Config, report: Report, is_notebook: bool = False) -> None:
         """Everything that can refuse the run comes before the first write and the first large download."""
         self.config, self._processes = config, Processes()
         self._report = report if self._processes.is_main else lambda _: None
+        progress.watch(self._report)
         self._folder = RunFolder(config.output, read_only=not self._processes.is_main)
-        self._setup = setup = prepare(config, self._processes)
+        self._setup = setup = prepare(config, self._processes, is_notebook)
         self.plan, self._recipe = setup.plan, setup.recipe
         class_images = ClassImages(setup, config.class_prompt, self._folder) if config.class_prompt else None
 
         self._history = History()
-        self._painter = Painter(setup, self._folder, self._history)
-        encoded = Encoded(setup.family, setup.plan, self._folder, self._report)
-        self._model = LiveModel(setup, encoded, setup.prompts(), self._report)
+        encoded = Encoded(setup.family, setup.plan, self._folder)
+        self._model = LiveModel(setup, encoded, setup.prompts())
         self._stepper = stepper = Stepper(self._model, self._history, self._processes, self._report)
         self._average = stepper.average
         parts: dict[str, Stateful] = {"weights": setup.weights, "ema": self._average, "optimizer": stepper.optimizer}
         self._checkpointer = Checkpointer(setup, self._folder, parts, self._history, self._report)
+        self._painter = Painter(setup, self._folder, self._history, self._checkpointer.lineage)
 
         with self._processes.main_first():
             start = self._open()
@@ -58,7 +63,8 @@ class Trainer(Exportable):
                 self._checkpointer.save()
         self._budget = Budget(setup, self._folder.path, self.global_step)
         if not self.finished:
-            self._report(Note("\n".join(self._budget.forecast())))
+            for text in self._budget.forecast():
+                self._report(Note(text, is_detail=not text.startswith("WARNING")))
 
     def __repr__(self) -> str:
         state = "is finished at" if self.finished else "carries on from" if self.global_step else "starts at"
@@ -77,7 +83,9 @@ class Trainer(Exportable):
     @property
     def gallery(self) -> Gallery:
         """Every sample of the run so far, earlier runtimes included."""
-        return self._painter.stored()
+        gallery = stored_gallery(self._folder.outbox, self._checkpointer.lineage)
+        gallery.kept = self._checkpointer.kept_steps()
+        return gallery
 
     @without_traceback()
     def run(self, steps: int | None = None) -> None:
@@ -94,6 +102,7 @@ class Trainer(Exportable):
                     Note(f"Left at once, at step {self.global_step}, which may not be saved. No file is harmed.")
                 )
             finally:
+                self._report_status()
                 self._report(RunReturned())
 
     @without_traceback()
@@ -126,6 +135,28 @@ class Trainer(Exportable):
         self._checkpointer.wait()
         return gallery
 
+    @without_traceback()
+    def draw(
+        self, prompt: str, *, seed: int | None = None, step: int | None = None, strengths: Sequence[float] = (1.0,)
+    ) -> Gallery:
+        """Try a prompt, with the weights of now or of an earlier `step`, once for each strength of the adapter."""
+        seed = self.config.seed if seed is None else seed
+        if not isinstance(prompt, str) or not isinstance(seed, int) or not 0 <= seed < 2**63:
+            raise Error('Give a prompt, and a whole number as the seed: draw("sks toy on a beach", seed=1).')
+        if not isinstance(strengths, Sequence) or not all(isinstance(each, int | float) for each in strengths):
+            raise Error("strengths must be a list of numbers, such as [0.5, 1].")
+        if not self._setup.weights.adapters and set(strengths) != {1}:
+            raise Error("Only an adapter has a strength, and this run has none. Leave strengths out.")
+        self._model.components()
+        result = self._learned(step)
+        by_strength = {strength: at_strength(result.tensors, strength) for strength in strengths}
+        prompt = Placeholders(self.config).expand(prompt)
+        for text in self._setup.prompter.cuts({}, [prompt]):
+            self._report(Note(text))
+        gallery = self._painter.trials(self._model, prompt, seed, result.step, by_strength)
+        self._checkpointer.wait()
+        return gallery
+
     def _result(self, step: int | None) -> Result:
         setup, checkpointer = self._setup, self._checkpointer
         step = self.global_step if step is None else step
@@ -153,19 +184,19 @@ class Trainer(Exportable):
             self._checkpointer.inherit_snapshots(start.checkpoint.path.parents[1])
         if self.global_step:
             self._painter.resume()
-        self._report(Note("\n".join([str(setup.dataset), str(self.plan), *setup.notes, *start.notes, str(self)])))
+        self._report(Note(str(setup.dataset)))
+        self._report(Note(str(self.plan), is_detail=True))
+        self._report(Note("\n".join([*setup.notes, *start.notes, str(self)])))
         return start
 
     def _train_and_save(self, end: int) -> None:
         try:
             self._checkpointer.watch(closely=True)
+            self._report_status()
             self._sample_if_due()
             while self.global_step < end:
                 record = self.step()
-                detail = f"loss {self._history.recent_loss():.4f}"
-                if self._folder.outbox.trouble:
-                    detail += " · SAVING ONLY TO THIS MACHINE"
-                self._report(Progress("Training", self.global_step, self._recipe.steps, detail))
+                self._report_status()
                 if note := self._budget.stretched_interval(record.step, self._painter.seconds_a_step):
                     self._report(Note(note))
                 # Saves of a run that has stopped learning would push out its last good checkpoints.
@@ -181,6 +212,22 @@ class Trainer(Exportable):
                 if self._checkpointer.has_unsaved_steps:
                     self._begin_save()
                 self._checkpointer.finish()
+
+    def _report_status(self) -> None:
+        painter = self._painter
+        self._report(
+            Status(
+                name=self._folder.path.name,
+                history=self._history,
+                steps=max(self._recipe.steps, self.global_step),
+                seconds_a_step=painter.seconds_a_step,
+                safe_step=self._checkpointer.safe_step,
+                saves_only_locally=bool(self._folder.outbox.trouble),
+                measured=painter.measured,
+                first=painter.first,
+                newest=painter.latest,
+            )
+        )
 
     def _begin_save(self) -> None:
         self._checkpointer.begin_save()
@@ -206,13 +253,16 @@ class Trainer(Exportable):
 
     def _draw(self) -> Gallery:
         self._checkpointer.keep_snapshot(self._average.result(), self._budget.snapshot_spacing)
-        with self._average.in_use():
+        # A whole model's tensors are empty until it has loaded.
+        self._model.components()
+        with self._setup.weights.lent(self._average.result()):
             return self._painter.draw(self._model, self._report)
 
     def _sample_if_due(self) -> None:
         try:
             if self._painter.due():
                 self._report(self._draw())
+                self._report_status()
         except Stopped:
             # The next step stops too, and together with any other processes.
             if is_insisting():

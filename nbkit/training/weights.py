@@ -21,6 +21,25 @@ class Weights:
     def state_dict(self) -> Tensors:
         return {name: parameter.detach() for name, parameter in self.parameters.items()}
 
+    @contextmanager
+    def lent(self, tensors: Tensors) -> Iterator[None]:
+        """Have the model use these for a while. Nothing is copied."""
+        own = self.state_dict()
+        try:
+            self._point_at(tensors)
+            yield
+        finally:
+            self._point_at(own)
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def _point_at(self, tensors: Tensors) -> None:
+        with uninterrupted():
+            for name, parameter in self.parameters.items():
+                parameter.data = tensors[name].to(self.device)
+
     def load_state_dict(self, state: State) -> None:
         for name, parameter in self.parameters.items():
             parameter.data = state[name].to(self.device, copy=True)
@@ -46,6 +65,11 @@ def is_blank(tensors: State) -> bool:
     return bool(ups) and not any(tensors[name].any() for name in ups)
 
 
+def at_strength(tensors: Tensors, strength: float) -> Tensors:
+    """As diffusers' `set_adapters` weighs an adapter."""
+    return {name: tensor * strength if name.endswith(".lora_B.weight") else tensor for name, tensor in tensors.items()}
+
+
 class Average:
     """The exponential moving average, if the run keeps one. Until the first update it is the weights themselves."""
 
@@ -68,23 +92,8 @@ class Average:
         """What the gallery and the export use."""
         return self._tensors or self._weights.state_dict()
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Lend the average to the model. Nothing is copied."""
-        own = self._weights.state_dict()
-        try:
-            self._point_at(self.result())
-            yield
-        finally:
-            self._point_at(own)
-
     def state_dict(self) -> Tensors:
         return self._tensors
 
     def load_state_dict(self, state: State) -> None:
         self._tensors = {name: tensor.to(self._weights.device, copy=True) for name, tensor in state.items()}
-
-    def _point_at(self, tensors: Tensors) -> None:
-        with uninterrupted():
-            for name, parameter in self._weights.parameters.items():
-                parameter.data = tensors[name]

@@ -6,7 +6,7 @@ from nbkit.config.schema import Config, require_config
 from nbkit.data.dataset import Dataset
 from nbkit.data.reading import read_data
 from nbkit.training.captioning import write_missing_captions
-from nbkit.ui.listeners import screen
+from nbkit.ui.screen import screen
 
 
 def write_captions(config: Config, model: str | os.PathLike[str] | None = None) -> Dataset:

@@ -1,5 +1,6 @@
 """The notebook kernel that this process is, if it is one."""
 
+import os
 import sys
 from typing import Any
 
@@ -8,6 +9,11 @@ def notebook_shell() -> Any:
     """IPython's shell, or None in a script or a terminal."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return shell if hasattr(shell, "kernel") else None
+
+
+def is_interactive() -> bool:
+    """Whether this is a notebook, or a command that one has started in Colab or Kaggle."""
+    return notebook_shell() is not None or not {"COLAB_RELEASE_TAG", "KAGGLE_KERNEL_RUN_TYPE"}.isdisjoint(os.environ)
 
 
 def running_cell() -> str | None:

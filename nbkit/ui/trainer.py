@@ -3,7 +3,8 @@
 from nbkit.config.schema import Config, require_config
 from nbkit.training import trainer
 from nbkit.training.events import Event, Report
-from nbkit.ui.listeners import screen
+from nbkit.ui.kernel import is_interactive
+from nbkit.ui.screen import screen
 from nbkit.ui.trackers import TrackerListener
 
 
@@ -22,4 +23,4 @@ class Trainer(trainer.Trainer):
             for listener in listeners:
                 listener(event)
 
-        super().__init__(config, report)
+        super().__init__(config, report, is_interactive())

@@ -38,6 +38,7 @@ def test_a_whole_command(capsys):
     )
     assert config == Config(
         variant="fp16",
+        held_out=0,
         model="org/base",
         data="birds",
         output="sd-model-finetuned-lora",

@@ -46,6 +46,8 @@ def _data(draft: Draft) -> None:
     # The scripts' image folders call their images "image", whatever the table does.
     if "image_column" in draft.typed:
         draft.copy("image_column", "image_column", lambda name: None if name == "image" else name)
+    # The scripts train on every image.
+    draft.put("held_out", 0)
     draft.copy("center_crop", "crop", lambda centered: "center" if centered else "random")
 
 

@@ -10,7 +10,9 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from diffusers import LCMScheduler
 
+from nbkit import demo
 from nbkit.config import Config
+from nbkit.config.goals import GOALS
 from nbkit.config.recipe import Recipe
 from nbkit.errors import Error
 from nbkit.models.loading import (
@@ -27,6 +29,7 @@ from nbkit.models.prompts import WINDOW, Prompt
 from nbkit.models.source import ModelSource
 
 Tensors = dict[str, torch.Tensor]
+FEED_FORWARD = ("ff.net.0.proj", "ff.net.2")
 
 
 class Family(ABC):
@@ -74,6 +77,12 @@ class Family(ABC):
     def recipe_for(self, config: Config, images: int) -> Recipe:
         """What a run of `config` uses, with this many images in an epoch."""
         recipe = self.distillation_recipe() if config.lcm else self.recipe()
+        if config.goal and not config.lcm and self.source.name != demo.NAME:
+            goal = GOALS[config.goal]
+            layers = (*recipe.target_layers, *(FEED_FORWARD if goal.adapts_feed_forward else ()))
+            recipe = replace(recipe, steps=round(recipe.steps * goal.steps), target_layers=layers)
+        if config.adapter == "none" and self.source.name == demo.NAME:
+            recipe = replace(recipe, **demo.FINE_TUNE_RECIPE)
         recipe = recipe.overridden_by(config, images)
         if config.adapt_convolutions and config.adapter != "none":
             if not self.convolutions:

@@ -9,7 +9,7 @@ import torch
 from nbkit import demo
 from nbkit.config.recipe import Recipe
 from nbkit.errors import Error
-from nbkit.models.families.base import Family, Tensors
+from nbkit.models.families.base import FEED_FORWARD, Family, Tensors
 from nbkit.models.original_names import SD1, SD2, Layout
 from nbkit.models.prompts import Prompt, side_by_side, token_ids
 from nbkit.models.source import ModelSource
@@ -57,7 +57,7 @@ class StableDiffusion(Family):
     def distillation_recipe(self) -> Recipe:
         """The layers are those that Luo et al. (2023) adapted for LCM-LoRA."""
         recipe = self.recipe()
-        others = ("proj_in", "proj_out", "ff.net.0.proj", "ff.net.2", "time_emb_proj")
+        others = ("proj_in", "proj_out", *FEED_FORWARD, "time_emb_proj")
         layers = (*recipe.target_layers, *self.convolutions, *others)
         recipe = replace(recipe, steps=3000, target_layers=layers, sample_steps=4, sample_guidance=1.0)
         return replace(recipe, **demo.LCM_RECIPE) if self.source.name == demo.NAME else recipe

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from nbkit.errors import Error
 from nbkit.models.folder import INDEX
-from nbkit.models.headers import read_header
 from nbkit.models.precision import EXPORTED
+from nbkit.storage.headers import read_header
 from nbkit.storage.run_folder import RunFolder
 from nbkit.training.exports import diffusers_lora, kohya, whole_model
 from nbkit.training.exports.result import Result

@@ -9,8 +9,9 @@ from pathlib import PurePath
 from huggingface_hub import ModelCardData
 
 from nbkit.models.tokens import FILE_KEYS, Placeholders
+from nbkit.storage.run_settings import public_name
 from nbkit.storage.samples import Sample
-from nbkit.training.exports.result import Result, public_name
+from nbkit.training.exports.result import Result
 
 _LISTED = ("adapter", "rank", "alpha", "resolution", "optimizer", "learning_rate", "batch_size", "seed")
 

@@ -8,6 +8,7 @@ from nbkit.models.adapter import CLIP_LAYERS, peft_settings
 from nbkit.models.precision import narrowed
 from nbkit.models.tokens import ROWS, Placeholders
 from nbkit.storage.lora_files import LoraFile, write_lora
+from nbkit.storage.run_settings import shareable
 from nbkit.training.exports.result import Result
 
 
@@ -26,6 +27,6 @@ def write(result: Result, dtype: torch.dtype, path: Path) -> None:
         lcm=config.lcm,
         fp32_blocks=result.fp32_blocks,
         lineage=result.lineage,
-        settings=result.shareable_settings(),
+        settings=shareable(result.settings),
     )
     write_lora(path, lora)

@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 
 from nbkit.models import original_names
-from nbkit.training.exports.result import Result, public_name
+from nbkit.storage.run_settings import public_name, shareable
+from nbkit.training.exports.result import Result
 
 _FLUX = "https://github.com/black-forest-labs/flux"
 _STABILITY = "https://github.com/Stability-AI/generative-models"
@@ -25,7 +26,7 @@ def model_metadata(result: Result, title: str) -> dict[str, str]:
         "encoder_layer": result.config.clip_skip,
         "trigger_phrase": result.trigger,
     }
-    own = {"export": "kohya", "lineage": result.lineage, "settings": result.shareable_settings()}
+    own = {"export": "kohya", "lineage": result.lineage, "settings": shareable(result.settings)}
     return _as_text("modelspec.", spec) | {"format": "pt", "nbkit": json.dumps(own)}
 
 

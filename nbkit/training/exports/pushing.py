@@ -1,6 +1,5 @@
 """Uploading a run's exports and its model card to the Hugging Face Hub, as one commit."""
 
-import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ from huggingface_hub import CommitOperationAdd, errors
 from nbkit.errors import LOG_IN, Error
 from nbkit.storage.lora_files import embeddings_beside
 from nbkit.storage.run_folder import RunFolder
-from nbkit.storage.samples import Sample
+from nbkit.storage.samples import Sample, png_of
 from nbkit.training.exports import export
 from nbkit.training.exports.card import model_card
 from nbkit.training.exports.kohya import embedding_files
@@ -32,7 +31,7 @@ def push(result: Result, folder: RunFolder, gallery: Sequence[Sample], repo_id: 
             raise Error(f"{url.repo_id} exists, and is public. Choose another name, or pass private=False.")
         card = model_card(result, url.repo_id, {format: path.name for format, path in exports.items()}, pictures)
         contents: dict[str, Path | bytes] = {"README.md": card.encode(), **dict(_files(result, exports))}
-        contents |= {path: _png(sample) for path, sample in pictures.items()}
+        contents |= {path: png_of(sample) for path, sample in pictures.items()}
         operations = [CommitOperationAdd(name, content) for name, content in contents.items()]
         api.create_commit(url.repo_id, operations, commit_message=f"Step {result.step}")
     return str(url)
@@ -46,11 +45,6 @@ def _files(result: Result, exports: dict[str, Path]) -> Iterator[tuple[str, Path
     if result.config.placeholders:
         yield embeddings_beside(first).name, embeddings_beside(first)
         yield from ((f"embeddings/{file.name}", file) for file in embedding_files(result, exports["kohya"]).values())
-
-
-def _png(sample: Sample) -> bytes:
-    sample.image.save(content := io.BytesIO(), "PNG")
-    return content.getvalue()
 
 
 @contextmanager

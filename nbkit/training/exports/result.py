@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 from nbkit.config import Config
 from nbkit.models.families.base import Family
 from nbkit.models.tokens import FILE_KEYS, ROWS
-from nbkit.storage.run_settings import LOCATIONS
 from nbkit.storage.tensor_files import Tensors
 
 
@@ -41,13 +39,3 @@ class Result:
         """Each text encoder's rows, under their names in an embeddings file."""
         names = {key: f"{component}.{ROWS}" for component, key in FILE_KEYS.items()}
         return {key: self.tensors[name] for key, name in names.items() if name in self.tensors}
-
-    def shareable_settings(self) -> dict[str, Any]:
-        """An export is passed on, so it says nothing of where the user's files lie."""
-        settings = {name: value for name, value in self.settings.items() if name not in LOCATIONS}
-        return settings | {name: public_name(value) for name in ("model", "vae") if (value := self.settings.get(name))}
-
-
-def public_name(location: str) -> str:
-    """Stored settings have absolute paths, so anything else is a hub id or a URL."""
-    return PurePath(location).name if PurePath(location).is_absolute() else location

@@ -14,11 +14,11 @@ from safetensors import SafetensorError
 from nbkit.errors import Error
 from nbkit.models import original_names
 from nbkit.models.folder import INDEX
-from nbkit.models.headers import read_header
 from nbkit.models.loading import load_scheduler, load_tokenizer, load_weights, tokenizer_of, without_progress_bars
 from nbkit.models.precision import narrowed
 from nbkit.models.resident import free_memory
 from nbkit.storage.files import replacing_file, replacing_folder
+from nbkit.storage.headers import read_header
 from nbkit.storage.tensor_files import Tensors
 from nbkit.training.exports.metadata import model_metadata
 from nbkit.training.exports.result import Result

@@ -1,0 +1,39 @@
+"""How much a sample looks like the user's images: the DINO score of the DreamBooth paper, with DINOv2."""
+
+from collections.abc import Sequence
+
+import torch
+import transformers
+from PIL import Image
+
+from nbkit.data.dataset import Example
+from nbkit.errors import Error
+from nbkit.models.loading import quiet_transformers, without_progress_bars
+from nbkit.progress import tracked
+
+MODEL = "facebook/dinov2-small"
+MOST_REFERENCES, SIDE = 32, 256
+
+
+class Likeness:
+    """It stays on the CPU, where it takes 90 MB and none of the GPU's memory."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        try:
+            with quiet_transformers(), without_progress_bars():
+                self._processor = transformers.AutoImageProcessor.from_pretrained(MODEL)
+                self._model = transformers.AutoModel.from_pretrained(MODEL, use_safetensors=True)
+        except Exception as error:  # Those of the network differ between versions.
+            raise Error(f"{MODEL} cannot be loaded ({type(error).__name__}). Check the connection.") from None
+        references = sorted(examples, key=lambda example: example.picture_digest)[:MOST_REFERENCES]
+        embeddings = [self._embedding(example.load(SIDE)) for example in tracked("Studying your images", references)]
+        self._mean = torch.stack(embeddings).mean(dim=0)
+
+    def of(self, image: Image.Image) -> float:
+        """The mean cosine between its embedding and each of theirs."""
+        return (self._embedding(image) @ self._mean).item()
+
+    @torch.no_grad()
+    def _embedding(self, image: Image.Image) -> torch.Tensor:
+        pooled = self._model(**self._processor(images=image, return_tensors="pt")).pooler_output[0]
+        return torch.nn.functional.normalize(pooled, dim=0)
