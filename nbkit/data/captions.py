@@ -10,6 +10,8 @@ from nbkit.config import Config
 # In the order in which they are preferred.
 SUFFIXES = (".txt", ".caption", ".cap", ".tags")
 _LEAD_IN = re.compile(r"(an? )?(\w+ )?(photo|photograph|picture|image|portrait|drawing|painting) of (an? |the )?", re.I)
+# Windows-1252 makes a row of accents and signs of a Russian, Chinese or Japanese word. No Western word has one so long.
+_OTHER_CODE_PAGE = re.compile(rb"[\x80-\x84\x86-\x94\x98-\x9f\xa1-\xff]{4}")
 
 
 def decode(content: bytes) -> str:
@@ -20,6 +22,8 @@ def decode(content: bytes) -> str:
         try:
             text = content.decode("utf-8-sig")
         except UnicodeDecodeError:
+            if _OTHER_CODE_PAGE.search(content):
+                raise ValueError("it is in neither Unicode nor Windows-1252; save it as UTF-8") from None
             text = content.decode("cp1252")
     if "\0" in text or text.startswith("{\\rtf"):
         raise ValueError("it is not plain text")

@@ -5,6 +5,7 @@ import io
 import json
 import posixpath
 import re
+from contextlib import suppress
 from typing import Any
 
 from nbkit.config import Config
@@ -16,6 +17,8 @@ from nbkit.errors import Error
 NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv")
 MOST_BYTES = 512 * 2**20
 _DELIMITERS = ",;\t"
+# Around a table that was copied from a chat.
+_CODE_FENCE = re.compile(r"\A\s*```\w*|(?<=[\r\n])```\s*\Z")
 
 
 def is_table(file: File) -> bool:
@@ -26,12 +29,12 @@ def read_captions(table: File, config: Config, source: str) -> list[tuple[str, s
     """Each image's path within the source, and its caption. Empty for another tool's file of the same name."""
     where = f"{source}/{table.name}"
     try:
-        text = decode(table.read(MOST_BYTES))
+        text = _CODE_FENCE.sub("", decode(table.read(MOST_BYTES)))
         rows = _json_rows(text) if table.suffix == ".jsonl" else _csv_rows(text, config)
     except ValueError as error:
         raise Error(f"Cannot read {where}: {error}. Mend it, or move it out of the folder.") from None
     names = list(dict.fromkeys(name for row in rows for name in row if name))
-    if not _is_heading(names, config):
+    if not _known_columns(names, config):
         return []
     image = columns.choose("image_column", config.image_column, columns.USUAL_IMAGES, names, where)
     caption = columns.choose("caption_column", config.caption_column, columns.USUAL_CAPTIONS, names, where)
@@ -49,18 +52,25 @@ def read_captions(table: File, config: Config, source: str) -> list[tuple[str, s
     ]
 
 
-def _is_heading(cells: list[str], config: Config) -> bool:
-    named = (name.lower() for name in (config.image_column, config.caption_column) if name)
-    return not {*columns.USUAL_IMAGES, *columns.USUAL_CAPTIONS, *named}.isdisjoint(
-        cell.strip().lower() for cell in cells
-    )
+def _known_columns(cells: list[str], config: Config) -> int:
+    """How many of the two columns these name."""
+    plain = {cell.strip().lower() for cell in cells}
+    kinds = ((config.image_column, *columns.USUAL_IMAGES), (config.caption_column, *columns.USUAL_CAPTIONS))
+    return sum(any(name.lower() in plain for name in names if name) for names in kinds)
 
 
 def _json_rows(text: str) -> list[dict[str, Any]]:
+    # One list of all the rows is what json.dump writes.
+    with suppress(ValueError, RecursionError):
+        if isinstance(whole := json.loads(text), list) and all(isinstance(row, dict) for row in whole):
+            return whole
     rows = []
     for number, line in enumerate(io.StringIO(text, newline=None), start=1):
         try:
             row = json.loads(line) if line.strip() else {}
+        except json.JSONDecodeError as error:
+            fault = f"{error.msg.lower().removesuffix(' at')} at character {error.pos + 1}"
+            raise ValueError(f"line {number} is not a JSON object ({fault})") from None
         except (ValueError, RecursionError):
             row = None
         if not isinstance(row, dict):
@@ -72,10 +82,11 @@ def _json_rows(text: str) -> list[dict[str, Any]]:
 def _csv_rows(text: str, config: Config) -> list[dict[str, Any]]:
     """Spreadsheets put a title or `sep=;` above the heading, and empty cells and rows around the table."""
     lines = io.StringIO(text, newline=None).readlines()
-    cells_of = (re.split(f'[{_DELIMITERS}"]', line) for line in lines[:10])
-    above = next((number for number, cells in enumerate(cells_of) if _is_heading(cells, config)), None)
-    if above is None:
+    known = [_known_columns(re.split(f'[{_DELIMITERS}"]', line), config) for line in lines[:10]]
+    if not any(known):
         return []
+    # A title such as "Captions" names one column, and the heading both.
+    above = known.index(max(known))
     delimiter = max(_DELIMITERS, key=lines[above].count)
     reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
     rows, whole_lines = [], above

@@ -21,6 +21,17 @@ def test_caption_encodings(tmp_path, encoding):
     assert read(tmp_path).examples[0].caption == "it\u2019s a café, by night"
 
 
+@pytest.mark.parametrize(("text", "encoding"), [("игрушка", "cp1251"), ("玩具", "gbk"), ("おもちゃ", "shift_jis")])
+def test_another_languages_code_page_is_not_learned_as_gibberish(photos, text, encoding):
+    (photos / "0.txt").write_bytes(f"sks, {text}".encode(encoding))
+    (photos / "1.txt").write_bytes("«\xa0été…\xa0» ———— “ação”".encode("cp1252"))
+    data = read(photos)
+    assert data.examples[0].caption == "« été… » ———— “ação”"
+    assert [str(skipped) for skipped in data.skipped] == [
+        "Skipped 0.png: its caption file, 0.txt, cannot be read as text; save that as plain UTF-8."
+    ]
+
+
 def test_accents_as_macos_writes_them(tmp_path):
     halves().save(tmp_path / "a.png")
     (tmp_path / "a.txt").write_bytes("cafe\u0301".encode())

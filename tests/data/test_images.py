@@ -67,14 +67,19 @@ def test_a_set_as_people_bring_it(tmp_path, packing):
     files, captions = messy()
     top = "photos/" * (packing == "zip of the folder")
     entries = {top + name: content for name, content in files.items()}
-    data = read(write(tmp_path, files) if packing == "folder" else zipped(tmp_path / "photos.zip", entries))
+    data = read(
+        write(tmp_path, files) if packing == "folder" else zipped(tmp_path / "photos.zip", entries), resolution=64
+    )
     assert {example.name: example.caption for example in data.examples} == captions
     for example in data.examples:
         assert_shows(example.image, *{"cutout.png": (RED, WHITE), "scan.png": GREYS}.get(example.name, ()))
     reasons = {skipped.name: skipped.reason for skipped in data.skipped}
     assert reasons.keys() == {"empty.png", "half-uploaded.jpg"}
     assert "empty" in reasons["empty.png"]
-    assert "duplicate" not in str(data)
+    assert "truncated" in reasons["half-uploaded.jpg"].lower()
+    assert data.notes == [
+        "WARNING: without a caption: no caption (1).png. Set prompt, or give each a .txt file of its name."
+    ]
 
 
 def only_image(folder, content, name="photo.jpg"):

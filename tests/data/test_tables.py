@@ -19,6 +19,10 @@ def captions(photos, name, content, **settings):
         ("Metadata.CSV", "file_name;text\r\n.\\2.png;café, red\r\n".encode("cp1252")),
         ("metadata.csv", "sep=;\r\nFilename;Caption;;\r\n2.PNG;café, red;;\r\n;;;\r\n"),
         ("metadata.csv", 'My photos,,\n,,\n,image,caption\n,2,"café, red"\n'),
+        ("metadata.csv", 'Captions,\nfile_name,text\n2.png,"café, red"'),
+        ("metadata.csv", '```csv\nfile_name,text\n2.png,"café, red"\n```\n'),
+        ("metadata.jsonl", '```jsonl\n{"file_name": "2.png", "text": "café, red"}\n```\n'),
+        ("metadata.jsonl", '[\n  {"file_name": "2.png",\n   "text": "café, red"}\n]\n'),
         ("metadata.tsv", 'file_name\ttext\n2.png\t"cafe\u0301,\nred"'),
         ("metadata.csv", "file_name\ttext\r2.png\tcafé, red\r".encode("utf-16")),
     ],
@@ -40,6 +44,11 @@ def test_a_table_that_captions_nothing_is_pointed_out(configure, photos, content
     assert warning in str(nbkit.read_data(configure(model="unused")))
 
 
+def test_a_code_fence_is_no_row(configure, photos):
+    (photos / "metadata.csv").write_text("```\nfile_name,text\n2.png,a\n```")
+    assert "not there" not in str(nbkit.read_data(configure(model="unused")))
+
+
 def test_a_named_column(photos):
     assert captions(photos, "metadata.csv", "file_name,text,long\n1.png,a,b", caption_column="long")[0] == "b"
 
@@ -57,6 +66,9 @@ def test_another_tools_table_is_left_alone(photos):
         ("metadata.csv", 'file_name,text\n1.png,"a\n2.png,b\n', None, "quote after line 1 is not closed"),
         ("metadata.csv", "file_name,text\n1.png,a,b", None, "put captions in double quotes"),
         ("metadata.jsonl", '{"file_name": "1.png", "text": "a"}\n{oops', None, "line 2 is not a JSON object"),
+        ("metadata.jsonl", '{"text": "a"},', None, r"line 1 is not a JSON object \(extra data at character 14\)"),
+        ("metadata.jsonl", '["a"]', None, "line 1 is not a JSON object"),
+        ("metadata.csv", "file_name,text\n1.png,игрушка".encode("cp1251"), None, "metadata.csv: .* save it as UTF-8"),
         ("metadata.jsonl", '{"file_name": "1.png", "text": ["a"]}', None, "not all text"),
     ],
 )
