@@ -42,7 +42,8 @@ def read_sources(config: Config) -> Dataset:
         part = _read_source(location, config)
         source = "" if len(sources) == 1 else names[number] + f" #{number + 1}" * (names.count(names[number]) > 1)
         for example in part.examples:
-            if row := written.get(example.content_digest):
+            row = written.get(example.content_digest)
+            if row and not (example.has_own_caption and row.get("only_if_missing")):
                 example = replace(example, caption=row["text"] or config.prompt, has_own_caption=bool(row["text"]))
             whole.examples.append(replace(example, source=source, repeats=example.repeats * repeats))
         whole.skipped.extend(replace(skipped, source=source) for skipped in part.skipped)

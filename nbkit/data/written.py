@@ -1,8 +1,10 @@
 """Keeping the captions that were typed or generated: beside the image if it is a file, and otherwise with the run."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from nbkit.config import Config
 from nbkit.config.toml import RUN_CAPTIONS
@@ -13,7 +15,7 @@ from nbkit.storage.drive import require_connected
 from nbkit.storage.files import write_file
 
 
-def run_captions(config: Config) -> dict[str, dict[str, str]]:
+def run_captions(config: Config) -> dict[str, dict[str, Any]]:
     """Each row of the run's file, by its image's digest."""
     path = _file(config)
     try:
@@ -29,13 +31,14 @@ def run_captions(config: Config) -> dict[str, dict[str, str]]:
 
 
 def keep_captions(config: Config, captions: Sequence[tuple[Example, str]], overwrite: bool) -> None:
-    """Without `overwrite`, one that was typed since the images were read stays."""
+    """Without `overwrite`, one that was typed since the images were read stays, and one that comes later wins."""
     rows = run_captions(config)
     before = dict(rows)
     for example, text in captions:
         if not overwrite and (_has_text(example.caption_file) or rows.get(example.content_digest, {}).get("text")):
             continue
-        if example.caption_file:
+        # Kaggle's inputs, and folders that others share, are read-only.
+        if example.caption_file and os.access(example.caption_file.parent, os.W_OK):
             write_file(example.caption_file, f"{one_line(text)}\n".encode())
             rows.pop(example.content_digest, None)
         else:
@@ -43,6 +46,7 @@ def keep_captions(config: Config, captions: Sequence[tuple[Example, str]], overw
                 "name": example.label,
                 "text": one_line(text),
                 "sha256": example.content_digest,
+                "only_if_missing": not overwrite,
             }
     if rows != before:
         write_file(_file(config), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows.values()).encode())

@@ -44,10 +44,11 @@ def write_missing_captions(config: Config, model: str | None, report: Report) ->
     advance("Loading the captioner", 0, None)
     captioner, done = _Captioner(name), []
     advance("Loading the captioner", 1, None)
+    shared = _shared_trigger(config, examples)
     try:
         for example in tracked("Writing captions", missing):
             # An image's stand-in caption is the prompt, or else its folder's subject.
-            trigger = trigger_of(config, [example.caption] if example.caption else [each.caption for each in examples])
+            trigger = trigger_of(config, [example.caption]) or shared
             done.append((example, ", ".join(filter(None, [trigger, captioner.describe(example)]))))
             if len(done) == KEPT_EVERY:
                 keep_captions(config, done, overwrite=False)
@@ -57,6 +58,13 @@ def write_missing_captions(config: Config, model: str | None, report: Report) ->
         del captioner
         free_memory()
     report(Note("A model wrote these captions, and may be wrong. Read them before you train."))
+
+
+def _shared_trigger(config: Config, examples: list[Example]) -> str | None:
+    """The tag that starts every caption. If there is only one caption, a long tag just describes its image."""
+    captions = [example.caption for example in examples if example.caption]
+    trigger = trigger_of(config, captions)
+    return None if trigger and len(captions) == 1 and len(trigger.split()) > 2 else trigger
 
 
 class _Captioner:
