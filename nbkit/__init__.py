@@ -7,17 +7,18 @@ from nbkit.config import Config
 from nbkit.errors import Error
 
 if TYPE_CHECKING:
-    from nbkit.data.reading import read_data
     from nbkit.pipeline import load_pipeline
-    from nbkit.ui.captioning import write_captions
+    from nbkit.ui.data import read_data, write_captions
     from nbkit.ui.drive import connect_drive, flush_drive
     from nbkit.ui.form import Form
+    from nbkit.ui.review import Review
     from nbkit.ui.trainer import Trainer
 
 __all__ = [
     "Config",
     "Error",
     "Form",
+    "Review",
     "Trainer",
     "connect_drive",
     "flush_drive",
@@ -29,12 +30,13 @@ __all__ = [
 # Imported on first use, so that the form shows without waiting for torch.
 _MODULES = {
     "Form": "ui.form",
+    "Review": "ui.review",
     "Trainer": "ui.trainer",
     "connect_drive": "ui.drive",
     "flush_drive": "ui.drive",
     "load_pipeline": "pipeline",
-    "read_data": "data.reading",
-    "write_captions": "ui.captioning",
+    "read_data": "ui.data",
+    "write_captions": "ui.data",
 }
 
 

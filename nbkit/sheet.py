@@ -60,8 +60,18 @@ def embedded(content: bytes, kind: str, style: str, description: str = "") -> st
 def picture(image: Image.Image, largest: int) -> str:
     thumbnail = image.copy()
     thumbnail.thumbnail((largest, largest))
-    thumbnail.save(encoded := io.BytesIO(), "JPEG", quality=88, subsampling=0)
-    return embedded(encoded.getvalue(), "jpeg", f"width:100%;border-radius:4px;outline:1px solid {FAINT}")
+    return embedded(_jpeg(thumbnail), "jpeg", f"width:100%;border-radius:4px;outline:1px solid {FAINT}")
+
+
+def framed(image: Image.Image) -> str:
+    """In the middle of a square, so that pictures of all shapes line up."""
+    frame = f"aspect-ratio:1;display:flex;border-radius:4px;overflow:hidden;background:{FAINT}"
+    return f'<div style="{frame}">{embedded(_jpeg(image), "jpeg", "width:100%;object-fit:contain")}</div>'
+
+
+def _jpeg(image: Image.Image) -> bytes:
+    image.save(encoded := io.BytesIO(), "JPEG", quality=88, subsampling=0)
+    return encoded.getvalue()
 
 
 def figure(image: Image.Image, *caption_lines: str, largest: int) -> str:

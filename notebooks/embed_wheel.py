@@ -2,11 +2,11 @@
 
 import argparse
 import base64
+import re
 from pathlib import Path
 
 import nbformat
 
-EMPTY_SOURCE = 'SOURCE = ""'
 LINE = 4096
 
 UNPACK = '''\
@@ -23,9 +23,9 @@ _ = WHEEL.write_bytes(base64.b64decode("""
 
 def embed(notebook_file: Path, wheel: Path, folder: Path) -> Path:
     notebook = nbformat.read(notebook_file, as_version=4)
-    (position,) = (number for number, cell in enumerate(notebook.cells) if cell.source.startswith(EMPTY_SOURCE))
+    (position,) = (number for number, cell in enumerate(notebook.cells) if cell.id == "set-up")
     set_up = notebook.cells[position]
-    set_up.source = "SOURCE = str(WHEEL)\n" + set_up.source.partition("\n")[2]
+    set_up.source = re.sub(r"(?m)^SOURCE = .*\n#.*", "SOURCE = str(WHEEL)", set_up.source)
     encoded = base64.b64encode(wheel.read_bytes()).decode()
     content = "\n".join(encoded[start : start + LINE] for start in range(0, len(encoded), LINE))
     hidden = {"cellView": "form", "jupyter": {"source_hidden": True}}

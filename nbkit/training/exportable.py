@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+from nbkit.config import Config
 from nbkit.errors import Error
 from nbkit.storage.run_folder import RunFolder
 from nbkit.training import exports
@@ -17,6 +18,7 @@ from nbkit.training.weights import is_blank
 
 
 class Exportable(ABC):
+    config: Config
     _folder: RunFolder
     _history: History
     _report: Report

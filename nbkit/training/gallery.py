@@ -38,7 +38,7 @@ class Gallery(tuple[Sample, ...]):
         return grid([sample for sample in self if sample.step in shown], suggested.step if suggested else None, 256)
 
 
-def grid(samples: Sequence[Sample], marked: int | None, largest: int) -> str:
+def grid(samples: Sequence[Sample], marked: int | None, largest: int, smallest: int = sheet.SMALLEST) -> str:
     """A row for each prompt and seed, and a column for each step and strength."""
     columns = sorted({(sample.step, sample.strength) for sample in samples})
     rows: dict[tuple[int, str], dict[tuple[int, float], Sample]] = {}
@@ -60,5 +60,5 @@ def grid(samples: Sequence[Sample], marked: int | None, largest: int) -> str:
             yield sheet.caption_row(f"{prompt} (seed {seed})")
 
     more = sheet.text(f"{len(rows) - MOST_ROWS} more rows are in the run's samples folder.") * (len(rows) > MOST_ROWS)
-    width = max(sheet.SMALLEST, min(largest, max((sample.image.width for sample in samples), default=0)))
+    width = max(smallest, min(largest, max((sample.image.width for sample in samples), default=0)))
     return sheet.grid(cells(), len(columns), width) + more

@@ -1,120 +1,165 @@
-"""The settings form, generated from the schema. It uses only what ipywidgets 7 and 8 share."""
+"""The settings form, generated from the schema."""
 
-import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
-from IPython.display import display
 
 from nbkit import demo, sheet
 from nbkit.config import Config
-from nbkit.config.fields import Field, fields_by_group
-from nbkit.config.toml import RUN_SETTINGS
-from nbkit.errors import Error
-from nbkit.storage.checkpoints import CHECKPOINTS
-from nbkit.storage.run_settings import read_run_settings
+from nbkit.config.commands.tokens import without_tokens
+from nbkit.config.fields import fields_by_group
+from nbkit.config.schema import BASICS
+from nbkit.config.toml import to_toml
+from nbkit.storage.uploads import uploads_in
+from nbkit.ui import parts
+from nbkit.ui.draft import Draft
 from nbkit.ui.drive import runs_folder
-from nbkit.ui.kernel import running_cell
+from nbkit.ui.entries import Entry
+from nbkit.ui.photos import FolderPicker, Uploader
+from nbkit.ui.runs import Run
 
-_YES_OR_NO: dict[str, Any] = {"no": False, "yes": True}
-_DEMO = {"model": demo.NAME, "data": demo.NAME, "output": demo.NAME}
+# The label and the help of each field of the first view.
+FIRST = {
+    "output": ("Run name", "Each run has a folder of this name. One that is already there carries on."),
+    "goal": ("Goal", "A thing or an animal, a person or a character, or a way of drawing. It presets the rest."),
+    "model": ("Model", "Choose one, or give a Hugging Face id or URL, a folder or a .safetensors file."),
+    "prompt": (
+        "Trigger prompt",
+        'Such as "a photo of sks toy", where the made-up "sks" will call it up. It captions photos that have none.',
+    ),
+    "data": ("Photos", "Upload them, or give a folder, a zip or a Hugging Face dataset. One on each line."),
+}
+MODELS = {
+    "Other": "",
+    "Tiny demo model": demo.NAME,
+    "Stable Diffusion 1.5": "stable-diffusion-v1-5/stable-diffusion-v1-5",
+    "SDXL": "stabilityai/stable-diffusion-xl-base-1.0",
+    "FLUX.1-dev (needs a token)": "black-forest-labs/FLUX.1-dev",
+}
 
-# What was entered in this kernel, by runs folder, so that running the form's cell again keeps it.
-_entered: dict[Path, dict[str, Any]] = {}
 
-
-class Form:
-    """Shows itself, and gives what it holds as `form.config`.
+class Form(parts.Shown):
+    """Shows itself, and gives what it holds as `form.config`. `defaults` are the settings of a new run.
 
     Run all reads a form before anyone can touch it, so it opens on what was last entered, or else on the
-    latest run in the runs folder, or else on the demo.
+    user's latest run, or else on the demo.
     """
 
-    def __init__(self) -> None:
-        self._runs = runs_folder()
-        groups = fields_by_group()
-        self._settings = dict(_entered.get(self._runs) or _latest_run(self._runs) or _DEMO)
-        self._status = widgets.HTML()
-        first, *others = (widgets.VBox([self._row(field) for field in fields]) for fields in groups.values())
-        folded = widgets.Accordion(others)
-        for number, title in enumerate(list(groups)[1:]):
-            folded.set_title(number, title)
-        folded.selected_index = None
-        self.widget = widgets.VBox([first, self._status, folded], layout={"max_width": "52em"})
-
-        self._show_status()
-        self._shown_in = running_cell()
-        if self._shown_in:
-            display(self.widget)
-
-    def _ipython_display_(self) -> None:
-        if self._shown_in is None or self._shown_in != running_cell():
-            display(self.widget)
+    def __init__(self, **defaults: Any) -> None:
+        self._draft, groups = Draft(runs_folder(), defaults), fields_by_group()
+        self._entries = {
+            field.name: Entry(field, self._changed, *FIRST.get(field.name, ()))
+            for fields in groups.values()
+            for field in fields
+        }
+        self._state, self._code = widgets.HTML(), widgets.HTML()
+        self._groups = {
+            parts.folded(title, self._grid(*names)): names
+            for title, fields in groups.items()
+            if title != BASICS and (names := [field.name for field in fields])
+        }
+        self._add_model_choice()
+        self._add_photo_choice()
+        others = [field.name for field in groups[BASICS] if field.name not in FIRST]
+        self.widget = parts.panel(
+            self._state,
+            *self._run_choice(),
+            self._grid("output", "goal", "model", "prompt"),
+            self._entries["data"].widget,
+            parts.folded("More settings", self._grid(*others), *self._groups),
+            parts.folded("Paste a diffusers command", *self._pasting()),
+            parts.folded("As Python and TOML", self._code),
+        )
+        self._fill()
+        self._show()
 
     @property
     def config(self) -> Config:
         """The form's settings. An `output` that is only a name is a folder in the runs folder."""
-        config = Config(**self._settings)
-        return config.replace(output=self._runs / Path(config.output).expanduser())
+        before = self._draft.settings.get("data")
+        self._draft.gather_uploads()
+        if self._draft.settings.get("data") != before:
+            self._fill("data")
+        return self._draft.config()
 
-    def _changed(self, field: Field, entered: Any) -> None:
-        self._settings[field.name] = _value(field, entered)
-        if self._settings[field.name] is None:
-            del self._settings[field.name]
-        _entered[self._runs] = self._settings
-        self._show_status()
+    def _grid(self, *names: str) -> widgets.Widget:
+        return widgets.Box([self._entries[name].widget for name in names]).add_class("nbkit-grid")
 
-    def _show_status(self) -> None:
-        try:
-            output = Path(self.config.output)
-            state = "holds a run, which will carry on" if _holds_a_run(output) else "will hold a new run"
-            self._status.value = sheet.text(f"{output} {state}.")
-        except Error as error:
-            self._status.value = f'<div style="color:#e0443e">{sheet.text(str(error))}</div>'
+    def _run_choice(self) -> list[widgets.Widget]:
+        runs = self._draft.runs
+        choice = widgets.Dropdown(options=[("Open another run…", None), *((str(run), run) for run in runs)])
 
-    def _row(self, field: Field) -> widgets.Widget:
-        entry = _input(field, self._settings.get(field.name, field.default))
-        entry.observe(lambda change: self._changed(field, change.new), "value")
-        hint = field.help + (" One on each line." if field.takes_several else "")
-        style = "font-size:85%;line-height:1.3;opacity:.75;margin:0 0 6px calc(12em / .85 + 8px)"
-        return widgets.VBox([entry, widgets.HTML(f'<div style="{style}">{sheet.text(hint)}</div>')])
+        def open_run(run: Run | None) -> None:
+            self._draft.open(run)
+            self._fill()
+            choice.index = 0
+
+        parts.when_chosen(choice, open_run)
+        return [parts.row(choice, parts.button("New run", lambda: open_run(None), widgets.HTML()))] if runs else []
+
+    def _add_model_choice(self) -> None:
+        self._models = widgets.Dropdown(options=list(MODELS.items()))
+        parts.when_chosen(self._models, lambda model: self._enter("model", model))
+        self._entries["model"].add(self._models)
+
+    def _add_photo_choice(self) -> None:
+        def arrived(run: Path) -> None:
+            self._enter("data", uploads_in(run))
+
+        message = widgets.HTML()
+        self._uploader = Uploader(self._draft.leave_the_demo, arrived, message)
+        picker = FolderPicker(lambda path: self._enter("data", [str(path)]), message)
+        self._entries["data"].add(self._uploader.widget, picker.button, under=(picker.widget, message))
+
+    def _pasting(self) -> list[widgets.Widget]:
+        command = widgets.Textarea(placeholder="accelerate launch train_dreambooth_lora.py ...", rows=6)
+        command.observe(lambda change: setattr(command, "value", without_tokens(change.new)), "value")
+        message = widgets.HTML()
+
+        def fill() -> None:
+            notes = self._draft.paste(command.value)
+            command.value = ""
+            self._fill()
+            message.value = sheet.notice("The form is filled in.", sheet.GOOD) + "".join(map(sheet.line, notes))
+
+        return [command, parts.row(parts.button("Fill in the form", fill, message, "primary")), message]
+
+    def _enter(self, name: str, value: Any) -> None:
+        self._entries[name].set(value)
+        self._changed(name, value)
+
+    def _changed(self, name: str, value: Any) -> None:
+        self._draft.change(name, value)
+        # Leaving the demo renames the run.
+        self._fill("output") if name in ("model", "data") else self._refresh()
+
+    def _fill(self, *names: str) -> None:
+        for name in names or self._entries:
+            self._entries[name].set(self._draft.settings.get(name))
+        self._refresh()
+
+    def _refresh(self) -> None:
+        draft = self._draft
+        mistakes, cautions = draft.mistakes(), draft.cautions()
+        visible = {name: name in mistakes or draft.applies(name) for name in self._entries}
+        for name, entry in self._entries.items():
+            entry.say(mistakes.get(name), cautions.get(name))
+            parts.set_visible(entry.widget, visible[name])
+        for group, names in self._groups.items():
+            parts.set_visible(group, any(visible[name] for name in names))
+        model = draft.settings.get("model")
+        self._models.value = model if model in MODELS.values() else ""
+        self._state.value = sheet.notice(*draft.state())
+        self._code.value = sheet.text("\n".join(mistakes.values())) if mistakes else _as_code(draft.config())
 
 
-def _input(field: Field, value: Any) -> widgets.Widget:
-    common = {"description": field.name, "style": {"description_width": "12em"}, "layout": {"width": "auto"}}
-    if field.kind == "boolean" or field.choices:
-        options: dict[str, Any] = {"automatic": ""} if field.default is None else {}
-        options |= {choice: choice for choice in field.choices} if field.choices else _YES_OR_NO
-        return widgets.Dropdown(options=list(options.items()), value="" if value is None else value, **common)
-    if field.takes_several:
-        return widgets.Textarea(
-            "\n".join(map(str, value if isinstance(value, tuple | list) else [value] * bool(value))), **common
-        )
-    # Numbers are typed as text too, which lets a field be empty, or hold 1e-4.
-    return widgets.Text("" if value is None else str(value), **common)
-
-
-def _value(field: Field, entered: Any) -> Any:
-    if not isinstance(entered, str):
-        return entered
-    if field.takes_several:
-        return [line.strip() for line in entered.splitlines() if line.strip()] or None
-    return entered.strip() or None
-
-
-def _holds_a_run(folder: Path) -> bool:
-    return any(os.path.exists(folder / name) for name in (RUN_SETTINGS, CHECKPOINTS))  # noqa: PTH110 (never raises)
-
-
-def _latest_run(runs: Path) -> dict[str, Any] | None:
-    """The settings last trained with. The user's own runs come before the demo's."""
-    found = []
-    for folder in filter(_holds_a_run, runs.glob("*")):
-        with suppress(Error, OSError):
-            config = Config(**read_run_settings(folder)).replace(output=folder.name)
-            is_own = (config.model, config.data) != (demo.NAME, demo.NAME)
-            last_used = max(entry.stat().st_mtime for entry in folder.iterdir())
-            found.append((is_own, last_used, config.model_dump()))
-    return max(found, key=lambda run: run[:2])[2] if found else None
+def _as_code(config: Config) -> str:
+    settings = config.model_dump(mode="json", exclude_defaults=True)
+    python = "".join(f"    {name}={value!r},\n" for name, value in settings.items())
+    return (
+        sheet.text("Python", "font-weight:600")
+        + sheet.code(f"config = nbkit.Config(\n{python})")
+        + sheet.text("TOML, for python -m nbkit train FILE", "font-weight:600;margin-top:8px")
+        + sheet.code(to_toml(settings))
+    )

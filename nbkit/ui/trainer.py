@@ -3,6 +3,8 @@
 from nbkit.config.schema import Config, require_config
 from nbkit.training import trainer
 from nbkit.training.events import Event, Report
+from nbkit.training.gallery import Gallery
+from nbkit.ui.gallery import RunGallery
 from nbkit.ui.kernel import is_interactive
 from nbkit.ui.screen import screen
 from nbkit.ui.trackers import TrackerListener
@@ -24,3 +26,8 @@ class Trainer(trainer.Trainer):
                 listener(event)
 
         super().__init__(config, report, is_interactive())
+
+    @property
+    def gallery(self) -> Gallery:
+        """Every sample of the run so far, earlier runtimes included."""
+        return RunGallery.of(super().gallery, self, self._folder.path, self._history)

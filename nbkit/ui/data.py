@@ -1,0 +1,41 @@
+"""`nbkit.read_data` and `nbkit.write_captions`, with the display that suits where they run."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbkit.config.schema import Config, require_config
+from nbkit.data import reading
+from nbkit.data.dataset import Dataset
+from nbkit.ui.screen import screen
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class _PreviewedDataset(Dataset):
+    _config: Config = field(compare=False)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        """Where widgets cannot show, the contact sheet does."""
+        from nbkit.ui.preview import Preview
+
+        view = {"version_major": 2, "version_minor": 0, "model_id": Preview(self, self._config).widget.model_id}
+        return {"application/vnd.jupyter.widget-view+json": view}
+
+
+def read_data(config: Config) -> Dataset:
+    """The images that `config` would train on, and what is wrong with them. Loads no model."""
+    screen()
+    dataset = reading.read_data(config)
+    return _PreviewedDataset(dataset.examples, dataset.skipped, dataset.notes, _config=config)
+
+
+def write_captions(config: Config, model: str | os.PathLike[str] | None = None) -> Dataset:
+    """Caption each image that has none, trigger first, and return the data as it then reads. None is overwritten.
+
+    `model` is the hub id or the folder of a vision-language model.
+    """
+    from nbkit.training.captioning import write_missing_captions  # imports torch
+
+    require_config(config)
+    write_missing_captions(config, os.fspath(model) if model else None, screen())
+    return read_data(config)

@@ -1,0 +1,148 @@
+"""What a form holds, and what there is to say about it. It has no widgets."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from nbkit import demo, runtime, sheet
+from nbkit.config import Config
+from nbkit.config.commands import read_command
+from nbkit.config.schema import FLUX, SD, SettingsError, about, sources_of
+from nbkit.config.toml import UPLOADS
+from nbkit.errors import Error
+from nbkit.storage import drive, uploads
+from nbkit.storage.run_settings import LOCATIONS
+from nbkit.ui.runs import Run, free_name, holds_a_run, is_demo, run_in, runs_in
+
+# What was entered in this kernel, by runs folder and kind of run, so that running the form's cell again keeps it.
+_entered: dict[tuple[Path, str], dict[str, Any]] = {}
+
+
+class Draft:
+    def __init__(self, runs_folder: Path, defaults: dict[str, Any]) -> None:
+        self._folder, self._run_in = runs_folder, cache(run_in)
+        required = {"model": demo.NAME, "data": demo.NAME, "output": demo.NAME}
+        self._valid = Config(**required | defaults)
+        kind = _kind(self._valid)
+        self._demo_name = demo.NAME + f"-{kind}" * bool(kind)
+        self._fresh: dict[str, Any] = required | {
+            "output": self._demo_name,
+            "goal": None if self._valid.lcm else "subject",
+        }
+        self._fresh |= self._valid.model_dump(include=set(defaults))
+        self.runs = runs_in(runs_folder)
+        self._key = (runs_folder, kind)
+        # The plain form can make a run of any kind, so it has to reopen any.
+        own = (run for run in self.runs if not run.is_demo and kind in ("", _kind(run.config)))
+        latest = next(own, None) or self._run_in(runs_folder / self._fresh["output"])
+        self.settings = dict(_entered.get(self._key) or (_settings_of(latest) if latest else self._fresh))
+
+    @property
+    def output(self) -> Path:
+        """A name alone is a folder in the runs folder."""
+        if not self.settings.get("output"):
+            raise Error("Give the run a name first.")
+        return self._folder / os.path.expanduser(self.settings["output"])  # noqa: PTH111 (never raises)
+
+    def config(self) -> Config:
+        config = Config(**{name: value for name, value in self.settings.items() if value is not None})
+        self._valid = config.replace(output=self.output)
+        return self._valid
+
+    def change(self, name: str, value: Any) -> None:
+        self.settings[name] = value
+        if name in ("model", "data") and not is_demo(self.settings):
+            self.leave_the_demo()
+        _entered[self._key] = self.settings
+
+    def leave_the_demo(self) -> Path:
+        """The demo's folder is taken, and the form never prefers it to a run of the user's."""
+        if self.settings.get("output") == self._demo_name:
+            self.change("output", free_name(self._folder))
+        return self.output
+
+    def open(self, run: Run | None) -> None:
+        """None begins a new run."""
+        fresh = self._fresh | {"output": free_name(self._folder)}
+        self.settings = _entered[self._key] = _settings_of(run) if run else fresh
+
+    def paste(self, command: str) -> list[str]:
+        config, notes = read_command(command, {})
+        self.settings = _entered[self._key] = config.model_dump(exclude_defaults=True)
+        if drive.is_mounted() and not drive.is_on_drive(self.output.resolve()):
+            self.settings["output"] = Path(config.output).name or free_name(self._folder)
+            notes.append(f"{config.output} is not on Drive, so the run is kept in {self.output}.")
+        return notes
+
+    def gather_uploads(self) -> None:
+        """Photos that were uploaded before the run had its name go with it."""
+        locations = [location for location, _ in sources_of(self.config())]
+        for owner in {uploads.owner_of(location) for location in locations}:
+            is_stray = owner and owner != self.output and (owner / UPLOADS).is_dir() and not holds_a_run(owner)
+            if owner and is_stray and owner.parent == self._folder and not (self.output / UPLOADS).exists():
+                drive.require_connected(self.output)
+                uploads.move_uploads(owner, self.output)
+                moved = {each: str(self.output / UPLOADS / Path(each).name) for each in locations}
+                locations = [moved[each] if uploads.owner_of(each) == owner else each for each in locations]
+                self.change("data", locations)
+
+    def mistakes(self) -> dict[str, str]:
+        try:
+            self.config()
+        except SettingsError as error:
+            return dict(error.problems)
+        return {}
+
+    def cautions(self) -> dict[str, str]:
+        """What the trainer will probably refuse, as far as a glance can tell."""
+        return dict(self._cautions(self._valid))
+
+    def applies(self, name: str) -> bool:
+        config, only = self._valid, about(name).only
+        model = Path(config.model).name.lower()
+        kind = (
+            FLUX if "flux" in model else SD if any(map(model.__contains__, ("stable-diff", "xl", demo.NAME))) else only
+        )
+        is_given = getattr(config, name) != Config.model_fields[name].default
+        return about(name).when(config) and (only in (None, kind) or is_given)
+
+    def state(self) -> tuple[str, str]:
+        """What Run all would do, and a colour for that."""
+        if self.mistakes():
+            return f"Mend this before training: {', '.join(self.mistakes())}.", sheet.BAD
+        config, run = self._valid, self._run_in(self.output)
+        if not run or not run.step:
+            return f"A new run, kept in {self.output}.", sheet.ACCENT
+        steps = config.steps or run.filled_in["steps"]
+        if config.back_to_step is not None and config.back_to_step != run.filled_in.get("back_to_step"):
+            return f"{run.folder.name}: going back to step {config.back_to_step} of {steps}.", sheet.CAUTION
+        if run.step >= steps:
+            return f"{run.folder.name}: finished at step {run.step}. Raise steps, or begin a new run.", sheet.GOOD
+        return f"{run.folder.name}: resuming at step {run.step} of {steps}.", sheet.GOOD
+
+    def _cautions(self, config: Config) -> Iterator[tuple[str, str]]:
+        if runtime.is_remote(config.model) and not (config.allow_cpu or runtime.seems_to_have_a_gpu()):
+            yield "model", f"There is no GPU here. {runtime.how_to_get_a_gpu()}"
+        for name, location in [("model", config.model), *(("data", place) for place, _ in sources_of(config))]:
+            is_a_path = location != demo.NAME and not runtime.is_remote(location)
+            if is_a_path and not os.path.exists(os.path.expanduser(location)):  # noqa: PTH110, PTH111
+                yield name, f"There is nothing at {location}."
+        with suppress(Error):
+            run = self._run_in(self.output)
+            for name in Config.model_fields if run and run.step else ():
+                before, now = getattr(run and run.config, name), getattr(config, name)
+                is_fixed = about(name).on_resume == "refused" and now != (run and run.filled_in.get(name))
+                if now != before and (is_fixed or name == "data"):
+                    was = "other images" if name == "data" else before if name in LOCATIONS else repr(before)
+                    yield name, f"This run began with {was}. For a new run, change the run name."
+
+
+def _kind(config: Config) -> str:
+    return "lcm" if config.lcm else "finetune" if config.adapter == "none" else ""
+
+
+def _settings_of(run: Run) -> dict[str, Any]:
+    return run.config.model_dump(exclude_defaults=True) | {"output": run.folder.name}

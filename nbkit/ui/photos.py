@@ -1,0 +1,118 @@
+"""Two ways to give the form photos: uploading them, and pointing at them."""
+
+import base64
+import json
+import tempfile
+from collections.abc import Callable
+from html import escape
+from pathlib import Path
+
+import ipywidgets as widgets
+
+from nbkit import sheet
+from nbkit.data import captions
+from nbkit.errors import Error
+from nbkit.storage import drive
+from nbkit.storage.files import cause, listed, writing
+from nbkit.storage.uploads import keep_upload
+from nbkit.ui import parts
+
+# FileUpload sends all files in one message, and Jupyter drops the connection at 10 MiB, which is three photos. This
+# sends them piece by piece through a hidden text box, which the kernel empties to ask for the next.
+_SEND = """
+(async () => {
+  const pipe = this.closest('.nbkit-upload').querySelector('textarea'), files = [...this.files], piece = 2 ** 19;
+  this.disabled = true;
+  try {
+    for (const [number, file] of files.entries()) for (let at = 0; at == 0 || at < file.size; at += piece) {
+      const reader = new FileReader();
+      await new Promise(done => { reader.onloadend = done; reader.readAsDataURL(file.slice(at, at + piece)); });
+      const data = reader.error ? null : reader.result.split('base64,')[1] || '';
+      pipe.value = JSON.stringify({name: file.name, size: file.size, at, data, number, count: files.length});
+      pipe.dispatchEvent(new Event('input', {bubbles: true}));
+      while (pipe.value[0] == '{' && pipe.isConnected) await new Promise(done => setTimeout(done, 10));
+      if (pipe.value) return;
+    }
+  } finally { this.disabled = false; this.value = ''; }
+})()
+"""
+_CHOOSER = (
+    '<label class="jupyter-button" style="display:block;padding:0 10px;height:28px;line-height:28px;cursor:pointer">'
+    f'Upload photos or a zip<input type="file" multiple onchange="{escape(_SEND)}" '
+    'style="position:absolute;opacity:0;width:1px"></label>'
+)
+
+
+class Uploader:
+    def __init__(self, run: Callable[[], Path], arrived: Callable[[Path], None], message: widgets.HTML) -> None:
+        """`run` gives the folder to keep files in, and `arrived` is told of it after each file."""
+        self._run, self._arrived, self._message = run, arrived, message
+        self._scratch = tempfile.TemporaryDirectory(prefix="nbkit-upload-")
+        self._pipe = widgets.Textarea().add_class("nbkit-hidden").add_class("nbkit-pipe")
+        self._pipe.observe(self._receive, "value")
+        self.widget = widgets.HBox([widgets.HTML(_CHOOSER), self._pipe]).add_class("nbkit-upload")
+
+    def _receive(self, change: dict[str, str]) -> None:
+        if change["new"].startswith("{"):
+            reply = "stop"
+            try:
+                self._take(**json.loads(change["new"]))
+                reply = ""
+            except Error as error:
+                self._message.value = sheet.notice(str(error), sheet.BAD)
+            finally:
+                self._pipe.value = reply
+
+    def _take(self, name: str, size: int, at: int, data: str | None, number: int, count: int) -> None:
+        part = Path(self._scratch.name, "part")
+        with writing(part), part.open("ab" if at else "wb") as file:
+            if data is None or file.tell() != at:
+                raise Error(f"Part of {name} did not arrive. Upload it again; the files before it are kept.")
+            file.write(base64.b64decode(data))
+            received = file.tell()
+        if received >= size:
+            keep_upload(run := self._run(), name, part, may_replace=Path(name).suffix.lower() in captions.SUFFIXES)
+            self._arrived(run)
+        if received >= size and number + 1 == count:
+            self._message.value = sheet.notice(
+                f"Uploaded {count} file{'s' * (count > 1)}, kept with the run.", sheet.GOOD
+            )
+        else:
+            bar = sheet.bar((number + received / max(1, size)) / count, sheet.ACCENT, 4)
+            self._message.value = sheet.text(f"Uploading {name} ({number + 1} of {count})", sheet.MUTED) + bar
+
+
+class FolderPicker:
+    """Lists a folder only when it is opened: Drive is slow."""
+
+    def __init__(self, chosen: Callable[[Path], None], message: widgets.HTML) -> None:
+        self._chosen, self._message = chosen, message
+        on_drive, on_kaggle = drive.is_mounted(), Path("/kaggle/input").is_dir()
+        self._path = drive.MOUNT / "MyDrive" if on_drive else Path("/kaggle/input") if on_kaggle else Path.cwd()
+        self._place, self._inside = widgets.HTML(), widgets.Dropdown()
+        parts.when_chosen(self._inside, self._entered)
+        self.button = parts.button("Choose on Drive" if on_drive else "Choose a folder", self._open, message)
+        use = parts.button("Use this folder", lambda: self._choose(self._path), message, "primary")
+        self.widget = widgets.VBox([self._place, parts.row(self._inside, use)])
+        parts.set_visible(self.widget, False)
+
+    def _open(self, path: Path | None = None) -> None:
+        path = path or self._path
+        try:
+            inside = [entry for entry in listed(path) if entry.is_dir() or entry.suffix.lower() in (".zip", ".parquet")]
+        except OSError as error:
+            raise Error(f"Cannot open {path}: {cause(error)}.") from None
+        self._path, self._place.value = path, sheet.text(str(path), sheet.MUTED)
+        entries = [(entry.name, str(entry)) for entry in inside if not entry.name.startswith(".")]
+        self._inside.index = 0 if self._inside.options else None
+        self._inside.options = [("Go to…", ""), ("↑ the folder above", str(path.parent)), *entries]
+        self._inside.index = 0
+        parts.set_visible(self.widget, True)
+
+    def _entered(self, location: str) -> None:
+        with parts.reporting_to(self._message):
+            (self._open if (path := Path(location)).is_dir() else self._choose)(path)
+
+    def _choose(self, path: Path) -> None:
+        parts.set_visible(self.widget, False)
+        self._chosen(path)
