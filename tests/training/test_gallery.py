@@ -9,6 +9,7 @@ from transformers.models.clip.modeling_clip import CLIPMLP
 
 import nbkit
 from nbkit.storage.tensor_files import read_verified
+from nbkit.training.validation import PASSES
 from tests.support.checks import DENOISERS, calls_to, difference, same_bits
 
 
@@ -67,10 +68,10 @@ def test_by_default_galleries_take_a_tenth_of_the_time(configure, monkeypatch, g
     clock = [0.0]
 
     def tick(_):
-        clock[0] += 1 if torch.is_grad_enabled() else gallery_seconds
+        clock[0] += 1 if torch.is_grad_enabled() else gallery_seconds / (PASSES + 1)
 
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    config = configure("sd2", steps=60, sample_every=None, sample_steps=1)
+    config = configure("sd2", steps=60, sample_every=None, sample_steps=1, resolution=16)
     with calls_to(*DENOISERS, then=tick):
         nbkit.Trainer(config).run(steps=30)
         (trainer := nbkit.Trainer(config)).run()

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 import nbkit
 from nbkit.config.toml import to_toml
+from nbkit.training.validation import PASSES
 from tests.support.checks import calls_to, finished, on_pass, press_stop, same_bits, saved_steps, snapshot
 
 PROGRAM = """
@@ -65,7 +66,7 @@ def test_stop_within_the_update_lets_it_finish(configure, uninterrupted, registe
 
 def test_stop_within_a_sample_saves_the_weights_and_not_their_average(configure, uninterrupted):
     trainer = nbkit.Trainer(config := configure(ema=True, sample_every=2))
-    with on_pass(3 + 2 + 2, press_stop):
+    with on_pass((PASSES + 3) + 2 + (PASSES + 2), press_stop):
         trainer.run()
     assert [sample.step for sample in trainer.gallery] == [0]
     resumed = nbkit.Trainer(config)

@@ -125,8 +125,8 @@ def test_a_setting_of_another_schedule_is_reported(configure, capsys):
     assert "no effect in this SD 1.x or 2.x run: lr_cycles." in capsys.readouterr().out
 
 
-def test_the_wrong_kind_of_argument_is_explained(configure):
-    for function, argument in [(nbkit.Trainer, {}), (nbkit.read_data, "photos"), (nbkit.load_pipeline, configure())]:
+def test_the_wrong_kind_of_argument_is_explained():
+    for function, argument in [(nbkit.Trainer, {}), (nbkit.read_data, "photos"), (nbkit.load_pipeline, [])]:
         with pytest.raises(nbkit.Error, match=f"not a {type(argument).__name__}"):
             function(argument)
 
