@@ -13,6 +13,7 @@ from nbkit.data.sampler import Draw, Sampler
 from nbkit.errors import Error
 from nbkit.progress import tracked
 from nbkit.seeds import derive_seed, digest
+from nbkit.training.objectives import Objective
 
 if TYPE_CHECKING:
     from nbkit.training.live_model import LiveModel
@@ -25,7 +26,7 @@ PASSES = 16
 
 
 def hold_out(examples: Sequence[Example], config: Config) -> tuple[list[Example], list[Example]]:
-    """Those to train on, and those to validate on. Adding an image seldom changes which."""
+    """Those to train on, and those to validate on. No seed changes which, and a new image seldom does."""
     pictures = Counter(example.picture_digest for example in examples)
     groups = Counter((example.source, example.repeats) for example in examples)
     # A duplicate would be trained on after all, and a small group may be a concept of its own.
@@ -35,16 +36,20 @@ def hold_out(examples: Sequence[Example], config: Config) -> tuple[list[Example]
         count = min(MOST_HELD_OUT, len(pictures) // 10, len(candidates)) if len(pictures) >= ENOUGH else 0
     if config.lcm or not count:
         return list(examples), []
-    if count > len(candidates) or count >= len(examples):
-        raise Error(f"held_out is {count}, of {len(pictures)} different images. Lower it, to leave some to train on.")
-    held = sorted(candidates, key=lambda example: digest(config.seed, example.picture_digest))[:count]
+    if count > (most := min(len(candidates), len(examples) - 1)):
+        raise Error(
+            f"held_out is {count}, and these images allow {most} at most: one must be left to train on, and an image "
+            "that is there twice cannot be held out. Lower held_out."
+        )
+    held = sorted(candidates, key=lambda example: example.picture_digest)[:count]
     held_digests = {example.picture_digest for example in held}
     return [example for example in examples if example.picture_digest not in held_digests], held
 
 
 class Validation:
-    def __init__(self, sampler: Sampler | None, is_held_out: bool, seed: int) -> None:
+    def __init__(self, sampler: Sampler | None, is_held_out: bool, config: Config, objective: Objective) -> None:
         """Without a sampler there is no loss: distillation's target moves with its student."""
+        seed = config.seed
         chosen = sorted(sampler.variants if sampler else (), key=lambda each: digest(seed, each.example.picture_digest))
         chosen = chosen if is_held_out else chosen[:TRAINING_IMAGES]
         self.held_out = len(chosen) * is_held_out
@@ -62,7 +67,9 @@ class Validation:
             for number, variants in enumerate(chosen)
             for level in range(levels)
         ]
-        self.name = digest([(draw.seed, draw.caption, repr(draw.crop)) for draw in self.draws])[:8]
+        # A resumed run may change these, and its loss then measures something else.
+        settings = [getattr(config, name) for name in ("noise_offset", *objective.settings)]
+        self.name = digest([(draw.seed, draw.caption, repr(draw.crop)) for draw in self.draws], settings)[:8]
 
     @torch.no_grad()
     def loss(self, model: "LiveModel") -> float | None:
