@@ -77,8 +77,9 @@ def find_start(config: Config, folder: RunFolder) -> Start:
 
 def kept_steps(store: Checkpoints, history: History, model: str, checkpoints: Collection[str]) -> list[int]:
     """Those of this history that can be exported. `checkpoints` names the files that led here."""
-    steps = {step for step, lineage, _ in store.snapshots() if lineage == history.lineage(model, step)}
-    return sorted(steps | {stamp.step for stamp, path in store.files() if path.name in checkpoints})
+    files = [(step, path) for step, lineage, path in store.snapshots() if lineage == history.lineage(model, step)]
+    files += [(stamp.step, path) for stamp, path in store.files() if path.name in checkpoints]
+    return sorted({step for step, path in files if path not in store.damaged})
 
 
 def weights_at(store: Checkpoints, step: int, history: History, model: str, checkpoints: Collection[str]) -> Tensors:

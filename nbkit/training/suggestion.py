@@ -56,7 +56,7 @@ def suggest(samples: Collection[Sample], among: Collection[int] | None = None) -
                 f"Of the steps with nearly the lowest loss on {images}, its samples look most like your images "
                 f"(likeness {likeness[step]:.2f}).",
             )
-        if best == last:
+        if best == max(fits):
             return Suggestion(best, f"The loss on {images} is lowest here, and may fall further with more steps.")
         return Suggestion(
             best,
@@ -73,8 +73,12 @@ def suggest(samples: Collection[Sample], among: Collection[int] | None = None) -
         )
         caveat = "No image is held out, so" if not held_out else "The loss on held-out images never fell, and"
         return Suggestion(step, f"{why}. {caveat} overfitting cannot be seen: judge by the pictures too.")
-    if losses:
-        return Suggestion(last, "It is the latest step. The validation loss never fell, so judge by the pictures.")
+    if measured := [step for step in reversed(steps) if step in losses]:
+        return Suggestion(
+            min(measured, key=losses.__getitem__),
+            "The validation loss never fell, and of the steps that can be exported it is lowest here. "
+            "Judge by the pictures too.",
+        )
     return Suggestion(last, "It is the latest step. This run has no measure that tells steps apart.")
 
 
