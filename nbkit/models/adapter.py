@@ -1,7 +1,7 @@
 """LoRA and DoRA. peft supplies the low-rank layers, and nbkit their tensors, dropout and magnitudes."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -89,6 +89,20 @@ def without_adapter(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             layer.enable_adapters(True)
+
+
+@contextmanager
+def at_strength(model: nn.Module, strength: float) -> Iterator[None]:
+    """Weighs each layer's whole change. Scaling B alone would leave a DoRA's magnitudes in force at zero."""
+
+    def weigh(layer: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
+        return torch.lerp(layer.base_layer(inputs[0]).to(output.dtype), output, strength)
+
+    with ExitStack() as hooks:
+        for layer in model.modules() if strength != 1 else ():
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                hooks.enter_context(layer.register_forward_hook(weigh))
+        yield
 
 
 def choose_layers(model: nn.Module, endings: Sequence[str], blocks: Sequence[str] | None) -> list[str]:

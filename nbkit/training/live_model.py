@@ -63,8 +63,8 @@ class LiveModel:
 
     def add_prompt(self, prompt: Prompt) -> None:
         """The model makes way for each frozen encoder that has not seen it, and loads again when next used."""
+        self._encode([*self._prompts, prompt])
         self._prompts.append(prompt)
-        self._encode_prompts()
 
     def prompt(self, prompts: Sequence[Prompt]) -> Tensors:
         """The pipeline's arguments in place of these prompts."""
@@ -96,15 +96,15 @@ class LiveModel:
             unguided = self.predict(replace(batch, prompt=unprompted), noisy, timesteps)
             return torch.lerp(unguided, self.predict(batch, noisy, timesteps), guidance)
 
-    def _encode_prompts(self) -> None:
+    def _encode(self, prompts: Sequence[Prompt]) -> None:
         for name in self._family.text_encoders:
             if name not in self.setup.tokenizers:
-                self._encoded.add_texts(name, self._prompts)
+                self._encoded.add_texts(name, prompts)
 
     def _load(self) -> torch.nn.ModuleDict:
         family, setup = self._family, self.setup
         # The frozen encoders come and go before the denoiser arrives.
-        self._encode_prompts()
+        self._encode(self._prompts)
         self._encoded.add_images(setup.images())
 
         names = (family.denoiser, *setup.tokenizers)

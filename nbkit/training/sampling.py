@@ -4,19 +4,19 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from nbkit.errors import Error
+from nbkit.models.adapter import at_strength
 from nbkit.progress import advance
 from nbkit.storage.outbox import Outbox, outbox_of
 from nbkit.storage.run_folder import RunFolder
 from nbkit.storage.run_settings import shareable
 from nbkit.storage.samples import SAMPLES, TRIALS, Sample, read_samples, sample_files, write_sample
-from nbkit.storage.tensor_files import Tensors
 from nbkit.training.drawing import Easel, NotFiniteError
 from nbkit.training.events import Note, Report
 from nbkit.training.gallery import Gallery
@@ -39,7 +39,8 @@ def stored_gallery(outbox: Outbox, lineage_at: Callable[[int], str]) -> Gallery:
 
 class Painter:
     def __init__(self, setup: Setup, run: RunFolder, history: History, lineage_at: Callable[[int], str]) -> None:
-        self._lineage, self._likeness = lineage_at, cache(lambda: Likeness(setup.dataset.examples))
+        self._lineage = lineage_at
+        self._likeness: Likeness | None = None
         self._setup, self._recipe, self._prompts = setup, setup.recipe, setup.sample_prompts
         self._outbox, self._read_only, self._history = run.outbox, run.read_only, history
         self._settings, self._scores_likeness = shareable(setup.settings()), setup.config.likeness
@@ -94,6 +95,8 @@ class Painter:
 
     def draw(self, model: LiveModel, report: Report) -> Gallery:
         """The gallery of the step that the run is at, with its measures."""
+        # Before the clock starts: a download would make galleries look too dear to draw again.
+        self._load_likeness(report)
         setup, step, started = self._setup, len(self._history), time.monotonic()
         easel, validation, loss = Easel(model), setup.validation, setup.validation.loss(model)
         samples = []
@@ -103,7 +106,8 @@ class Painter:
             except NotFiniteError as error:
                 report(Note(f'WARNING: the sample of "{prompt}" at step {step} is left out, because {error}'))
                 continue
-            likeness, seconds = self._likeness_of(sample, report), time.monotonic() - started
+            likeness = self._likeness.of(sample.image) if self._likeness else None
+            seconds = time.monotonic() - started
             measures = {"validation_loss": loss, "held_out": validation.held_out, "validation_set": validation.name}
             samples.append(replace(sample, **measures, likeness=likeness, seconds=seconds))  # type: ignore[arg-type]
             self._keep(samples[-1], SAMPLES)
@@ -115,14 +119,13 @@ class Painter:
         self.measured += [replace(sample, image=sample.image.resize((1, 1))) for sample in samples]
         return self.latest
 
-    def trials(self, model: LiveModel, prompt: str, seed: int, step: int, by_strength: dict[float, Tensors]) -> Gallery:
-        """Pictures that the user asked for, with these weights. They stay out of the gallery."""
-        model.add_prompt(self._setup.prompter.sample(prompt))
+    def trials(self, model: LiveModel, prompt: str, seed: int, step: int, strengths: Collection[float]) -> Gallery:
+        """Pictures that the user asked for, with the weights that the model has. They stay out of the gallery."""
         easel, samples = Easel(model), list[Sample]()
-        for number, (strength, tensors) in enumerate(by_strength.items()):
+        for number, strength in enumerate(strengths):
             try:
-                with self._setup.weights.lent(tensors):
-                    sample = self._sample(easel, prompt, seed, step, number, len(by_strength))
+                with at_strength(model.components(), strength):
+                    sample = self._sample(easel, prompt, seed, step, number, len(strengths))
             except NotFiniteError as error:
                 raise Error(f"Cannot draw that at strength {strength:g}: {error}") from None
             samples.append(replace(sample, strength=strength))
@@ -138,13 +141,13 @@ class Painter:
         image, recipe = easel.draw(prompt, seed, stepped=stepped), self._recipe
         return Sample(image, prompt, seed, step, recipe.sample_steps, recipe.sample_guidance, settings=self._settings)
 
-    def _likeness_of(self, sample: Sample, report: Report) -> float | None:
+    def _load_likeness(self, report: Report) -> None:
         try:
-            return self._likeness().of(sample.image) if self._scores_likeness else None
+            if self._scores_likeness and not self._likeness:
+                self._likeness = Likeness(self._setup.dataset.examples)
         except Error as error:
             self._scores_likeness = False
             report(Note(f"WARNING: likeness is not scored, because {error}"))
-            return None
 
     def _keep(self, sample: Sample, folder: str) -> None:
         if not self._read_only:

@@ -1,5 +1,6 @@
 """The one training loop. It names no model family, no objective and no kind of adapter."""
 
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,7 +30,6 @@ from nbkit.training.sampling import Painter, stored_gallery
 from nbkit.training.setup import prepare
 from nbkit.training.starting import start_from
 from nbkit.training.stepper import Stepper
-from nbkit.training.weights import at_strength
 
 
 class Trainer(Exportable):
@@ -143,17 +143,25 @@ class Trainer(Exportable):
         seed = self.config.seed if seed is None else seed
         if not isinstance(prompt, str) or not isinstance(seed, int) or not 0 <= seed < 2**63:
             raise Error('Give a prompt, and a whole number as the seed: draw("sks toy on a beach", seed=1).')
-        if not isinstance(strengths, Sequence) or not all(isinstance(each, int | float) for each in strengths):
+        given = strengths if isinstance(strengths, Sequence) else ()
+        if not given or not all(isinstance(each, int | float) and math.isfinite(each) for each in given):
             raise Error("strengths must be a list of numbers, such as [0.5, 1].")
         if not self._setup.weights.adapters and set(strengths) != {1}:
             raise Error("Only an adapter has a strength, and this run has none. Leave strengths out.")
-        self._model.components()
-        result = self._learned(step)
-        by_strength = {strength: at_strength(result.tensors, strength) for strength in strengths}
+        if step == 0 and self.global_step:
+            remedy = " For the model without the adapter, give strengths=[0]." * bool(self._setup.weights.adapters)
+            raise Error(f"The weights of step 0 are not kept. Give a later step.{remedy}")
+        # A step that is not there is refused before anything loads.
+        earlier = None if step in (None, self.global_step) else self._learned(step)
         prompt = Placeholders(self.config).expand(prompt)
         for text in self._setup.prompter.cuts({}, [prompt]):
             self._report(Note(text))
-        gallery = self._painter.trials(self._model, prompt, seed, result.step, by_strength)
+        # In this order, because the model makes way for the text encoders.
+        self._model.add_prompt(self._setup.prompter.sample(prompt))
+        self._model.components()
+        result = earlier or self._result(None)
+        with self._setup.weights.lent(result.tensors):
+            gallery = self._painter.trials(self._model, prompt, seed, result.step, dict.fromkeys(map(float, strengths)))
         self._checkpointer.wait()
         return gallery
 

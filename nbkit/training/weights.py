@@ -65,11 +65,6 @@ def is_blank(tensors: State) -> bool:
     return bool(ups) and not any(tensors[name].any() for name in ups)
 
 
-def at_strength(tensors: Tensors, strength: float) -> Tensors:
-    """As diffusers' `set_adapters` weighs an adapter."""
-    return {name: tensor * strength if name.endswith(".lora_B.weight") else tensor for name, tensor in tensors.items()}
-
-
 class Average:
     """The exponential moving average, if the run keeps one. Until the first update it is the weights themselves."""
 
