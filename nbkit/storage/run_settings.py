@@ -31,7 +31,8 @@ def _absolute(location: str, is_path: bool = False) -> str:
 
 def shareable(settings: dict[str, Any]) -> dict[str, Any]:
     """For exports and samples. They are passed on, and so say nothing of where the user's files lie."""
-    kept = {name: value for name, value in settings.items() if name not in LOCATIONS}
+    # Sorted, as a checkpoint has them, so that an export from one says the same as the trainer's.
+    kept = {name: settings[name] for name in sorted(settings) if name not in LOCATIONS}
     return kept | {name: public_name(value) for name in ("model", "vae") if (value := settings.get(name))}
 
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from nbkit.config import Config
 from nbkit.errors import Error
 from nbkit.models.families import open_model
+from nbkit.models.families.base import Family
 from nbkit.storage.checkpoints import Checkpoint
 from nbkit.storage.run_folder import RunFolder
 from nbkit.storage.tensor_files import Stored
-from nbkit.training.events import Report
+from nbkit.training.events import Note, Report
 from nbkit.training.exportable import Exportable
 from nbkit.training.exports.result import Result
 from nbkit.training.gallery import Gallery
@@ -39,7 +40,7 @@ class SavedRun(Exportable):
         self._details, self._history = latest.details, self._history_of(latest)
         self._checkpoints = [*latest.details.earlier, latest.path.name]
         self.config = Config(**latest.details.config, output=self._folder.path)
-        self._family = cache(lambda: open_model(self.config))
+        self._family = cache(self._open_model)
 
     def __repr__(self) -> str:
         steps = max(self._details.settings["steps"], self.global_step)
@@ -61,6 +62,17 @@ class SavedRun(Exportable):
         return Result(
             self.config, details.settings, tensors, step, self._lineage(step), details.fp32_blocks, self._family
         )
+
+    def _open_model(self) -> Family:
+        family = open_model(self.config)
+        if self.config.adapter == "none" and family.identity != self._details.model:
+            self._report(
+                Note(
+                    f"WARNING: the weights of {self.config.model} have changed since this run was trained, and the "
+                    "export takes its untrained parts from them."
+                )
+            )
+        return family
 
     def _lineage(self, step: int) -> str:
         return self._history.lineage(self._details.model, step)
