@@ -79,7 +79,8 @@ class Family(ABC):
         recipe = self.distillation_recipe() if config.lcm else self.recipe()
         if config.goal and not config.lcm and self.source.name != demo.NAME:
             goal = GOALS[config.goal]
-            layers = (*recipe.target_layers, *(FEED_FORWARD if goal.adapts_feed_forward else ()))
+            # A resumed run refuses other layers, which a full fine-tune does not even use.
+            layers = recipe.target_layers + FEED_FORWARD * (goal.adapts_feed_forward and config.adapter != "none")
             recipe = replace(recipe, steps=round(recipe.steps * goal.steps), target_layers=layers)
         if config.adapter == "none" and self.source.name == demo.NAME:
             recipe = replace(recipe, **demo.FINE_TUNE_RECIPE)
