@@ -59,7 +59,7 @@ def _chart(title: str, curve: Curve, steps: int, marked: int | None) -> str:
             yield f'<path d="M{x(marked)} {_TOP}V{_BOTTOM}" stroke="{sheet.GOOD}" stroke-dasharray="4"/>'
         points = " ".join(f"{x(step)},{y(value)}" for step, value in curve.items())
         yield f'<polyline points="{points}" fill="none" stroke="{sheet.ACCENT}" stroke-width="2"/>'
-        for step, value in curve.items() if len(curve) <= 25 else ():
+        for step, value in curve.items() if len(curve) <= 12 else ():
             yield f'<circle cx="{x(step)}" cy="{y(value)}" r="3" fill="{sheet.ACCENT}"/>'
 
     svg = (

@@ -126,8 +126,9 @@ class Form(parts.Shown):
         return [command, parts.row(parts.button("Fill in the form", fill, message, "primary")), message]
 
     def _enter(self, name: str, value: Any) -> None:
-        self._entries[name].set(value)
-        self._changed(name, value)
+        if value != self._draft.settings.get(name):
+            self._entries[name].set(value)
+            self._changed(name, value)
 
     def _changed(self, name: str, value: Any) -> None:
         self._draft.change(name, value)

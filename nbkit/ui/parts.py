@@ -19,7 +19,7 @@ _STYLE = f"""<style>
 .nbkit .widget-html, .nbkit .widget-html-content {{ line-height: 1.4 !important; min-width: 0; }}
 .nbkit .widget-text, .nbkit .widget-textarea, .nbkit .widget-dropdown {{ width: auto; min-width: 0; }}
 .nbkit .nbkit-row {{ flex-wrap: wrap; align-items: flex-end; }}
-.nbkit .nbkit-row > .widget-text, .nbkit .nbkit-row > .widget-dropdown {{ flex: 1 1 12em; }}
+.nbkit .nbkit-row > :is(.widget-text, .widget-textarea, .widget-dropdown) {{ flex: 1 1 12em; }}
 .nbkit .nbkit-row > .widget-slider {{ flex: 1 1 20em; }}
 .nbkit .nbkit-grid {{ display: grid; gap: 6px 16px; }}
 .nbkit .nbkit-grid {{ grid-template-columns: repeat(auto-fill, minmax(min(22em, 100%), 1fr)); }}

@@ -112,7 +112,7 @@ class Notebook:
             self.page.wait_for_function(f"window.jupyterapp && {kernel}?.connectionStatus == 'connected'")
             self.page.evaluate(f"{kernel}.requestExecute({{code: '', silent: true}}).done.then(() => 0)")
         else:
-            self.page.wait_for_function("window.Jupyter?.notebook?.kernel?.is_connected() && Jupyter.WidgetManager")
+            self.page.wait_for_function("window.Jupyter?.notebook?.kernel?.is_connected() && !!Jupyter.WidgetManager")
             self.page.evaluate(
                 "new Promise(done => Jupyter.notebook.kernel.execute('', {shell: {reply: () => done()}}))"
             )

@@ -1,75 +1,178 @@
 import os
+import shutil
+import subprocess
+import sys
+import tomllib
 
 import ipywidgets
 import pytest
 
 import nbkit
-from nbkit.storage import drive
+from tests.support.widgets import beside, choose, click, fill_in, html_of, inputs_of, text_of, upload, widgets_in
+
+pytestmark = pytest.mark.usefixtures("runs")
+TOKEN = "hf_" + "aB3" * 12
 
 
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(drive, "MOUNT", tmp_path / "drive")
-
-
-def widgets_in(widget):
-    yield widget
-    for child in getattr(widget, "children", ()):
-        yield from widgets_in(child)
-
-
-def fill_in(form, **values):
-    inputs = {getattr(widget, "description", ""): widget for widget in widgets_in(form.widget)}
-    for name, value in values.items():
-        inputs[name].value = value
-
-
-def text_of(form):
-    return " ".join(widget.value for widget in widgets_in(form.widget) if isinstance(widget, ipywidgets.HTML))
-
-
-def test_untouched_it_is_the_demo_and_offers_every_setting(tmp_path):
+def test_untouched_it_is_the_demo_and_asks_five_things(runs):
     form = nbkit.Form()
-    assert form.config == nbkit.Config(model="demo", data="demo", output=tmp_path / "runs/demo")
-    assert {getattr(widget, "description", "") for widget in widgets_in(form.widget)} >= set(nbkit.Config.model_fields)
+    assert form.config == nbkit.Config(model="demo", data="demo", output=runs / "demo", goal="subject")
+    unfolded = ipywidgets.VBox([part for part in form.widget.children if not isinstance(part, ipywidgets.Accordion)])
+    assert inputs_of(unfolded).keys() & nbkit.Config.model_fields == {"output", "model", "data", "prompt", "goal"}
+    labels = {getattr(widget, "description", "") for widget in widgets_in(form, with_hidden=True)}
+    assert labels | inputs_of(form).keys() >= set(nbkit.Config.model_fields)
 
 
-def test_what_was_entered_survives_running_the_cell_again(tmp_path):
+def test_the_form_and_the_preview_do_not_wait_for_torch():
+    program = (
+        "import nbkit, sys; nbkit.read_data(nbkit.Form().config)._repr_mimebundle_(); print('torch' in sys.modules)"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "False\n"
+
+
+def test_what_was_entered_survives_running_the_cell_again(runs):
     entered = {"output": "toy", "learning_rate": "2e-4", "sample_prompts": "a, b\n\nc", "gradient_checkpointing": False}
     fill_in(nbkit.Form(), **entered)
-    config = nbkit.Form().config
-    assert config.output == str(tmp_path / "runs/toy")
+    form = nbkit.Form()
+    config = form.config
+    assert config.output == str(runs / "toy") and inputs_of(form)["learning_rate"].value == "2e-4"
     assert (config.learning_rate, config.sample_prompts, config.gradient_checkpointing) == (2e-4, ("a, b", "c"), False)
 
 
-def test_a_mistake_shows_as_text_and_stops_the_run():
-    fill_in(form := nbkit.Form(), rank="<b>")
-    assert "rank cannot be &#x27;&lt;b&gt;" in text_of(form)
-    with pytest.raises(nbkit.Error, match="rank"):
+@pytest.mark.parametrize(
+    ("entered", "field", "message"),
+    [
+        ({"rank": "<b>"}, "rank", "rank cannot be '<b>'"),
+        ({"output": " "}, "output", "is required"),
+        ({"adapter": "none", "base_weights": "nf4"}, "base_weights", "A full fine-tune cannot"),
+    ],
+)
+def test_a_mistake_shows_beside_its_field_and_stops_the_run(entered, field, message):
+    fill_in(form := nbkit.Form(), **entered)
+    assert message in beside(form, field) and "<b>" not in html_of(form)
+    with pytest.raises(nbkit.Error, match=message):
         nbkit.Trainer(form.config)
 
 
-def test_a_new_kernel_opens_on_the_latest_run_of_the_users_own(configure, tmp_path):
-    runs = tmp_path / "runs"
-    nbkit.Trainer(configure(output=runs / "older"))
+def test_it_warns_of_a_missing_folder_and_of_a_missing_gpu(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    form = nbkit.Form()
+    choose(form, "SDXL")
+    fill_in(form, data="/no/photos")
+    assert form.config.model == "stabilityai/stable-diffusion-xl-base-1.0"
+    assert "There is no GPU here" in beside(form, "model") and "nothing at /no/photos" in beside(form, "data")
+
+
+def test_settings_that_do_not_apply_are_hidden():
+    form = nbkit.Form()
+    assert {"rank", "min_snr_gamma"} <= inputs_of(form).keys()
+    assert not {"prodigy_d_coef", "logit_mean"} & inputs_of(form).keys()
+    fill_in(form, optimizer="prodigy", adapter="none", model="black-forest-labs/FLUX.1-dev")
+    assert {"prodigy_d_coef", "logit_mean"} <= inputs_of(form).keys()
+    assert not {"rank", "min_snr_gamma"} & inputs_of(form).keys()
+
+
+def test_a_new_kernel_opens_on_the_latest_run_of_the_users_own_and_lists_the_others(configure, runs):
+    nbkit.Trainer(older := configure(output=runs / "older", steps=1)).run()
     for entry in (runs / "older").iterdir():
         os.utime(entry, (0, 0))
     config = configure(output=runs / "toy", flip=True, alpha=0.5, target_layers=["to_q", "to_v"], prompt="")
-    nbkit.Trainer(config)
+    nbkit.Trainer(config).run(steps=2)
     nbkit.Trainer(nbkit.Config(model="demo", data="demo", output=runs / "demo"))
     (runs / "torn").mkdir()
     (runs / "torn/nbkit.toml").touch()
     form = nbkit.Form()
-    assert form.config == config
-    assert "will carry on" in text_of(form)
+    assert form.config == config and "toy: resuming at step 2 of 6" in text_of(form)
+
+    fill_in(form, rank="4")
+    assert "This run began with 2" in beside(form, "rank")
+    choose(form, "older (finished)")
+    assert form.config == nbkit.Form().config == older and "finished at step 1" in text_of(form)
+    click(form, "New run")
+    assert form.config.output == str(runs / "my-run") and form.config.rank == 16
+
+
+def test_a_notebook_of_one_kind_does_not_open_a_run_of_another(configure, runs):
+    nbkit.Trainer(configure(output=runs / "toy"))
+    config = nbkit.Form(adapter="none", ema=True).config
+    assert (config.output, config.adapter, config.ema) == (str(runs / "demo-finetune"), "none", True)
+    nbkit.Trainer(whole := configure(output=runs / "whole", adapter="none"))
+    assert nbkit.Form(adapter="none", ema=True).config == whole
 
 
 @pytest.mark.parametrize("kept_lines", [0, 1, -2, None])
-def test_a_run_whose_settings_file_is_damaged_opens_from_its_checkpoint(configure, tmp_path, kept_lines):
-    nbkit.Trainer(config := configure(output=tmp_path / "runs/toy", flip=True)).run(steps=1)
-    settings = tmp_path / "runs/toy/nbkit.toml"
+def test_a_run_whose_settings_file_is_damaged_opens_from_its_checkpoint(configure, runs, kept_lines):
+    nbkit.Trainer(config := configure(output=runs / "toy", flip=True)).run(steps=1)
+    settings = runs / "toy/nbkit.toml"
     lines = settings.read_text().splitlines(keepends=True)
     settings.unlink() if kept_lines is None else settings.write_text("".join(lines[:kept_lines]))
     form = nbkit.Form()
-    assert form.config == config and "will carry on" in text_of(form)
+    assert form.config == config and "resuming at step 1 of 6" in text_of(form)
+
+
+def test_uploads_leave_the_demo_and_go_with_the_runs_name(photos, runs):
+    first, second = (photos / "0.png").read_bytes(), (photos / "1.png").read_bytes()
+    archive = shutil.make_archive(photos.parent / "more", "zip", photos)
+    form = nbkit.Form()
+    upload(form, [("a.png", first), ("a.png", second), ("a.png", first), ("a.txt", b"old"), ("a.txt", b"new")], 999)
+    upload(form, [("../../b.png", first), ("More.ZIP", (photos.parent / archive).read_bytes())])
+    assert inputs_of(form)["output"].value == "my-run" and "Uploaded 2 files" in text_of(form)
+
+    fill_in(form, output="toy")
+    assert form.config.data == (str(runs / "toy/uploads/More.ZIP"), str(runs / "toy/uploads/photos"))
+    kept = {path.name: path.read_bytes() for path in (runs / "toy/uploads/photos").iterdir()}
+    assert kept == {"a.png": first, "a (2).png": second, "a.txt": b"new", "_.._b.png": first}
+    assert [path.name for path in runs.iterdir()] == ["toy"]
+    assert len(nbkit.read_data(form.config).examples) == 8
+
+
+def test_the_uploads_of_a_run_that_has_begun_stay_with_it_and_out_of_the_next(model, photos, runs):
+    fill_in(form := nbkit.Form(), model=str(model("sd1")), prompt="a", resolution="32", output="first")
+    upload(form, [("a.png", (photos / "0.png").read_bytes())])
+    nbkit.Trainer(form.config)
+    fill_in(form, output="second")
+    assert form.config.data == str(runs / "first/uploads/photos")
+    upload(form, [("b.png", (photos / "1.png").read_bytes())])
+    assert [example.name for example in nbkit.read_data(form.config).examples] == ["b.png"]
+
+
+def test_an_upload_that_drive_loses_says_so(drive):
+    form = nbkit.Form()
+    drive.fail("silent")
+    upload(form, [("a.png", b"content")])
+    assert "Cannot write" in text_of(form) and form.config.data == "demo"
+
+
+def test_a_folder_on_drive_is_chosen_by_clicking(drive):
+    (drive.top / "Pictures/toy").mkdir(parents=True)
+    click(form := nbkit.Form(), "Choose on Drive")
+    choose(form, "Pictures")
+    choose(form, "toy")
+    click(form, "Use this folder")
+    assert (form.config.data, form.config.output) == (str(drive.top / "Pictures/toy"), str(drive.top / "nbkit/my-run"))
+
+
+def test_a_pasted_command_fills_it_in_and_no_widget_keeps_a_token(drive, photos):
+    form = nbkit.Form()
+    (command,) = (each for each in widgets_in(form) if "accelerate" in getattr(each, "placeholder", ""))
+    command.value = f"""accelerate launch train_dreambooth_lora.py --pretrained_model_name_or_path=a/b --rank=8 \\
+        --instance_data_dir={photos} --instance_prompt="sks dog" --output_dir=/content/dog --hub_token={TOKEN}"""
+    assert TOKEN not in command.value
+    click(form, "Fill in the form")
+    fill_in(form, vae="https://huggingface.co/a/b/resolve/main/c.safetensors?token=secret")
+    config = form.config
+    assert (config.model, config.rank, config.output) == ("a/b", 8, str(drive.top / "nbkit/dog"))
+    assert inputs_of(form)["prompt"].value == "sks dog"
+    assert "secret" not in str([widget.get_state() for widget in widgets_in(form, with_hidden=True)])
+
+    command.value = "ls"
+    click(form, "Fill in the form")
+    assert form.config == config and command.value == "ls" and "filled in" not in text_of(form)
+
+
+def test_its_python_and_toml_give_the_same_config():
+    fill_in(form := nbkit.Form(), prompt="""<i>'$a$' "é"\\""", flip=True, sample_prompts="a\nb", alpha="1e-2")
+    python, toml = text_of(form).partition("Python\n")[2].split("TOML, for python -m nbkit train FILE")
+    exec(python, names := {"nbkit": nbkit})
+    assert names["config"] == nbkit.Config(**tomllib.loads(toml)) == form.config

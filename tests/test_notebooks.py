@@ -1,4 +1,4 @@
-"""The notebook in a real kernel: in a checkout, and installed from a wheel or a git URL."""
+"""The notebooks in a real kernel: in a checkout, and installed from a wheel or a git URL."""
 
 import os
 import re
@@ -13,9 +13,11 @@ from pathlib import Path
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
 
 PROJECT = Path(__file__).parents[1]
 NOTEBOOK = "notebooks/train_lora.ipynb"
+NAMES = ("train_lora", "finetune", "distill_lcm", "review")
 # pip reads the last of these the wrong way round: 0 turns isolation off.
 OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_NO_CACHE_DIR": "1", "PIP_NO_BUILD_ISOLATION": "0"}
 
@@ -63,21 +65,21 @@ class StopsOnceTraining(NotebookClient):
     stopped = False
 
     def process_message(self, message, cell, index):
-        if not self.stopped and "Training: " in str(message["content"].get("data")):
+        if not self.stopped and re.search(r"step [1-9]\d* of 400, training", str(message["content"])):
             self.stopped = True
             os.kill(self.km.provisioner.pid, signal.SIGINT)
         return super().process_message(message, cell, index)
 
 
-def run_all(checkout, client=NotebookClient):
+def run_all(checkout, name="train_lora", client=NotebookClient):
     """What each cell showed."""
-    notebook = nbformat.read(checkout / NOTEBOOK, 4)
+    notebook = nbformat.read(checkout / f"notebooks/{name}.ipynb", 4)
     client(notebook, timeout=900, resources={"metadata": {"path": checkout / "notebooks"}}).execute()
-    return {cell.id: str(cell.get("outputs")) for cell in notebook.cells}
+    return {cell.id: str(cell.get("outputs")) for cell in notebook.cells} | {"widgets": str(notebook.metadata.widgets)}
 
 
 def test_untouched_it_runs_the_demo_and_a_second_run_all_carries_on(checkout):
-    first = run_all(checkout, StopsOnceTraining)
+    first = run_all(checkout, client=StopsOnceTraining)
     paused_at = re.search(r"Paused at step (\d+) of 400", first["train"])[1]
     assert first["settings"].count("widget-view") == 1
     assert first["data"].count("<img ") == 6
@@ -86,10 +88,32 @@ def test_untouched_it_runs_the_demo_and_a_second_run_all_carries_on(checkout):
 
     second = run_all(checkout)
     assert f"carries on from step {paused_at} of 400" in second["train"]
-    assert "Training: 400 of 400" in second["train"]
+    assert "step 400 of 400, finished" in second["train"]
+    assert f"resuming at step {paused_at} of 400" in second["widgets"]
+    assert second["train"].count("display_data") == 1 and len(second["train"]) < 50_000
     assert "Before training" in second["gallery"]
     assert "Step 400" in second["gallery"]
     assert (checkout / "notebooks/runs/demo/exports/demo-step-000400.safetensors").is_file()
+    assert "demo-step-000400-kohya-fp16.safetensors" in second["export"]
+
+
+@pytest.mark.parametrize(
+    ("name", "run", "steps"),
+    [("finetune", "demo-finetune", 150), ("distill_lcm", "demo-lcm", 200), ("review", "demo-review", 120)],
+)
+def test_the_other_notebooks_run_untouched(checkout, name, run, steps):
+    shown = run_all(checkout, name)
+    assert "Before training" in shown["gallery"] and f"Step {steps}" in shown["gallery"]
+    assert len(list(checkout.glob(f"notebooks/runs/{run}/exports/{run}-step-{steps:06}*"))) == 2
+
+
+def test_without_a_gpu_a_real_model_stops_run_all_with_the_remedy(checkout, hub):
+    (run := checkout / "notebooks/runs/toy").mkdir(parents=True)
+    (run / "nbkit.toml").write_text('model = "someone/large"\ndata = "demo"')
+    with pytest.raises(CellExecutionError) as stopped:
+        run_all(checkout)
+    assert re.fullmatch(r"(?s).*-\s+nbkit.Error: There is no GPU here[^\n]*T4 GPU[^\n]*\s*", str(stopped.value))
+    assert not hub.downloaded
 
 
 def test_the_colab_copy_installs_the_wheel_that_it_carries(checkout, run_elsewhere):
@@ -117,7 +141,10 @@ def test_it_never_installs_by_name(run_elsewhere, source, message):
     assert message in errors.rpartition("RuntimeError")[2]
 
 
-def test_it_is_stored_without_outputs():
-    notebook = nbformat.read(PROJECT / NOTEBOOK, 4)
+@pytest.mark.parametrize("name", NAMES)
+def test_each_is_stored_without_outputs_for_a_gpu_and_starts_as_the_others_do(name):
+    notebook = nbformat.read(PROJECT / f"notebooks/{name}.ipynb", 4)
     nbformat.validate(notebook)
+    assert notebook.metadata.accelerator == "GPU"
+    assert notebook.cells[1:5] == nbformat.read(PROJECT / NOTEBOOK, 4).cells[1:5]
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)

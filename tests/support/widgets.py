@@ -1,0 +1,67 @@
+"""Reading and working widgets from Python, as a browser would."""
+
+import base64
+import json
+import re
+from html import unescape
+
+import ipywidgets
+
+from nbkit.ui.form import FIRST
+
+
+def widgets_in(view, with_hidden=False):
+    widget = getattr(view, "widget", view)
+    if with_hidden or "nbkit-hidden" not in widget._dom_classes:
+        yield widget
+        for child in getattr(widget, "children", ()):
+            yield from widgets_in(child, with_hidden)
+
+
+def inputs_of(view):
+    """By their labels, but the form's by their settings' names."""
+    names = {label: name for name, (label, _) in FIRST.items()}
+    labelled = (widget for widget in widgets_in(view) if getattr(widget, "description", ""))
+    return {names.get(widget.description, widget.description): widget for widget in labelled}
+
+
+def fill_in(view, **values):
+    for name, value in values.items():
+        inputs_of(view)[name].value = value
+
+
+def click(view, label):
+    inputs_of(view)[label].click()
+
+
+def choose(view, label):
+    (choice,) = (each for each in widgets_in(view) if label in getattr(each, "_options_labels", ()))
+    choice.label = label
+
+
+def html_of(view):
+    return " ".join(widget.value for widget in widgets_in(view) if isinstance(widget, ipywidgets.HTML))
+
+
+def text_of(view):
+    html = view if isinstance(view, str) else html_of(view)
+    return unescape(re.sub(r"(?s)<style>.*?</style>|<[^>]*>", "", html.replace("</div>", "\n")))
+
+
+def beside(form, name):
+    """What the form says under a field."""
+    entry = inputs_of(form)[name]
+    return text_of(
+        [box for box in widgets_in(form) if isinstance(box, ipywidgets.VBox) and entry in widgets_in(box)][-1]
+    )
+
+
+def upload(form, files, piece=2**19):
+    (pipe,) = (widget for widget in widgets_in(form, with_hidden=True) if "nbkit-pipe" in widget._dom_classes)
+    for number, (name, content) in enumerate(files):
+        for at in range(0, max(1, len(content)), piece):
+            data = base64.b64encode(content[at : at + piece]).decode()
+            details = {"name": name, "size": len(content), "at": at, "number": number, "count": len(files)}
+            pipe.value = json.dumps(details | {"data": data})
+            if pipe.value:
+                return
