@@ -1,0 +1,215 @@
+"""Time the same SD 1.5 LoRA step in nbkit, in a bare loop and in other trainers, each in a process of its own."""
+
+import argparse
+import itertools
+import json
+import math
+import os
+import resource
+import runpy
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from safetensors import safe_open
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+ROOT = Path(__file__).resolve().parent.parent
+SCRIPTS = {"diffusers": "examples/dreambooth/train_dreambooth_lora.py", "sd-scripts": "train_network.py"}
+LIBRARIES = ("torch", "diffusers", "transformers", "peft", "accelerate")
+ADAPTER = "pytorch_lora_weights.safetensors"  # diffusers' script takes no other name
+WARM_UP = 2
+
+
+@dataclass
+class Job:
+    """What every side is asked to do. Each writes into the folder that it is started in."""
+
+    model: str
+    photos: str
+    steps: int
+    resolution: int
+    precision: str
+
+
+def run_script(script: Path, *words: str, **options: object) -> None:
+    sys.argv = [str(script), *words, *(f"--{name}={value}" for name, value in options.items())]
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def train_nbkit(job: Job, checkout: Path) -> None:
+    import nbkit
+
+    config = nbkit.Config(
+        model=job.model, data=job.photos, output="run", prompt="sks", steps=job.steps, resolution=job.resolution,
+        precision=job.precision, batch_size=1, rank=16, optimizer="adamw", sample_every=0, crop="center", held_out=0,
+        target_layers=("to_q", "to_k", "to_v", "to_out.0"),
+    )  # fmt: skip
+    trainer = nbkit.Trainer(config)
+    for _ in range(job.steps):
+        trainer.step()
+    shutil.copyfile(trainer.export(), ADAPTER)
+
+
+def train_bare(job: Job, checkout: Path) -> None:
+    script, options = checkout / "benchmarks/bare_loop.py", {"resolution": job.resolution, "precision": job.precision}
+    run_script(script, job.model, job.photos, ADAPTER, steps=job.steps, **options)
+
+
+def run_peer(script: Path, job: Job, *words: str, **options: object) -> None:
+    """Add the options that both peers spell alike."""
+    run_script(
+        script, *words, **options, pretrained_model_name_or_path=job.model, output_dir=".", max_train_steps=job.steps,
+        resolution=job.resolution, mixed_precision=job.precision.replace("fp32", "no"), train_batch_size=1,
+        learning_rate=1e-4, seed=0,
+    )  # fmt: skip
+
+
+def train_diffusers(job: Job, checkout: Path) -> None:
+    sys.path.insert(0, str(checkout / "src"))  # the script refuses any release older than itself
+    sys.modules["torchao"] = None  # unused here, and peft adds no adapter beside the old one that Colab has
+    script = checkout / SCRIPTS["diffusers"]
+    run_peer(script, job, "--center_crop", instance_data_dir=job.photos, instance_prompt="sks", rank=16)
+
+
+def train_sd_scripts(job: Job, checkout: Path) -> None:
+    sys.path.insert(0, str(checkout))
+    from library import original_unet
+    from networks.lora import LoRANetwork
+
+    # By default it also adapts the feed-forward layers and the projections around each transformer.
+    LoRANetwork.UNET_TARGET_REPLACE_MODULE = ["CrossAttention"]
+    # Its UNet has SD 1.5's widths as constants. This changes nothing at full size, and lets a narrow model load.
+    unet = json.loads(Path(job.model, "unet/config.json").read_text())
+    widths = original_unet.BLOCK_OUT_CHANNELS = tuple(unet["block_out_channels"])
+    original_unet.TIMESTEP_INPUT_DIM, original_unet.TIME_EMBED_DIM = widths[0], 4 * widths[0]
+    original_unet.NORM_GROUPS = original_unet.TRANSFORMER_NORM_NUM_GROUPS = unet["norm_num_groups"]
+    # It would download the tokenizer, and it reads the repeats and the prompt from a folder's name.
+    shutil.copytree(Path(job.model, "tokenizer"), "tokenizers/openai_clip-vit-large-patch14")
+    shutil.copytree(job.photos, f"data/{job.steps}_sks")
+    run_peer(
+        checkout / SCRIPTS["sd-scripts"], job, "--cache_latents", "--network_train_unet_only", "--sdpa",
+        train_data_dir="data", tokenizer_cache_dir="tokenizers", network_module="networks.lora", network_dim=16,
+        network_alpha=16, optimizer_type="AdamW", max_data_loader_n_workers=0, output_name=Path(ADAPTER).stem,
+    )  # fmt: skip
+
+
+SIDES = {"nbkit": train_nbkit, "bare loop": train_bare, "diffusers": train_diffusers, "sd-scripts": train_sd_scripts}
+
+
+def launch() -> None:
+    """In the child: train one side, and note the time and the memory whenever any optimizer has stepped."""
+    side, checkout, job = sys.argv[1:]
+    report: dict[str, Any] = {"times": []}
+
+    def note(*_: object) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+            report["cuda"] = torch.cuda.max_memory_allocated() / 2**30
+        report["times"].append(time.perf_counter())
+        report["training_rss"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux's unit
+
+    register_optimizer_step_post_hook(note)
+    SIDES[side](Job(**json.loads(job)), Path(checkout))
+    report["versions"] = [f"{name} {sys.modules[name].__version__}" for name in LIBRARIES if name in sys.modules]
+    Path("report.json").write_text(json.dumps(report))
+
+
+def measure(side: str, checkout: Path, job: Job) -> dict[str, Any]:
+    own = checkout / ".venv/bin/python"
+    python = str(own) if side in SCRIPTS and own.exists() else sys.executable
+    command = [python, "-c", "from benchmarks.peers import launch; launch()", side, checkout, json.dumps(vars(job))]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
+    with tempfile.TemporaryDirectory() as name, Path(name, "log").open("w") as log:
+        child = subprocess.Popen(command, cwd=name, env=environment, stdout=log, stderr=log)
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode = os.waitstatus_to_exitcode(status)
+        if child.returncode:
+            sys.exit(f"{Path(log.name).read_text()[-4000:]}\n{side} ended with status {child.returncode}.")
+        report = json.loads(Path(name, "report.json").read_text())
+        with safe_open(Path(name, ADAPTER), "pt") as file:
+            shapes = [file.get_slice(key).get_shape() for key in file.keys()]  # noqa: SIM118
+    # Counted from the end, since nbkit rehearses before it trains. In fp16, a step that overflows may leave no time.
+    times = report["times"][-(job.steps - WARM_UP + 1) :]
+    seconds = [after - before for before, after in itertools.pairwise(times)]
+    if not seconds:
+        sys.exit(f"{side} took too few optimizer steps to time. Raise --steps.")
+    matrices = [shape for shape in shapes if len(shape) > 1]  # two a layer; the rest are alphas
+    git = subprocess.run(["git", "-C", checkout, "log", "-1", "--format=%h of %cs"], capture_output=True, text=True)
+    return report | {
+        "seconds": seconds,
+        "median": statistics.median(seconds),
+        "rss": usage.ru_maxrss / 2**20,
+        "trained": f"{len(matrices) // 2} layers, {sum(map(math.prod, matrices)):,} numbers",
+        "commit": git.stdout.strip() or "unknown",
+    }
+
+
+def print_table(results: list[tuple[str, dict[str, Any]]]) -> None:
+    ours = results[0][1]
+    peaks = {"rss": "Peak RSS", "training_rss": "Peak RSS up to the last step", "cuda": "Peak CUDA memory"}
+    peaks = {key: title for key, title in peaks.items() if key in ours}
+    rows = [["", "Median step", "Range", "nbkit's speed", *(f"{title} (nbkit's share)" for title in peaks.values())]]
+    rows[0].append("Trained")
+    rows.append(["---"] * len(rows[0]))
+    for side, result in results:
+        median, seconds = result["median"], result["seconds"]
+        spread = f"{min(seconds):.3f} to {max(seconds):.3f} s in {len(seconds)} steps"
+        memory = [f"{result[key]:.2f} GiB ({ours[key] / result[key]:.2f}x)" for key in peaks]
+        rows.append([side, f"{median:.3f} s", spread, f"{median / ours['median']:.2f}x", *memory, result["trained"]])
+    print(*(f"| {' | '.join(row)} |" for row in rows), "", sep="\n")
+    for side, result in results:
+        print(f"- {side}, commit {result['commit']}: {', '.join(result['versions'])}")
+    if len({result["trained"] for _, result in results}) > 1:
+        sys.exit("The sides did not train the same layers, so their figures do not compare.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="an SD 1.5 folder in diffusers' layout")
+    parser.add_argument("photos", type=Path)
+    parser.add_argument(
+        "--peer", type=Path, action="extend", nargs="+", default=[], metavar="PATH",
+        help="a checkout of diffusers or sd-scripts, which runs in its own .venv if it has one",
+    )  # fmt: skip
+    parser.add_argument("--steps", type=int, default=6, help=f"timed steps, after {WARM_UP} that warm up")
+    parser.add_argument("--resolution", type=int, default=512)
+    arguments = parser.parse_args()
+    if arguments.steps < 1:
+        parser.error("--steps must be at least 1")
+    if not (arguments.model / "unet/config.json").is_file():
+        parser.error(f"{arguments.model} is not a model folder in diffusers' layout")
+    images = [file for file in arguments.photos.glob("*") if file.suffix.lower() in Image.registered_extensions()]
+    if not images:
+        parser.error(f"{arguments.photos} holds no images")
+    sides = [("nbkit", ROOT), ("bare loop", ROOT)]
+    for peer in arguments.peer:
+        side = next((side for side, script in SCRIPTS.items() if (peer / script).is_file()), None)
+        if side is None:
+            parser.error(f"{peer} holds neither {' nor '.join(SCRIPTS.values())}")
+        sides.append((side, peer.resolve()))
+
+    gpu, results = torch.cuda.is_available(), []
+    precision = "fp16" if gpu else "fp32"
+    with tempfile.TemporaryDirectory() as photos:
+        for image in images:  # without any captions, which only some sides would read
+            shutil.copyfile(image, Path(photos, image.name))
+        job = Job(str(arguments.model.resolve()), photos, WARM_UP + arguments.steps, arguments.resolution, precision)
+        for side, checkout in sides:
+            print(f"Measuring {side}", file=sys.stderr)
+            results.append((side, measure(side, checkout, job)))
+    device = torch.cuda.get_device_name() if gpu else f"the CPU (threads: {torch.get_num_threads()})"
+    print(f"{job.resolution} px, batch 1, rank 16, AdamW, {precision}, on {device}\n")
+    print_table(results)
+
+
+if __name__ == "__main__":
+    main()
