@@ -4,7 +4,7 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -53,6 +53,12 @@ def _parser() -> argparse.ArgumentParser:
     for title, fields in groups.items():
         _add_flags(train.add_argument_group(title), fields)
 
+    plan = command("plan", "[CONFIG.toml]", "forecast a run's memory, files and download, and say how it would run")
+    plan.add_argument("file", nargs="?", default=None, metavar="CONFIG.toml", help="Settings, or a run folder.")
+    plan.add_argument("--machine", default=None, metavar="T4|L4|A100", help="This machine if left out.")
+    for title, fields in groups.items():
+        _add_flags(plan.add_argument_group(title), fields)
+
     data = command("data", "PATH [PATH ...]", "read images and captions, and say what is wrong with them")
     data.add_argument("data", nargs="+", metavar="PATH", help="A folder, a zip, a Parquet file or a dataset's hub id.")
     _add_flags(data, (field for fields in groups.values() for field in fields if field.name in _OF_DATA))
@@ -78,6 +84,14 @@ def _train(file: str | None, **flags: Any) -> int:
     return 0
 
 
+def _plan(file: str | None, machine: str | None, **flags: Any) -> int:
+    from nbkit.ui.forecast import forecast_in_words
+
+    settings = {"data": "none", "output": os.devnull} | (_settings_in(Path(file)) if file else {}) | flags
+    print(forecast_in_words(nbkit.Config(**settings), machine))
+    return 0
+
+
 def _data(**flags: Any) -> int:
     dataset = nbkit.read_data(nbkit.Config(**{"model": "none", "output": os.devnull} | flags))
     for example in dataset.examples:
@@ -96,7 +110,8 @@ def main(arguments: list[str] | None = None) -> int:
             word, names = unknown[0].split("=")[0], _OF_DATA if command == "data" else nbkit.Config.model_fields
             remedy = suggestion(word, map(_flag, names)) or f" See python -m nbkit {command} --help."
             raise nbkit.Error(f"{word!r} is not a flag.{remedy}")
-        return _data(**flags) if command == "data" else _train(**flags)
+        commands: dict[str, Callable[..., int]] = {"train": _train, "plan": _plan, "data": _data}
+        return commands[command](**flags)
     except nbkit.Error as error:
         print(f"nbkit: {error}", file=sys.stderr)
         return 1

@@ -11,7 +11,10 @@ from nbkit.config import Config
 from nbkit.errors import Error
 from nbkit.models.blocks import run_in_fp32
 from nbkit.models.families import open_model
+from nbkit.models.families.base import Family
 from nbkit.models.loading import load_skeleton, load_tokenizer, load_weights, tokenizer_of
+from nbkit.models.machine import GIB
+from nbkit.models.precision import Plan
 from nbkit.models.resident import release_residents
 from nbkit.models.tokens import FILE_KEYS
 from nbkit.models.workarounds import ignore_outdated_torchao
@@ -37,7 +40,7 @@ def load_pipeline(model: str | os.PathLike[str] | Config, lora: str | os.PathLik
         raise Error(f"There is no .safetensors file at {lora_file}. Give the path that trainer.export() returned.")
     family = open_model(model if isinstance(model, Config) else Config(model=model, data="none", output="none"))
     plan = family.plan("auto")
-    plan.require_room(family.denoiser, load_skeleton(family.source, family.denoiser).num_parameters())
+    _require_room(family, plan)
     export = read_lora(lora_file) if lora_file else LoraFile({}, {})
     if export.tokens and not export.embeddings:
         raise Error(f"{lora_file} was trained with new tokens. Keep its _emb.safetensors file beside it.")
@@ -62,6 +65,16 @@ def load_pipeline(model: str | os.PathLike[str] | Config, lora: str | os.PathLik
     for block in export.fp32_blocks if plan.can_overflow else ():
         run_in_fp32(block, components[block.partition(".")[0]], family.source, plan)
     return pipeline
+
+
+def _require_room(family: Family, plan: Plan) -> None:
+    sizes = ((load_skeleton(family.source, name).num_parameters(), name) for name in family.weighted_components)
+    needed = sum(count * plan.components[name].storage.itemsize for count, name in sizes)
+    if plan.machine.is_gpu and needed > plan.machine.memory:
+        raise Error(
+            f"The pipeline's weights take {needed / GIB:.1f} GiB, and {plan.hardware} has {plan.machine.memory / GIB:.1f} "
+            "GiB. Choose a larger GPU, or draw with trainer.draw(prompt), which fits wherever training does."
+        )
 
 
 def _load_lora(pipeline: Any, file: Path) -> None:

@@ -14,7 +14,6 @@ class Recipe:
     target_layers: tuple[str, ...]
     sample_steps: int
     sample_guidance: float
-    gradient_checkpointing: bool
     steps: int = 800
     batch_size: int = 1
     learning_rate: float = 1e-4  # of an adapter under AdamW

@@ -289,11 +289,16 @@ class Config(BaseModel):
     lcm_huber_c: float = setting(0.001, LCM, "Where huber turns from squared to absolute.", when=_distils, gt=0)
 
     precision: Precision = setting("auto", HARDWARE, "What the arithmetic runs in.")
-    base_weights: Literal["auto", "full", "fp8", "nf4"] = setting("auto", HARDWARE, "How frozen weights are stored.")
+    base_weights: Literal["auto", "full", "fp8", "nf4"] = setting(
+        "auto", HARDWARE, "How frozen weights are stored; auto is as exactly as fits."
+    )
     gradient_checkpointing: bool | None = setting(
-        None, HARDWARE, "Recompute activations in the backward pass: slower, in much less memory."
+        None, HARDWARE, "Recompute all activations in the backward pass, or none. As few as fit if left out."
     )
     attention: Literal["sdpa", "xformers"] = setting("sdpa", HARDWARE, "xformers falls back to sdpa if it cannot run.")
+    compile: bool = setting(
+        False, HARDWARE, "torch.compile the repeated blocks: minutes at each start, for faster steps."
+    )
     allow_cpu: bool = setting(False, HARDWARE, "Train a real model without a GPU, which takes days.")
 
     sample_prompts: Texts = setting((), GALLERY, "What the gallery draws. The prompt or first caption if left out.")

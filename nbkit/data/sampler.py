@@ -15,7 +15,6 @@ from nbkit.config.recipe import Recipe
 from nbkit.data.captions import shuffle_tags
 from nbkit.data.crops import Crop, Size, crop_to, frame_for
 from nbkit.data.dataset import Example
-from nbkit.errors import Error
 from nbkit.seeds import derive_seed
 
 T = TypeVar("T")
@@ -56,10 +55,6 @@ class Sampler:
         length_of: Callable[[str], int] = lambda _: 1,
     ) -> None:
         """Captions share a batch only if `length_of` gives the same for them."""
-        if extra := recipe.resolution % size_multiple:
-            raise Error(
-                f"resolution must be a multiple of {size_multiple} for this model. Try {recipe.resolution - extra}."
-            )
         self._seed, self._weight = config.seed, weight
         self._batch_size, self._length_of, self._dropout = recipe.batch_size, length_of, config.caption_dropout
         self.samples_per_step = recipe.batch_size * config.accumulation

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import peft
@@ -12,7 +13,7 @@ from torch import nn
 from nbkit.config import Config
 from nbkit.errors import Error, suggestion
 from nbkit.models import dora
-from nbkit.models.precision import TRAINED
+from nbkit.models.precision import TRAINED, as_autocast_would, autocast_kind
 from nbkit.models.trainable import Trainable, empty_parameter
 from nbkit.models.workarounds import ignore_outdated_torchao
 from nbkit.seeds import derive_seed
@@ -48,6 +49,7 @@ class Lora(Trainable):
         for name, layer in self._inject(model):
             down, up = _factors(layer)
             down.weight, up.weight = self.parameters[f"{name}.lora_A.weight"], self.parameters[f"{name}.lora_B.weight"]
+            layer.forward = MethodType(_forward, layer)
             if self._dropout:
                 down.register_forward_pre_hook(partial(self._drop, name))
             if self._is_dora:
@@ -57,7 +59,8 @@ class Lora(Trainable):
         ignore_outdated_torchao()
         # The new layers are born empty, so peft neither picks their dtype nor draws random numbers.
         plain = peft.LoraConfig(**self.peft_settings | {"use_dora": False})
-        peft.inject_adapter_in_model(plain, model, low_cpu_mem_usage=True)
+        if not hasattr(model, "peft_config"):
+            peft.inject_adapter_in_model(plain, model, low_cpu_mem_usage=True)
         for name, layer in list(model.named_modules()):
             if isinstance(layer, peft.tuners.lora.LoraLayer):
                 yield f"{self.component}.{name}", layer
@@ -126,6 +129,16 @@ def choose_layers(model: nn.Module, endings: Sequence[str], blocks: Sequence[str
             raise Error(f"{block!r} in target_blocks holds none of the target layers.{remedy}")
         chosen |= within
     return sorted(chosen or set(endings))
+
+
+def _forward(layer: Any, input: torch.Tensor) -> torch.Tensor:
+    """peft's, without its detour: it widens the input to fp32, only for autocast to narrow it again."""
+    output = layer.base_layer(input := as_autocast_would(input))
+    if layer.disable_adapters:
+        return output
+    (down, up), scaling = _factors(layer), layer.scaling["default"]
+    change = up(down(input if torch.is_autocast_enabled(autocast_kind(input.device)) else input.to(TRAINED)))
+    return (output + (change if scaling == 1 else change * scaling)).to(output.dtype)
 
 
 def _factors(layer: Any) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbkit.models.precision import TRAINED
+from nbkit.models.precision import TRAINED, autocast_kind
 
 
 def attach(layer: Any, magnitude: nn.Parameter) -> None:
@@ -31,7 +31,7 @@ def attach(layer: Any, magnitude: nn.Parameter) -> None:
 def _norms(layer: Any) -> torch.Tensor:
     """Of each row of W + BA, without building BA. As in the paper's section 4.3, no gradient passes through them."""
     weight = layer.base_layer.weight
-    with torch.autocast(weight.device.type, enabled=False):
+    with torch.autocast(autocast_kind(weight.device), enabled=False):
         base = weight.flatten(1).to(TRAINED)
         down = layer.lora_A["default"].weight.flatten(1)
         up = layer.lora_B["default"].weight.flatten(1) * layer.scaling["default"]

@@ -94,6 +94,10 @@ class ModelFolder:
         self._fetch(_within(component, "config.json"))
         return variant, [self._fetch(name) for name in files]
 
+    def download_bytes(self, component: str, half: bool) -> int:
+        repository = self._repository
+        return sum(repository.sizes.get(name, 0) for name in self.weight_files(component, half)[1]) if repository else 0
+
     def fingerprint(self, component: str) -> str:
         """Changes when a component's weights do. Needs no download."""
         _, files = self.weight_files(component, half=False)

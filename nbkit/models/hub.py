@@ -4,8 +4,9 @@ import io
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -85,6 +86,14 @@ class Repository:
             return {file.rfilename for file in siblings or []}
         except Exception:  # The HTTP client, and so its exceptions, differ between huggingface_hub versions.
             return None
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Of each file, in bytes. Empty when the Hub is out of reach."""
+        with suppress(Exception):
+            siblings = huggingface_hub.model_info(self.repo_id, revision=self.commit, files_metadata=True).siblings
+            return {file.rfilename: file.size or 0 for file in siblings or []}
+        return {}
 
     def cached(self, name: str) -> Path | None:
         path = huggingface_hub.try_to_load_from_cache(self.repo_id, name, revision=self.commit)

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +96,44 @@ def published_tensors(
                     yield name, tensor
 
 
+def load_streamed(source: ModelSource, component: str, plan: Plan) -> Any:
+    """A frozen encoder whose layers each read their weights for one use. It is slow, and takes almost no memory."""
+    storage = plan.components[component].storage
+    with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
+        model = _build(source, component)
+    # Of tied weights, a file may have only one.
+    names: dict[torch.Tensor, list[str]] = {}
+    for name, parameter in load_skeleton(source, component).named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+
+    def fill(parameter: torch.nn.Parameter, shapes: dict[str, torch.Size], *_: object) -> None:
+        for _, tensor in published_tensors(source, component, plan, shapes):
+            parameter.data = tensor.to(plan.device, parameter.dtype, copy=True, memory_format=torch.contiguous_format)
+            return
+        raise Error(f"Cannot load the {component}: its file lacks {next(iter(shapes))}. Download the model again.")
+
+    def empty(parameter: torch.nn.Parameter, *_: object) -> None:
+        parameter.data = parameter.new_empty(0)
+
+    for blank, tied in names.items():
+        for path, _, attribute in (name.rpartition(".") for name in tied):
+            dtype, layer = WIDE if kept_wide(model, path, storage) else storage, model.get_submodule(path)
+            parameter = torch.nn.Parameter(torch.empty(0, dtype=dtype, device=plan.device), requires_grad=False)
+            layer.register_parameter(attribute, parameter)
+            if isinstance(layer, torch.nn.Linear):
+                layer.register_forward_pre_hook(partial(fill, parameter, dict.fromkeys(tied, blank.shape)))
+                layer.register_forward_hook(partial(empty, parameter))
+            else:
+                fill(parameter, dict.fromkeys(tied, blank.shape))
+    return model.to(plan.device).eval()
+
+
+def kept_wide(model: Any, name: str, storage: torch.dtype) -> bool:
+    """T5's output layers overflow in fp16."""
+    wide = getattr(model, "_keep_in_fp32_modules", None) or ()
+    return storage == torch.float16 and not set(wide).isdisjoint(name.split("."))
+
+
 def load_skeleton(source: ModelSource, component: str) -> Any:
     """A component's layers and shapes, without weights."""
     with torch.device("meta"):
@@ -162,8 +201,6 @@ def _load_by_tensor(source: ModelSource, component: str, plan: Plan) -> tuple[An
     with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
         model = _build(source, component)
     packable, shapes = packable_layers(model) if choice.packing else {}, _shapes(model)
-    # T5's output layers overflow in fp16.
-    wide = set(getattr(model, "_keep_in_fp32_modules", None) or ()) if choice.storage == torch.float16 else set()
     missing = set(shapes)
     for name, tensor in published_tensors(source, component, plan, shapes):
         missing.discard(name)
@@ -173,7 +210,7 @@ def _load_by_tensor(source: ModelSource, component: str, plan: Plan) -> tuple[An
         if path in packable and attribute == "weight":
             model.set_submodule(path, PACKED[str(choice.packing)](tensor.to(plan.device), layer.bias, choice.storage))
         else:
-            dtype = choice.storage if wide.isdisjoint(path.split(".")) else WIDE
+            dtype = WIDE if kept_wide(model, name, choice.storage) else choice.storage
             copy = tensor.to(plan.device, dtype, copy=True, memory_format=torch.contiguous_format)
             setattr(layer, attribute, torch.nn.Parameter(copy))
     return model if missing else model.to(plan.device), missing

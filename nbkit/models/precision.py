@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from nbkit.errors import Error
+from nbkit.models.machine import Machine, this_machine
 
 # Trained tensors, noise, targets and losses, whatever the plan.
 TRAINED = torch.float32
@@ -16,10 +18,7 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 EXPORTED = {name: _DTYPES[name] for name in ("fp32", "fp16")}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 # Bytes for each weight. NF4 keeps an fp32 scale for every 64.
-_PACKED_BYTES = {"fp8": 1.0, "nf4": 0.5 + 4 / 64}
-# base_weights="auto" leaves the rest of the GPU to activations and the VAE.
-_SHARE_FOR_WEIGHTS = 0.65
-_GIB = 2**30
+PACKED_BYTES = {"fp8": 1.0, "nf4": 0.5 + 4 / 64}
 
 
 @dataclass(frozen=True)
@@ -34,22 +33,25 @@ class Choice:
     def stored_as(self) -> str:
         return self.packing or _NAMES[self.storage]
 
-    @property
-    def bytes_each(self) -> float:
-        return _PACKED_BYTES[self.packing] if self.packing else self.storage.itemsize
-
 
 @dataclass(frozen=True, repr=False)
 class Plan:
     device: torch.device
-    hardware: str
+    machine: Machine
     compute: torch.dtype
     components: dict[str, Choice]
     warnings: tuple[str, ...] = ()
 
-    def autocast(self) -> torch.autocast:
+    @property
+    def hardware(self) -> str:
+        return self.machine.name
+
+    def autocast(self, device: torch.device | None = None) -> torch.autocast:
         half = self.compute != torch.float32
-        return torch.autocast(self.device.type, self.compute if half else None, enabled=half)
+        # A weight is used once in a pass, so a cache of casts would only outlast the blocks that are recomputed.
+        return torch.autocast(
+            autocast_kind(device or self.device), self.compute if half else None, enabled=half, cache_enabled=False
+        )
 
     @property
     def can_overflow(self) -> bool:
@@ -62,17 +64,12 @@ class Plan:
         packing = self.components[denoiser].packing
         return f"{self.hardware} in {_NAMES[self.compute]}" + (f" with {packing} weights" if packing else "")
 
-    def with_base_weights(self, component: str, base_weights: str, parameters: int) -> "Plan":
-        """With this frozen component stored as the setting asks; for "auto", as exactly as the GPU has room for."""
+    def with_packing(self, component: str, base_weights: str, why: str) -> "Plan":
+        if base_weights == "full":
+            return self
         full = self.components[component]
-        choices = {"full": full}
-        for packing in _PACKED_BYTES:
-            why = "larger weights would crowd this GPU" if base_weights == "auto" else f'base_weights="{packing}"'
-            choices[packing] = replace(full, packing=packing, reason=f"{why}; {full.reason}")
-        if base_weights == "auto":
-            room = self._memory() * _SHARE_FOR_WEIGHTS
-            base_weights = next((name for name in choices if choices[name].bytes_each * parameters <= room), "nf4")
-        return replace(self, components=self.components | {component: choices[base_weights]})
+        packed = replace(full, packing=base_weights, reason=f"{why}; {full.reason}")
+        return replace(self, components=self.components | {component: packed})
 
     def with_fine_tuning(self, components: Iterable[str]) -> "Plan":
         """With these components trained themselves, in place of an adapter."""
@@ -82,26 +79,7 @@ class Plan:
     def for_export(self, dtype: torch.dtype) -> "Plan":
         """Every component on the host in one dtype, so that an exported pipeline's agree however it is loaded."""
         choice = Choice(dtype, dtype, "exported")
-        return Plan(torch.device("cpu"), "the CPU", dtype, dict.fromkeys(self.components, choice))
-
-    def require_room(self, component: str, parameters: int, training_bytes: int = 0) -> None:
-        """Refuse what the GPU cannot hold, before it is downloaded. Training adds `training_bytes` to each weight."""
-        choice = self.components[component]
-        needed = parameters * (choice.bytes_each + training_bytes)
-        if needed > self._memory():
-            if training_bytes:
-                what, remedy = "weights and training state", 'Train a LoRA, or try optimizer="adamw8bit" without ema'
-            else:
-                half = ', or precision="auto"' if choice.stored_as == "fp32" else ""
-                what, remedy = "weights", f"Choose a smaller model or a larger GPU{half}"
-                remedy += '. Training fits more with base_weights="nf4"' * (choice.packing != "nf4")
-            raise Error(
-                f"The {component}'s {what} take {needed / _GIB:.1f} GiB in {choice.stored_as}, and "
-                f"{self.hardware} has {self._memory() / _GIB:.1f} GiB. {remedy}."
-            )
-
-    def _memory(self) -> float:
-        return torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else torch.inf
+        return Plan(torch.device("cpu"), self.machine, dtype, dict.fromkeys(self.components, choice))
 
     def __repr__(self) -> str:
         rows = [("", "stored", "runs in", "why")]
@@ -110,10 +88,9 @@ class Plan:
         return "\n".join([f"Precision on {self.hardware}:", *table])
 
 
-def make_plan(precision: str, denoiser: str, text_encoders: Sequence[str]) -> Plan:
-    on_gpu = torch.cuda.is_available()
-    hardware = torch.cuda.get_device_name() if on_gpu else "the CPU"
-    native_bf16 = _has_native_bf16()
+def make_plan(precision: str, denoiser: str, text_encoders: Sequence[str], machine: Machine | None = None) -> Plan:
+    machine = machine or this_machine()
+    on_gpu, hardware, native_bf16 = machine.is_gpu, machine.name, machine.has_bf16
     if precision != "auto":
         compute, reason = _DTYPES[precision], f'precision="{precision}"'
     elif not on_gpu:
@@ -132,17 +109,26 @@ def make_plan(precision: str, denoiser: str, text_encoders: Sequence[str]) -> Pl
     warnings: tuple[str, ...] = ()
     if compute == torch.bfloat16 and on_gpu and not native_bf16:
         warnings = (f'{hardware} only emulates bf16, which is much slower. Set precision to "fp16" or "auto".',)
-    return Plan(torch.device("cuda" if on_gpu else "cpu"), hardware, compute, components, warnings)
+    return Plan(torch.device("cuda" if on_gpu else "cpu"), machine, compute, components, warnings)
 
 
 def captioner_dtype() -> torch.dtype:
     """Language models are trained in bf16, and can overflow in fp16."""
-    return torch.bfloat16 if _has_native_bf16() else torch.float32
+    return torch.bfloat16 if this_machine().has_bf16 else torch.float32
 
 
-def _has_native_bf16() -> bool:
-    # is_bf16_supported() is also true where bf16 is only emulated, as on a T4.
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+def autocast_kind(device: torch.device) -> str:
+    """A forecast's tensors are on no device, and go by the CPU's switch."""
+    return "cuda" if device.type == "cuda" else "cpu"
+
+
+def as_autocast_would(value: Any) -> Any:
+    """Cast once for all the layers that take it. Autocast would make, and keep, a copy for each."""
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        kind = autocast_kind(value.device)
+        if torch.is_autocast_enabled(kind) and value.dtype != (dtype := torch.get_autocast_dtype(kind)):
+            return value.to(dtype)
+    return value
 
 
 def narrowed(tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:
@@ -166,8 +152,15 @@ def accept_any_latents(vae: torch.nn.Module) -> None:
     vae.get_submodule("post_quant_conv" if vae.post_quant_conv else "decoder").register_forward_pre_hook(convert)
 
 
-def match_queries_to_values(denoiser: torch.nn.Module) -> None:
-    """CUDA's autocast returns normalised queries and keys in fp32, beside 16-bit values. Only SDPA forgives that."""
+def narrow_attention(denoiser: torch.nn.Module) -> None:
+    """CUDA's autocast returns norms in fp32. Only SDPA forgives such queries and keys beside 16-bit values."""
+
+    def narrow_inputs(_: object, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        states = {name: as_autocast_would(value) for name, value in kwargs.items() if name.endswith("hidden_states")}
+        return (*map(as_autocast_would, args[:1]), *args[1:]), kwargs | states
+
     for name, layer in denoiser.named_modules():
         if name.endswith((".norm_q", ".norm_k", ".norm_added_q", ".norm_added_k")):
             layer.register_forward_hook(lambda _, inputs, output: output.to(inputs[0].dtype))
+        elif hasattr(layer, "processor"):
+            layer.register_forward_pre_hook(narrow_inputs, with_kwargs=True)

@@ -14,6 +14,10 @@ class Resident:
         self._load = load
         self._model: torch.nn.ModuleDict | None = None
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._model is not None
+
     def get(self) -> torch.nn.ModuleDict:
         if self._model is None:
             release_residents()

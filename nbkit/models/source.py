@@ -67,6 +67,13 @@ class ModelSource:
         folder, name = self.folder_of(component)
         return self.in_files[component][0].fingerprint if component in self.in_files else folder.fingerprint(name)
 
+    def download_bytes(self, components: dict[str, bool]) -> int:
+        """Of these components' weights, each with whether 16 bits will do, for a runtime that has none of them."""
+        files = {self.in_files[name][0] for name in components if name in self.in_files}
+        folders = ((*self.folder_of(name), half) for name, half in components.items() if name not in self.in_files)
+        in_folders = sum(folder.download_bytes(name, half) for folder, name, half in folders)
+        return in_folders + sum(file.download_bytes() for file in files)
+
     def _take_vae(self, name: str) -> None:
         if is_single_file(name):
             self.in_files["vae"] = (file := SingleFile(name), file.lone_vae())

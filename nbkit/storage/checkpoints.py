@@ -35,6 +35,8 @@ class Details:
     fp32_blocks: list[str]
     # The files of the checkpoints that led to this one, oldest first. No other file is ever pruned.
     earlier: list[str]
+    # How the frozen weights were stored: "full", "fp8" or "nf4".
+    base_weights: str = "full"
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ def read_checkpoint(path: Path, stamp: Stamp | None = None) -> Checkpoint:
         )
     if not version or (stamp and stamp.step != file.details["step"]):
         raise DamagedFileError("it is not what its name says")
-    return Checkpoint(path, file, Details(**{item.name: file.details[item.name] for item in fields(Details)}), stamp)
+    known = {item.name for item in fields(Details)} & file.details.keys()
+    return Checkpoint(path, file, Details(**{name: file.details[name] for name in known}), stamp)
 
 
 def checkpoint_name(stamp: Stamp) -> str:

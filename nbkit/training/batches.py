@@ -27,15 +27,40 @@ class Batch:
     extras: Tensors
 
 
-def make_batch(draws: Sequence[Draw], encoded: Encoded, prompt: Tensors, config: Config, device: torch.device) -> Batch:
-    def joined(samples: list[Tensors]) -> Tensors:
-        return {name: torch.cat([sample[name] for sample in samples]).to(device) for name in samples[0]}
+@dataclass(frozen=True)
+class Inputs:
+    """A batch on the host. For a GPU it is pinned, so that sending it waits for nothing."""
 
-    return Batch(
-        **joined([_random_parts(draw, encoded, config) for draw in draws]),
-        prompt=prompt,
+    random: Tensors
+    extras: Tensors
+    # What each frozen text encoder gave.
+    texts: dict[str, Tensors]
+
+    def batch(self, prompt: Tensors, device: torch.device) -> Batch:
+        random, extras = (
+            {name: send(item, device) for name, item in part.items()} for part in (self.random, self.extras)
+        )
+        return Batch(**random, prompt=prompt, extras=extras)
+
+
+def make_inputs(
+    draws: Sequence[Draw], encoded: Encoded, texts: dict[str, Tensors], config: Config, device: torch.device
+) -> Inputs:
+    def pinned(tensors: Tensors) -> Tensors:
+        return {name: tensor.pin_memory() if device.type == "cuda" else tensor for name, tensor in tensors.items()}
+
+    def joined(samples: list[Tensors]) -> Tensors:
+        return pinned({name: torch.cat([sample[name] for sample in samples]) for name in samples[0]})
+
+    return Inputs(
+        random=joined([_random_parts(draw, encoded, config) for draw in draws]),
         extras=joined([_extras(draw, config) for draw in draws]),
+        texts={encoder: pinned(share) for encoder, share in texts.items()},
     )
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.to(device, non_blocking=True)
 
 
 def _random_parts(draw: Draw, encoded: Encoded, config: Config) -> Tensors:

@@ -6,23 +6,21 @@ Drive's Trash keeps deleted files for 30 days, so every byte that is written cou
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import astuple
 from pathlib import Path
 
 from tqdm import tqdm
 
-from nbkit.models.loading import load_skeleton
-from nbkit.models.precision import TRAINED
 from nbkit.storage import drive
 from nbkit.storage.pruning import KEPT
-from nbkit.training.optimizer import STATE_BYTES
-from nbkit.training.sampling import MOST_INTERVALS, STEPS_TIMED
+from nbkit.training.sampling import STEPS_TIMED
 from nbkit.training.setup import Setup
+from nbkit.training.sizes import Sizes
 
 DEFAULT_SECONDS = 5 * 60
 SHARE_OF_FREE_SPACE = 0.5
 SNAPSHOTS_SHARE = 0.25
 RISKY_SHARE = 0.3
-PNG_BYTES_A_PIXEL = 2
 
 
 class Budget:
@@ -36,12 +34,8 @@ class Budget:
         self._has_spoken = False
 
         numbers = sum(parameter.numel() for parameter in setup.weights.parameters.values())
-        self._snapshot = numbers * TRAINED.itemsize
-        self._checkpoint = self._snapshot * (1 + config.ema) + numbers * STATE_BYTES[config.optimizer]
-        self._export = _pipeline_bytes(setup) if self._is_whole_model else self._snapshot
-        every = setup.recipe.sample_every
-        galleries = 0 if every == 0 else 1 + (math.ceil(self._steps / every) if every else MOST_INTERVALS)
-        self._samples = galleries * len(setup.sample_prompts) * setup.recipe.resolution**2 * PNG_BYTES_A_PIXEL
+        sizes = Sizes.of(config, setup.recipe, setup.family, numbers, len(setup.sample_prompts))
+        self._checkpoint, self._snapshot, self._export, self._samples, galleries = astuple(sizes)
 
         room = 2**62 if self._free is None else int(self._free * SHARE_OF_FREE_SPACE)
         room = max(0, room - self._export - self._samples)
@@ -109,11 +103,6 @@ class Budget:
             f"At this speed, checkpoints are about {round(seconds / 60)} minutes apart, for lack of space. "
             "For a shorter interval, make room and run the cell again, or set checkpoint_every."
         )
-
-
-def _pipeline_bytes(setup: Setup) -> int:
-    skeletons = (load_skeleton(setup.family.source, name) for name in setup.family.weighted_components)
-    return sum(skeleton.num_parameters() for skeleton in skeletons) * TRAINED.itemsize
 
 
 def _size(count: int) -> str:

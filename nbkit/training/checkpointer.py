@@ -195,6 +195,7 @@ class Checkpointer:
             hardware=setup.plan.summary(setup.family.denoiser),
             fp32_blocks=setup.fp32_blocks,
             earlier=self._earlier,
+            base_weights=setup.fitter.fit.base_weights,
         )
 
     def _latest_is_whole(self) -> bool:

@@ -9,9 +9,13 @@ from typing import Any
 import torch
 from PIL import Image
 
+from nbkit.models.adapter import at_strength
 from nbkit.models.loading import load_weights
 from nbkit.models.precision import dtype_name
+from nbkit.models.tiles import decode_in_tiles
 from nbkit.training.live_model import LiveModel
+
+Stepped = Callable[[float], None]
 
 
 class NotFiniteError(Exception):
@@ -23,16 +27,31 @@ class Easel:
 
     def __init__(self, model: LiveModel) -> None:
         self._model, self._setup = model, model.setup
-        family = self._setup.family
-        components = {family.denoiser: model.denoiser, "vae": load_weights(family.source, "vae", self._setup.plan)}
-        self.pipeline = family.pipeline(components, lcm=self._setup.config.lcm)
-        self.pipeline.set_progress_bar_config(disable=True)
+        self.vae: Any = None
 
-    @torch.no_grad()
     def draw(
-        self, prompt: str, seed: int, steps: int | None = None, stepped: Callable[[float], None] | None = None
+        self, prompt: str, seed: int, steps: int | None = None, stepped: Stepped | None = None, strength: float = 1
     ) -> Image.Image:
         """`stepped` is told the share of the picture that is done."""
+
+        def attempt() -> Image.Image:
+            with at_strength(self._model.components(), strength):
+                return self._draw(self._pipeline(), prompt, seed, steps, stepped)
+
+        return self._model.with_room("sampling", attempt)
+
+    def _pipeline(self) -> Any:
+        """A new one each time, since the model is loaded anew when it has to shrink."""
+        setup, family = self._setup, self._setup.family
+        denoiser, self.vae = self._model.denoiser, self.vae or load_weights(family.source, "vae", setup.plan)
+        if setup.fitter.fit.is_tiled:
+            decode_in_tiles(self.vae, setup.recipe.resolution, family.vae_scale)
+        pipeline = family.pipeline({family.denoiser: denoiser, "vae": self.vae}, lcm=setup.config.lcm)
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    @torch.no_grad()
+    def _draw(self, pipeline: Any, prompt: str, seed: int, steps: int | None, stepped: Stepped | None) -> Image.Image:
         family, recipe = self._setup.family, self._setup.recipe
         embeddings = self._model.prompt([self._setup.prompter.sample(prompt)])
         if (negative := self._setup.prompter.negative()) is not None:
@@ -43,12 +62,12 @@ class Easel:
         def check_latents(_: Any, step: int, timestep: Any, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
             self._require_finite(tensors["latents"], family.denoiser)
             if stepped:
-                stepped((step + 1) / (self.pipeline.num_timesteps + 1))
+                stepped((step + 1) / (pipeline.num_timesteps + 1))
             return {}
 
         # Checked at the decoder, because the pipeline goes on to clamp infinities to black or white.
-        with self.pipeline.vae.decoder.register_forward_hook(lambda _, __, pixels: self._require_finite(pixels, "vae")):
-            (image,) = self.pipeline(
+        with self.vae.decoder.register_forward_hook(lambda _, __, pixels: self._require_finite(pixels, "vae")):
+            (image,) = pipeline(
                 **embeddings,
                 width=recipe.resolution,
                 height=recipe.resolution,

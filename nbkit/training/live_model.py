@@ -1,8 +1,8 @@
 """The model as it is being trained: the denoiser, and any text encoders that learn, with their trained tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,21 +12,27 @@ from nbkit.models.attention import use_xformers
 from nbkit.models.blocks import blocks_of, run_in_fp32
 from nbkit.models.families.base import Tensors
 from nbkit.models.loading import load_weights
-from nbkit.models.precision import TRAINED, match_queries_to_values
+from nbkit.models.precision import TRAINED, narrow_attention
 from nbkit.models.prompts import Prompt
-from nbkit.models.resident import Resident
-from nbkit.training.batches import Batch, make_batch
+from nbkit.models.recomputing import compile_repeated_blocks, recompute
+from nbkit.models.resident import Resident, free_memory
+from nbkit.training.batches import Batch, Inputs, make_inputs, send
 from nbkit.training.encoding import Encoded
+from nbkit.training.events import Note, Report
+from nbkit.training.fitting.fitter import Phase, is_out_of_memory
 from nbkit.training.interrupts import stop_if_asked
 from nbkit.training.setup import Setup
+
+T = TypeVar("T")
 
 
 class LiveModel:
     """Loads on first use. `prompts` are all that it will be given."""
 
-    def __init__(self, setup: Setup, encoded: Encoded, prompts: Sequence[Prompt]) -> None:
-        self.setup, self._encoded = setup, encoded
+    def __init__(self, setup: Setup, encoded: Encoded, prompts: Sequence[Prompt], report: Report) -> None:
+        self.setup, self._encoded, self._report = setup, encoded, report
         self._family, self._plan = setup.family, setup.plan
+        self._prefetched: dict[tuple[Draw, ...], Inputs] = {}
         self._prompts = list(filter(None, dict.fromkeys([*prompts, setup.prompter.negative()])))
         self._resident = Resident(self._load)
 
@@ -48,6 +54,31 @@ class LiveModel:
     def unload(self) -> None:
         self._resident.release()
 
+    def with_room(self, phase: Phase, action: Callable[[], T]) -> T:
+        """Do it, and again under the next plan for as long as memory runs out. It must change nothing that lasts."""
+        fitter = self.setup.fitter
+        while True:
+            try:
+                return action()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Only out here has the traceback let go of the activations.
+            self.setup.weights.clear_gradients()
+            free_memory()
+            stored = fitter.fit.base_weights
+            self._report(Note(fitter.shrink(phase)))
+            if fitter.fit.base_weights != stored:
+                self.unload()
+
+    def passes(self, batches: Iterable[list[Draw]]) -> list[list[Draw]]:
+        size = self.setup.fitter.fit.pass_size
+        return [draws[start : start + size] for draws in batches for start in range(0, len(draws), size)]
+
+    def prefetch(self, passes: Iterable[Sequence[Draw]]) -> None:
+        """Have the host prepare these while the device is busy."""
+        self._prefetched = {tuple(draws): self._inputs(draws) for draws in passes}
+
     def loss(self, draws: Sequence[Draw], text_learns: bool) -> torch.Tensor:
         """This batch's share of the step's loss."""
         return self.losses(draws, text_learns).sum() * (draws[0].weight / self.setup.sampler.samples_per_step)
@@ -56,28 +87,30 @@ class LiveModel:
         self.components()
         for adapter in self.setup.weights.adapters:
             adapter.sample_seeds = [draw.seed for draw in draws]
+        inputs = self._prefetched.pop(tuple(draws), None) or self._inputs(draws)
         with torch.set_grad_enabled(text_learns), self._plan.autocast():
-            prompt = self.prompt([self.setup.prompter.caption(draw.caption) for draw in draws])
-        batch = make_batch(draws, self._encoded, prompt, self.setup.config, self._plan.device)
-        return self.setup.objective.losses(batch, self)
+            prompt = self.prompt([self.setup.prompter.caption(draw.caption) for draw in draws], inputs.texts)
+        return self.setup.objective.losses(inputs.batch(prompt, self._plan.device), self)
 
     def add_prompt(self, prompt: Prompt) -> None:
-        """The model makes way for each frozen encoder that has not seen it, and loads again when next used."""
-        self._encode([*self._prompts, prompt])
+        """A loaded model stays: the frozen encoders pass through a layer at a time, beside it."""
+        self._encode([*self._prompts, prompt], beside_the_model=self._resident.is_loaded)
         self._prompts.append(prompt)
 
-    def prompt(self, prompts: Sequence[Prompt]) -> Tensors:
+    def prompt(self, prompts: Sequence[Prompt], cached: dict[str, Tensors] | None = None) -> Tensors:
         """The pipeline's arguments in place of these prompts."""
         components, tokenizers = self.components(), self.setup.tokenizers
+        cached = self._cached(prompts) if cached is None else cached
         shares = [
             self._family.encode_text(name, tokenizers[name], components[name], prompts)
             if name in tokenizers
-            else self._encoded.texts(name, prompts)
+            else cached[name]
             for name in self._family.text_encoders
         ]
         dtype = self._plan.components[self._family.denoiser].storage
+        sent = [{name: send(tensor, self._plan.device).to(dtype) for name, tensor in each.items()} for each in shares]
         return {
-            name: torch.cat([share[name].to(self._plan.device, dtype) for share in shares if name in share], dim=-1)
+            name: torch.cat([share[name] for share in sent if name in share], dim=-1)
             for name in {name for share in shares for name in share}
         }
 
@@ -96,13 +129,24 @@ class LiveModel:
             unguided = self.predict(replace(batch, prompt=unprompted), noisy, timesteps)
             return torch.lerp(unguided, self.predict(batch, noisy, timesteps), guidance)
 
-    def _encode(self, prompts: Sequence[Prompt]) -> None:
-        for name in self._family.text_encoders:
-            if name not in self.setup.tokenizers:
-                self._encoded.add_texts(name, prompts)
+    def _frozen_encoders(self) -> list[str]:
+        return [name for name in self._family.text_encoders if name not in self.setup.tokenizers]
+
+    def _cached(self, prompts: Sequence[Prompt]) -> dict[str, Tensors]:
+        return {name: self._encoded.texts(name, prompts) for name in self._frozen_encoders()}
+
+    def _inputs(self, draws: Sequence[Draw]) -> Inputs:
+        texts = self._cached([self.setup.prompter.caption(draw.caption) for draw in draws])
+        return make_inputs(draws, self._encoded, texts, self.setup.config, self._plan.device)
+
+    def _encode(self, prompts: Sequence[Prompt], beside_the_model: bool = False) -> None:
+        for name in self._frozen_encoders():
+            is_streamed = beside_the_model or name in self.setup.fitter.fit.streamed
+            self._encoded.add_texts(name, prompts, is_streamed)
 
     def _load(self) -> torch.nn.ModuleDict:
         family, setup = self._family, self.setup
+        self._plan, fitter = setup.plan, setup.fitter
         # The frozen encoders come and go before the denoiser arrives.
         self._encode(self._prompts)
         self._encoded.add_images(setup.images())
@@ -112,11 +156,13 @@ class LiveModel:
         for part in setup.weights.parts:
             part.attach(components[part.component])
         denoiser: Any = components[family.denoiser]
-        match_queries_to_values(denoiser)
+        narrow_attention(denoiser)
         if setup.uses_xformers:
             use_xformers(denoiser)
-        if setup.recipe.gradient_checkpointing:
-            denoiser.enable_gradient_checkpointing()
+        recompute(denoiser, lambda block: fitter.fit.recomputed is None or block in fitter.fit.recomputed)
+        # A compiler would keep every unpacked weight, and compile again for each sample's dropout.
+        if setup.config.compile and fitter.fit.base_weights == "full" and not setup.config.adapter_dropout:
+            compile_repeated_blocks(denoiser)
         for name in setup.fp32_blocks if self._plan.can_overflow else ():
             if (component := name.partition(".")[0]) in components:
                 run_in_fp32(name, components[component], family.source, self._plan)

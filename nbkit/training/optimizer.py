@@ -36,17 +36,19 @@ class Optimizer:
     def backward(self, loss: torch.Tensor) -> None:
         self._scaler.scale(loss).backward()
 
-    def update(self, learning_rate: float, loss: float = 0.0) -> bool:
-        """Apply the gradients. If they or their loss are not finite, change nothing and return False."""
+    def update(self, learning_rate: float, loss: torch.Tensor) -> tuple[float, bool]:
+        """Apply the gradients, unless they or their loss are not finite. Returns the loss, and whether it did."""
         self._scaler.unscale_(self._optimizer)
-        finite = math.isfinite(loss + nn.utils.clip_grad_norm_(self._parameters.values(), self._max_norm).item())
-        if finite:
+        norm = nn.utils.clip_grad_norm_(self._parameters.values(), self._max_norm)
+        # The step's one wait for the device.
+        loss_value, norm_value = torch.stack([loss, norm.to(loss.device)]).tolist()
+        if finite := math.isfinite(loss_value + norm_value):
             for group in self._optimizer.param_groups:
                 group["lr"] = learning_rate * group["lr_ratio"]
             self._optimizer.step()
         self._scaler.update(None if finite else self._scaler.get_scale())
         self.clear_gradients()
-        return finite
+        return loss_value, finite
 
     def lower_loss_scale(self) -> bool:
         """Halve the scale, or return False if there is none to lower."""

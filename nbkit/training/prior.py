@@ -99,7 +99,7 @@ class ClassImages:
             raise Error(f"This process does not see the class images in {self._folder}. Use a folder that all share.")
         missing = config.class_images - len(present)
         report(Note(f"Drawing {missing} of {config.class_images} class images into {self._folder}."))
-        easel = Easel(LiveModel(self._setup.untrained(), encoded, [self._setup.prompter.sample(self._prompt)]))
+        easel = Easel(LiveModel(self._setup.untrained(), encoded, [self._setup.prompter.sample(self._prompt)], report))
         names = (name for number in count() if (name := f"class-{number:05}.png") not in present)
         advance("Drawing class images", len(present), config.class_images)
         for done, name in enumerate(islice(names, missing), start=len(present) + 1):

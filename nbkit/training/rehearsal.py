@@ -13,12 +13,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from nbkit.data.sampler import Draw
 from nbkit.errors import Error
 from nbkit.models.precision import Plan, dtype_name
 from nbkit.progress import advance
 from nbkit.storage.tensor_files import read_verified, write_verified
 from nbkit.training.drawing import Easel, NotFiniteError
 from nbkit.training.events import Note, Report
+from nbkit.training.fitting.fitter import is_out_of_memory
 from nbkit.training.live_model import LiveModel
 from nbkit.training.optimizer import Optimizer
 from nbkit.training.watchdog import Watchdog
@@ -26,30 +28,41 @@ from nbkit.training.watchdog import Watchdog
 NUMBERS_COPIED = 2**20
 # Two, so that a scheduler also uses its history.
 SAMPLE_STEPS = 2
+_REHEARSING = "Rehearsing a step and a sample"
 
 
 def rehearse(model: LiveModel, steps_done: int, watchdog: Watchdog, report: Report) -> None:
-    setup, components = model.setup, dict(model.components())
-    draws = setup.sampler.batches(steps_done)[0]
-    advance("Rehearsing a step and a sample", 0, None)
-    try:
-        with _explained("a training step", components, setup.plan), torch.enable_grad():
-            (loss := model.loss(draws, text_learns=True)).backward()
+    setup = model.setup
+
+    def draws() -> list[Draw]:
+        return model.passes(setup.sampler.batches(steps_done))[0]
+
+    @torch.enable_grad()
+    def step() -> bool:
+        components = dict(model.components())
+        advance(_REHEARSING, 0, None)
+        with _explained("a training step", components, setup.plan):
+            (loss := model.loss(draws(), text_learns=True)).backward()
         with _explained("an update and its checkpoint", components, setup.plan):
             _update_copies(model)
+        return bool(loss.isfinite())
+
+    try:
+        is_finite = model.with_room("training", step)
     finally:
         setup.weights.clear_gradients()
     # The first step would do the same, but the first gallery and the class images come before it.
-    if not steps_done and not loss.isfinite():
-        watchdog.mend([draws])
-    with _explained("a sample", components, setup.plan):
+    if not steps_done and not is_finite:
+        model.with_room("training", lambda: watchdog.mend([draws()]))
+    with _explained("a sample", components := dict(model.components()), setup.plan):
         easel = Easel(model)
-        components["vae"] = easel.pipeline.vae
         try:
             easel.draw(setup.sample_prompts[0], setup.config.seed, min(SAMPLE_STEPS, setup.recipe.sample_steps))
         except NotFiniteError as error:
             report(Note(f"WARNING: a trial sample failed, because {error}"))
-    advance("Rehearsing a step and a sample", 1, None)
+        finally:
+            components |= {"vae": easel.vae} if easel.vae else {}
+    advance(_REHEARSING, 1, None)
 
 
 def _update_copies(model: LiveModel) -> None:
@@ -64,7 +77,7 @@ def _update_copies(model: LiveModel) -> None:
 
     def updated(optimizer: Optimizer) -> Optimizer:
         optimizer.backward(torch.stack([(copies[name] * gradients[name]).sum() for name in copies]).sum())
-        optimizer.update(setup.recipe.learning_rate)
+        optimizer.update(setup.recipe.learning_rate, torch.zeros((), device=setup.plan.device))
         return optimizer
 
     first, second = (Optimizer(copies, setup.config, setup.recipe, setup.plan) for _ in range(2))
@@ -82,9 +95,9 @@ def _explained(what: str, components: Mapping[str, nn.Module], plan: Plan) -> It
     except Error:
         raise
     except Exception as error:
-        remedy = 'Try precision="fp32", base_weights="full" or attention="sdpa". The run is unchanged.'
-        if isinstance(error, torch.OutOfMemoryError):
-            remedy = 'Lower batch_size or resolution, turn on gradient_checkpointing, or set base_weights to "nf4".'
+        if is_out_of_memory(error):
+            raise
+        remedy = 'Try precision="fp32", base_weights="full", attention="sdpa" or compile=False. The run is unchanged.'
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         raise Error(f"Rehearsing {what} failed{_place(error, components)}.\n{cause}\n{plan}\n{remedy}") from error
 

@@ -11,7 +11,6 @@ from functools import cache
 from pathlib import Path
 
 from nbkit.errors import Error
-from nbkit.models.adapter import at_strength
 from nbkit.progress import advance
 from nbkit.storage.outbox import Outbox, outbox_of
 from nbkit.storage.run_folder import RunFolder
@@ -24,9 +23,9 @@ from nbkit.training.history import History
 from nbkit.training.likeness import Likeness
 from nbkit.training.live_model import LiveModel
 from nbkit.training.setup import Setup
+from nbkit.training.sizes import MOST_INTERVALS
 
 SHARE_OF_TIME = 0.1
-MOST_INTERVALS = 10
 STEPS_TIMED = 5
 _DRAWING = "Drawing samples"
 
@@ -98,7 +97,8 @@ class Painter:
         # Before the clock starts: a download would make galleries look too dear to draw again.
         self._load_likeness(report)
         setup, step, started = self._setup, len(self._history), time.monotonic()
-        easel, validation, loss = Easel(model), setup.validation, setup.validation.loss(model)
+        easel, validation = Easel(model), setup.validation
+        loss = model.with_room("sampling", lambda: validation.loss(model))
         samples = []
         for number, prompt in enumerate(self._prompts):
             try:
@@ -124,8 +124,7 @@ class Painter:
         easel, samples = Easel(model), list[Sample]()
         for number, strength in enumerate(strengths):
             try:
-                with at_strength(model.components(), strength):
-                    sample = self._sample(easel, prompt, seed, step, number, len(strengths))
+                sample = self._sample(easel, prompt, seed, step, number, len(strengths), strength)
             except NotFiniteError as error:
                 raise Error(f"Cannot draw that at strength {strength:g}: {error}") from None
             samples.append(replace(sample, strength=strength))
@@ -133,12 +132,14 @@ class Painter:
         advance(_DRAWING, 100, 100)
         return Gallery(samples)
 
-    def _sample(self, easel: Easel, prompt: str, seed: int, step: int, number: int, count: int) -> Sample:
+    def _sample(
+        self, easel: Easel, prompt: str, seed: int, step: int, number: int, count: int, strength: float = 1
+    ) -> Sample:
         def stepped(share: float) -> None:
             advance(_DRAWING, int(100 * (number + share) / count), 100, "%")
 
         stepped(0)
-        image, recipe = easel.draw(prompt, seed, stepped=stepped), self._recipe
+        image, recipe = easel.draw(prompt, seed, stepped=stepped, strength=strength), self._recipe
         return Sample(image, prompt, seed, step, recipe.sample_steps, recipe.sample_guidance, settings=self._settings)
 
     def _load_likeness(self, report: Report) -> None:

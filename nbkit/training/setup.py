@@ -22,14 +22,15 @@ from nbkit.models.attention import xformers_fault
 from nbkit.models.families import open_model
 from nbkit.models.families.base import Family
 from nbkit.models.loading import load_skeleton, load_tokenizer
-from nbkit.models.precision import TRAINED, Plan, dtype_name
+from nbkit.models.precision import Plan, dtype_name
 from nbkit.models.prompts import Prompt, Prompter
 from nbkit.models.tokens import NewTokens, Placeholders
 from nbkit.models.trainable import Trainable, WholeModel
 from nbkit.runtime import is_remote, require_cpu_allowed
 from nbkit.storage.run_settings import LOCATIONS, portable_settings
+from nbkit.training.fitting.fitter import Fitter
+from nbkit.training.fitting.memory import Memory
 from nbkit.training.objectives import Objective, make_objective, settings_without_effect
-from nbkit.training.optimizer import STATE_BYTES
 from nbkit.training.processes import Processes
 from nbkit.training.schedule import learning_rate_warnings
 from nbkit.training.validation import Validation, hold_out
@@ -45,9 +46,7 @@ class Setup:
     recipe: Recipe
     dataset: Dataset
     family: Family
-    plan: Plan
-    # The plan of the model as it was published, which differs only in a full fine-tune.
-    base_plan: Plan
+    fitter: Fitter
     sampler: Sampler
     validation: Validation
     objective: Objective
@@ -62,8 +61,15 @@ class Setup:
     # Those that have overflowed in fp16. The run adds to them.
     fp32_blocks: list[str] = field(default_factory=list)
 
+    @property
+    def plan(self) -> Plan:
+        """It changes if memory runs out. With nothing to train, it is that of the model as it was published."""
+        if self.config.adapter == "none" and not self.weights.parts:
+            return replace(self.family.plan(self.config.precision), device=self.fitter.plan.device)
+        return self.fitter.plan
+
     def untrained(self) -> "Setup":
-        return replace(self, plan=self.base_plan, weights=Weights([], self.plan.device), tokenizers={})
+        return replace(self, weights=Weights([], self.plan.device), tokenizers={})
 
     def images(self) -> list[tuple[Example, Crop]]:
         """All that the run encodes, but for class images."""
@@ -102,8 +108,9 @@ def prepare(config: Config, processes: Processes, is_notebook: bool = False) -> 
 
     family = open_model(config)
     recipe = family.recipe_for(config, sum(example.repeats for example in examples))
-    base_plan, plan = _plans(config, family, processes, is_notebook)
-    objective = make_objective(family, config, recipe, plan.device)
+    family.require_resolution(recipe.resolution)
+    plan = family.plan_for(config)
+    plan = replace(plan, device=processes.own(plan.device))
     learning = family.clip_encoders if config.train_text_encoder or config.placeholders else ()
     tokenizers = {name: load_tokenizer(family.source, name) for name in learning}
     for tokenizer in tokenizers.values():
@@ -115,6 +122,13 @@ def prepare(config: Config, processes: Processes, is_notebook: bool = False) -> 
     )
     unaugmented = config.replace(shuffle_tags=False, crop="center" if config.crop == "random" else config.crop)
     unseen = Sampler(held_out, unaugmented, recipe, family.size_multiple) if held_out else None
+    windows = max(prompter.caption(caption).windows for caption in sampler.captions())
+    memory = Memory(config, recipe, family, plan, windows)
+    is_real = memory.parameters(family.denoiser) > REAL_PARAMETERS
+    if is_real and not plan.machine.is_gpu and (family.source.hub_id or is_notebook):
+        require_cpu_allowed(config)
+    fitter = Fitter(memory, is_alone=processes.count == 1)
+    objective = make_objective(family, config, recipe, plan.device)
     weights = Weights(list(_trainables(config, recipe, family, plan, tokenizers, placeholders)), plan.device)
 
     notes = [f"WARNING: {warning}" for warning in (*plan.warnings, *learning_rate_warnings(config, recipe))]
@@ -133,13 +147,14 @@ def prepare(config: Config, processes: Processes, is_notebook: bool = False) -> 
         notes.append(f"WARNING: a step has fewer samples than the {processes.count} processes. Raise accumulation.")
     if fault := config.attention == "xformers" and xformers_fault(plan):
         notes.append(f"xformers {fault}, so PyTorch's own attention is used.")
+    if config.compile and (config.adapter_dropout or fitter.fit.base_weights != "full"):
+        notes.append("compile has no effect with adapter_dropout, or with weights in fp8 or nf4.")
     return Setup(
         config=config,
         recipe=recipe,
         dataset=with_findings(dataset, config, recipe.resolution, family.size_multiple),
         family=family,
-        plan=plan,
-        base_plan=base_plan,
+        fitter=fitter,
         sampler=sampler,
         validation=Validation(None if config.lcm else unseen or sampler, bool(held_out), config, objective),
         objective=objective,
@@ -172,22 +187,6 @@ def _check_captions(dataset: Dataset, placeholders: Placeholders) -> None:
                 f"No caption has the placeholder {word!r}, so nothing would teach it. "
                 f'Put it in prompt or in the caption files, as in "a photo of {word}".'
             )
-
-
-def _plans(config: Config, family: Family, processes: Processes, is_notebook: bool) -> tuple[Plan, Plan]:
-    base = family.plan(config.precision)
-    base = replace(base, device=processes.own(base.device))
-    size = load_skeleton(family.source, family.denoiser).num_parameters()
-    if base.device.type == "cpu" and size > REAL_PARAMETERS and (family.source.hub_id or is_notebook):
-        require_cpu_allowed(config)
-    if config.adapter != "none":
-        base = base.with_base_weights(family.denoiser, config.base_weights, size)
-        base.require_room(family.denoiser, size)
-        return base, base
-    plan = base.with_fine_tuning([family.denoiser, *(family.clip_encoders if config.train_text_encoder else ())])
-    gradient_and_average = TRAINED.itemsize * (1 + config.ema)
-    plan.require_room(family.denoiser, size, gradient_and_average + STATE_BYTES[config.optimizer])
-    return base, plan
 
 
 def _trainables(

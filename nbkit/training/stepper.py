@@ -45,9 +45,11 @@ class Stepper:
         """Make the step, or change nothing if it is not finite."""
         steps_done = len(self._history)
         while True:
-            loss = self._accumulate_gradients(steps_done)
+            total = self._accumulate_gradients(steps_done)
+            self._model.prefetch(self._batches(steps_done + 1, self._processes.share)[:1])
             with uninterrupted(), self._history.changing():
-                if self.optimizer.update(learning_rate, loss):
+                loss, is_updated = self.optimizer.update(learning_rate, total)
+                if is_updated:
                     self.average.update(steps_done)
                     self._history.append(StepRecord(steps_done + 1, loss, learning_rate))
                     return True
@@ -56,24 +58,28 @@ class Stepper:
                     self.optimizer.reset_loss_scale()
                     return False
 
+    def _accumulate_gradients(self, steps_done: int) -> torch.Tensor:
+        with self._processes.stopping_together():
+            total = self._model.with_room("training", lambda: self._own_gradients(steps_done))
+        return self._processes.summed(total, list(self._setup.weights.parameters.values()))
+
     @torch.enable_grad()
-    def _accumulate_gradients(self, steps_done: int) -> float:
+    def _own_gradients(self, steps_done: int) -> torch.Tensor:
         setup = self._setup
         self.optimizer.clear_gradients()
         text_learns = steps_done < round(setup.config.text_encoder_fraction * setup.recipe.steps, 6)
         total = torch.zeros((), device=setup.plan.device)
-        with self._processes.stopping_together():
-            for draws in self._batches(steps_done, self._processes.share):
-                loss = self._model.loss(draws, text_learns)
-                self.optimizer.backward(loss)
-                total += loss.detach()
-        return self._processes.summed(total, list(setup.weights.parameters.values())).item()
+        for draws in self._batches(steps_done, self._processes.share):
+            loss = self._model.loss(draws, text_learns)
+            self.optimizer.backward(loss)
+            total += loss.detach()
+        return total
 
     def _mend(self) -> bool:
         mended = False
         with self._processes.stopping_together():
-            mended = self.watchdog.mend(self._batches(len(self._history)))
+            mended = self._model.with_room("training", lambda: self.watchdog.mend(self._batches(len(self._history))))
         return self._processes.any(mended)
 
     def _batches(self, steps_done: int, share: slice = slice(None)) -> list[list[Draw]]:
-        return [draws for sampler in self.samplers for draws in sampler.batches(steps_done, share)]
+        return self._model.passes(draws for sampler in self.samplers for draws in sampler.batches(steps_done, share))

@@ -10,6 +10,7 @@ import torch
 from nbkit import progress
 from nbkit.config import Config
 from nbkit.errors import Error, some_of
+from nbkit.models.precision import Plan
 from nbkit.models.tokens import Placeholders
 from nbkit.storage.run_folder import RunFolder
 from nbkit.training.budget import Budget
@@ -18,6 +19,7 @@ from nbkit.training.encoding import Encoded
 from nbkit.training.events import Note, Report, RunReturned, Status
 from nbkit.training.exportable import Exportable
 from nbkit.training.exports.result import Result
+from nbkit.training.fitting.forecast import forecast_of
 from nbkit.training.gallery import Gallery
 from nbkit.training.history import History, StepRecord
 from nbkit.training.interrupts import Stopped, is_insisting, pausable, without_traceback
@@ -41,12 +43,12 @@ class Trainer(Exportable):
         progress.watch(self._report)
         self._folder = RunFolder(config.output, read_only=not self._processes.is_main)
         self._setup = setup = prepare(config, self._processes, is_notebook)
-        self.plan, self._recipe = setup.plan, setup.recipe
+        self._recipe = setup.recipe
         class_images = ClassImages(setup, config.class_prompt, self._folder) if config.class_prompt else None
 
         self._history = History()
         encoded = Encoded(setup.family, setup.plan, self._folder)
-        self._model = LiveModel(setup, encoded, setup.prompts())
+        self._model = LiveModel(setup, encoded, setup.prompts(), self._report)
         self._stepper = stepper = Stepper(self._model, self._history, self._processes, self._report)
         self._average = stepper.average
         parts: dict[str, Stateful] = {"weights": setup.weights, "ema": self._average, "optimizer": stepper.optimizer}
@@ -70,6 +72,10 @@ class Trainer(Exportable):
         state = "is finished at" if self.finished else "carries on from" if self.global_step else "starts at"
         total = max(self._recipe.steps, self.global_step)
         return f"The run in {self._folder.path} {state} step {self.global_step} of {total}."
+
+    @property
+    def plan(self) -> Plan:
+        return self._setup.plan
 
     @property
     def global_step(self) -> int:
@@ -111,7 +117,7 @@ class Trainer(Exportable):
         if self.finished:
             raise Error(f"The run has done all of its {self._recipe.steps} steps. Raise steps to train further.")
         self._checkpointer.watch()
-        self._model.components()
+        self._model.with_room("training", self._model.components)
         started = time.monotonic()
         record = self._stepper.step()
         self._painter.time_step(time.monotonic() - started)
@@ -156,7 +162,6 @@ class Trainer(Exportable):
         prompt = Placeholders(self.config).expand(prompt)
         for text in self._setup.prompter.cuts({}, [prompt]):
             self._report(Note(text))
-        # In this order, because the model makes way for the text encoders.
         self._model.add_prompt(self._setup.prompter.sample(prompt))
         self._model.components()
         result = earlier or self._result(None)
@@ -177,6 +182,9 @@ class Trainer(Exportable):
     def _open(self) -> Start:
         setup, config = self._setup, self.config
         start = find_start(config, self._folder)
+        before = start.checkpoint.details if start.checkpoint else None
+        if before and 0 < before.step < self._recipe.steps:
+            setup.fitter.keep(before.base_weights)
         self._checkpointer.restore(start)
         if not start.checkpoint and config.start_from and setup.weights.adapters:
             start.notes.append(start_from(config.start_from, setup))
@@ -194,6 +202,8 @@ class Trainer(Exportable):
             self._painter.resume()
         self._report(Note(str(setup.dataset)))
         self._report(Note(str(self.plan), is_detail=True))
+        if setup.fitter.is_forecast and not self.finished:
+            self._report(Note(str(forecast_of(setup.fitter, len(setup.sample_prompts)))))
         self._report(Note("\n".join([*setup.notes, *start.notes, str(self)])))
         return start
 

@@ -16,6 +16,7 @@ from nbkit.ui import parts
 from nbkit.ui.draft import Draft
 from nbkit.ui.drive import runs_folder
 from nbkit.ui.entries import Entry
+from nbkit.ui.forecast import forecast_in_words
 from nbkit.ui.photos import FolderPicker, Uploader
 from nbkit.ui.runs import Run
 
@@ -53,7 +54,7 @@ class Form(parts.Shown):
             for fields in groups.values()
             for field in fields
         }
-        self._state, self._code = widgets.HTML(), widgets.HTML()
+        self._state, self._code, self._forecast = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._groups = {
             parts.folded(title, self._grid(*names)): names
             for title, fields in groups.items()
@@ -67,6 +68,7 @@ class Form(parts.Shown):
             *self._run_choice(),
             self._grid("output", "goal", "model", "prompt"),
             self._entries["data"].widget,
+            self._fit_check(),
             parts.folded("More settings", self._grid(*others), *self._groups),
             parts.folded("Paste a diffusers command", *self._pasting()),
             parts.folded("As Python and TOML", self._code),
@@ -112,6 +114,18 @@ class Form(parts.Shown):
         picker = FolderPicker(lambda path: self._enter("data", [str(path)]), message)
         self._entries["data"].add(self._uploader.widget, picker.button, under=(picker.widget, message))
 
+    def _fit_check(self) -> widgets.Widget:
+        machine = widgets.Dropdown(
+            options=[("on this machine", None), *((f"on Colab's {name}", name) for name in ("T4", "L4", "A100"))]
+        )
+
+        def forecast() -> None:
+            config, self._forecast.value = self._draft.config(), sheet.text("Working it out…", sheet.MUTED)
+            self._forecast.value = "".join(map(sheet.line, forecast_in_words(config, machine.value).splitlines()))
+
+        check = parts.button("Will it fit?", forecast, self._forecast)
+        return widgets.VBox([parts.row(check, machine), self._forecast])
+
     def _pasting(self) -> list[widgets.Widget]:
         command = widgets.Textarea(placeholder="accelerate launch train_dreambooth_lora.py ...", rows=6)
         command.observe(lambda change: setattr(command, "value", without_tokens(change.new)), "value")
@@ -151,6 +165,7 @@ class Form(parts.Shown):
             parts.set_visible(group, any(visible[name] for name in names))
         model = draft.settings.get("model")
         self._models.value = model if model in MODELS.values() else ""
+        self._forecast.value = ""
         self._state.value = sheet.notice(*draft.state())
         self._code.value = sheet.text("\n".join(mistakes.values())) if mistakes else _as_code(draft.config())
 

@@ -27,6 +27,7 @@ class Run:
     step: int
     # That checkpoint's settings, with every default filled in. Empty if there is none.
     filled_in: dict[str, Any]
+    base_weights: str | None
 
     @property
     def is_demo(self) -> bool:
@@ -72,8 +73,9 @@ def free_name(folder: Path) -> str:
     return next(name for name in names if not os.path.exists(folder / name))  # noqa: PTH110
 
 
-def _newest_checkpoint(folder: Path) -> tuple[int, dict[str, Any]]:
+def _newest_checkpoint(folder: Path) -> tuple[int, dict[str, Any], str | None]:
     for stamp, path in Checkpoints(outbox_of(folder.resolve())).files():
         with suppress(Error, KeyError, ValueError):
-            return stamp.step, json.loads(read_header(path).metadata["nbkit"])["settings"]
-    return 0, {}
+            details = json.loads(read_header(path).metadata["nbkit"])
+            return stamp.step, details["settings"], details.get("base_weights")
+    return 0, {}, None

@@ -8,7 +8,7 @@ from nbkit.data.crops import crop_to, nearest_bucket
 from nbkit.data.sampler import Sampler
 from nbkit.seeds import derive_seed
 
-RECIPE = Recipe(resolution=32, target_layers=(), sample_steps=1, sample_guidance=1, gradient_checkpointing=False)
+RECIPE = Recipe(resolution=32, target_layers=(), sample_steps=1, sample_guidance=1)
 
 
 @pytest.fixture

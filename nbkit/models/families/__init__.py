@@ -6,6 +6,7 @@ from nbkit.models.families.base import Family
 from nbkit.models.families.flux import Flux
 from nbkit.models.families.sd import StableDiffusion
 from nbkit.models.families.sdxl import StableDiffusionXL
+from nbkit.models.loading import require_weights
 from nbkit.models.source import ModelSource
 
 FAMILIES: dict[str, type[Family]] = {
@@ -15,7 +16,7 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
-def open_model(config: Config) -> Family:
+def open_model(config: Config, needs_weights: bool = True) -> Family:
     """Detect and check a model from its small files alone."""
     source = ModelSource(config)
     kind = str(source.index.get("_class_name"))
@@ -24,4 +25,7 @@ def open_model(config: Config) -> Family:
         raise Error(
             f"{source.name} is a {kind}, which nbkit cannot train. Choose a text-to-image model of: {supported}."
         )
-    return FAMILIES[kind](source)
+    family = FAMILIES[kind](source)
+    for component in family.weighted_components if needs_weights else ():
+        require_weights(source, component)
+    return family

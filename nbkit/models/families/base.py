@@ -20,9 +20,9 @@ from nbkit.models.loading import (
     load_scheduler,
     load_tokenizer,
     pipeline_class,
-    require_weights,
     tokenizer_of,
 )
+from nbkit.models.machine import Machine
 from nbkit.models.original_names import Layout
 from nbkit.models.precision import Plan, make_plan
 from nbkit.models.prompts import WINDOW, Prompt
@@ -54,7 +54,6 @@ class Family(ABC):
         for component in self.weighted_components:
             if source.config(component).get("quantization_config"):
                 self.refuse(f"its {component} is already quantized")
-            require_weights(source, component)
         self.denoiser_config = source.config(self.denoiser)
         vae_config = source.config("vae")
         if self.denoiser_config["in_channels"] != vae_config.get("latent_channels", 4) * self.patch**2:
@@ -62,6 +61,11 @@ class Family(ABC):
         self.vae_scale = 2 ** (len(vae_config["block_out_channels"]) - 1)
         # Pipelines ask for a multiple of 8 even where the VAE would take less.
         self.size_multiple = max(8, self.vae_scale * self.patch)
+
+    def require_resolution(self, resolution: int) -> None:
+        if extra := resolution % self.size_multiple:
+            multiple = self.size_multiple
+            raise Error(f"resolution must be a multiple of {multiple} for this model. Try {resolution - extra}.")
 
     def refuse(self, reason: str) -> NoReturn:
         raise Error(f"nbkit cannot use {self.source.name}: {reason}. Choose a standard {self.title} base model.")
@@ -71,8 +75,14 @@ class Family(ABC):
         """What a checkpoint records about its base model. It survives moving the model's folder."""
         return (self.source.hub_id or "").lower() or self.source.fingerprint(self.denoiser)
 
-    def plan(self, precision: str) -> Plan:
-        return make_plan(precision, self.denoiser, self.text_encoders)
+    def plan(self, precision: str, machine: Machine | None = None) -> Plan:
+        return make_plan(precision, self.denoiser, self.text_encoders, machine)
+
+    def plan_for(self, config: Config, machine: Machine | None = None) -> Plan:
+        """Of a run, before any of its weights are packed."""
+        plan = self.plan(config.precision, machine)
+        trained = [self.denoiser, *(self.clip_encoders if config.train_text_encoder else ())]
+        return plan.with_fine_tuning(trained) if config.adapter == "none" else plan
 
     def recipe_for(self, config: Config, images: int) -> Recipe:
         """What a run of `config` uses, with this many images in an epoch."""
@@ -144,6 +154,10 @@ class Family(ABC):
     @abstractmethod
     def encode_text(self, name: str, tokenizer: Any, encoder: Any, prompts: Sequence[Prompt]) -> Tensors:
         """One encoder's share of the pipeline's prompt arguments. Shares of one name are joined by width."""
+
+    @abstractmethod
+    def prompt_shapes(self, windows: int) -> dict[str, tuple[int, ...]]:
+        """Of the joined shares for one prompt."""
 
     @abstractmethod
     def predict(

@@ -39,7 +39,6 @@ class Flux(Family):
             target_layers=("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"),
             sample_steps=20 if self.guided else 4,
             sample_guidance=3.5 if self.guided else 0.0,
-            gradient_checkpointing=True,
             steps=1000,
             learning_rate=2e-4,
         )
@@ -48,6 +47,12 @@ class Flux(Family):
         if name == "text_encoder":
             return {"pooled_prompt_embeds": encoder(token_ids(tokenizer, encoder, prompts)).pooler_output}
         return {"prompt_embeds": encoder(token_ids(tokenizer, encoder, prompts, T5_TOKENS)).last_hidden_state}
+
+    def prompt_shapes(self, windows: int) -> dict[str, tuple[int, ...]]:
+        return {
+            "prompt_embeds": (T5_TOKENS, self.denoiser_config["joint_attention_dim"]),
+            "pooled_prompt_embeds": (self.denoiser_config["pooled_projection_dim"],),
+        }
 
     def predict(
         self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors

@@ -50,7 +50,6 @@ class StableDiffusion(Family):
             target_layers=("to_q", "to_k", "to_v", "to_out.0"),
             sample_steps=25,
             sample_guidance=7.5,
-            gradient_checkpointing=False,
         )
         return replace(recipe, **demo.RECIPE) if self.source.name == demo.NAME else recipe
 
@@ -74,6 +73,10 @@ class StableDiffusion(Family):
         if skipped := prompts[0].skipped:
             states = getattr(encoder, "text_model", encoder).final_layer_norm(output.hidden_states[-1 - skipped])
         return {"prompt_embeds": side_by_side(states, prompts)}
+
+    def prompt_shapes(self, windows: int) -> dict[str, tuple[int, ...]]:
+        positions = self.source.config("text_encoder")["max_position_embeddings"]
+        return {"prompt_embeds": (positions * windows, self.denoiser_config["cross_attention_dim"])}
 
     def predict(
         self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors

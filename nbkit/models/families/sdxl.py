@@ -22,7 +22,7 @@ class StableDiffusionXL(StableDiffusion):
         return SDXL
 
     def recipe(self) -> Recipe:
-        return replace(super().recipe(), sample_guidance=5.0, gradient_checkpointing=True)
+        return replace(super().recipe(), sample_guidance=5.0)
 
     def pipeline_options(self) -> dict[str, Any]:
         return {"force_zeros_for_empty_prompt": self.negative_prompt() is None}
@@ -34,6 +34,10 @@ class StableDiffusionXL(StableDiffusion):
         output = encoder(token_ids(tokenizer, encoder, prompts), output_hidden_states=True)
         pooled = {"pooled_prompt_embeds": output.text_embeds[:: prompts[0].windows]} if name == "text_encoder_2" else {}
         return {"prompt_embeds": side_by_side(output.hidden_states[-2 - prompts[0].skipped], prompts), **pooled}
+
+    def prompt_shapes(self, windows: int) -> dict[str, tuple[int, ...]]:
+        pooled = (self.source.config("text_encoder_2")["projection_dim"],)
+        return super().prompt_shapes(windows) | {"pooled_prompt_embeds": pooled}
 
     def predict(
         self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors
