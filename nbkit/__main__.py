@@ -72,7 +72,9 @@ def _settings_in(path: Path) -> dict[str, Any]:
         )
     if path.is_dir() or path.name == RUN_SETTINGS:
         return read_run_settings(path if path.is_dir() else path.parent)
-    return read_settings(path)
+    if not (settings := read_settings(path)):
+        raise nbkit.Error(f"{path} holds no settings. Write one `name = value` a line, or leave the file out.")
+    return settings
 
 
 def _train(file: str | None, **flags: Any) -> int:

@@ -72,8 +72,8 @@ def _require_room(family: Family, plan: Plan) -> None:
     needed = sum(count * plan.components[name].storage.itemsize for count, name in sizes)
     if plan.machine.is_gpu and needed > plan.machine.memory:
         raise Error(
-            f"The pipeline's weights take {needed / GIB:.1f} GiB, and {plan.hardware} has {plan.machine.memory / GIB:.1f} "
-            "GiB. Choose a larger GPU, or draw with trainer.draw(prompt), which fits wherever training does."
+            f"The pipeline's weights take {needed / GIB:.1f} GiB, and {plan.hardware} has "
+            f"{plan.machine.memory / GIB:.1f} GiB. Choose a larger GPU, or draw with trainer.draw(prompt)."
         )
 
 

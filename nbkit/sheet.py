@@ -29,7 +29,7 @@ def notice(content: str, colour: str) -> str:
 
 def line(content: str) -> str:
     """Of a report, in which some are warnings."""
-    return notice(content, CAUTION) if content.startswith("WARNING") else text(content)
+    return notice(content, CAUTION) if content.startswith("WARNING") else text(content, "margin:3px 0")
 
 
 def code(content: str) -> str:
@@ -84,9 +84,9 @@ def row(items: Iterable[str], gap: str = "8px") -> str:
 
 
 def grid(cells: Iterable[str], columns: int, width: int) -> str:
-    """The columns narrow with the page."""
-    layout = f"display:grid;grid-template-columns:repeat({columns},minmax(0,{width}px));gap:2px 6px;margin:6px 0"
-    return f'<div style="{layout}">{"".join(cells)}</div>'
+    """The columns narrow with the page, and then it scrolls."""
+    layout = f"display:grid;grid-template-columns:repeat({columns},minmax(76px,{width}px));gap:2px 6px"
+    return f'<div style="{layout};margin:6px 0;padding:1px;overflow-x:auto">{"".join(cells)}</div>'
 
 
 def cell(heading: str, is_marked: bool) -> str:

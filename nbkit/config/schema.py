@@ -381,6 +381,10 @@ def _about_its_own_kind(error: ValidationError) -> list[Any]:
     )
 
 
+_REMEDIES = dict.fromkeys(("int_parsing", "int_from_float"), "Give a whole number")
+_REMEDIES["float_parsing"] = "Give a number, such as 0.5 or 1e-4"
+
+
 def _explain(problem: Mapping[str, Any]) -> str:
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
@@ -389,7 +393,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
         )
     if problem["type"] == "missing":
         return f"The setting {name} is required. {about(name).help}"
-    return f"{name} cannot be {problem['input']!r}. {problem['msg']}."
+    remedy = _REMEDIES.get(problem["type"]) or problem["msg"].replace("Input should", "It should")
+    return f"{name} cannot be {problem['input']!r}. {remedy}."
 
 
 def require_config(config: object) -> None:

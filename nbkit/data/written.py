@@ -17,7 +17,13 @@ from nbkit.storage.files import write_file
 
 def run_captions(config: Config) -> dict[str, dict[str, Any]]:
     """Each row of the run's file, by its image's digest."""
-    path = _file(config)
+    # A branch carries on with the captions that its origin learned from.
+    origin = Path(config.branch_from).expanduser() if config.branch_from else None
+    origin = origin.parent.parent if origin and origin.suffix == ".safetensors" else origin
+    return (_rows_in(origin / RUN_CAPTIONS) if origin else {}) | _rows_in(_file(config))
+
+
+def _rows_in(path: Path) -> dict[str, dict[str, Any]]:
     try:
         rows = [json.loads(line) for line in decode(path.read_bytes()).split("\n") if line.strip()]
         return {row["sha256"]: row | {"text": one_line(row["text"])} for row in rows}

@@ -12,6 +12,8 @@ RECIPE: dict[str, Any] = {
     "batch_size": 4,
     "learning_rate": 3e-3,
     "sample_guidance": 2.0,
+    # A tenth of its minute would pay for no gallery between the first and the last.
+    "sample_every": 50,
     # Its attention alone is too small to learn a new outline.
     "target_layers": ("to_q", "to_k", "to_v", "to_out.0", "conv1", "conv2"),
 }

@@ -106,7 +106,7 @@ def load_streamed(source: ModelSource, component: str, plan: Plan) -> Any:
     for name, parameter in load_skeleton(source, component).named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
 
-    def fill(parameter: torch.nn.Parameter, shapes: dict[str, torch.Size], *_: object) -> None:
+    def fill(parameter: torch.nn.Parameter, shapes: dict[str, torch.Size], *of_the_hook: object) -> None:
         for _, tensor in published_tensors(source, component, plan, shapes):
             parameter.data = tensor.to(plan.device, parameter.dtype, copy=True, memory_format=torch.contiguous_format)
             return

@@ -1,9 +1,16 @@
 """Keeping packages that happen to be installed, and that nbkit does not need, from stopping it."""
 
+import logging
 import sys
 from importlib import import_module
 
 from diffusers.utils import import_utils
+
+
+def quiet_optional_kernels() -> None:
+    """These warn on import of kernels that nbkit does without. One advises trusting remote code."""
+    for name in ("xformers", "bitsandbytes.backends.cpu.ops"):
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 def ignore_broken_xformers() -> None:

@@ -58,6 +58,8 @@ def suggest(samples: Collection[Sample], among: Collection[int] | None = None) -
             )
         if best == max(fits):
             return Suggestion(best, f"The loss on {images} is lowest here, and may fall further with more steps.")
+        if fits[max(fits)] >= NEARLY:
+            return Suggestion(best, f"The loss on {images} is lowest here, and has levelled off since.")
         return Suggestion(
             best,
             f"The loss on {images} is lowest here ({losses[best]:.4f}), and has risen to {losses[max(fits)]:.4f} by "

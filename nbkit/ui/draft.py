@@ -11,14 +11,17 @@ from nbkit import demo, runtime, sheet
 from nbkit.config import Config
 from nbkit.config.commands import read_command
 from nbkit.config.schema import FLUX, SD, SettingsError, about, sources_of
-from nbkit.config.toml import UPLOADS
+from nbkit.config.toml import RUN_CAPTIONS, UPLOADS
 from nbkit.errors import Error
 from nbkit.storage import drive, uploads
+from nbkit.storage.files import write_file
 from nbkit.storage.run_settings import LOCATIONS
 from nbkit.ui.runs import Run, free_name, holds_a_run, is_demo, run_in, runs_in
 
 # What was entered in this kernel, by runs folder and kind of run, so that running the form's cell again keeps it.
 _entered: dict[tuple[Path, str], dict[str, Any]] = {}
+# And the run folder of the config that was last given out.
+_last_read: dict[tuple[Path, str], Path] = {}
 
 
 class Draft:
@@ -77,8 +80,16 @@ class Draft:
             notes.append(f"{config.output} is not on Drive, so the run is kept in {self.output}.")
         return notes
 
-    def gather_uploads(self) -> None:
-        """Photos that were uploaded before the run had its name go with it."""
+    def gather(self) -> None:
+        """Photos that were uploaded, and captions that were typed, before the run had its name go with it."""
+        self._gather_uploads()
+        before, _last_read[self._key] = _last_read.get(self._key, self.output), self.output
+        captions, here = before / RUN_CAPTIONS, self.output / RUN_CAPTIONS
+        with suppress(OSError):
+            if captions.is_file() and not (here.exists() or holds_a_run(self.output)):
+                write_file(here, captions.read_bytes())
+
+    def _gather_uploads(self) -> None:
         locations = [location for location, _ in sources_of(self.config())]
         for owner in {uploads.owner_of(location) for location in locations}:
             is_stray = owner and owner != self.output and (owner / UPLOADS).is_dir() and not holds_a_run(owner)

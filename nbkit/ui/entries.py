@@ -71,6 +71,6 @@ def _input(field: Field) -> widgets.Widget:
         options: dict[str, Any] = {"automatic": ""} if field.default is None else {}
         options |= {choice: choice for choice in field.choices} if field.choices else _YES_OR_NO
         return widgets.Dropdown(options=list(options.items()))
-    usual = "" if field.default in (None, ()) else str(field.default)
+    usual = "automatic" if field.name == "steps" else "" if field.default in (None, ()) else str(field.default)
     # Numbers are typed as text too, which lets a field be empty, or hold 1e-4.
     return widgets.Textarea(placeholder=usual, rows=2) if field.takes_several else widgets.Text(placeholder=usual)

@@ -57,7 +57,7 @@ class Explorer:
 
     def _trials(self, trainer: Trainer) -> list[widgets.Widget]:
         sample, drawn = self._gallery[-1], widgets.HTML()
-        prompt = parts.labelled(widgets.Text(sample.prompt), "Try a prompt, at that step")
+        prompt = parts.labelled(widgets.Text(sample.prompt), "Try a prompt")
         seed = parts.labelled(widgets.Text(str(sample.seed), layout={"flex": "0 1 7em"}), "Seed")
 
         def draw(strengths: Sequence[float]) -> None:
@@ -65,8 +65,11 @@ class Explorer:
                 raise Error("The trainer of this gallery has been replaced. Run this cell again.")
             if not seed.value.strip().isdecimal():
                 raise Error("The seed must be a whole number.")
-            samples = run.draw(prompt.value, seed=int(seed.value), step=self._step.value, strengths=strengths)
-            drawn.value += grid(samples, None, LARGEST, smallest=224) + sheet.text("Kept in trials.", sheet.MUTED)
+            if not (step := self._step.value) and run.global_step:
+                raise Error("The weights of step 0 are not kept. Move the first slider to a later step.")
+            samples = run.draw(prompt.value, seed=int(seed.value), step=step, strengths=strengths)
+            where = sheet.text(f"Drawn with step {step}, and kept in the run's trials folder.", sheet.MUTED)
+            drawn.value += grid(samples, None, LARGEST, smallest=224) + where
 
         buttons = [parts.button("Draw", lambda: draw([1]), drawn)]
         if trainer.config.adapter != "none":

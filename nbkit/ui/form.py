@@ -80,7 +80,7 @@ class Form(parts.Shown):
     def config(self) -> Config:
         """The form's settings. An `output` that is only a name is a folder in the runs folder."""
         before = self._draft.settings.get("data")
-        self._draft.gather_uploads()
+        self._draft.gather()
         if self._draft.settings.get("data") != before:
             self._fill("data")
         return self._draft.config()

@@ -29,7 +29,7 @@ class RunGallery(Gallery):
             return super()._repr_html_()
         advice = sheet.notice(f"★ Suggested: step {suggested.step}. {suggested.reason}", sheet.GOOD)
         curves = charts(self.history, self, len(self.history), suggested.step)
-        return f'<div style="max-width:72em">{super()._repr_html_()}{advice}{curves}</div>'
+        return f'<div style="max-width:62em">{super()._repr_html_()}{advice}{curves}</div>'
 
     def _ipython_display_(self) -> None:
         from IPython.display import display

@@ -23,12 +23,14 @@ _STYLE = f"""<style>
 .nbkit .nbkit-row > .widget-slider {{ flex: 1 1 20em; }}
 .nbkit .nbkit-grid {{ display: grid; gap: 6px 16px; }}
 .nbkit .nbkit-grid {{ grid-template-columns: repeat(auto-fill, minmax(min(22em, 100%), 1fr)); }}
-.nbkit .nbkit-cards {{ display: grid; gap: 12px; grid-template-columns: repeat(auto-fill, minmax(12em, 1fr)); }}
+.nbkit .nbkit-cards {{ display: grid; gap: 12px; }}
+.nbkit .nbkit-cards {{ grid-template-columns: repeat(auto-fill, minmax(min(12em, 45%), 1fr)); }}
 .nbkit .nbkit-labelled {{ flex-wrap: wrap; height: auto; }}
 .nbkit .nbkit-labelled > label {{ width: 100% !important; text-align: left; font-weight: 600; margin: 0; }}
 .nbkit .nbkit-labelled > input, .nbkit .nbkit-labelled > select {{ height: 28px; }}
 .nbkit .nbkit-labelled > textarea {{ font-family: inherit; resize: vertical; }}
 .nbkit .nbkit-wrong :is(input, select, textarea) {{ border-color: {sheet.BAD} !important; }}
+.nbkit .widget-dropdown > select {{ appearance: auto; background-image: none; }}
 .nbkit .widget-button {{ width: auto; }}
 </style>"""
 

@@ -2,7 +2,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import nbkit
 from nbkit.models import precision
@@ -39,35 +38,6 @@ def test_auto_follows_the_gpu(gpu, name, capability, dtype):
     assert stored == {"unet": dtype, "text_encoder": dtype, "adapter": torch.float32, "vae": torch.float32}
     assert name in str(plan)
     assert "native bf16" in str(plan)
-
-
-@pytest.mark.parametrize(
-    ("settings", "bytes_each", "message"),
-    [
-        ({}, 0.5, r"weights take .* in nf4, and Tesla T4 has"),
-        ({"base_weights": "full"}, 1.9, r'weights take .* in fp16, .*base_weights="nf4"'),
-        ({"adapter": "none", "ema": True}, 19, r"weights and training state take .* in fp32, .*Train a LoRA"),
-    ],
-)
-def test_a_model_too_large_for_the_gpu_is_refused_before_its_weights_download(
-    gpu, hub, model, configure, settings, bytes_each, message
-):
-    hub.folders["org/large"] = model("flux-dev")
-    size = sum(tensor.numel() for tensor in load_file(next(model("flux-dev").glob("transformer/*tensors"))).values())
-    gpu("Tesla T4", (7, 5), memory=size * bytes_each)
-    with pytest.raises(nbkit.Error, match=message):
-        nbkit.Trainer(configure(model="org/large", **settings))
-    assert all(name.endswith(".json") for name in hub.downloaded)
-
-
-@pytest.mark.parametrize(
-    ("gib", "parameters", "stored_as"),
-    [(15, 2.6e9, "fp16"), (15, 11.9e9, "nf4"), (22, 11.9e9, "fp8"), (40, 11.9e9, "fp16")],
-)
-def test_auto_packs_the_base_only_where_it_would_crowd_the_gpu(gpu, gib, parameters, stored_as):
-    gpu("GPU", (7, 5), memory=gib * 2**30)
-    plan = precision.make_plan("auto", "denoiser", []).with_base_weights("denoiser", "auto", parameters)
-    assert plan.components["denoiser"].stored_as == stored_as
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,10 @@ class _Handler(BaseHTTPRequestHandler):
             asked = json.loads(self.body) if self.body.startswith(b"{") else parse_qs(self.body.decode())
             names = [asked["paths"]] if isinstance(asked["paths"], str) else asked["paths"]
             return self._json([entry(folder / name) for name in names if (folder / name).exists()])
-        files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*") if path.is_file()]
+        entries = [entry(path) for path in folder.rglob("*") if path.is_file()]
+        files = [
+            {"rfilename": each["path"], "size": each["size"] if "blobs" in self.path else None} for each in entries
+        ]
         return self._json({"id": repo, "sha": commit, "siblings": files, "private": self.server.private.get(repo)})
 
     def _create(self, request):

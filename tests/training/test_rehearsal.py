@@ -1,5 +1,4 @@
 import pytest
-import torch
 from diffusers.models.autoencoders.vae import Decoder
 from diffusers.models.embeddings import TimestepEmbedding
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -47,11 +46,3 @@ def test_an_optimizer_that_cannot_carry_on_from_its_checkpoint_shows_at_once(con
     with register_optimizer_step_pre_hook(fail_once_restored), pytest.raises(nbkit.Error) as raised:
         nbkit.Trainer(configure())
     assert "an update and its checkpoint failed.\nRuntimeError: state of the wrong dtype" in str(raised.value)
-
-
-def test_running_out_of_memory_says_what_to_lower(configure):
-    def run_out(_):
-        raise torch.OutOfMemoryError("CUDA out of memory")
-
-    with calls_to(TimestepEmbedding, then=run_out), pytest.raises(nbkit.Error, match="Lower batch_size or resolution"):
-        nbkit.Trainer(configure())

@@ -8,6 +8,7 @@ import ipywidgets
 import pytest
 
 import nbkit
+from nbkit.data.written import keep_captions
 from tests.support.widgets import beside, choose, click, fill_in, html_of, inputs_of, text_of, upload, widgets_in
 
 pytestmark = pytest.mark.usefixtures("runs")
@@ -135,6 +136,22 @@ def test_the_uploads_of_a_run_that_has_begun_stay_with_it_and_out_of_the_next(mo
     assert form.config.data == str(runs / "first/uploads/photos")
     upload(form, [("b.png", (photos / "1.png").read_bytes())])
     assert [example.name for example in nbkit.read_data(form.config).examples] == ["b.png"]
+
+
+def test_captions_typed_for_a_zip_go_with_the_runs_name_and_to_a_branch(photos, runs):
+    fill_in(form := nbkit.Form(), data=shutil.make_archive(photos, "zip", photos), prompt="a toy")
+    keep_captions(form.config, [(nbkit.read_data(form.config).examples[2], "typed")], overwrite=True)
+    fill_in(form, output="toy")
+    branch = form.config.replace(output=runs / "branch", branch_from=runs / "toy")
+    assert nbkit.read_data(form.config).examples[2].caption == nbkit.read_data(branch).examples[2].caption == "typed"
+
+
+def test_it_forecasts_when_asked_until_a_setting_changes():
+    choose(form := nbkit.Form(), "on Colab's T4")
+    click(form, "Will it fit?")
+    assert "Forecast for a T4" in text_of(form)
+    fill_in(form, rank="4")
+    assert "Forecast" not in text_of(form)
 
 
 def test_an_upload_that_drive_loses_says_so(drive):

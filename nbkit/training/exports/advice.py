@@ -43,6 +43,8 @@ def _for_other_tools(result: Result, path: Path) -> Iterator[str]:
             f"Put {file.parent.name}/{file.name} in the folder called embeddings, and for {word} write "
             f"embedding:{file.stem} in ComfyUI, or {file.stem} elsewhere."
         )
+    if config.placeholders and is_flux:
+        yield "ComfyUI reads FLUX's new tokens in another way than diffusers, so they may have less effect there."
     if config.clip_skip:
         yield f"Set clip skip to {config.clip_skip}."
     if result.fp32_blocks:

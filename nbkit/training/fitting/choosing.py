@@ -1,4 +1,4 @@
-"""The fastest way of running that fits, giving up accuracy last: recompute, then split the batch, then fp8, then NF4."""
+"""The fastest way of running that fits, giving up accuracy last: recompute, split the batch, fp8, and then NF4."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -46,10 +46,10 @@ def choose(memory: Memory, kept: str | None) -> Fit:
 
 def remedies(memory: Memory, kept: str | None, room: float) -> str:
     """Each change that alone would bring the run within `room`, and that a run which has begun can make."""
-    found = []
+    found: list[dict[str, Any]] = []
     for changes in _changes(memory, kept):
         config = memory.config.replace(**changes)
-        if "resolution" in changes and any("resolution" in each for each in found):
+        if any(each.keys() <= changes.keys() for each in found):
             continue
         recipe = replace(memory.recipe, resolution=config.resolution or memory.recipe.resolution)
         other = Memory(
@@ -57,10 +57,11 @@ def remedies(memory: Memory, kept: str | None, room: float) -> str:
         )
         storage = storages(other, kept)[-1]
         if other.at_rest(storage) <= room and peak(other, _frugal(other, storage, 1)) <= room:
-            found.append(" and ".join(f"{name}={value!r}".replace("'", '"') for name, value in changes.items()))
+            found.append(changes)
     if not found:
         return "No one setting is enough: choose a smaller model, or a larger GPU."
-    return f"It would fit with {', or with '.join(found)}."
+    ways = (" and ".join(f"{name}={value!r}".replace("'", '"') for name, value in each.items()) for each in found)
+    return f"It would fit with {', or with '.join(ways)}."
 
 
 def _changes(memory: Memory, kept: str | None) -> Iterator[dict[str, Any]]:

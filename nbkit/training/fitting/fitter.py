@@ -59,10 +59,12 @@ class Fitter:
             self.fit = replace(fit, base_weights=allowed[allowed.index(fit.base_weights) + 1])
             change = f"the frozen weights are stored in {self.fit.base_weights}"
         else:
-            # The forecast was too low, so ask for a fifth less than it.
-            remedy = remedies(memory, self.kept, peak(memory, replace(fit, is_tiled=True)) * 0.8)
+            remedy = "Otherwise lower resolution, and leave gradient_checkpointing and base_weights to nbkit."
+            if self.is_forecast:
+                # The forecast was too low, so ask for a fifth less than it.
+                remedy = remedies(memory, self.kept, peak(memory, replace(fit, is_tiled=True)) * 0.8)
             raise Error(
-                f"{memory.plan.machine.name} ran out of memory in {phase}, with every saving that the settings allow. "
+                f"Memory ran out in {phase} on {memory.plan.hardware}, with every saving that the settings allow. "
                 f"If anything else is using it, restart the runtime. {remedy}"
             )
         return f"Memory ran out in {phase}, so from now {change}. Nothing was lost."

@@ -100,7 +100,8 @@ def _choices(fitter: Fitter) -> Iterator[str]:
     if config.base_weights == "auto" and fit.base_weights != "full":
         larger = STORAGES[STORAGES.index(fit.base_weights) - 1]
         too_large = f"{larger} weights would take {needs(base_weights=larger, recomputed=None, is_tiled=True)}"
-        yield f"Frozen weights are stored in {fit.base_weights}: {'as in the steps so far' if fitter.kept else too_large}."
+        why = "as in the steps so far" if fitter.kept else too_large
+        yield f"Frozen weights are stored in {fit.base_weights}: {why}."
     if fit.is_tiled:
         yield f"Samples are decoded in tiles: whole, they would take {needs(is_tiled=False)}."
     for name in sorted(fit.streamed):

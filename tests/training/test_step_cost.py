@@ -1,0 +1,60 @@
+"""What a step does not do."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import nbkit
+from tests.support.autocast import cuda_autocast_rules
+from tests.support.checks import calls_to, distance, finished
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls.append((func, args, output := func(*args, **kwargs or {})))
+        return output
+
+
+@pytest.mark.parametrize("family", ["sdxl", "flux-dev"])
+def test_an_adapter_shares_its_layers_narrow_input(configure, family):
+    trainer = nbkit.Trainer(configure(family, precision="bf16"))
+    with cuda_autocast_rules(), calls_to(torch.nn.Linear) as calls:
+        trainer.step()
+    inputs = [call.input for call in calls if call.module.weight.requires_grad and call.module.out_features == 2]
+    assert {tensor.dtype for tensor in inputs} == {torch.bfloat16}
+    # Queries, keys and values are made from one copy.
+    assert len({id(tensor) for tensor in inputs}) < 0.7 * len(inputs)
+
+
+def test_dora_never_builds_its_full_update(configure):
+    trainer = nbkit.Trainer(configure(adapter="dora", target_layers=["ff.net.0.proj"], resolution=24, crop="center"))
+    weights = trainer.weights()
+    full = {
+        (len(weights[name.replace("lora_A", "lora_B")]), weights[name].shape[1]) for name in weights if "_A" in name
+    }
+    with Operators() as operators:
+        trainer.step()
+    products = {tuple(output.shape) for func, _, output in operators.calls if func is torch.ops.aten.mm.default}
+    assert products and not full & products
+
+
+def test_compiled_blocks_survive_samples_and_buckets(configure, uninterrupted):
+    graphs = []
+
+    def counting(graph, _):
+        graphs.append(graph)
+        return graph
+
+    settings = {"resolution": 64, "steps": 5, "sample_every": 2}
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=counting):
+        trainer = finished(configure(compile=True, **settings))
+        after_an_epoch = len(graphs)
+        trainer.draw("a new prompt", strengths=[0.5])
+        longer = finished(configure(compile=True, **settings | {"steps": 10}))
+    assert 0 < after_an_epoch == len(graphs) <= 4
+    assert distance(longer.weights(), uninterrupted(**settings | {"steps": 10}).weights()) < 1e-3
