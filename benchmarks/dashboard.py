@@ -31,7 +31,7 @@ def train(steps: int, folder: str) -> None:
         figures["updates"] += 1
         show(*arguments)
 
-    config = Config(model="demo", data="demo", output=Path(folder, "demo"), steps=steps, sample_every=50)
+    config = Config(model="demo", data="demo", output=Path(folder, "demo"), steps=steps)
     with patch.object(screen._Screen, "__call__", timed), patch.object(screen._CellDisplay, "__call__", counted):
         cpu, clock = time.thread_time(), time.monotonic()
         Trainer(config).run()

@@ -1,19 +1,24 @@
-"""Time the same SD 1.5 LoRA step in nbkit, in a bare loop and in other trainers, each in a process of its own."""
+"""Time the same SD 1.5 LoRA step in nbkit, in a bare loop and in other trainers, each in a process of its own.
+
+A machine's speed drifts by more than the differences, so nbkit takes turns with each other side, a step at a time.
+"""
 
 import argparse
-import itertools
+import atexit
 import json
 import math
 import os
 import resource
 import runpy
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+import traceback
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +31,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = {"diffusers": "examples/dreambooth/train_dreambooth_lora.py", "sd-scripts": "train_network.py"}
 LIBRARIES = ("torch", "diffusers", "transformers", "peft", "accelerate")
 ADAPTER = "pytorch_lora_weights.safetensors"  # diffusers' script takes no other name
-WARM_UP = 2
+WARM_UP = 1
 
 
 @dataclass
@@ -106,16 +111,22 @@ SIDES = {"nbkit": train_nbkit, "bare loop": train_bare, "diffusers": train_diffu
 
 
 def launch() -> None:
-    """In the child: train one side, and note the time and the memory whenever any optimizer has stepped."""
+    """In the child: train one side, which stops after each optimizer step until it is its turn again."""
     side, checkout, job = sys.argv[1:]
-    report: dict[str, Any] = {"times": []}
+    report: dict[str, Any] = {"seconds": []}
+    started = time.perf_counter()
 
     def note(*_: object) -> None:
+        nonlocal started
+        if any(frame.name == "rehearse" for frame in traceback.extract_stack()):
+            return
         if torch.cuda.is_available():
             torch.cuda.synchronize()
             report["cuda"] = torch.cuda.max_memory_allocated() / 2**30
-        report["times"].append(time.perf_counter())
+        report["seconds"].append(time.perf_counter() - started)
         report["training_rss"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux's unit
+        signal.raise_signal(signal.SIGSTOP)
+        started = time.perf_counter()
 
     register_optimizer_step_post_hook(note)
     SIDES[side](Job(**json.loads(job)), Path(checkout))
@@ -123,48 +134,87 @@ def launch() -> None:
     Path("report.json").write_text(json.dumps(report))
 
 
-def measure(side: str, checkout: Path, job: Job) -> dict[str, Any]:
-    own = checkout / ".venv/bin/python"
-    python = str(own) if side in SCRIPTS and own.exists() else sys.executable
-    command = [python, "-c", "from benchmarks.peers import launch; launch()", side, checkout, json.dumps(vars(job))]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
-    with tempfile.TemporaryDirectory() as name, Path(name, "log").open("w") as log:
-        child = subprocess.Popen(command, cwd=name, env=environment, stdout=log, stderr=log)
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
-        if child.returncode:
-            sys.exit(f"{Path(log.name).read_text()[-4000:]}\n{side} ended with status {child.returncode}.")
-        report = json.loads(Path(name, "report.json").read_text())
-        with safe_open(Path(name, ADAPTER), "pt") as file:
+class Child:
+    """Making one takes its first step."""
+
+    def __init__(self, side: str, checkout: Path, job: Job) -> None:
+        self._side, self._checkout, self._folder = side, checkout, tempfile.TemporaryDirectory()
+        self._path, own = Path(self._folder.name), checkout / ".venv/bin/python"
+        python = str(own) if side in SCRIPTS and own.exists() else sys.executable
+        command = [python, "-c", "from benchmarks.peers import launch; launch()", side, checkout, json.dumps(vars(job))]
+        environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
+        with (self._path / "log").open("w") as log:
+            self._process = subprocess.Popen(command, cwd=self._path, env=environment, stdout=log, stderr=log)
+        atexit.register(self._process.kill)
+        self.take_turn()
+
+    def take_turn(self) -> bool:
+        """Whether it made a step. In fp16, one that overflows is part of the next."""
+        if self._process.returncode is None:
+            os.kill(self._process.pid, signal.SIGCONT)
+            _, status, self._usage = os.wait4(self._process.pid, os.WUNTRACED)
+            self._process.returncode = None if os.WIFSTOPPED(status) else os.waitstatus_to_exitcode(status)
+        if self._process.returncode:
+            sys.exit(f"{(self._path / 'log').read_text()[-4000:]}\n{self._side} ended with {self._process.returncode}.")
+        return self._process.returncode is None
+
+    def result(self) -> dict[str, Any]:
+        while self.take_turn():
+            pass
+        report = json.loads((self._path / "report.json").read_text())
+        with safe_open(self._path / ADAPTER, "pt") as file:
             shapes = [file.get_slice(key).get_shape() for key in file.keys()]  # noqa: SIM118
-    # Counted from the end, since nbkit rehearses before it trains. In fp16, a step that overflows may leave no time.
-    times = report["times"][-(job.steps - WARM_UP + 1) :]
-    seconds = [after - before for before, after in itertools.pairwise(times)]
-    if not seconds:
-        sys.exit(f"{side} took too few optimizer steps to time. Raise --steps.")
-    matrices = [shape for shape in shapes if len(shape) > 1]  # two a layer; the rest are alphas
-    git = subprocess.run(["git", "-C", checkout, "log", "-1", "--format=%h of %cs"], capture_output=True, text=True)
-    return report | {
-        "seconds": seconds,
-        "median": statistics.median(seconds),
-        "rss": usage.ru_maxrss / 2**20,
-        "trained": f"{len(matrices) // 2} layers, {sum(map(math.prod, matrices)):,} numbers",
-        "commit": git.stdout.strip() or "unknown",
-    }
+        matrices = [shape for shape in shapes if len(shape) > 1]  # two a layer; the rest are alphas
+        log = ["git", "-C", self._checkout, "log", "-1", "--format=%h of %cs"]
+        return report | {
+            "seconds": report["seconds"][WARM_UP:],
+            "rss": self._usage.ru_maxrss / 2**20,
+            "trained": f"{len(matrices) // 2} layers, {sum(map(math.prod, matrices)):,} numbers",
+            "commit": subprocess.run(log, capture_output=True, text=True).stdout.strip() or "unknown",
+        }
+
+
+def measure(others: list[tuple[str, Path]], job: Job) -> list[tuple[str, dict[str, Any]]]:
+    """nbkit's result comes first. Each other has, `beside`, the seconds of the steps that nbkit took between its own."""
+    steps, results = job.steps - WARM_UP, []
+    own = Child("nbkit", ROOT, replace(job, steps=WARM_UP + steps * len(others)))
+    for side, checkout in others:
+        print(f"Measuring {side}", file=sys.stderr)
+        other = Child(side, checkout, job)
+        for _ in range(steps):
+            own.take_turn()
+            other.take_turn()
+        results.append((side, other.result()))
+    ours = own.result()
+    for number, (_, result) in enumerate(results):
+        result["beside"] = ours["seconds"][number * steps : (number + 1) * steps]
+    return [("nbkit", ours | {"beside": ours["seconds"]}), *results]
 
 
 def print_table(results: list[tuple[str, dict[str, Any]]]) -> None:
     ours = results[0][1]
     peaks = {"rss": "Peak RSS", "training_rss": "Peak RSS up to the last step", "cuda": "Peak CUDA memory"}
     peaks = {key: title for key, title in peaks.items() if key in ours}
-    rows = [["", "Median step", "Range", "nbkit's speed", *(f"{title} (nbkit's share)" for title in peaks.values())]]
+    rows = [
+        [
+            "",
+            "Median step",
+            "Range",
+            "nbkit's, in turn",
+            "nbkit's speed",
+            *(f"{title} (nbkit's share)" for title in peaks.values()),
+        ]
+    ]
     rows[0].append("Trained")
     rows.append(["---"] * len(rows[0]))
     for side, result in results:
-        median, seconds = result["median"], result["seconds"]
+        seconds = result["seconds"]
+        median, beside = statistics.median(seconds), statistics.median(result["beside"])
         spread = f"{min(seconds):.3f} to {max(seconds):.3f} s in {len(seconds)} steps"
         memory = [f"{result[key]:.2f} GiB ({ours[key] / result[key]:.2f}x)" for key in peaks]
-        rows.append([side, f"{median:.3f} s", spread, f"{median / ours['median']:.2f}x", *memory, result["trained"]])
+        rows.append(
+            [side, f"{median:.3f} s", spread, f"{beside:.3f} s", f"{median / beside:.2f}x", *memory, result["trained"]]
+        )
     print(*(f"| {' | '.join(row)} |" for row in rows), "", sep="\n")
     for side, result in results:
         print(f"- {side}, commit {result['commit']}: {', '.join(result['versions'])}")
@@ -180,7 +230,7 @@ def main() -> None:
         "--peer", type=Path, action="extend", nargs="+", default=[], metavar="PATH",
         help="a checkout of diffusers or sd-scripts, which runs in its own .venv if it has one",
     )  # fmt: skip
-    parser.add_argument("--steps", type=int, default=6, help=f"timed steps, after {WARM_UP} that warm up")
+    parser.add_argument("--steps", type=int, default=6, help="timed steps, after one that warms up")
     parser.add_argument("--resolution", type=int, default=512)
     arguments = parser.parse_args()
     if arguments.steps < 1:
@@ -190,22 +240,20 @@ def main() -> None:
     images = [file for file in arguments.photos.glob("*") if file.suffix.lower() in Image.registered_extensions()]
     if not images:
         parser.error(f"{arguments.photos} holds no images")
-    sides = [("nbkit", ROOT), ("bare loop", ROOT)]
+    sides = [("bare loop", ROOT)]
     for peer in arguments.peer:
         side = next((side for side, script in SCRIPTS.items() if (peer / script).is_file()), None)
         if side is None:
             parser.error(f"{peer} holds neither {' nor '.join(SCRIPTS.values())}")
         sides.append((side, peer.resolve()))
 
-    gpu, results = torch.cuda.is_available(), []
+    gpu = torch.cuda.is_available()
     precision = "fp16" if gpu else "fp32"
     with tempfile.TemporaryDirectory() as photos:
         for image in images:  # without any captions, which only some sides would read
             shutil.copyfile(image, Path(photos, image.name))
         job = Job(str(arguments.model.resolve()), photos, WARM_UP + arguments.steps, arguments.resolution, precision)
-        for side, checkout in sides:
-            print(f"Measuring {side}", file=sys.stderr)
-            results.append((side, measure(side, checkout, job)))
+        results = measure(sides, job)
     device = torch.cuda.get_device_name() if gpu else f"the CPU (threads: {torch.get_num_threads()})"
     print(f"{job.resolution} px, batch 1, rank 16, AdamW, {precision}, on {device}\n")
     print_table(results)

@@ -16,8 +16,6 @@ THEMES = {"light": "JupyterLab Light", "dark": "JupyterLab Dark"}
 WIDTHS = {"wide": 1200, "narrow": 420}
 # The views show the run's folder, so it has a plain name.
 WORK = Path(tempfile.gettempdir(), "notebooks")
-# Left to itself, the number of galleries depends on how busy the machine is.
-SETTINGS = 'model = "demo"\ndata = "demo"\ngoal = "subject"\nsample_every = 50\n'
 WITHOUT_WARNINGS = ".jp-OutputArea-child:has([data-mime-type$=stderr]) { display: none !important; }"
 
 
@@ -78,8 +76,6 @@ def main() -> None:
     (folder := parser.parse_args().folder).mkdir(parents=True, exist_ok=True)
     shutil.copytree(PROJECT / "notebooks", WORK, ignore=shutil.ignore_patterns("runs"))
     try:
-        (run := WORK / "runs/demo").mkdir(parents=True)
-        (run / "nbkit.toml").write_text(SETTINGS)
         with tempfile.TemporaryDirectory() as home, served(WORK, Path(home)) as url_of:
             with running(url_of("train_lora.ipynb")) as notebook:
                 train_lora(notebook, folder)

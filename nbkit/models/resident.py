@@ -1,6 +1,8 @@
 """At most one trainer's base model is in memory, however many trainers a kernel has built."""
 
+import ctypes
 import gc
+import sys
 import weakref
 from collections.abc import Callable
 
@@ -45,3 +47,6 @@ def release_residents() -> None:
 def free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+    # glibc keeps what was freed, which after a large model's pass is gigabytes that Colab does not have.
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

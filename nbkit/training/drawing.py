@@ -12,6 +12,7 @@ from PIL import Image
 from nbkit.models.adapter import at_strength
 from nbkit.models.loading import load_weights
 from nbkit.models.precision import dtype_name
+from nbkit.models.resident import free_memory
 from nbkit.models.tiles import decode_in_tiles
 from nbkit.training.live_model import LiveModel
 
@@ -43,7 +44,12 @@ class Easel:
     def _pipeline(self) -> Any:
         """A new one each time, since the model is loaded anew when it has to shrink."""
         setup, family = self._setup, self._setup.family
-        denoiser, self.vae = self._model.denoiser, self.vae or load_weights(family.source, "vae", setup.plan)
+        denoiser = self._model.denoiser
+        if self.vae is None:
+            # A sample's tensors are of other sizes than a step's, and cannot use the memory that those left.
+            if setup.fitter.is_forecast:
+                free_memory()
+            self.vae = load_weights(family.source, "vae", setup.plan)
         if setup.fitter.fit.is_tiled:
             decode_in_tiles(self.vae, setup.recipe.resolution, family.vae_scale)
         pipeline = family.pipeline({family.denoiser: denoiser, "vae": self.vae}, lcm=setup.config.lcm)

@@ -58,7 +58,7 @@ def suggest(samples: Collection[Sample], among: Collection[int] | None = None) -
             )
         if best == max(fits):
             return Suggestion(best, f"The loss on {images} is lowest here, and may fall further with more steps.")
-        if fits[max(fits)] >= NEARLY:
+        if fits[max(fits)] >= STILL_GENERAL:
             return Suggestion(best, f"The loss on {images} is lowest here, and has levelled off since.")
         return Suggestion(
             best,

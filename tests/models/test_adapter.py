@@ -47,7 +47,7 @@ def test_dropout_drops_its_share_afresh_in_each_step_and_never_in_the_gallery(co
     def adapter_inputs(job):
         with calls_to(torch.nn.Linear) as calls:
             job()
-        return torch.stack([call.input for call in calls if call.module.out_features == 2 and call.input.ndim == 3])
+        return torch.cat([call.input for call in calls if call.module.out_features == 2 and call.input.ndim == 3])
 
     first, second, drawn = (adapter_inputs(job) for job in (trainer.step, trainer.step, trainer.validate))
     assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)

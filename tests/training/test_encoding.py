@@ -118,5 +118,6 @@ def test_a_large_cache_stays_on_the_local_disk_and_out_of_memory(configure, unin
     with calls_to(*TEXT_ENCODERS) as calls:
         (trainer := nbkit.Trainer(config)).run()
     assert not calls
-    assert embeddings_in_memory() == before
+    # One is ready for the next step.
+    assert embeddings_in_memory() <= before + 1
     assert same_bits(trainer.weights(), expected)

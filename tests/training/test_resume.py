@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import nbkit
+from nbkit.models.machine import this_machine
 from nbkit.models.precision import make_plan
 from nbkit.models.resident import release_residents
 from nbkit.storage.tensor_files import read_verified
@@ -65,7 +66,7 @@ def test_another_seed_is_another_run(configure, uninterrupted):
 def models_in_memory(*classes):
     gc.collect()
     models = (item for item in gc.get_objects() if type(item) in classes)
-    return sum(next(model.parameters()).numel() > 0 for model in models)
+    return sum(model.device.type != "meta" and next(model.parameters()).numel() > 0 for model in models)
 
 
 def test_a_second_trainer_takes_the_place_of_the_first(configure, uninterrupted, tmp_path, monkeypatch):
@@ -113,7 +114,7 @@ def test_other_images_are_pointed_out(configure, photos, capsys, done, outcome):
 
 def test_another_gpu_is_noted(configure, monkeypatch, capsys):
     def on(hardware, precision):
-        plan = replace(make_plan(precision, "unet", ["text_encoder"]), hardware=hardware)
+        plan = make_plan(precision, "unet", ["text_encoder"], replace(this_machine(), name=hardware))
         monkeypatch.setattr("nbkit.models.families.base.make_plan", lambda *_: plan)
         nbkit.Trainer(configure()).run(steps=2)
         return capsys.readouterr().out

@@ -34,7 +34,7 @@ CASES = {
         200,
         "look most like your images (likeness 0.60)",
     ),
-    "likeness agrees": (gallery_of([1, 0.5, 0.52], [0.1, 0.6, 0.3], held_out=2), 100, "has risen to 0.5200"),
+    "likeness agrees": (gallery_of([1, 0.5, 0.52], [0.1, 0.6, 0.3], held_out=2), 100, "has levelled off since"),
     "fit levels off": (gallery_of([1, 0.7, 0.52, 0.5]), 200, "96% of the best fit to the training images"),
     "fit still grows": (gallery_of([1, 0.9, 0.5]), 200, "still growing here. No image is held out"),
     "likeness before fit": (gallery_of([1, 0.9, 0.5], [0.1, 0.8, 0.7]), 100, "100% of the best likeness"),

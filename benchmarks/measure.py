@@ -1,0 +1,132 @@
+"""Measure a run on this machine, from loading to export: its speed, its peak memory, and the forecast's error."""
+
+import argparse
+import gc
+import statistics
+import tempfile
+import threading
+import time
+import tomllib
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import flop_counter
+
+import nbkit
+from nbkit.models.machine import GIB, NAMED
+from nbkit.training.budget import DEFAULT_SECONDS
+from nbkit.training.fitting.fitter import Fitter
+from nbkit.training.fitting.forecast import forecast_of
+from nbkit.training.fitting.memory import Memory
+from nbkit.training.fitting.tracing import Lives
+from tests.support.autocast import cuda_autocast_rules
+
+aten, ON_GPU = torch.ops.aten, torch.cuda.is_available()
+
+
+class AnonymousMemory(threading.Thread):
+    """What the system cannot give back: the resident size, less mapped files. Linux only."""
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.peak = 0
+        self.start()
+
+    def run(self) -> None:
+        while True:
+            kilobytes = Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]
+            self.peak = max(self.peak, int(kilobytes) * 1024)
+            time.sleep(0.02)
+
+
+def peak_of_tensors(action: Callable[[], object]) -> int:
+    gc.collect()
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        action()
+        return torch.cuda.max_memory_allocated()
+    tensors = (item for item in gc.get_objects() if issubclass(type(item), torch.Tensor) and not item.is_meta)
+    before = sum({item.untyped_storage().data_ptr(): item.untyped_storage().nbytes() for item in tensors}.values())
+    with Lives() as lives:
+        action()
+    return before + int(lives.timeline().max())
+
+
+def operations_of(action: Callable[[], object]) -> int:
+    # PyTorch counts a GPU's attention kernels, and not the CPU's.
+    forward = aten._scaled_dot_product_flash_attention_for_cpu
+    attention = {
+        forward: lambda query, key, value, *_, **__: flop_counter.sdpa_flop_count(query, key, value),
+        getattr(aten, f"{forward.__name__}_backward"): lambda *shapes, **_: flop_counter.sdpa_backward_flop_count(
+            *shapes[:4]
+        ),
+    }
+    with flop_counter.FlopCounterMode(display=False, custom_mapping=attention) as counter:
+        action()
+    return counter.get_total_flops()
+
+
+def timed(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return name, value
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("data")
+    parser.add_argument("settings", nargs="*", type=setting, metavar="NAME=VALUE")
+    parser.add_argument(
+        "--steps", type=int, default=5, help="timed steps, after the first; 0 measures only host memory"
+    )
+    parser.add_argument("--like", choices=NAMED, help="on a CPU, take this GPU's plan and autocast rules")
+    arguments = parser.parse_intermixed_args()
+    host, started = AnonymousMemory(), time.perf_counter()
+    with tempfile.TemporaryDirectory() as output, cuda_autocast_rules() if arguments.like else nullcontext():
+        usual = {"prompt": "sks", "crop": "center", "sample_steps": 2, "allow_cpu": True}
+        config = nbkit.Config(
+            model=arguments.model, data=arguments.data, output=output, **usual | dict(arguments.settings)
+        )
+        trainer = nbkit.Trainer(config)
+        fitter = planned = trainer._setup.fitter
+        if arguments.like:
+            plan = replace(fitter.memory.plan, machine=NAMED[arguments.like])
+            planned = Fitter(Memory(config, fitter.memory.recipe, fitter.memory.family, plan))
+            assert planned.fit.base_weights == fitter.fit.base_weights, f"Give base_weights={planned.fit.base_weights}"
+            fitter.fit = planned.fit
+        forecast = forecast_of(planned, 1)
+        print(f"Loaded, encoded and rehearsed in {time.perf_counter() - started:.0f} s")
+        print(f"The first step: {timed(trainer.step):.1f} s")
+        if arguments.steps:
+            seconds = [timed(trainer.step) for _ in range(arguments.steps)]
+            print(f"A step: {statistics.median(seconds):.2f} s, from {min(seconds):.2f} to {max(seconds):.2f}")
+            operations = []
+            peaks = {"train": (peak_of_tensors(lambda: operations.append(operations_of(trainer.step))), forecast.train)}
+            peaks["sample"] = peak_of_tensors(lambda: trainer.draw(config.prompt)), forecast.sample
+            print(f"Counted: {operations[0] / 1e12:.1f} TFLOP a step\n{forecast}")
+            for phase, (peak, expected) in peaks.items():
+                error = expected / peak - 1
+                print(f"Tensors, {phase}: {peak / GIB:.2f} GiB. Forecast: {expected / GIB:.2f} ({error:+.1%})")
+        saving = timed(trainer.save)
+        print(f"A checkpoint, written and read back: {saving:.2f} s, or {saving / DEFAULT_SECONDS:.2%} of its interval")
+        trainer.export()
+    print(f"Peak anonymous host memory: {host.peak / GIB:.2f} GiB. Forecast: {forecast_of(fitter, 1).host / GIB:.2f}")
+    if ON_GPU:
+        print(f"Reserved on {torch.cuda.get_device_name()}: {torch.cuda.memory_reserved() / GIB:.2f} GiB")
+
+
+if __name__ == "__main__":
+    main()
