@@ -113,20 +113,22 @@ SIDES = {"nbkit": train_nbkit, "bare loop": train_bare, "diffusers": train_diffu
 def launch() -> None:
     """In the child: train one side, which stops after each optimizer step until it is its turn again."""
     side, checkout, job = sys.argv[1:]
-    report: dict[str, Any] = {"seconds": []}
-    started = time.perf_counter()
+    report: dict[str, Any] = {"seconds": [], "user": [], "system": []}
+    started, used = time.perf_counter(), os.times()
 
     def note(*_: object) -> None:
-        nonlocal started
+        nonlocal started, used
         if any(frame.name == "rehearse" for frame in traceback.extract_stack()):
             return
         if torch.cuda.is_available():
             torch.cuda.synchronize()
             report["cuda"] = torch.cuda.max_memory_allocated() / 2**30
         report["seconds"].append(time.perf_counter() - started)
+        for kind in ("user", "system"):
+            report[kind].append(getattr(os.times(), kind) - getattr(used, kind))
         report["training_rss"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux's unit
         signal.raise_signal(signal.SIGSTOP)
-        started = time.perf_counter()
+        started, used = time.perf_counter(), os.times()
 
     register_optimizer_step_post_hook(note)
     SIDES[side](Job(**json.loads(job)), Path(checkout))
@@ -175,7 +177,7 @@ class Child:
 
 
 def measure(others: list[tuple[str, Path]], job: Job) -> list[tuple[str, dict[str, Any]]]:
-    """nbkit's result comes first. Each other has, `beside`, the seconds of the steps that nbkit took between its own."""
+    """nbkit's result comes first. Each has, as `beside`, the seconds of the steps that nbkit took between its own."""
     steps, results = job.steps - WARM_UP, []
     own = Child("nbkit", ROOT, replace(job, steps=WARM_UP + steps * len(others)))
     for side, checkout in others:
@@ -217,7 +219,9 @@ def print_table(results: list[tuple[str, dict[str, Any]]]) -> None:
         )
     print(*(f"| {' | '.join(row)} |" for row in rows), "", sep="\n")
     for side, result in results:
+        user, system = (statistics.median(result[kind][WARM_UP:]) for kind in ("user", "system"))
         print(f"- {side}, commit {result['commit']}: {', '.join(result['versions'])}")
+        print(f"  Processor time in a step: {user:.1f} s in the program, and {system:.1f} s in the system")
     if len({result["trained"] for _, result in results}) > 1:
         sys.exit("The sides did not train the same layers, so their figures do not compare.")
 
