@@ -36,9 +36,11 @@ class Lora(Trainable):
         self._is_dora, self._dropout = config.adapter == "dora", config.adapter_dropout
         # One for each sample of the batch in progress. They decide its dropout.
         self.sample_seeds: Sequence[int] = ()
+        # A forecast needs no values.
+        host = device if device.type == "meta" else "cpu"
         for name, layer in self._inject(skeleton):
             generator = torch.Generator().manual_seed(derive_seed(config.seed, "adapter", f"{name}.lora_A.weight"))
-            down, up = (torch.zeros(part.weight.shape, dtype=TRAINED, device="cpu") for part in _factors(layer))
+            down, up = (torch.zeros(part.weight.shape, dtype=TRAINED, device=host) for part in _factors(layer))
             down.normal_(std=1 / config.rank, generator=generator)
             self.parameters[f"{name}.lora_A.weight"] = nn.Parameter(down.to(device))
             self.parameters[f"{name}.lora_B.weight"] = nn.Parameter(up.to(device))

@@ -30,4 +30,11 @@ def compile_repeated_blocks(denoiser: Any) -> None:
 def _compiled_in_training(forward: Callable[..., Any]) -> Callable[..., Any]:
     # With dynamic shapes, one compilation serves every bucket.
     compiled = torch.compile(forward, dynamic=True)
-    return lambda *args, **kwargs: (compiled if torch.is_grad_enabled() else forward)(*args, **kwargs)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        # A UNet hands its blocks a transposed view, for which torch 2.13's CPU compiler gives wrong gradients.
+        return compiled(*(item.contiguous() if isinstance(item, torch.Tensor) else item for item in args), **kwargs)
+
+    return run

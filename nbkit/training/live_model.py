@@ -160,8 +160,7 @@ class LiveModel:
         if setup.uses_xformers:
             use_xformers(denoiser)
         recompute(denoiser, lambda block: fitter.fit.recomputed is None or block in fitter.fit.recomputed)
-        # A compiler would keep every unpacked weight, and compile again for each sample's dropout.
-        if setup.config.compile and fitter.fit.base_weights == "full" and not setup.config.adapter_dropout:
+        if fitter.compiles:
             compile_repeated_blocks(denoiser)
         for name in setup.fp32_blocks if self._plan.can_overflow else ():
             if (component := name.partition(".")[0]) in components:

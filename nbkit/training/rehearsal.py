@@ -15,8 +15,8 @@ from torch import nn
 
 from nbkit.data.sampler import Draw
 from nbkit.errors import Error
-from nbkit.models.precision import Plan, dtype_name
-from nbkit.progress import advance
+from nbkit.models.precision import TRAINED, Plan, dtype_name
+from nbkit.progress import advance, tracked
 from nbkit.storage.tensor_files import read_verified, write_verified
 from nbkit.training.drawing import Easel, NotFiniteError
 from nbkit.training.events import Note, Report
@@ -28,6 +28,7 @@ from nbkit.training.watchdog import Watchdog
 NUMBERS_COPIED = 2**20
 # Two, so that a scheduler also uses its history.
 SAMPLE_STEPS = 2
+STEPS_LOOKED_AHEAD, SHAPES_CHECKED = 50, 6
 _REHEARSING = "Rehearsing a step and a sample"
 
 
@@ -51,6 +52,8 @@ def rehearse(model: LiveModel, steps_done: int, watchdog: Watchdog, report: Repo
         is_finite = model.with_room("training", step)
     finally:
         setup.weights.clear_gradients()
+    if setup.fitter.compiles:
+        model.with_room("training", lambda: _check_compiled(model, steps_done))
     # The first step would do the same, but the first gallery and the class images come before it.
     if not steps_done and not is_finite:
         model.with_room("training", lambda: watchdog.mend([draws()]))
@@ -63,6 +66,30 @@ def rehearse(model: LiveModel, steps_done: int, watchdog: Watchdog, report: Repo
         finally:
             components |= {"vae": easel.vae} if easel.vae else {}
     advance(_REHEARSING, 1, None)
+
+
+@torch.enable_grad()
+def _check_compiled(model: LiveModel, steps_done: int) -> None:
+    """A compiler's mistake gives the right loss and wrong gradients, so nothing later would show it."""
+    setup = model.setup
+    coming = (model.passes(setup.sampler.batches(steps_done + ahead)) for ahead in range(STEPS_LOOKED_AHEAD))
+    by_shape = {(draws[0].crop.size, len(draws)): draws for passes in coming for draws in passes}
+
+    def sizes_of_gradients(draws: list[Draw]) -> torch.Tensor:
+        # Scaled, because in fp16 the smallest would be rounding alone.
+        loss = model.loss(draws, text_learns=False) * (1024 if setup.plan.can_overflow else 1)
+        gradients = torch.autograd.grad(loss, [*setup.weights.parameters.values()], allow_unused=True)
+        return torch.stack([gradient.norm() for gradient in gradients if gradient is not None])
+
+    for draws in tracked("Compiling, and checking the result", list(by_shape.values())[:SHAPES_CHECKED]):
+        with _explained("a compiled step", dict(model.components()), setup.plan):
+            compiled = sizes_of_gradients(draws)
+            with torch.compiler.set_stance("force_eager"):
+                plain = sizes_of_gradients(draws)
+        if (compiled - plain).norm() > (0.001 if setup.plan.compute == TRAINED else 0.05) * plain.norm():
+            raise Error(
+                "torch.compile gives wrong gradients for this model, here. Set compile to False. The run is unchanged."
+            )
 
 
 def _update_copies(model: LiveModel) -> None:

@@ -28,7 +28,7 @@ from nbkit.models.tokens import NewTokens, Placeholders
 from nbkit.models.trainable import Trainable, WholeModel
 from nbkit.runtime import is_remote, require_cpu_allowed
 from nbkit.storage.run_settings import LOCATIONS, portable_settings
-from nbkit.training.fitting.fitter import Fitter
+from nbkit.training.fitting.fitter import NOT_COMPILED, Fitter
 from nbkit.training.fitting.memory import Memory
 from nbkit.training.objectives import Objective, make_objective, settings_without_effect
 from nbkit.training.processes import Processes
@@ -147,8 +147,8 @@ def prepare(config: Config, processes: Processes, is_notebook: bool = False) -> 
         notes.append(f"WARNING: a step has fewer samples than the {processes.count} processes. Raise accumulation.")
     if fault := config.attention == "xformers" and xformers_fault(plan):
         notes.append(f"xformers {fault}, so PyTorch's own attention is used.")
-    if config.compile and (config.adapter_dropout or fitter.fit.base_weights != "full"):
-        notes.append("compile has no effect with adapter_dropout, or with weights in fp8 or nf4.")
+    if config.compile and not (fitter.compiles or fitter.is_forecast):
+        notes.append(NOT_COMPILED)
     return Setup(
         config=config,
         recipe=recipe,

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from nbkit import demo, runtime, sheet
 from nbkit.config import Config
 from nbkit.config.commands import read_command
 from nbkit.config.schema import FLUX, SD, SettingsError, about, sources_of
-from nbkit.config.toml import RUN_CAPTIONS, UPLOADS
+from nbkit.config.toml import RUN_CAPTIONS, UPLOADS, read_settings, to_toml
 from nbkit.errors import Error
 from nbkit.storage import drive, uploads
 from nbkit.storage.files import write_file
@@ -26,7 +25,7 @@ _last_read: dict[tuple[Path, str], Path] = {}
 
 class Draft:
     def __init__(self, runs_folder: Path, defaults: dict[str, Any]) -> None:
-        self._folder, self._run_in = runs_folder, cache(run_in)
+        self._folder = runs_folder
         required = {"model": demo.NAME, "data": demo.NAME, "output": demo.NAME}
         self._valid = Config(**required | defaults)
         kind = _kind(self._valid)
@@ -36,12 +35,16 @@ class Draft:
             "goal": None if self._valid.lcm else "subject",
         }
         self._fresh |= self._valid.model_dump(include=set(defaults))
-        self.runs = runs_in(runs_folder)
         self._key = (runs_folder, kind)
         # The plain form can make a run of any kind, so it has to reopen any.
-        own = (run for run in self.runs if not run.is_demo and kind in ("", _kind(run.config)))
-        latest = next(own, None) or self._run_in(runs_folder / self._fresh["output"])
-        self.settings = dict(_entered.get(self._key) or (_settings_of(latest) if latest else self._fresh))
+        own = next((run for run in self.runs() if not run.is_demo and kind in ("", _kind(run.config))), None)
+        self._unbegun = runs_folder / f"not-begun{f'-{kind}' * bool(kind)}.toml"
+        latest = own or run_in(runs_folder / self._demo_name)
+        stored = self._read_unbegun(own.last_used if own else 0) or (_settings_of(latest) if latest else self._fresh)
+        self.settings = dict(_entered.get(self._key) or stored)
+
+    def runs(self) -> list[Run]:
+        return runs_in(self._folder)
 
     @property
     def output(self) -> Path:
@@ -70,6 +73,7 @@ class Draft:
     def open(self, run: Run | None) -> None:
         """None begins a new run."""
         fresh = self._fresh | {"output": free_name(self._folder)}
+        _last_read.pop(self._key, None)
         self.settings = _entered[self._key] = _settings_of(run) if run else fresh
 
     def paste(self, command: str) -> list[str]:
@@ -86,8 +90,30 @@ class Draft:
         before, _last_read[self._key] = _last_read.get(self._key, self.output), self.output
         captions, here = before / RUN_CAPTIONS, self.output / RUN_CAPTIONS
         with suppress(OSError):
-            if captions.is_file() and not (here.exists() or holds_a_run(self.output)):
-                write_file(here, captions.read_bytes())
+            if before != self.output and captions.is_file() and not (holds_a_run(before) or holds_a_run(self.output)):
+                # Of two rows for one image, the later counts.
+                write_file(here, (here.read_bytes() if here.exists() else b"") + captions.read_bytes())
+                captions.unlink()
+                before.rmdir()
+        self.remember()
+
+    def remember(self) -> None:
+        """A run that has not begun has no settings of its own, and choosing a GPU in Colab ends the runtime."""
+        with suppress(Error, OSError):
+            settings = self.config().model_dump(mode="json", exclude_defaults=True) | {
+                "output": self.settings["output"]
+            }
+            content = to_toml(settings).encode()
+            is_new = not (self._unbegun.exists() and self._unbegun.read_bytes() == content)
+            if is_new and not (is_demo(settings) or holds_a_run(self.output)):
+                write_file(self._unbegun, content)
+
+    def _read_unbegun(self, if_later_than: float) -> dict[str, Any] | None:
+        with suppress(Error, OSError):
+            output = Config(**(settings := read_settings(self._unbegun))).output
+            if self._unbegun.stat().st_mtime > if_later_than and not holds_a_run(self._folder / output):
+                return settings
+        return None
 
     def _gather_uploads(self) -> None:
         locations = [location for location, _ in sources_of(self.config())]
@@ -124,7 +150,7 @@ class Draft:
         """What Run all would do, and a colour for that."""
         if self.mistakes():
             return f"Mend this before training: {', '.join(self.mistakes())}.", sheet.BAD
-        config, run = self._valid, self._run_in(self.output)
+        config, run = self._valid, run_in(self.output)
         if not run or not run.step:
             return f"A new run, kept in {self.output}.", sheet.ACCENT
         steps = config.steps or run.filled_in["steps"]
@@ -142,7 +168,7 @@ class Draft:
             if is_a_path and not os.path.exists(os.path.expanduser(location)):  # noqa: PTH110, PTH111
                 yield name, f"There is nothing at {location}."
         with suppress(Error):
-            run = self._run_in(self.output)
+            run = run_in(self.output)
             for name in Config.model_fields if run and run.step else ():
                 before, now = getattr(run and run.config, name), getattr(config, name)
                 is_fixed = about(name).on_resume == "refused" and now != (run and run.filled_in.get(name))

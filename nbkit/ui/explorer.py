@@ -19,7 +19,9 @@ LARGEST = 384
 
 class Explorer:
     def __init__(self, gallery: RunGallery) -> None:
-        self._gallery, steps, suggested = gallery, gallery.steps, gallery.suggested
+        self._gallery, suggested = gallery, gallery.suggested
+        # A paused run is at a step that has no samples yet, and can be drawn with and exported all the same.
+        self._steps = steps = sorted({*gallery.steps, len(gallery.history)})
         self._marked = suggested.step if suggested else None
         chosen = self._marked or steps[-1]
         other = steps[-1] if chosen != steps[-1] else steps[max(0, len(steps) - 2)]
@@ -37,7 +39,7 @@ class Explorer:
         self._moved()
 
     def _slider(self, label: str, step: int) -> widgets.Widget:
-        options = [(f"{each} ★" if each == self._marked else str(each), each) for each in self._gallery.steps]
+        options = [(f"{each} ★" if each == self._marked else str(each), each) for each in self._steps]
         slider = widgets.SelectionSlider(options=options, value=step, description=label)
         slider.observe(lambda _: self._moved(), "value")
         return slider
@@ -46,6 +48,8 @@ class Explorer:
         step, kept = self._step.value, self._gallery.kept
         shown = [sample for sample in self._gallery if sample.step in (0, step, self._other.value)]
         self._pictures.value = grid(shown, self._marked, LARGEST, smallest=224)
+        if step not in self._gallery.steps:
+            self._pictures.value += sheet.text(f"Step {step} has no samples.", sheet.MUTED)
         is_kept = step > 0 and (kept is None or step in kept)
         self._export.description = f"Export step {step}" if is_kept else f"Step {step} has no weights to export"
         self._export.disabled = not is_kept

@@ -17,6 +17,7 @@ from nbkit.ui.draft import Draft
 from nbkit.ui.drive import runs_folder
 from nbkit.ui.entries import Entry
 from nbkit.ui.forecast import forecast_in_words
+from nbkit.ui.kernel import after_each_cell
 from nbkit.ui.photos import FolderPicker, Uploader
 from nbkit.ui.runs import Run
 
@@ -60,12 +61,14 @@ class Form(parts.Shown):
             for title, fields in groups.items()
             if title != BASICS and (names := [field.name for field in fields])
         }
+        self._runs = widgets.Dropdown()
+        self._run_row = self._run_choice()
         self._add_model_choice()
         self._add_photo_choice()
         others = [field.name for field in groups[BASICS] if field.name not in FIRST]
         self.widget = parts.panel(
             self._state,
-            *self._run_choice(),
+            self._run_row,
             self._grid("output", "goal", "model", "prompt"),
             self._entries["data"].widget,
             self._fit_check(),
@@ -74,6 +77,8 @@ class Form(parts.Shown):
             parts.folded("As Python and TOML", self._code),
         )
         self._fill()
+        self._look_again()
+        after_each_cell(self._look_again)
         self._show()
 
     @property
@@ -88,17 +93,22 @@ class Form(parts.Shown):
     def _grid(self, *names: str) -> widgets.Widget:
         return widgets.Box([self._entries[name].widget for name in names]).add_class("nbkit-grid")
 
-    def _run_choice(self) -> list[widgets.Widget]:
-        runs = self._draft.runs
-        choice = widgets.Dropdown(options=[("Open another run…", None), *((str(run), run) for run in runs)])
-
+    def _run_choice(self) -> widgets.Widget:
         def open_run(run: Run | None) -> None:
             self._draft.open(run)
             self._fill()
-            choice.index = 0
+            self._runs.index = 0
 
-        parts.when_chosen(choice, open_run)
-        return [parts.row(choice, parts.button("New run", lambda: open_run(None), widgets.HTML()))] if runs else []
+        parts.when_chosen(self._runs, open_run)
+        return parts.row(self._runs, parts.button("New run", lambda: open_run(None), widgets.HTML()))
+
+    def _look_again(self) -> None:
+        """Another cell may have trained."""
+        runs = self._draft.runs()
+        self._runs.options = [("Open another run…", None), *((str(run), run) for run in runs)]
+        self._runs.index = 0
+        parts.set_visible(self._run_row, bool(runs))
+        self._state.value = sheet.notice(*self._draft.state())
 
     def _add_model_choice(self) -> None:
         self._models = widgets.Dropdown(options=list(MODELS.items()))
@@ -108,6 +118,7 @@ class Form(parts.Shown):
     def _add_photo_choice(self) -> None:
         def arrived(run: Path) -> None:
             self._enter("data", uploads_in(run))
+            self._draft.remember()
 
         message = widgets.HTML()
         self._uploader = Uploader(self._draft.leave_the_demo, arrived, message)

@@ -58,7 +58,7 @@ def test_it_overrides_no_setting_and_keeps_a_runs_storage(flux):
     [
         ({"base_weights": "full"}, 'It would fit with base_weights="fp8"\\.'),
         ({"kept": "full"}, 'It would fit with base_weights="fp8"\\.'),
-        ({"gradient_checkpointing": False}, r"gradient_checkpointing=None, or with resolution=\d+\."),
+        ({"gradient_checkpointing": False}, r"gradient_checkpointing left out, or with resolution=\d+\."),
         ({"adapter": "none"}, 'It would fit with adapter="lora"\\.'),
     ],
 )

@@ -1,12 +1,14 @@
 """What a step does not do."""
 
+import shutil
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nbkit
 from tests.support.autocast import cuda_autocast_rules
-from tests.support.checks import calls_to, distance, finished
+from tests.support.checks import calls_to, distance, finished, gradients
 
 
 class Operators(TorchDispatchMode):
@@ -58,3 +60,20 @@ def test_compiled_blocks_survive_samples_and_buckets(configure, uninterrupted):
         longer = finished(configure(compile=True, **settings | {"steps": 10}))
     assert 0 < after_an_epoch == len(graphs) <= 4
     assert distance(longer.weights(), uninterrupted(**settings | {"steps": 10}).weights()) < 1e-3
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="the compiler needs g++")
+def test_the_real_compiler_gives_the_same_gradients_in_buckets(photos, tmp_path):
+    torch.compiler.reset()
+    config = nbkit.Config(model="demo", data=photos, prompt="sks toy", batch_size=2, output=tmp_path / "run")
+    plain, compiled = (gradients(nbkit.Trainer(config.replace(compile=is_on))) for is_on in (False, True))
+    assert distance(compiled, plain) < 1e-4
+
+
+def test_a_compiler_that_gets_the_gradients_wrong_is_refused(configure):
+    def doubling(graph, _):
+        return lambda *inputs: [2 * output - output.detach() for output in graph(*inputs)]
+
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=doubling), pytest.raises(nbkit.Error, match="wrong gradients"):
+        nbkit.Trainer(configure(compile=True))

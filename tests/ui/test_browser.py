@@ -72,6 +72,7 @@ def test_from_the_form_through_a_lost_kernel_to_the_export(url, tmp_path):
         expect(training).to_contain_text("Paused at step")
         paused_at = re.search(r"Paused at step (\d+)", training.inner_text())[1]
         notebook.wait_until_idle()
+        expect(form).to_contain_text(f"toy: resuming at step {paused_at} of 160")
         data.locator("textarea").nth(1).fill("a typed caption")
         data.locator("textarea").nth(1).blur()
         expect(data).to_contain_text("Caption saved")

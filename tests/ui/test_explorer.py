@@ -38,11 +38,12 @@ def test_it_opens_on_the_suggested_step_and_exports_the_one_that_is_chosen(confi
 
 
 def test_a_paused_run_tries_a_prompt_and_sweeps_the_strength(configure, runs):
-    trainer = trained(configure(output=runs / "toy", sample_every=2), steps=2)
+    trainer = trained(configure(output=runs / "toy", sample_every=4), steps=2)
     fill_in(explorer := Explorer(trainer.gallery), **{"Try a prompt": "<i>new</i>", "Seed": "7"})
     click(explorer, "Sweep the strength")
     assert "<i>new</i> (seed 7)" in text_of(explorer) and "<i>" not in html_of(explorer)
     assert "Strength 0.5" in text_of(explorer) and len(list(runs.glob("toy/trials/*.png"))) == 5
+    assert "Drawn with step 2" in text_of(explorer) and "Export step 2" in inputs_of(explorer)
     fill_in(explorer, Seed="x")
     click(explorer, "Draw")
     assert "must be a whole number" in text_of(explorer)

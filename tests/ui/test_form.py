@@ -9,6 +9,7 @@ import pytest
 
 import nbkit
 from nbkit.data.written import keep_captions
+from nbkit.ui import draft
 from tests.support.widgets import beside, choose, click, fill_in, html_of, inputs_of, text_of, upload, widgets_in
 
 pytestmark = pytest.mark.usefixtures("runs")
@@ -124,7 +125,7 @@ def test_uploads_leave_the_demo_and_go_with_the_runs_name(photos, runs):
     assert form.config.data == (str(runs / "toy/uploads/More.ZIP"), str(runs / "toy/uploads/photos"))
     kept = {path.name: path.read_bytes() for path in (runs / "toy/uploads/photos").iterdir()}
     assert kept == {"a.png": first, "a (2).png": second, "a.txt": b"new", "_.._b.png": first}
-    assert [path.name for path in runs.iterdir()] == ["toy"]
+    assert [path.name for path in runs.iterdir() if path.is_dir()] == ["toy"]
     assert len(nbkit.read_data(form.config).examples) == 8
 
 
@@ -144,6 +145,44 @@ def test_captions_typed_for_a_zip_go_with_the_runs_name_and_to_a_branch(photos, 
     fill_in(form, output="toy")
     branch = form.config.replace(output=runs / "branch", branch_from=runs / "toy")
     assert nbkit.read_data(form.config).examples[2].caption == nbkit.read_data(branch).examples[2].caption == "typed"
+
+
+def test_typed_captions_follow_each_rename_and_stay_out_of_a_new_run(photos):
+    def captions():
+        return [example.caption for example in nbkit.read_data(form.config).examples[2:4]]
+
+    fill_in(form := nbkit.Form(), data=(archive := shutil.make_archive(photos, "zip", photos)), prompt="a toy")
+    for number, name in ((2, "first"), (3, "second")):
+        fill_in(form, output=name)
+        keep_captions(form.config, [(nbkit.read_data(form.config).examples[number], name)], overwrite=True)
+    fill_in(form, output="first")
+    assert captions() == ["first", "second"]
+    click(ipywidgets.Box([each for each in widgets_in(form, True) if isinstance(each, ipywidgets.Button)]), "New run")
+    fill_in(form, data=archive, prompt="a dog")
+    assert captions() == ["a dog", "a dog"]
+
+
+def test_a_run_that_has_not_begun_outlives_the_kernel_until_another_is_trained(configure, photos, runs):
+    nbkit.Trainer(older := configure(output=runs / "older"))
+    click(form := nbkit.Form(), "New run")
+    fill_in(form, output="toy", prompt="sks toy")
+    upload(form, [("a.png", (photos / "0.png").read_bytes())])
+    draft._entered.clear()
+    config = nbkit.Form().config
+    assert (config.output, config.prompt, config.data) == (
+        str(runs / "toy"),
+        "sks toy",
+        str(runs / "toy/uploads/photos"),
+    )
+    nbkit.Trainer(older).run(steps=1)
+    assert nbkit.Form().config == older
+
+
+def test_it_knows_of_a_run_that_began_after_it_was_shown(runs):
+    fill_in(form := nbkit.Form(), output="toy", steps="2", sample_every="0")
+    nbkit.Trainer(form.config).run(steps=1)
+    fill_in(form, data="/other/photos")
+    assert "toy: resuming at step 1 of 2" in text_of(form) and "began with other images" in beside(form, "data")
 
 
 def test_it_forecasts_when_asked_until_a_setting_changes():

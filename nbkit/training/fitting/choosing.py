@@ -10,6 +10,7 @@ from nbkit.models.machine import GIB
 from nbkit.training.fitting.memory import Fit, Memory
 
 STORAGES = ("full", "fp8", "nf4")
+RANKS = (256, 64, 16)
 RESOLUTIONS = (1536, 1024, 896, 768, 640, 512, 384, 256)
 
 
@@ -39,7 +40,7 @@ def choose(memory: Memory, kept: str | None) -> Fit:
     frugal = _frugal(memory, storages(memory, kept)[-1], 1)
     raise Error(
         f"This run needs about {peak(memory, frugal) / GIB:.1f} GiB, even with every saving that its settings allow, "
-        f"and {machine.name} has {machine.usable / GIB:.1f} GiB for it. No weights were downloaded. "
+        f"and {machine.name} has {machine.usable / GIB:.1f} GiB for tensors. No weights were downloaded. "
         + remedies(memory, kept, machine.room)
     )
 
@@ -61,7 +62,7 @@ def remedies(memory: Memory, kept: str | None, room: float) -> str:
     if not found:
         return "No one setting is enough: choose a smaller model, or a larger GPU."
     ways = (" and ".join(f"{name}={value!r}".replace("'", '"') for name, value in each.items()) for each in found)
-    return f"It would fit with {', or with '.join(ways)}."
+    return f"It would fit with {', or with '.join(ways)}.".replace("=None", " left out")
 
 
 def _changes(memory: Memory, kept: str | None) -> Iterator[dict[str, Any]]:
@@ -75,8 +76,13 @@ def _changes(memory: Memory, kept: str | None) -> Iterator[dict[str, Any]]:
     if not kept:
         eight_bit = {"optimizer": "adamw8bit"} if config.optimizer != "adamw8bit" else {}
         yield from filter(None, [eight_bit, eight_bit | {"ema": False} if config.ema else {}])
-        yield from [{"adapter": "lora"}] if config.adapter == "none" else [{"rank": 16}] * (config.rank > 16)
-    yield from ({"resolution": side} for side in RESOLUTIONS if side < memory.recipe.resolution)
+        yield from (
+            [{"adapter": "lora"}]
+            if config.adapter == "none"
+            else ({"rank": rank} for rank in RANKS if rank < config.rank)
+        )
+    if memory.at_rest(storage) < memory.plan.machine.room:
+        yield from ({"resolution": side} for side in RESOLUTIONS if side < memory.recipe.resolution)
 
 
 def _frugal(memory: Memory, storage: str, pass_size: int) -> Fit:

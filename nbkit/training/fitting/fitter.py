@@ -11,6 +11,7 @@ from nbkit.models.precision import Plan
 from nbkit.training.fitting.choosing import choose, peak, remedies, storages
 from nbkit.training.fitting.memory import Fit, Memory
 
+NOT_COMPILED = "compile has no effect with adapter_dropout, or with weights in fp8 or nf4."
 Phase = Literal["training", "sampling"]
 # A model this many times smaller than the memory is not worth a forecast.
 TRIFLING = 2000
@@ -37,6 +38,12 @@ class Fitter:
         why = "as in the steps so far" if self.kept == self.fit.base_weights else "larger weights would not fit"
         why = why if config.base_weights == "auto" else f'base_weights="{config.base_weights}"'
         return self.memory.plan.with_packing(self.memory.family.denoiser, self.fit.base_weights, why)
+
+    @property
+    def compiles(self) -> bool:
+        """A compiler would keep every unpacked weight, and compile again for each sample's dropout."""
+        config = self.memory.config
+        return config.compile and self.fit.base_weights == "full" and not config.adapter_dropout
 
     def shrink(self, phase: Phase) -> str:
         """Move to the next plan, and say how it differs. Raises if there is none."""

@@ -10,7 +10,7 @@ from nbkit.models.families import open_model
 from nbkit.models.machine import GIB, NAMED, Machine, this_machine
 from nbkit.storage.outbox import MEMORY_BYTES
 from nbkit.training.fitting.choosing import STORAGES, peak
-from nbkit.training.fitting.fitter import Fitter
+from nbkit.training.fitting.fitter import NOT_COMPILED, Fitter
 from nbkit.training.fitting.memory import Memory
 from nbkit.training.sizes import Sizes
 
@@ -38,7 +38,7 @@ class Forecast:
         rows = {
             "GPU memory" if machine.is_gpu else "Tensors": f"{each} GiB, of {machine.memory / GIB:.1f}",
             "Host RAM": f"{self.host / GIB:.1f} GiB, of {machine.host_memory / GIB:.1f}",
-            "Run folder": f"{self.drive / 1e9:.1f} GB, and deleted checkpoints in Drive's Trash",
+            "Run folder": f"{self.drive / 1e9:.1f} GB",
             "Download": f"{self.download / 1e9:.1f} GB, in every new runtime" if self.download else "none",
         }
         table = (f"  {name}: {value}" for name, value in rows.items())
@@ -106,5 +106,7 @@ def _choices(fitter: Fitter) -> Iterator[str]:
         yield f"Samples are decoded in tiles: whole, they would take {needs(is_tiled=False)}."
     for name in sorted(fit.streamed):
         yield f"The {name} is read a layer at a time: whole, it would take {memory.weights(name) / GIB:.1f} GiB."
+    if config.compile and not fitter.compiles:
+        yield NOT_COMPILED
     if peak(memory, fit) > memory.plan.machine.room:
         yield "WARNING: this fits with no margin, and may run out of memory."
