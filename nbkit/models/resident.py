@@ -47,6 +47,10 @@ def release_residents() -> None:
 def free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-    # glibc keeps what was freed, which after a large model's pass is gigabytes that Colab does not have.
+    return_freed_memory()
+
+
+def return_freed_memory(*_: object) -> None:
+    """glibc keeps what was freed, which after a large model's pass is gigabytes that Colab does not have."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

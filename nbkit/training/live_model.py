@@ -15,7 +15,7 @@ from nbkit.models.loading import load_weights
 from nbkit.models.precision import TRAINED, narrow_attention
 from nbkit.models.prompts import Prompt
 from nbkit.models.recomputing import compile_repeated_blocks, recompute
-from nbkit.models.resident import Resident, free_memory
+from nbkit.models.resident import Resident, free_memory, return_freed_memory
 from nbkit.training.batches import Batch, Inputs, make_inputs, send
 from nbkit.training.encoding import Encoded
 from nbkit.training.events import Note, Report
@@ -167,6 +167,9 @@ class LiveModel:
                 run_in_fp32(name, components[component], family.source, self._plan)
         for block in _blocks(components).values():
             block.register_forward_pre_hook(stop_if_asked)
+            # On a CPU, what recomputing frees lies between tensors that stay, and the process would grow by it anyway.
+            if fitter.is_forecast and fitter.fit.recomputed != frozenset() and not self._plan.machine.is_gpu:
+                block.register_forward_pre_hook(return_freed_memory)
         return components
 
 
