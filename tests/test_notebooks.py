@@ -89,7 +89,7 @@ def test_untouched_it_runs_the_demo_and_a_second_run_all_carries_on(checkout):
     second = run_all(checkout)
     assert f"carries on from step {paused_at} of 400" in second["train"]
     assert "step 400 of 400, finished" in second["train"]
-    assert f"resuming at step {paused_at} of 400" in second["widgets"]
+    assert f"resuming at step {paused_at} of 400" in first["widgets"] and "finished at step 400" in second["widgets"]
     assert second["train"].count("display_data") == 1 and len(second["train"]) < 50_000
     assert "Before training" in second["gallery"]
     assert "Step 400" in second["gallery"]
