@@ -13,6 +13,7 @@ from torch import nn
 from nbkit.config import Config
 from nbkit.errors import Error, suggestion
 from nbkit.models import dora
+from nbkit.models.packed import without_unpacking
 from nbkit.models.precision import TRAINED, as_autocast_would, autocast_kind
 from nbkit.models.trainable import Trainable, empty_parameter
 from nbkit.models.workarounds import ignore_outdated_torchao
@@ -62,7 +63,8 @@ class Lora(Trainable):
         # The new layers are born empty, so peft neither picks their dtype nor draws random numbers.
         plain = peft.LoraConfig(**self.peft_settings | {"use_dora": False})
         if not hasattr(model, "peft_config"):
-            peft.inject_adapter_in_model(plain, model, low_cpu_mem_usage=True)
+            with without_unpacking(model):
+                peft.inject_adapter_in_model(plain, model, low_cpu_mem_usage=True)
         for name, layer in list(model.named_modules()):
             if isinstance(layer, peft.tuners.lora.LoraLayer):
                 yield f"{self.component}.{name}", layer

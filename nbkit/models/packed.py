@@ -4,6 +4,8 @@ Both are storage only, so they work on any GPU: a weight is unpacked for the for
 again for the backward pass. Everything outside sees an ordinary `nn.Linear` in the plan's dtype.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ _NF4: dict[str, Any] = {"quant_type": "nf4", "blocksize": 64}
 class PackedLinear(nn.Linear):
     codes: torch.Tensor
     scales: torch.Tensor
+    has_values = True
 
     def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
@@ -28,7 +31,9 @@ class PackedLinear(nn.Linear):
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
-        return self.unpack()
+        if self.has_values:
+            return self.unpack()
+        return self.scales.new_zeros((), dtype=self.unpacked_dtype).expand(self.out_features, self.in_features)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return _UnpackTwice.apply(input.to(self.unpacked_dtype), self)
@@ -73,6 +78,19 @@ def packable_layers(model: nn.Module) -> dict[str, nn.Linear]:
     """The blocks hold nearly all of the linear weights. The few layers around them are the most sensitive."""
     layers = model.named_modules()
     return {name: layer for name, layer in layers if isinstance(layer, nn.Linear) and "block" in name.split(".")[0]}
+
+
+@contextmanager
+def without_unpacking(model: nn.Module) -> Iterator[None]:
+    """For peft, which reads each `weight` many times over, and only for its shape, dtype and device."""
+    layers = [layer for layer in model.modules() if isinstance(layer, PackedLinear)]
+    try:
+        for layer in layers:
+            layer.has_values = False
+        yield
+    finally:
+        for layer in layers:
+            layer.has_values = True
 
 
 class _UnpackTwice(torch.autograd.Function):

@@ -165,10 +165,11 @@ class LiveModel:
         for name in setup.fp32_blocks if self._plan.can_overflow else ():
             if (component := name.partition(".")[0]) in components:
                 run_in_fp32(name, components[component], family.source, self._plan)
+        saves_memory = fitter.fit.recomputed != frozenset() or fitter.fit.base_weights != "full"
         for block in _blocks(components).values():
             block.register_forward_pre_hook(stop_if_asked)
-            # On a CPU, what recomputing frees lies between tensors that stay, and the process would grow by it anyway.
-            if fitter.is_forecast and fitter.fit.recomputed != frozenset() and not self._plan.machine.is_gpu:
+            # On a CPU, what recomputing and unpacking free lies between tensors that stay, and the heap would keep it.
+            if fitter.is_forecast and saves_memory and not self._plan.machine.is_gpu:
                 block.register_forward_pre_hook(return_freed_memory)
         return components
 

@@ -64,6 +64,19 @@ def test_no_unpacked_weight_waits_for_the_backward_pass(configure, monkeypatch, 
     assert len(waiting) > 30 and not any(waiting)
 
 
+def test_attaching_the_adapter_unpacks_no_weight(configure, monkeypatch):
+    unpack, unpacked, before_a_pass = PACKED["fp8"].unpack, [], []
+    monkeypatch.setattr(PACKED["fp8"], "unpack", lambda layer: unpacked.append(layer) or unpack(layer))
+
+    def note(module, _):
+        if isinstance(module, DENOISERS):
+            before_a_pass.append(len(unpacked))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        nbkit.Trainer(configure(base_weights="fp8")).step()
+    assert before_a_pass[0] == 0 and unpacked
+
+
 @pytest.mark.parametrize(("packing", "bytes_each"), [("fp8", 1.01), ("nf4", 0.57)])
 @pytest.mark.parametrize("size", [1e-4, 0.02, 1000])
 def test_weights_of_any_size_are_scaled_into_few_bytes(packing, bytes_each, size):
