@@ -41,6 +41,8 @@ def test_the_cards_snippet_draws_the_gallery_from_a_private_repository(
     assert [(pushed / path).is_file() for path in re.findall('<img src="(.+?)"', prose)] == [True, True]
     assert (pushed / card.data.widget[0]["output"]["url"]).is_file()
     assert any(pushed.glob("*kohya*")) == ("adapter" not in settings)
+    embeddings = [file.relative_to(pushed).as_posix() for file in pushed.glob("embeddings/*")]
+    assert re.findall("<code>(embeddings/.+?)</code>", card.text) == embeddings
     exec(code, names := {})
     assert difference(names["image"], trainer.gallery[1].image).max() <= 1
     assert not any(TOKEN.encode() in content for content in snapshot(pushed).values())

@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from html import escape
-from pathlib import PurePath
+from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
 from nbkit.models.tokens import FILE_KEYS, Placeholders
 from nbkit.storage.run_settings import public_name
 from nbkit.storage.samples import Sample
+from nbkit.training.exports.kohya import embedding_files
 from nbkit.training.exports.result import Result
 
 _LISTED = ("adapter", "rank", "alpha", "resolution", "optimizer", "learning_rate", "batch_size", "seed")
@@ -48,7 +49,7 @@ def model_card(result: Result, repo_id: str, files: Mapping[str, str], pictures:
         *_gallery(pictures),
         "## Use",
         f"{fence}python\n{code}\n{fence}",
-        *([f"<p>For ComfyUI and Forge, download {_text(files['kohya'])}.</p>"] if "kohya" in files else []),
+        *(_for_other_tools(result, files["kohya"]) if "kohya" in files else ()),
         "## Settings",
         "\n".join(
             ["| Setting | Value |", "| --- | --- |", *(f"| {name} | {result.settings[name]} |" for name in listed)]
@@ -70,6 +71,15 @@ def _gallery(pictures: Mapping[str, Sample]) -> Iterator[str]:
     yield from ["## Gallery", f"<table>\n<tr><th>Prompt</th>{heading}</tr>\n{body}</table>"] if rows else []
 
 
+def _for_other_tools(result: Result, file: str) -> Iterator[str]:
+    yield f"<p>For ComfyUI and Forge, download {_text(file)}.</p>"
+    for word, embedding in embedding_files(result, Path(file)).items():
+        yield (
+            f"<p>Put {_text(f'embeddings/{embedding.name}')} in their folder of that name, and for {_text(word)} write "
+            f"{_text(f'embedding:{embedding.stem}')} in ComfyUI, or {_text(embedding.stem)} in Forge.</p>"
+        )
+
+
 def _snippet(result: Result, repo_id: str, file: str, sample: Sample | None) -> Iterator[str]:
     config, family, settings = result.config, result.family(), result.settings
     source, tokens = family.source, Placeholders(config).tokens
@@ -78,7 +88,7 @@ def _snippet(result: Result, repo_id: str, file: str, sample: Sample | None) -> 
     if result.is_whole_model:
         yield f"pipeline = diffusers.DiffusionPipeline.from_pretrained({base})"
     elif source.file:
-        place = _literal(source.file.url or PurePath(source.name).name)
+        place = _literal(source.file.url or Path(source.name).name)
         if family.denoiser == "unet":
             yield f"pipeline = diffusers.{source.index['_class_name']}.from_single_file({place})"
         else:
