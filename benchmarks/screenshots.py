@@ -55,7 +55,7 @@ def train_lora(notebook: Notebook, folder: Path) -> None:
 
     expect(export).to_contain_text("kohya")
     gallery.get_by_role("button", name="Sweep the strength").click()
-    expect(gallery).to_contain_text("Kept in trials")
+    expect(gallery).to_contain_text("kept in the run's trials folder")
     shoot(folder, finished=dashboard, gallery=gallery, export=export)
 
     for title in ("More settings", "Adapter", "Paste a diffusers command", "As Python and TOML"):
