@@ -51,4 +51,6 @@ class Hyperparameters:
         if config.sample_epochs:
             hparams = replace(hparams, sample_every=config.sample_epochs * epoch)
         given = {field.name: getattr(config, field.name) for field in fields(self)}
+        if isinstance(config.resolution, tuple):
+            given["resolution"] = max(config.resolution)
         return replace(hparams, **{name: value for name, value in given.items() if value is not None})

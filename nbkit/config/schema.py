@@ -2,13 +2,23 @@
 
 import os
 import re
+import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+)
 from pydantic_core import PydanticKnownError
 
 from nbkit import demo
@@ -19,7 +29,7 @@ from nbkit.errors import Error, suggestion
 ADAPTER_NAMES = ["lora", "dora", "none"]
 
 Policy = Literal["applies", "refused", "ignored"]
-Kind = Literal["SD and SDXL", "FLUX"]
+Kind = Literal["SD and SDXL", "Flow models"]
 
 
 @dataclass(frozen=True)
@@ -83,12 +93,26 @@ def _unwrap_single(value: object) -> object:
     return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
 
 
+def _table(value: object) -> object:
+    """The form and the flags give a table as text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return tomllib.loads(f"table = {{{value.strip().removeprefix('{').removesuffix('}')}}}")["table"]
+    except tomllib.TOMLDecodeError:
+        raise ValueError('write it as in data = "toys", trigger = "sks toy", repeats = 2') from None
+
+
 OneOrMany = BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Location = Annotated[Name, BeforeValidator(_path_as_text), AfterValidator(without_secrets)]
 Locations = Annotated[Location | Annotated[tuple[Location, ...], Field(min_length=1)], BeforeValidator(_unwrap_single)]
 Count = Annotated[int, Field(ge=1, le=10_000)]
 Counts = Annotated[Count | Annotated[tuple[Count, ...], Field(min_length=1)], BeforeValidator(_unwrap_single)]
+Side = Annotated[int, Field(ge=16, le=4096)]
+Sides = Annotated[Side | Annotated[tuple[Side, ...], Field(min_length=1)], BeforeValidator(_unwrap_single)]
+Share = Annotated[float, Field(ge=0, le=1)]
+CaptionLines = Literal["join", "random"]
 Texts = Annotated[tuple[str, ...], OneOrMany]
 Words = Annotated[tuple[Name, ...], OneOrMany]
 Names = Annotated[Words, Field(min_length=1)]
@@ -101,12 +125,39 @@ SamplerName = Literal["euler", "euler_a", "ddim", "dpmpp_2m", "dpmpp_2m_karras",
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 Trackers = Annotated[tuple[Literal["tensorboard", "wandb"], ...], OneOrMany]
 
+
+class Concept(BaseModel):
+    """One source of `data`, and the settings that differ for it. None is the run's own value."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    data: Location
+    repeats: Count | None = None
+    prompt: str | None = None
+    trigger: Name | None = None
+    add_trigger: bool | None = None
+    shuffle_tags: bool | None = None
+    keep_tags: Annotated[int, Field(ge=0)] | None = None
+    caption_dropout: Share | None = None
+    tag_dropout: Share | None = None
+    caption_lines: CaptionLines | None = None
+    wildcards: bool | None = None
+    flip: bool | None = None
+    masks: Location | None = None
+    references: Location | None = None
+    class_prompt: Name | None = None
+    class_data: Location | None = None
+    class_images: Annotated[int, Field(ge=1)] | None = None
+
+
+Concepts = Annotated[tuple[Annotated[Concept, BeforeValidator(_table)], ...], OneOrMany]
+
 BASICS, DATA, CAPTIONS, MODEL, ADAPTER = "Basics", "Images", "Captions", "Base model", "Adapter"
 TEXT, PRIOR = "Text encoders", "Prior preservation"
 OPTIMIZER, PRODIGY, LOSS, LCM = "Optimizer", "Prodigy", "Loss", "LCM distillation"
 HARDWARE, GALLERY, CHECKPOINTS = "Hardware", "Gallery and trackers", "Checkpoints"
 SD: Kind = "SD and SDXL"
-FLUX: Kind = "FLUX"
+FLOW: Kind = "Flow models"
 
 
 def _adapts(config: "Config") -> bool:
@@ -118,7 +169,8 @@ def _learns_text(config: "Config") -> bool:
 
 
 def _keeps_prior(config: "Config") -> bool:
-    return config.class_prompt is not None
+    of_concepts = any(each.class_prompt or each.class_data for each in config.concepts)
+    return config.class_prompt is not None or of_concepts
 
 
 def _is_prodigy(config: "Config") -> bool:
@@ -164,7 +216,9 @@ class Config(BaseModel):
     )
     steps: int | None = setting(None, BASICS, "Optimizer steps in the whole run.", ge=1)
 
-    resolution: int | None = setting(None, DATA, "The side, in pixels, of a square training image.", ge=16, le=4096)
+    resolution: Sides | None = setting(
+        None, DATA, "The side, in pixels, of a square training image. With several, an epoch shows each image at each."
+    )
     crop: Literal["bucket", "center", "random"] = setting(
         "bucket", DATA, "bucket keeps each image's shape; center and random cut a square from it."
     )
@@ -172,6 +226,19 @@ class Config(BaseModel):
     variants: int = setting(4, DATA, "How many random crops and tag orders are cached per image.", ge=1, le=64)
     epochs: int | None = setting(None, DATA, "The run's length in epochs, if steps is left out.", ge=1)
     repeats: Counts = setting(1, DATA, "How often an epoch shows each image: one number, or one for each of data.")
+    concepts: Concepts = setting(
+        (), DATA, 'Settings that differ for a source of data, such as data = "toys", trigger = "sks toy", repeats = 2.'
+    )
+    masks: Location | None = setting(
+        None,
+        DATA,
+        'A folder of masks, named as the images; "alpha" for their transparency; or "none". '
+        "If left out, any -masklabel files beside the images.",
+    )
+    unmasked_weight: float = setting(0.0, DATA, "The weight of the loss outside a mask.", ge=0, le=1)
+    references: Location | None = setting(
+        None, DATA, "FLUX.2 klein: a folder of the images that an edit starts from, named as those in data."
+    )
     image_column: Name | None = setting(None, DATA, "The column of a table or dataset that has the images.")
     data_subset: Name | None = setting(None, DATA, "The subset (configuration) of a Hugging Face dataset.")
 
@@ -181,13 +248,19 @@ class Config(BaseModel):
         "The trigger words for the learned subject or style. Taken from prompt or the captions if left out.",
         on_resume="ignored",
     )
+    add_trigger: bool = setting(False, CAPTIONS, "Put trigger before each caption that lacks it.")
     caption_column: Name | None = setting(None, CAPTIONS, "The column of a table or dataset that has the captions.")
+    caption_lines: CaptionLines = setting(
+        "join", CAPTIONS, "join reads a file's lines as one caption, and random as a caption each."
+    )
+    wildcards: bool = setting(False, CAPTIONS, "Pick one of the choices in a caption's braces at random, as sd-scripts does.")
+    tag_dropout: float = setting(0.0, CAPTIONS, "The share of a caption's tags that a sample leaves out.", ge=0, le=1)
     shuffle_tags: bool = setting(False, CAPTIONS, "Shuffle the comma-separated parts of each caption.")
     keep_tags: int = setting(
         1,
         CAPTIONS,
         "How many leading tags, such as the trigger word, stay in place.",
-        when=lambda config: config.shuffle_tags,
+        when=lambda config: any(each.shuffle_tags or each.tag_dropout for each in (config, *config.concepts)),
         ge=0,
     )
     caption_dropout: float = setting(0.0, CAPTIONS, "The share of samples that get an empty caption.", ge=0, le=1)
@@ -210,6 +283,12 @@ class Config(BaseModel):
         None,
         MODEL,
         "The hub id or folder with the components that a single-file model lacks. Its base model if left out.",
+    )
+    training_adapter: Location | None = setting(
+        None,
+        MODEL,
+        'A frozen LoRA that undoes distillation in training, and is not in samples or exports; or "none". '
+        "If left out, Z-Image Turbo gets its usual one.",
     )
     clip_skip: int | None = setting(
         None,
@@ -242,6 +321,14 @@ class Config(BaseModel):
         on_resume="refused",
         when=_adapts,
         gt=0,
+    )
+    lokr_factor: int | None = setting(
+        None,
+        ADAPTER,
+        "The largest side of a LoKr's first factor. About the square root of a layer's side if left out.",
+        on_resume="refused",
+        when=lambda config: config.adapter == "lokr",
+        ge=1,
     )
     target_layers: Names | None = setting(
         None,
@@ -323,8 +410,11 @@ class Config(BaseModel):
     accumulation: int = setting(
         1, OPTIMIZER, "Gradient accumulation: batches per step, summed over all processes.", ge=1
     )
-    optimizer: Literal["adamw", "adamw8bit", "prodigy"] = setting(
-        "adamw", OPTIMIZER, "adamw8bit saves memory, and prodigy finds its own step size.", on_resume="refused"
+    optimizer: Literal["adamw", "adamw8bit", "prodigy", "adafactor", "adamw_schedulefree"] = setting(
+        "adamw",
+        OPTIMIZER,
+        "adamw8bit and adafactor save memory, prodigy finds its own step size, and adamw_schedulefree needs no decay.",
+        on_resume="refused",
     )
     learning_rate: float | None = setting(None, OPTIMIZER, "The peak learning rate.", gt=0)
     lr_schedule: Schedule = setting("constant", OPTIMIZER, "How the learning rate changes, by diffusers' names.")
@@ -371,12 +461,15 @@ class Config(BaseModel):
         None, LOSS, "min-SNR loss weighting, usually 5. Off if left out.", only=SD, gt=0
     )
     noise_offset: float = setting(0.0, LOSS, "Shifts each channel's noise, to learn dark and bright images.", ge=0)
-    timestep_weighting: Weighting = setting("logit_normal", LOSS, "which noise levels count most.", only=FLUX)
-    logit_mean: float = setting(0.0, LOSS, "the mean of logit_normal. Higher favours less noise.", only=FLUX)
-    logit_std: float = setting(1.0, LOSS, "the spread of logit_normal.", only=FLUX, gt=0)
-    mode_scale: float = setting(1.29, LOSS, "how strongly mode favours the middle.", only=FLUX, ge=-1, le=1.75)
+    timestep_weighting: Weighting = setting("logit_normal", LOSS, "which noise levels count most.", only=FLOW)
+    timestep_shift: float | None = setting(
+        None, LOSS, "multiplies the odds of noise: above 1 favours layout, and below 1 detail.", only=FLOW, gt=0, le=100
+    )
+    logit_mean: float = setting(0.0, LOSS, "the mean of logit_normal. Higher favours less noise.", only=FLOW)
+    logit_std: float = setting(1.0, LOSS, "the spread of logit_normal.", only=FLOW, gt=0)
+    mode_scale: float = setting(1.29, LOSS, "how strongly mode favours the middle.", only=FLOW, ge=-1, le=1.75)
     train_guidance: float = setting(
-        1.0, LOSS, "the guidance value that FLUX.1-dev is given in training.", only=FLUX, ge=0, le=50
+        1.0, LOSS, "the guidance value that FLUX.1-dev is given in training.", only=FLOW, ge=0, le=50
     )
 
     lcm: bool = setting(False, LCM, "distil an LCM-LoRA, which samples in four steps.", only=SD, on_resume="refused")
@@ -408,6 +501,9 @@ class Config(BaseModel):
     sample_prompts: Texts = setting(
         (), GALLERY, "The prompts of the gallery's samples. The prompt or first caption if left out."
     )
+    sample_model: Location | None = setting(
+        None, GALLERY, "A distilled sibling of model, which draws the samples in a few steps. model if left out."
+    )
     samples_per_prompt: int = setting(1, GALLERY, "Samples for each prompt, with different seeds.", ge=1, le=64)
     sample_every: int | None = setting(
         None,
@@ -418,7 +514,7 @@ class Config(BaseModel):
     sample_epochs: int | None = setting(None, GALLERY, "Epochs between galleries, if sample_every is left out.", ge=1)
     sample_steps: int | None = setting(None, GALLERY, "The pipeline's num_inference_steps.", ge=1, le=500)
     sample_guidance: float | None = setting(None, GALLERY, "The pipeline's guidance_scale.", ge=0, le=50)
-    sample_negative_prompt: Name | None = setting(None, GALLERY, "what the samples should not show.", only=SD)
+    sample_negative_prompt: Name | None = setting(None, GALLERY, "What the samples should not show.")
     sample_width: int | None = setting(None, GALLERY, "The samples' width. resolution if left out.", ge=16, le=4096)
     sample_height: int | None = setting(None, GALLERY, "The samples' height. resolution if left out.", ge=16, le=4096)
     sampler: SamplerName | None = setting(
@@ -462,6 +558,8 @@ class Config(BaseModel):
     )
 
     def __init__(self, **settings: Any) -> None:
+        if "data" not in settings and (sources := _sources_in(settings.get("concepts"))):
+            settings["data"] = sources
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -503,6 +601,13 @@ def read_command(text: str, overrides: Mapping[str, Any]) -> tuple[Config, list[
     raise Error(message)
 
 
+def _sources_in(concepts: object) -> list[str]:
+    try:
+        return [concept.data for concept in TypeAdapter(Concepts).validate_python(concepts or ())]
+    except ValidationError:
+        return ["unknown"]  # so that only the mistake in concepts is reported
+
+
 def _conflicts(config: Config) -> Iterator[tuple[str, str]]:
     """Settings that cannot work together on any model, as (setting to change, message)."""
     if config.adapter == "none":
@@ -529,6 +634,12 @@ def _conflicts(config: Config) -> Iterator[tuple[str, str]]:
             "repeats",
             f"repeats has {len(config.repeats)} numbers, and data has {sources}. Give one for each, or one for all.",
         )
+    named = [concept.data for concept in config.concepts]
+    for location in dict.fromkeys(named):
+        if location not in ((config.data,) if isinstance(config.data, str) else config.data):
+            yield "concepts", f"concepts has settings for {location}, which is not in data. Add it, or drop them."
+        elif named.count(location) > 1:
+            yield "concepts", f"concepts names {location} twice. Give each source once."
     if config.branch_from and config.start_from:
         yield "start_from", "branch_from and start_from both say where the run starts. Give one."
     if len(set(config.placeholders)) < len(config.placeholders):
@@ -549,6 +660,13 @@ _REMEDIES["float_parsing"] = "Give a number, such as 0.5 or 1e-4"
 
 def _explain(problem: Mapping[str, Any]) -> str:
     name = str(problem["loc"][0])
+    if name == "concepts" and len(problem["loc"]) > 2:
+        key = str(problem["loc"][2])
+        if problem["type"] == "extra_forbidden":
+            return f"A concept has no setting called {key!r}. Its settings are: {', '.join(Concept.model_fields)}."
+        if problem["type"] == "missing":
+            return "concepts has a table without data. Name each one's source."
+        name = f"concepts: {key}"
     if problem["type"] == "extra_forbidden":
         return f"There is no setting called {name!r}." + (
             suggestion(name, Config.model_fields) or f" The settings are: {', '.join(Config.model_fields)}."
@@ -556,6 +674,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"The setting {name} is required. {about(name).help}"
     remedy = _REMEDIES.get(problem["type"]) or problem["msg"].replace("Input should", "It should")
+    remedy = remedy.replace("Value error, w", "W")
     return f"{name} cannot be {problem['input']!r}. {remedy}."
 
 

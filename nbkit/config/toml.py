@@ -58,6 +58,13 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def to_toml(settings: dict[str, Any]) -> str:
-    # JSON's scalars and lists are valid TOML, except that TOML needs DEL escaped.
-    lines = (f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in settings.items())
-    return "".join(lines).replace("\x7f", "\\u007f")
+    return "".join(f"{name} = {toml_value(value)}\n" for name, value in settings.items())
+
+
+def toml_value(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {toml_value(item)}" for key, item in value.items() if item is not None) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(toml_value, value))}]"
+    # JSON's scalars are valid TOML, except that TOML needs DEL escaped.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

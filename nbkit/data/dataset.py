@@ -49,11 +49,19 @@ class Example:
     warnings: tuple[str, ...] = ()
     # Identifies it in the run's list of dropped images, where it must differ from its duplicates.
     key: str = field(default="", repr=False, compare=False)
+    # The image that an edit starts from. It gets this one's crop.
+    reference: "Example | None" = field(default=None, repr=False)
+    load_mask: Callable[[], Image.Image] | None = field(default=None, repr=False, compare=False)
 
     @property
     def image(self) -> Image.Image:
         """Upright RGB, uncropped. Read again on each use."""
         return self.load(None)
+
+    @property
+    def mask(self) -> Image.Image | None:
+        """Greyscale, of the image's size, and white where the loss counts. Read again on each use."""
+        return self.load_mask() if self.load_mask else None
 
     @property
     def label(self) -> str:

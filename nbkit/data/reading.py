@@ -43,7 +43,7 @@ def read_data(config: Config) -> Dataset:
 def likely_resolution(config: Config) -> int:
     """A guess from the model's name. The trainer checks the images again at the model's real resolution."""
     if config.resolution:
-        return config.resolution
+        return max(config.resolution) if isinstance(config.resolution, tuple) else config.resolution
     if config.model == demo.NAME:
         return 64
     return 1024 if "xl" in Path(config.model).name.lower() else 512

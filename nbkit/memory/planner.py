@@ -189,7 +189,7 @@ class Planner:
             if any(remedy.keys() <= changes.keys() for remedy in remedies):
                 continue
             config = self._config.replace(**changes)
-            hparams = replace(estimator.hparams, resolution=config.resolution or estimator.hparams.resolution)
+            hparams = replace(estimator.hparams, resolution=changes.get("resolution", estimator.hparams.resolution))
             plan = family.plan_for(config, self._machine)
             other = Planner(Estimator(config, hparams, family, plan, estimator.windows), self.kept)
             if other._can_fit(other.storages[-1], room):

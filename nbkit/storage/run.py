@@ -28,6 +28,7 @@ from nbkit.storage.samples import SAMPLES, Sample, png_of, read_samples, sample_
 from nbkit.storage.writer import writer_of
 
 LOCATIONS = {"model", "data", "vae", "components_from", "class_data", "start_from", "branch_from"}
+LOCATIONS |= {"masks", "references", "training_adapter", "sample_model"}
 # A TOML file that is cut short is often still valid.
 _FIRST_LINE, _LAST_LINE = b"# The settings last used. nbkit rewrites this file.\n", b"# End of the settings.\n"
 

@@ -10,7 +10,7 @@ from typing import Any
 from nbkit import demo, markup, runtime
 from nbkit.config import Config
 from nbkit.config.hyperparameters import GOALS
-from nbkit.config.schema import FLUX, SD, SettingsError, about, is_remote, sources_of
+from nbkit.config.schema import FLOW, SD, SettingsError, about, is_remote, sources_of
 from nbkit.storage import drive
 from nbkit.storage.run import RunSummary, portable_settings
 
@@ -59,7 +59,7 @@ def applies(name: str, config: Config) -> bool:
     if only is None or getattr(config, name) != Config.model_fields[name].default:
         return True
     if "flux" in model:
-        return only == FLUX
+        return only == FLOW
     return only == SD or not any(word in model for word in ("stable-diff", "xl", demo.NAME))
 
 

@@ -11,7 +11,7 @@ from nbkit import demo, markup
 from nbkit.config import Config
 from nbkit.config.fields import Field, fields_by_group
 from nbkit.config.schema import BASICS, without_secrets, without_tokens
-from nbkit.config.toml import to_toml
+from nbkit.config.toml import to_toml, toml_value
 from nbkit.errors import Error, labels_on_screen
 from nbkit.runtime import NAMED, notebook_shell
 from nbkit.storage.run import LOCATIONS
@@ -210,7 +210,8 @@ class Entry:
             value = self._field.default if value is None else value
             self._put("" if value is None else value)
             return
-        lines = [*map(str, value if isinstance(value, tuple | list) else [value])] if value is not None else []
+        values = value if isinstance(value, tuple | list) else [] if value is None else [value]
+        lines = [toml_value(each) if isinstance(each, dict) else str(each) for each in values]
         # Spaces and empty lines that are being typed must stay.
         if lines != _lines_of(self.input.value):
             self._put("\n".join(lines))
