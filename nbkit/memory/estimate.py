@@ -23,7 +23,7 @@ from nbkit.models.streaming import MOST_PROMPTS
 META = torch.device("meta")
 
 # The bytes of optimizer state for each trained parameter.
-STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16}
+STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16, "adafactor": 0, "adamw_schedulefree": 8}
 
 
 def state_bytes(config: Config, trained_numbers: int) -> int:
