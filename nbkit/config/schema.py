@@ -26,7 +26,7 @@ from nbkit.config.commands.mapping import config_from_command
 from nbkit.errors import Error, suggestion
 
 # The values of the setting `adapter`. An adapter defined outside the package appends its name.
-ADAPTER_NAMES = ["lora", "dora", "none"]
+ADAPTER_NAMES = ["lora", "dora", "lokr", "loha", "none"]
 
 Policy = Literal["applies", "refused", "ignored"]
 Kind = Literal["SD and SDXL", "Flow models"]
