@@ -7,6 +7,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from PIL import Image
@@ -23,6 +24,7 @@ from nbkit.seeds import digest
 PREVIEWED, SKIPS_LISTED = 48, 20
 MOST_ENLARGEMENT = 1.25
 MOST_CROPPED = 0.3
+PAIR_GAP = 4
 _SCANNED_SIDE = 256
 # Size and digests by `File.version`, so that the preview, the captioner and the trainer decode each image only once.
 _scanned: dict[Hashable, tuple[Size, str, str]] = {}
@@ -52,6 +54,12 @@ class Example:
     # The image that an edit starts from. It gets this one's crop.
     reference: "Example | None" = field(default=None, repr=False)
     load_mask: Callable[[], Image.Image] | None = field(default=None, repr=False, compare=False)
+    mask_digest: str = field(default="", repr=False)
+    # What is wrong with its mask or its reference, as (kind, detail). These become warnings.
+    faults: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    # The run's settings as they are for its source.
+    concept: Config | None = field(default=None, repr=False, compare=False)
+    file: File | None = field(default=None, repr=False, compare=False)
 
     @property
     def image(self) -> Image.Image:
@@ -66,6 +74,11 @@ class Example:
     @property
     def label(self) -> str:
         return f"{self.source}/{self.name}" if self.source else self.name
+
+    @property
+    def partner_digests(self) -> list[str]:
+        """Those of its mask and its reference, if it has them."""
+        return [*filter(None, [self.mask_digest, self.reference.content_digest if self.reference else ""])]
 
 
 @dataclass(frozen=True)
@@ -92,7 +105,7 @@ class Dataset:
 
     def _repr_html_(self) -> str:
         figures = (
-            markup.figure(example.load(160), example.label, example.caption or "(no caption)", largest=160)
+            markup.figure(as_learned(example, 160), example.label, example.caption or "(no caption)", largest=160)
             for example in self.examples[:PREVIEWED]
         )
         more = markup.text(f"The first {PREVIEWED} are shown.") if len(self.examples) > PREVIEWED else ""
@@ -104,13 +117,17 @@ class Dataset:
         return sum(example.repeats for example in self.examples)
 
     def digests(self) -> dict[str, str]:
-        return {example.label: digest(example.content_digest, example.caption) for example in self.examples}
+        return {each.label: digest(each.content_digest, each.caption, *each.partner_digests) for each in self.examples}
 
     def summary(self) -> list[str]:
         count = len(self.examples)
         heading = "1 image" if count == 1 else f"{count} images"
         if self.samples != count:
             heading += f", which with their repeats make an epoch of {self.samples}"
+        if pairs := sum(example.reference is not None for example in self.examples):
+            heading += f", {pairs} with a reference"
+        if masks := sum(example.load_mask is not None for example in self.examples):
+            heading += f", {masks} with a mask"
         lines = [f"{heading}.", *map(str, self.skipped[:SKIPS_LISTED])]
         if (unlisted := len(self.skipped) - SKIPS_LISTED) > 0:
             lines.append(f"Skipped {unlisted} more, which read_data(config).skipped lists.")
@@ -119,21 +136,35 @@ class Dataset:
         return lines + self.notes
 
 
+def as_learned(example: Example, side: int, size: Size | None = None) -> Image.Image:
+    """For previews: cut to `size`, dimmed outside its mask, and with its reference on its left."""
+    scale = side / max(size := size or example.size)
+    crop = crop_to(example.size, (max(1, round(size[0] * scale)), max(1, round(size[1] * scale))), flipped=False)
+    picture = crop.apply(example.load(side))
+    if mask := example.mask:
+        picture = Image.composite(picture, picture.point(lambda value: value // 4), crop.apply(mask))
+    if not example.reference:
+        return picture
+    pair = Image.new("RGB", (2 * picture.width + PAIR_GAP, picture.height), "white")
+    pair.paste(crop.apply(example.reference.load(side)))
+    pair.paste(picture, (picture.width + PAIR_GAP, 0))
+    return pair
+
+
 def example_of(file: File, where: str) -> Example:
     """The file's example, without a caption. Raises a ValueError that says why if the file cannot be used."""
-
-    def load(at_least: int | None) -> Image.Image:
-        try:
-            return _read(file, at_least)[0]
-        except ValueError as error:
-            raise Error(
-                f"{file.name} was there a moment ago, in {where}, but now {error}. Run the cell again."
-            ) from None
-
     facts = _scanned.get(file.version) or _scan(file)
     if file.version is not None:
         _scanned[file.version] = facts
-    return Example(file.name, None, *facts, load, has_own_caption=False)
+    return Example(file.name, None, *facts, partial(load_file, file, where), has_own_caption=False, file=file)
+
+
+def load_file(file: File, where: str, at_least: int | None, convert: images.Conversion | None = None) -> Image.Image:
+    """Reads a file that `example_of` has accepted."""
+    try:
+        return _read(file, at_least, convert)[0]
+    except ValueError as error:
+        raise Error(f"{file.name} was there a moment ago, in {where}, but now {error}. Run the cell again.") from None
 
 
 def _scan(file: File) -> tuple[Size, str, str]:
@@ -149,25 +180,25 @@ def _scan(file: File) -> tuple[Size, str, str]:
     return size, checksum.hexdigest(), picture.hexdigest()
 
 
-def _read(file: File, at_least: int | None) -> tuple[Image.Image, Size]:
+def _read(file: File, at_least: int | None, convert: images.Conversion | None = None) -> tuple[Image.Image, Size]:
     if file.size > images.MOST_BYTES:
         fault = ValueError if file.suffix in images.SUFFIXES else images.NotAnImageError
         raise fault(f"it has {file.size / 2**30:.1f} GiB, and the limit is {images.MOST_BYTES // 2**30}")
     try:
         with file.open() as content:
-            return images.read_image(content, at_least)
+            return images.read_image(content, at_least, convert)
     except READ_ERRORS as error:
         raise ValueError(f"it cannot be read ({getattr(error, 'strerror', None) or error})") from None
 
 
 def with_findings(dataset: Dataset, config: Config, resolution: int, size_multiple: int = 8) -> Dataset:
-    """Adds warnings about duplicates, small images, heavy crops and missing captions."""
-    first_with: dict[str, Example] = {}
+    """Adds warnings about duplicates, small images, heavy crops, odd pairs and missing captions."""
+    first_with: dict[Hashable, Example] = {}
     by_kind: dict[str, list[str]] = defaultdict(list)
     examples = []
     for example in dataset.examples:
-        original = first_with.setdefault(example.picture_digest, example)
-        found = list(_findings(example, original, config, resolution, size_multiple))
+        original = first_with.setdefault((example.picture_digest, *example.partner_digests), example)
+        found = [*example.faults, *_findings(example, original, config, resolution, size_multiple)]
         for kind, detail in found:
             by_kind[kind].append(f"{example.label} ({detail})")
         examples.append(replace(example, warnings=tuple(f"{kind}: {detail}" for kind, detail in found)))
@@ -175,6 +206,8 @@ def with_findings(dataset: Dataset, config: Config, resolution: int, size_multip
         "duplicate": "duplicates, which are learned twice as often",
         "too small": f"too small for a resolution of {resolution}, and so blurred",
         "heavily cropped": "heavily cropped",
+        "another shape": "paired with an image of another shape, which is stretched to fit",
+        "empty mask": "wholly masked out, although only what is white in a mask is learned",
     }
     if config.crop != "bucket":
         headings["heavily cropped"] += ', which crop="bucket" would spare'

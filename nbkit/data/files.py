@@ -54,6 +54,10 @@ def plain_name(path: str) -> str:
     return unicodedata.normalize("NFC", posixpath.normpath(path.replace("\\", "/")))
 
 
+def stem_of(name: str) -> str:
+    return posixpath.splitext(name)[0]
+
+
 def folder_files(folder: Path) -> list[File]:
     files = []
     for path in _walk(folder):

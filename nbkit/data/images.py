@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from random import Random
@@ -10,15 +10,18 @@ from typing import IO
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 pillow_heif.register_heif_opener()
 
 Size = tuple[int, int]
+Conversion = Callable[[Image.Image], Image.Image]
 
 # The largest phone cameras take 200 million.
 MOST_PIXELS = 250_000_000
 MOST_BYTES = 2**30
+# ComfyUI stores its whole workflow in a PNG, as text.
+MOST_TEXT_BYTES = 2**26
 
 # Refused, because Pillow would read the embedded thumbnail of some of them as the photo.
 RAW_SUFFIXES = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}
@@ -44,10 +47,13 @@ class NotAnImageError(ValueError):
     """The file does not start like any supported image format."""
 
 
-def read_image(file: IO[bytes], at_least: int | None = None) -> tuple[Image.Image, Size]:
+def read_image(
+    file: IO[bytes], at_least: int | None = None, convert: Conversion | None = None
+) -> tuple[Image.Image, Size]:
     """The upright sRGB picture and its full size, or a ValueError that says why there is none.
 
     With `at_least`, a JPEG may be decoded at a smaller size, down to that side, which is several times faster.
+    `convert` takes the place of the conversion to sRGB.
     """
     try:
         with _opened(file) as stored:
@@ -57,7 +63,7 @@ def read_image(file: IO[bytes], at_least: int | None = None) -> tuple[Image.Imag
             is_draft = at_least and stored.format in ("JPEG", "MPO") and stored.draft(None, (at_least, at_least))
             stored.load()
             orientation = _orientation(stored)
-            image = _as_srgb(stored)
+            image = (convert or _as_srgb)(stored)
     except UnidentifiedImageError:
         raise NotAnImageError("it is empty, damaged or in an unknown format; save it as JPEG or PNG") from None
     except Exception as error:  # Each decoder has its own exceptions for a damaged file.
@@ -73,14 +79,15 @@ def read_image(file: IO[bytes], at_least: int | None = None) -> tuple[Image.Imag
 
 @contextmanager
 def _opened(file: IO[bytes]) -> Iterator[Image.Image]:
-    """Opens the image without Pillow's pixel limit, which phone photos can exceed."""
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    """Opens the image without Pillow's pixel limit, which phone photos can exceed, and with room for a PNG's text."""
+    limits = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
+    Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = None, MOST_TEXT_BYTES
     try:
         Image.init()
         with Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
             yield image
     finally:
-        Image.MAX_IMAGE_PIXELS = limit
+        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = limits
 
 
 def _orientation(image: Image.Image) -> int:
@@ -104,6 +111,16 @@ def _as_srgb(stored: Image.Image) -> Image.Image:
             image = ImageCms.profileToProfile(image, source, target, outputMode="RGB") or image
     image = image.convert("RGB")
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+
+
+def as_mask(stored: Image.Image) -> Image.Image:
+    """The brightest channel, since sd-scripts reads only the red one. What is transparent is black."""
+    image = _in_eight_bits(stored).convert("RGBA")
+    return ImageChops.multiply(image.convert("RGB").convert("HSV").getchannel("V"), image.getchannel("A"))
+
+
+def alpha_of(stored: Image.Image) -> Image.Image:
+    return _in_eight_bits(stored).convert("RGBA").getchannel("A")
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:

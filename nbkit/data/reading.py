@@ -16,11 +16,12 @@ from random import Random
 from PIL import Image
 
 from nbkit import demo
-from nbkit.config.schema import Config, require_config, sources_of
+from nbkit.config.schema import Config, require_config
 from nbkit.config.toml import UPLOADED_CAPTIONS, decode_text
-from nbkit.data import captions, images, tables, uploads
+from nbkit.data import captions, images, pairs, tables, uploads
+from nbkit.data.concepts import concepts_of
 from nbkit.data.dataset import Dataset, Example, Skipped, example_of, with_findings
-from nbkit.data.files import File, folder_files, zip_files
+from nbkit.data.files import File, folder_files, stem_of, zip_files
 from nbkit.demo import pictures
 from nbkit.errors import Error, label, some_of
 from nbkit.events import tracked, warning
@@ -50,20 +51,22 @@ def likely_resolution(config: Config) -> int:
 
 
 def read_sources(config: Config) -> Dataset:
-    whole, sources = Dataset(), sources_of(config)
-    names = [Path(location).name for location, _ in sources]
-    for number, (location, repeats) in enumerate(sources):
-        part = _read_source(location, config)
+    whole, sources = Dataset(), concepts_of(config)
+    names = [Path(str(concept.data)).name for concept in sources]
+    for number, concept in enumerate(sources):
+        assert isinstance(concept.repeats, int)
+        part = _read_source(str(concept.data), concept)
         source = names[number] if len(sources) > 1 else ""
         if names.count(names[number]) > 1:
             source += f" #{number + 1}"
         for example in part.examples:
             key = f"{names[number]}/{example.name} {example.content_digest[:12]}"
-            whole.examples.append(replace(example, source=source, repeats=example.repeats * repeats, key=key))
+            repeats = example.repeats * concept.repeats
+            whole.examples.append(replace(example, source=source, repeats=repeats, key=key, concept=concept))
         whole.skipped.extend(replace(skipped, source=source) for skipped in part.skipped)
         # type(note) keeps a warning a WarningText.
         whole.notes.extend(type(note)(f"{note} (In {source}.)") if source else note for note in part.notes)
-    return _with_the_runs_changes(whole, config)
+    return _with_the_runs_changes(pairs.with_partners(whole), config)
 
 
 def _with_the_runs_changes(dataset: Dataset, config: Config) -> Dataset:
@@ -79,7 +82,8 @@ def _with_the_runs_changes(dataset: Dataset, config: Config) -> Dataset:
             example = replace(example, caption=caption, has_own_caption=True)
         row = written.get(example.content_digest)
         if row and not (example.has_own_caption and row.get("only_if_missing")):
-            example = replace(example, caption=row["text"] or config.prompt, has_own_caption=bool(row["text"]))
+            prompt = (example.concept or config).prompt
+            example = replace(example, caption=row["text"] or prompt, has_own_caption=bool(row["text"]))
         (changed.dropped if example.key in dropped else changed.examples).append(example)
     return changed
 
@@ -175,11 +179,12 @@ def _demo_example(name: str, caption: str, image: Image.Image) -> Example:
 def read_files(files: list[File], top: str, where: str, config: Config) -> Dataset:
     """The images among `files`, with captions and repeats. `top` names the folder that holds them all."""
     dataset = Dataset()
+    files, masks = pairs.set_aside(files, config, dataset.notes)
     pictures = list(_pictures(files, where, dataset))
     finder = _ImageIndex([file.name for file, _ in pictures] + [skipped.name for skipped in dataset.skipped])
     listed = _listed_captions(files, finder, where, config, dataset.notes)
     sidecars = _sidecars(files, finder, dataset.notes)
-    stems = Counter(_stem(file.name).casefold() for file, _ in pictures)
+    stems = Counter(stem_of(file.name).casefold() for file, _ in pictures)
     for file, example in pictures:
         try:
             caption, sidecar = (listed[file.name], None) if file.name in listed else _first_caption(sidecars[file.name])
@@ -190,7 +195,7 @@ def read_files(files: list[File], top: str, where: str, config: Config) -> Datas
         repeats, subject = next(((int(match[1]), match[2]) for match in folders if match), (1, None))
         caption_file = sidecar.path if sidecar else None
         if file.path and not caption_file and file.name not in listed:
-            is_alone = stems[_stem(file.name).casefold()] == 1
+            is_alone = stems[stem_of(file.name).casefold()] == 1
             caption_file = file.path.with_name((file.path.stem if is_alone else file.path.name) + ".txt")
         fallback = subject if config.prompt is None else config.prompt
         dataset.examples.append(
@@ -206,6 +211,8 @@ def read_files(files: list[File], top: str, where: str, config: Config) -> Datas
         dataset.notes.append(
             f"Not read: {some_of(unread, most=3)}. Give a zip or a Parquet file as data, and call a table metadata.csv."
         )
+    if masks and config.masks is None:
+        return pairs.with_masks(dataset, dataset.examples, masks, where)
     return dataset
 
 
@@ -215,7 +222,7 @@ class _ImageIndex:
     def __init__(self, names: list[str]) -> None:
         self._found: dict[tuple[str, str], list[str]] = defaultdict(list)
         for name in names:
-            for kind, key in (("name", name), ("stem", _stem(name))):
+            for kind, key in (("name", name), ("stem", stem_of(name))):
                 self._found[kind, key].append(name)
                 self._found[f"loose {kind}", key.casefold()].append(name)
 
@@ -266,7 +273,7 @@ def _sidecars(files: list[File], names: _ImageIndex, notes: list[str]) -> dict[s
     by_stem: dict[str, list[File]] = defaultdict(list)
     orphans = []
     for file in (file for suffix in captions.SUFFIXES for file in files if file.suffix == suffix):
-        whole, stems = names.find("name", _stem(file.name)), names.find("stem", _stem(file.name))
+        whole, stems = names.find("name", stem_of(file.name)), names.find("stem", stem_of(file.name))
         for name in whole or stems:
             (by_name if whole else by_stem)[name].append(file)
         if not (whole or stems):
@@ -287,7 +294,3 @@ def _first_caption(sidecars: list[File]) -> tuple[str, File | None]:
             name = posixpath.basename(file.name)
             raise ValueError(f"its caption file, {name}, cannot be read as text; save that as plain UTF-8") from None
     return "", None
-
-
-def _stem(name: str) -> str:
-    return posixpath.splitext(name)[0]

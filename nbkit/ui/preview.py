@@ -17,8 +17,8 @@ from nbkit import markup
 from nbkit.config import Config
 from nbkit.data import reading
 from nbkit.data.captions import keep_captions, one_line, with_word, with_word_replaced
-from nbkit.data.dataset import Dataset, Example
-from nbkit.data.images import crop_to, frame_for
+from nbkit.data.dataset import Dataset, Example, as_learned
+from nbkit.data.images import frame_for
 from nbkit.data.reading import likely_resolution
 from nbkit.data.uploads import set_dropped
 from nbkit.errors import Error
@@ -171,7 +171,8 @@ class _Card:
         warnings = ["Dropped: the run will not learn it."] if is_dropped else example.warnings
         self._warnings.value = "".join(markup.notice(warning, markup.CAUTION) for warning in warnings)
         self._message.value = ""
-        if self._drawn != (drawn := (example.key, example.label, config.crop, likely_resolution(config))):
+        drawn = example.key, example.label, *example.partner_digests, config.crop, likely_resolution(config)
+        if self._drawn != drawn:
             self._drawn, self._picture.value = drawn, _picture_of(example, config)
 
     def _toggle(self) -> None:
@@ -187,20 +188,23 @@ class _Card:
 
 def _picture_of(example: Example, config: Config) -> str:
     width, height = frame_for(example.size, config.crop, likely_resolution(config), size_multiple=8)
-    scale = SIDE / max(width, height)
     try:
-        crop = crop_to(example.size, (round(width * scale), round(height * scale)), flipped=False)
-        picture = markup.framed(crop.apply(example.load(SIDE)))
+        picture = markup.framed(as_learned(example, SIDE, (width, height)))
     except Error as error:
         picture = markup.notice(str(error), markup.BAD)
     sizes = "{} x {} → {} x {}".format(*example.size, width, height)
     if config.crop == "random":
         sizes += ", cut at random"
+    if example.load_mask:
+        sizes += ", dark outside its mask"
+    if example.reference:
+        sizes += ", with its reference on the left"
     return picture + markup.text(example.label, "font-weight:600") + markup.text(sizes, markup.MUTED)
 
 
 def _shown_settings(config: Config) -> tuple[object, ...]:
-    return config.data, config.prompt, config.crop, likely_resolution(config), config.caption_column
+    names = "data prompt crop caption_column concepts masks references trigger add_trigger caption_lines"
+    return likely_resolution(config), *(getattr(config, name) for name in names.split())
 
 
 def _in_order(name: str) -> list[str]:

@@ -1,0 +1,223 @@
+"""The images that belong to a photo and are not learned as one: its mask, and the reference of an edit."""
+
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from PIL import Image
+
+from nbkit.config import Config
+from nbkit.data import images
+from nbkit.data.dataset import Dataset, Example, Skipped, example_of, load_file
+from nbkit.data.files import File, folder_files, stem_of, zip_files
+from nbkit.errors import Error, some_of
+from nbkit.events import tracked, warning
+
+# OneTrainer keeps these beside each image, and ai-toolkit writes _controls into the folder that it trains on.
+_MASK_LABEL = re.compile(r".*-masklabel\.\w+", re.I)
+_CONTROL = re.compile(r".*-condlabel\.\w+|(.*/)?_controls/.*", re.I)
+_PARTNER_FOLDER = re.compile(r"(.*/)?(masks?|ref(erence)?s?|controls?|conditioning)([ _-]?(images|data|\d))?/", re.I)
+_PARTNER_SUFFIX = re.compile(r"[-_.](masklabel|condlabel|mask)$")
+# Editing tools round a size to their grid, which changes its shape by about this much.
+MOST_STRETCH = 1.03
+# Label maps, of zeros and ones, are darker than this throughout.
+DARKEST_MASK = 16
+# A mask's darkest and brightest value, by `File.version` and by how it is read.
+_ranges: dict[Hashable, tuple[int, int]] = {}
+
+
+def set_aside(files: list[File], config: Config, notes: list[str]) -> tuple[list[File], list[File]]:
+    """The files of a source without its masks and control images, and its -masklabel files."""
+    given = [
+        config.masks,
+        config.references,
+        *(path for own in config.concepts for path in (own.masks, own.references)),
+    ]
+    source = Path(str(config.data)).expanduser().resolve()
+    inside = [path for path in (Path(each).expanduser().resolve() for each in given if each) if source in path.parents]
+    # With a slash, so that a folder's name matches whole. A zip matches by itself.
+    prefixes = tuple(f"{path.relative_to(source).as_posix()}/" for path in inside if path.exists())
+    files = [file for file in files if not f"{file.name}/".startswith(prefixes)]
+    masks = [file for file in files if _MASK_LABEL.fullmatch(file.name) and file.suffix in images.SUFFIXES]
+    controls = {file.name for file in files if _CONTROL.fullmatch(file.name)} | _in_partner_folders(files)
+    if controls and not (config.references and Path(config.references).expanduser().resolve() == source):
+        notes.append(
+            f"Not learned, because they look like masks or control images: {some_of(sorted(controls), most=3)}. "
+            "To use them, set masks or references to their folder. If they are photos, rename it."
+        )
+    aside = controls | {file.name for file in masks}
+    return [file for file in files if file.name not in aside], masks
+
+
+def _in_partner_folders(files: list[File]) -> set[str]:
+    """A folder called masks may hold photos of masks, so most of its images must also be named as others are."""
+    folders: dict[str, list[File]] = defaultdict(list)
+    for file in files:
+        if file.suffix in images.SUFFIXES:
+            folders[match[0] if (match := _PARTNER_FOLDER.match(file.name)) else ""].append(file)
+    photos = {posixpath.basename(stem_of(file.name)).casefold() for file in folders.pop("", [])}
+    partners = tuple(
+        folder
+        for folder, held in folders.items()
+        if sum(posixpath.basename(_partner_stem(file)) in photos for file in held) > len(held) / 2
+    )
+    return {file.name for file in files if file.name.startswith(partners)}
+
+
+def with_partners(dataset: Dataset) -> Dataset:
+    """Applies each concept's `masks` and `references`. Several concepts may share a folder."""
+    concepts = [example.concept for example in dataset.examples if example.concept]
+    for location in dict.fromkeys(concept.references for concept in concepts):
+        if location:
+            dataset = _with_references(dataset, location)
+    for location in dict.fromkeys(concept.masks for concept in concepts):
+        chosen = [example for example in dataset.examples if example.concept and example.concept.masks == location]
+        if location == "alpha":
+            dataset = _with_alpha(dataset, chosen)
+        elif location and location != "none":
+            dataset = with_masks(dataset, chosen, _images_in(location, "masks", chosen), location)
+    return dataset
+
+
+def _with_references(dataset: Dataset, location: str) -> Dataset:
+    chosen = [example for example in dataset.examples if example.concept and example.concept.references == location]
+    files = _images_in(location, "references", chosen)
+    partners = _partners(chosen, files, "references", dataset.notes)
+    if not partners:
+        raise Error(
+            f"No image in {location} is named as one in data, such as {chosen[0].name}. It holds "
+            f"{some_of(file.name for file in files) or 'no other images'}. Give each pair the same name."
+        )
+
+    def paired(example: Example) -> Example:
+        if not (file := partners.get(example.label)):
+            raise ValueError(f"there is no reference of that name in {location}")
+        reference = _partner_example(file, "reference", location)
+        return replace(example, reference=reference, faults=example.faults + _stretch(example, reference, "reference"))
+
+    return _changed(dataset, chosen, paired, "Reading references")
+
+
+def with_masks(dataset: Dataset, chosen: list[Example], files: list[File], where: str) -> Dataset:
+    partners = _partners(chosen, files, "masks", dataset.notes)
+    if bare := [example.label for example in chosen if example.label not in partners]:
+        dataset.notes.append(warning(f"without a mask, and so learned whole: {some_of(bare)}."))
+
+    def masked(example: Example) -> Example:
+        mask = _partner_example(file := partners[example.label], "mask", where)
+        example = replace(example, faults=example.faults + _stretch(example, mask, "mask"))
+        return _masked(example, file, images.as_mask, f"mask {mask.content_digest}", where)
+
+    return _changed(dataset, [example for example in chosen if example.label in partners], masked, "Reading masks")
+
+
+def _with_alpha(dataset: Dataset, chosen: list[Example]) -> Dataset:
+    opaque = []
+
+    def masked(example: Example) -> Example:
+        if example.file and _range_of(example.file, images.alpha_of, "data")[0] < 255:
+            return _masked(example, example.file, images.alpha_of, "alpha", "data")
+        opaque.append(example.label)
+        return example
+
+    dataset = _changed(dataset, chosen, masked, "Reading masks")
+    if opaque:
+        dataset.notes.append(warning(f"without transparency, and so learned whole: {some_of(opaque)}."))
+    return dataset
+
+
+def _masked(example: Example, file: File, convert: images.Conversion, checksum: str, where: str) -> Example:
+    def load() -> Image.Image:
+        return load_file(file, where, None, convert).resize(example.size, Image.Resampling.BILINEAR)
+
+    is_black = _range_of(file, convert, where)[1] < DARKEST_MASK
+    faults = example.faults + ((("empty mask", "it has no white"),) if is_black else ())
+    return replace(example, load_mask=load, mask_digest=checksum, faults=faults)
+
+
+def _range_of(file: File, convert: images.Conversion, where: str) -> tuple[int, int]:
+    if file.version is None or (file.version, convert) not in _ranges:
+        values = [value for value, count in enumerate(load_file(file, where, 256, convert).histogram()) if count]
+        _ranges[file.version, convert] = values[0], values[-1]
+    return _ranges[file.version, convert]
+
+
+def _changed(dataset: Dataset, chosen: list[Example], change: Callable[[Example], Example], task: str) -> Dataset:
+    """An example for which `change` raises a ValueError is skipped."""
+    examples = {example.label: example for example in dataset.examples}
+    for example in tracked(task, chosen):
+        try:
+            examples[example.label] = change(example)
+        except ValueError as error:
+            dataset.skipped.append(Skipped(example.name, str(error), example.source))
+            del examples[example.label]
+    return replace(dataset, examples=[*examples.values()])
+
+
+def _partner_example(file: File, kind: str, where: str) -> Example:
+    try:
+        return example_of(file, where)
+    except ValueError as error:
+        raise ValueError(f"its {kind}, {file.name}, cannot be used: {error}") from None
+
+
+def _stretch(example: Example, partner: Example, kind: str) -> tuple[tuple[str, str], ...]:
+    ratio = (example.size[0] / example.size[1]) / (partner.size[0] / partner.size[1])
+    detail = "its {} is {} x {}, and it is {} x {}".format(kind, *partner.size, *example.size)
+    return (("another shape", detail),) if max(ratio, 1 / ratio) > MOST_STRETCH else ()
+
+
+def _images_in(location: str, setting: str, examples: Sequence[Example]) -> list[File]:
+    """Without the photos themselves, which may be in that folder too."""
+    path = Path(location).expanduser().absolute()
+    if path.is_dir():
+        files = folder_files(path)
+    elif path.is_file() and path.suffix.lower() == ".zip":
+        files = zip_files(path)[1]
+    else:
+        others = ', or "alpha" or "none"' if setting == "masks" else ""
+        raise Error(
+            f"There is no folder or zip at {path}. Set {setting} to one{others}; if it is on Google Drive, "
+            "connect Drive first."
+        )
+    photos = {example.file.path.resolve() for example in examples if example.file and example.file.path}
+    return [
+        file for file in files if file.suffix in images.SUFFIXES and not (file.path and file.path.resolve() in photos)
+    ]
+
+
+def _partners(examples: Sequence[Example], files: list[File], kind: str, notes: list[str]) -> dict[str, File]:
+    """By label. The same path outranks the same name in another subfolder, which counts only if it is unambiguous."""
+    by_path: dict[str, list[File]] = defaultdict(list)
+    by_name: dict[str, list[File]] = defaultdict(list)
+    for file in files:
+        for stem in {stem_of(file.name).casefold(), _partner_stem(file)}:
+            by_path[stem].append(file)
+            by_name[posixpath.basename(stem)].append(file)
+    paths = {(example.source, stem_of(example.name).casefold()) for example in examples}
+    namesakes = Counter(posixpath.basename(stem) for _, stem in paths)
+    found = {}
+    for example in examples:
+        stems = (stem_of(example.label), example.name, stem_of(example.name))
+        candidates = next(filter(None, (by_path.get(stem.casefold()) for stem in stems)), [])
+        name = posixpath.basename(stems[-1]).casefold()
+        if not candidates and namesakes[name] == len(by_name[name]) == 1:
+            candidates = by_name[name]
+        if candidates:
+            found[example.label] = max(candidates, key=partial(_likeness, example))
+    used = {file.name for file in found.values()}
+    if unused := [file.name for file in files if file.name not in used]:
+        notes.append(warning(f"{kind} without an image: {some_of(unused)}."))
+    return found
+
+
+def _likeness(example: Example, file: File) -> tuple[bool, bool]:
+    return file.name == example.name, stem_of(file.name) == stem_of(example.name)
+
+
+def _partner_stem(file: File) -> str:
+    return _PARTNER_SUFFIX.sub("", stem_of(file.name).casefold())
