@@ -253,7 +253,9 @@ class Config(BaseModel):
     caption_lines: CaptionLines = setting(
         "join", CAPTIONS, "join reads a file's lines as one caption, and random as a caption each."
     )
-    wildcards: bool = setting(False, CAPTIONS, "Pick one of the choices in a caption's braces at random, as sd-scripts does.")
+    wildcards: bool = setting(
+        False, CAPTIONS, "Pick one of the choices in a caption's braces at random, as sd-scripts does."
+    )
     tag_dropout: float = setting(0.0, CAPTIONS, "The share of a caption's tags that a sample leaves out.", ge=0, le=1)
     shuffle_tags: bool = setting(False, CAPTIONS, "Shuffle the comma-separated parts of each caption.")
     keep_tags: int = setting(

@@ -12,6 +12,7 @@ from nbkit.config.schema import idle_settings
 FULL, SD, SDXL, FLUX = "dreambooth", "dreambooth_lora", "dreambooth_lora_sdxl", "dreambooth_lora_flux"
 ADVANCED, CAPTIONED = "dreambooth_lora_sdxl_advanced", "text_to_image"
 LCM, SHARDS = "lcm_distill_lora_sdxl", "lcm_distill_lora_sd_wds"
+KLEIN, Z_IMAGE, KREA = "dreambooth_lora_flux2_klein", "dreambooth_lora_z_image", "dreambooth_lora_krea2"
 
 
 def read(script, flags="", launcher="python", **overrides):
@@ -56,7 +57,6 @@ def test_a_whole_command(capsys):
         samples_per_prompt=4,
         sample_epochs=1,
         trackers="tensorboard",
-        checkpoint_every=500,
     )
     assert capsys.readouterr().out.splitlines() == [
         "Not needed here: --allow_tf32, --dataloader_num_workers.",
@@ -106,6 +106,14 @@ def test_a_whole_command(capsys):
         ),
         (CAPTIONED, '--use_ema --validation_prompts "a b" c', {"ema": True, "sample_prompts": ("a b", "c")}),
         (CAPTIONED, "--report_to=wandb", {"tracker_project": "text2image-fine-tune", "caption_column": None}),
+        (SD, "", {"checkpoint_every": None}),
+        (SD, "--checkpointing_steps=500", {"checkpoint_every": 500}),
+        (KLEIN, "--rank=8", {"alpha": 4, "timestep_shift": 1, "timestep_weighting": "uniform", "train_guidance": 1}),
+        (KLEIN, "--use_aspect_ratio_buckets --caption_dropout=.1", {"crop": "bucket", "caption_dropout": 0.1}),
+        (KLEIN, "--text_encoder_out_layers 9 18 27 --final_validation_prompt=a", {"sample_prompts": ("a",)}),
+        (Z_IMAGE, "", {"timestep_shift": 6, "target_layers": ("to_q", "to_k", "to_v", "to_out.0")}),
+        (KREA, "", {"rank": 32, "alpha": 32, "learning_rate": 3e-4, "timestep_shift": 1, "sample_steps": None}),
+        (KREA, "--validation_model_path=a/b", {"sample_model": "a/b", "sample_steps": 8, "sample_guidance": 0}),
         (LCM, "--w_max=9", {"lcm": True, "lcm_guidance_min": 4, "lcm_guidance_max": 10, "lcm_loss": "l2"}),
         (LCM, "--lora_rank=8 --num_ddim_timesteps=20", {"rank": 8, "alpha": 64, "lcm_teacher_steps": 20}),
         (SHARDS, "--train_shards_path_or_url='pipe:x' --scale_lr", {"lcm_guidance_min": 6, "learning_rate": 1e-4}),
@@ -124,6 +132,7 @@ def test_flags_and_defaults(script, flags, expected):
         (SDXL, "--optimizer=prodigy --prodigy_decouple=False", {"prodigy_decouple": False}, "as you wrote"),
         (SDXL, "--text_encoder_lr=1", {"text_encoder_lr": 1}, "No effect with the other settings: --text_encoder_lr"),
         (FLUX, "--max_sequence_length=512", {}, "bilinearly"),
+        (KLEIN, "", {}, "layers 10, 20 and 30"),
         ("dreambooth_flux", "", {"adapter": "none"}, "77 tokens"),
         ("text_to_image_sdxl", "--lr_scheduler=linear --gradient_acc=2", {"accumulation": 2}, "stretches"),
     ],
@@ -131,6 +140,17 @@ def test_flags_and_defaults(script, flags, expected):
 def test_surprises_are_noted(script, flags, expected, note, capsys):
     assert_has(read(script, flags), expected)
     assert note in capsys.readouterr().out
+
+
+def test_z_image_turbo_has_its_own_shift_and_keeps_its_training_adapter(capsys):
+    assert_has(read(Z_IMAGE, model="Tongyi-MAI/Z-Image-Turbo"), {"timestep_shift": 3, "training_adapter": None})
+    assert "de-distilling adapter" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", ["", "--cond_image_column=before"])
+def test_an_edit_needs_a_folder_of_references(flags):
+    assert "references=" in refusal(f"{KLEIN}_img2img", flags)
+    assert read(f"{KLEIN}_img2img", flags, references="before").references == "before"
 
 
 def test_captions_that_the_script_would_pass_over_are_noted(photos, capsys):
@@ -141,7 +161,8 @@ def test_captions_that_the_script_would_pass_over_are_noted(photos, capsys):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_no_flag_is_dropped_silently(name, capsys):
     script = name.removeprefix("train_").removesuffix(".py")
-    plain = read(script)
+    needed = {"references": "r"} if "img2img" in script else {}
+    plain = read(script, **needed)
     assert idle_settings(plain) == []
     overridden = {"pretrained_model_name_or_path", "pretrained_teacher_model"}
     overridden |= {"instance_data_dir", "train_data_dir", "dataset_name"}
@@ -150,7 +171,7 @@ def test_no_flag_is_dropped_silently(name, capsys):
         value = "" if default is False else {bool: "=False", float: "=0.37"}.get(type(default), "=7")
         capsys.readouterr()
         try:
-            config = read(script, f"--{flag}{value}")
+            config = read(script, f"--{flag}{value}", **needed)
         except Error as error:
             assert f"--{flag}" in str(error)
         else:

@@ -64,12 +64,12 @@ def test_toml_in_an_unknown_encoding_is_refused(tmp_path, encoding):
 
 
 def test_an_adapter_name_can_be_registered():
-    with pytest.raises(nbkit.Error, match=r"^adapter cannot be 'toy'\. It should be 'lora', 'dora' or 'none'\.$"):
+    with pytest.raises(nbkit.Error, match=r"^adapter cannot be 'toy'\. It should be 'lora', .*'loha' or 'none'\.$"):
         nbkit.Config(**REQUIRED, adapter="toy")
     ADAPTER_NAMES.append("toy")
     try:
         assert nbkit.Config(**REQUIRED, adapter="toy").adapter == "toy"
-        assert fields_by_group()["Adapter"][0].choices == ("lora", "dora", "none", "toy")
+        assert fields_by_group()["Adapter"][0].choices[-3:] == ("loha", "none", "toy")
         assert "`none`, `toy`" in settings_page()
     finally:
         ADAPTER_NAMES.remove("toy")

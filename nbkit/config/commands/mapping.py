@@ -20,6 +20,7 @@ _PRECISIONS = {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}
 _TRACKERS = {"tensorboard": ("tensorboard",), "wandb": ("wandb",), "all": ("tensorboard", "wandb"), "none": ()}
 _B_LORA_BLOCKS = ("up_blocks.0.attentions.0", "up_blocks.0.attentions.1")
 _OFFSET_NOISE = 0.1
+_TURBO_SHIFT = 3
 # Launcher flags that set the number of processes without stating it.
 _IMPLY_PROCESSES = ("config_file", "multi_gpu")
 
@@ -71,6 +72,9 @@ def _map_flags(draft: Draft) -> None:
     _loss(draft)
     _hardware(draft)
     _gallery(draft)
+    # The scripts' default would replace nbkit's checkpoint every five minutes.
+    if "checkpointing_steps" in draft.typed:
+        draft.copy("checkpointing_steps", "checkpoint_every")
     _resuming(draft)
 
 
@@ -91,7 +95,12 @@ def _data(draft: Draft) -> None:
         draft.copy("image_column", "image_column", lambda name: None if name == "image" else name)
     # The scripts train on every image.
     draft.put("held_out", 0)
-    draft.copy("center_crop", "crop", lambda centered: "center" if centered else "random")
+    if "use_aspect_ratio_buckets" in draft.typed:
+        draft.copy("use_aspect_ratio_buckets", "crop", lambda _: "bucket")
+    else:
+        draft.copy("center_crop", "crop", lambda centered: "center" if centered else "random")
+    if "cond_image_column" in draft.script.defaults.keys() - draft.typed.keys() and not draft["references"]:
+        draft.problems.append("The script learns edits. Pass references=..., a folder of the images before the edit.")
 
 
 def _length(draft: Draft) -> None:
@@ -211,10 +220,15 @@ def _loss(draft: Draft) -> None:
     draft.copy_choice(
         "weighting_scheme", "timestep_weighting", {"none": "uniform"} | draft.choices_of("timestep_weighting")
     )
+    draft.put("timestep_shift", _TURBO_SHIFT if _is_z_image_turbo(draft) else draft.script.shift)
     draft.put("lcm", draft.script.distils)
     # The scripts' w is guidance_scale - 1.
     draft.copy("w_min", "lcm_guidance_min", lambda w: w + 1)
     draft.copy("w_max", "lcm_guidance_max", lambda w: w + 1)
+
+
+def _is_z_image_turbo(draft: Draft) -> bool:
+    return "z_image" in draft.script.name and "turbo" in base_name(str(draft["model"])).lower()
 
 
 def _hardware(draft: Draft) -> None:
@@ -233,6 +247,11 @@ def _gallery(draft: Draft) -> None:
     draft.copy_choice("report_to", "trackers", _TRACKERS)
     for flag in ("validation_prompt", "validation_prompts"):
         draft.copy(flag, "sample_prompts", lambda prompts: prompts or None)
+    if not draft["sample_prompts"] or draft.is_overridden("sample_prompts"):
+        draft.copy("final_validation_prompt", "sample_prompts", lambda prompt: prompt or None)
+    if draft["sample_model"]:
+        draft.copy("validation_num_inference_steps", "sample_steps")
+        draft.copy("validation_guidance_scale", "sample_guidance")
     # The LCM scripts validate on prompts of their own, and the others only if they are given one.
     if not (draft["sample_prompts"] or draft.script.distils):
         return
@@ -325,9 +344,10 @@ def _is_tolerable(draft: Draft, flag: str, refusal: Refusal) -> bool:
     if refusal.replaced_by and draft.is_overridden(refusal.replaced_by):
         return True
     if refusal.harmless:
-        text = draft.parse(flag, draft.typed[flag][0])
-        if text is None:
+        words = [draft.parse(flag, word) for word in draft.typed[flag]]
+        if None in words:
             return False
+        text = " ".join(words)
         if not text or re.fullmatch(refusal.harmless, text, re.IGNORECASE):
             return True
     remedy = f"Remove it, or pass {refusal.replaced_by}=... to from_command." if refusal.replaced_by else "Remove it."
@@ -342,6 +362,15 @@ def _note_differences(draft: Draft, settings: Mapping[str, Any]) -> None:
         notes.append("The script resizes images bilinearly, and nbkit with Lanczos, which is a little sharper.")
     if script.defaults.get("max_sequence_length") == 77 and "max_sequence_length" not in typed:
         notes.append("The script gives T5 77 tokens, and nbkit 512, as FLUX's pipeline does.")
+    if "text_encoder_out_layers" in script.defaults.keys() - typed.keys():
+        notes.append(
+            "The script takes the text encoder's layers 10, 20 and 30, and nbkit the pipeline's: 9, 18 and 27."
+        )
+    if _is_z_image_turbo(draft) and not draft.is_overridden("training_adapter"):
+        notes.append(
+            "Unlike the script, nbkit trains Z-Image Turbo under a de-distilling adapter, which keeps its few-step "
+            'drawing. For none, pass training_adapter="none".'
+        )
     accumulates = "gradient_accumulation_steps" in typed and settings["accumulation"] > 1
     if script.stretches_schedule and accumulates and settings["lr_schedule"] != "constant":
         notes.append("The script stretches its learning rate schedule by the accumulation, and nbkit does not.")

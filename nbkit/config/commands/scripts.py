@@ -23,6 +23,8 @@ class Script:
     ignores: tuple[str, ...] = ()
     # Whether it multiplies its learning rate schedule's step counts by the gradient accumulation.
     stretches_schedule: bool = False
+    # The shift in the scheduler's table, from which it draws sigmas. A scheduler that shifts by image size has 1 there.
+    shift: float | None = None
 
     @property
     def distils(self) -> bool:
@@ -31,6 +33,10 @@ class Script:
 
 def _flags(switches: str = "", optional: str = "", **defaults: Any) -> Defaults:
     return dict.fromkeys(switches.split(), False) | dict.fromkeys(optional.split()) | defaults
+
+
+def _without(defaults: Defaults, flags: str) -> Defaults:
+    return {flag: default for flag, default in defaults.items() if flag not in flags.split()}
 
 
 # fmt: off
@@ -77,6 +83,24 @@ _FLUX = _DREAMBOOTH_WITH_PRODIGY | _flags(
 _FLUX_LORA = _FLUX | _LORA | _flags(
     "cache_latents upcast_before_saving", "lora_layers", lora_alpha=4, output_dir="flux-dreambooth-lora"
 )
+# The scripts of the models whose text encoder is a Qwen. None of those models takes a guidance value.
+_QWEN_LORA = _without(_FLUX_LORA, "train_text_encoder") | _flags(
+    "do_fp8_training offload skip_final_inference use_aspect_ratio_buckets",
+    "aspect_ratio_buckets bnb_quantization_config_path final_validation_prompt guidance_scale",
+)
+_KLEIN = _QWEN_LORA | _flags("enable_npu_flash_attention fsdp_text_encoder")
+_KLEIN_EDIT = _flags(optional="cond_image_column validation_image") | _without(
+    _KLEIN,
+    "class_prompt num_class_images prior_generation_precision prior_loss_weight text_encoder_lr "
+    "with_prior_preservation",
+)
+_KREA = _without(
+    _QWEN_LORA, "adam_weight_decay_text_encoder guidance_scale prior_generation_precision text_encoder_lr"
+) | _flags(
+    optional="validation_model_path",
+    caption_dropout=0.0, learning_rate=3e-4, lora_alpha=32, output_dir="krea2-dreambooth-lora", rank=32,
+    validation_guidance_scale=0.0, validation_num_inference_steps=8,
+)
 _PIVOTAL = _LANCZOS | _flags(
     "cache_latents train_text_encoder_ti",
     num_new_tokens_per_abstraction=2, token_abstraction="TOK", train_text_encoder_frac=1.0,
@@ -107,6 +131,12 @@ _FLUX_LAYERS = (
     "attn.to_k", "attn.to_q", "attn.to_v", "attn.to_out.0", "attn.add_k_proj", "attn.add_q_proj", "attn.add_v_proj",
     "attn.to_add_out", "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2",
 )
+# to_out is the single blocks' output layer, and to_out.0 that of the double blocks.
+_KLEIN_LAYERS = (*_UNET_LAYERS, "to_qkv_mlp_proj", "to_out")
+_KREA_LAYERS = (
+    *_UNET_LAYERS, "to_gate", "ff.up", "ff.down", "img_in", "final_layer.linear", "text_fusion.projector",
+    "txt_in.linear_1", "txt_in.linear_2", "time_embed.linear_1", "time_embed.linear_2", "time_mod_proj",
+)
 _LCM_LAYERS = (
     *_UNET_LAYERS, "proj_in", "proj_out", "ff.net.0.proj", "ff.net.2", "conv1", "conv2", "conv_shortcut",
     "downsamplers.0.conv", "upsamplers.0.conv", "time_emb_proj",
@@ -126,6 +156,14 @@ SCRIPTS = {script.name: script for script in [
         "enable_npu_flash_attention", max_sequence_length=77, output_dir="flux-dreambooth"
     )),
     Script("train_dreambooth_lora_flux.py", _FLUX_LORA | _flags("enable_npu_flash_attention"), _FLUX_LAYERS),
+    Script("train_dreambooth_lora_flux2_klein.py", _KLEIN | _flags(
+        optional="text_encoder_out_layers", caption_dropout=0.0
+    ), _KLEIN_LAYERS, ignores=("guidance_scale",), shift=1),
+    Script("train_dreambooth_lora_flux2_klein_img2img.py", _KLEIN_EDIT, _KLEIN_LAYERS, ("guidance_scale",), shift=1),
+    Script("train_dreambooth_lora_z_image.py", _KLEIN | _flags(
+        output_dir="z-image-dreambooth-lora"
+    ), _UNET_LAYERS, ignores=("guidance_scale",), shift=6),
+    Script("train_dreambooth_lora_krea2.py", _KREA, _KREA_LAYERS, shift=1),
     Script("train_dreambooth_lora_sd15_advanced.py", _DREAMBOOTH_UNET_LORA | _PIVOTAL_UNET, _UNET_LAYERS),
     Script("train_dreambooth_lora_sdxl_advanced.py", _DREAMBOOTH_SDXL | _PIVOTAL_UNET | _flags(
         "use_blora", "clip_skip lora_unet_blocks"
@@ -173,8 +211,8 @@ def script_called(name: str) -> Script:
     if name.endswith("_flax.py"):
         raise Error(f"{name} is a Flax script, which nbkit does not read. Use {name.replace('_flax', '')}.")
     raise Error(
-        f"nbkit does not read commands for {name}: it trains Stable Diffusion 1 and 2, SDXL and FLUX.1 text-to-image "
-        f"models. Use a script for one of those.{suggestion(name, SCRIPTS)}"
+        f"nbkit does not read commands for {name}: it trains Stable Diffusion 1 and 2, SDXL, FLUX.1, FLUX.2 klein, "
+        f"Z-Image, Anima and Krea 2. Use a script for one of those.{suggestion(name, SCRIPTS)}"
     )
 
 
@@ -204,12 +242,12 @@ _RENAMED = {
     "loss_type": "lcm_loss",
     "huber_c": "lcm_huber_c",
     "tracker_project_name": "tracker_project",
-    "checkpointing_steps": "checkpoint_every",
+    "validation_model_path": "sample_model",
 }
 _SAME_NAME = """
     resolution repeats rank train_text_encoder text_encoder_lr learning_rate lr_power adam_beta1 adam_beta2
     adam_epsilon max_grad_norm seed prodigy_beta3 prodigy_decouple prodigy_safeguard_warmup noise_offset logit_mean
-    logit_std mode_scale revision variant prediction_type
+    logit_std mode_scale revision variant prediction_type caption_dropout
 """
 DIRECT = _RENAMED | {name: name for name in _SAME_NAME.split()}
 
@@ -222,14 +260,14 @@ NUMBER_TYPES: dict[str, type] = {
     "prodigy_beta3": float,
     "snr_gamma": float,
 }
-TAKE_SEVERAL = ("validation_prompts", "validation_images")
+TAKE_SEVERAL = ("validation_prompts", "validation_images", "text_encoder_out_layers")
 
 # Speed, memory and housekeeping flags, which nbkit handles itself. The last line holds options of REFUSED features.
 _UNNECESSARY = """
     allow_tf32 cache_dir cache_latents cast_teacher_unet checkpoints_total_limit dataloader_num_workers debug_loss
     enable_npu_flash_attention encode_batch_size foreach_ema local_rank logging_dir offload_ema
     pre_compute_text_embeddings prior_generation_precision sample_batch_size set_grads_to_none upcast_before_saving
-    vae_encode_batch_size
+    vae_encode_batch_size bnb_quantization_config_path do_fp8_training fsdp_text_encoder offload skip_final_inference
     dream_detail_preservation timestep_bias_begin timestep_bias_end timestep_bias_multiplier timestep_bias_portion
 """
 UNNECESSARY = frozenset(_UNNECESSARY.split())
@@ -244,6 +282,8 @@ NOT_DONE = {
     'write a Kohya file until you call trainer.export(format="kohya")': ("output_kohya_format",),
     "choose which parts of a model to save": ("skip_save_text_encoder",),
     "change the scheduler that draws samples": ("validation_scheduler",),
+    "take a list of buckets, but makes them from resolution": ("aspect_ratio_buckets",),
+    "edit another image in the gallery than those in references": ("validation_image",),
 }
 
 
@@ -269,7 +309,9 @@ REFUSED = {
     "image_interpolation_mode": _RESIZING,
     "interpolation_type": _RESIZING,
     "use_fix_crop_and_size": Refusal("tells SDXL each image's real size and crop"),
-    "max_sequence_length": Refusal("always gives T5 512 tokens", "512"),
+    "max_sequence_length": Refusal("always gives the text encoder 512 tokens", "512"),
+    "text_encoder_out_layers": Refusal("takes the text encoder's layers 9, 18 and 27, as the pipeline does", "9 18 27"),
+    "cond_image_column": Refusal("reads an edit's starting images from a folder, not a column", None, "references"),
     "tokenizer_max_length": Refusal("gives CLIP 77 tokens at a time", "77"),
     "text_encoder_use_attention_mask": Refusal("gives the text encoder no attention mask"),
     "class_labels_conditioning": _DEEPFLOYD,
