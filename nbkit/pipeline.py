@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,13 +12,14 @@ import torch
 from safetensors import SafetensorError
 
 from nbkit.config import Config
-from nbkit.errors import Error
-from nbkit.events import say
-from nbkit.export.diffusers_lora import LoraFile, read_lora
+from nbkit.errors import Error, some_of
+from nbkit.events import say, warning
 from nbkit.memory.estimate import Estimator
 from nbkit.memory.planner import Planner
 from nbkit.models import ignore_outdated_torchao
-from nbkit.models.adapters import ADAPTERS
+from nbkit.models.adapters.in_peft import add_peft_adapter, set_strengths
+from nbkit.models.adapters.lora_file import Change, LoraFile, files_with_strengths, read_lora
+from nbkit.models.adapters.matching import match_layers, refuse_file
 from nbkit.models.adapters.tokens import embedding_key
 from nbkit.models.blocks import run_in_fp32
 from nbkit.models.families import open_model
@@ -29,10 +31,15 @@ from nbkit.models.products import scale_attention
 from nbkit.models.source import INDEX
 from nbkit.models.streaming import StreamedEncoder
 
+Location = str | os.PathLike[str]
 
-def load_pipeline(model: str | os.PathLike[str] | Config, lora: str | os.PathLike[str] | None = None) -> Any:
-    """A stock diffusers pipeline whose dtypes agree on this machine, with the LoRA file `lora` if given.
 
+def load_pipeline(
+    model: Location | Config, lora: Location | Sequence[Location] | None = None, strength: float | Sequence[float] = 1.0
+) -> Any:
+    """A stock diffusers pipeline whose dtypes agree on this machine, with the adapter files in `lora` if given.
+
+    `strength` is one number for all of the files, or one for each.
     A Config as `model` also brings its VAE, revision, `base_weights` and other settings of the base model.
     Weights that would not fit are quantized, and a large text encoder is then read a block at a time.
     An export's new tokens are loaded with it, an LCM-LoRA gets its scheduler, and blocks that overflowed in its
@@ -41,25 +48,19 @@ def load_pipeline(model: str | os.PathLike[str] | Config, lora: str | os.PathLik
     """
     if not isinstance(model, str | os.PathLike | Config):
         raise Error(f"load_pipeline takes a model's name, its path or a Config, not a {type(model).__name__}.")
-    lora_file = None if lora is None else Path(lora).expanduser()
-    if lora_file and (lora_file / INDEX).is_file():
-        raise Error(f"{lora_file} is a whole fine-tuned model, and no LoRA. Give it as the model, without lora.")
-    if lora_file and lora_file.stem.endswith("_emb") and lora_file.with_stem(lora_file.stem[:-4]).is_file():
-        raise Error(f"{lora_file} holds only new tokens. Give the file beside it, without _emb, which loads both.")
-    if lora_file and not (lora_file.is_file() and lora_file.suffix == ".safetensors"):
-        raise Error(f"There is no .safetensors file at {lora_file}. Give the path that trainer.export() returned.")
+    paths, strengths = files_with_strengths([] if lora is None else lora, strength)
+    files = [*map(_read, paths)]
     family = open_model(
         config := model if isinstance(model, Config) else Config(model=model, data="none", output="none")
     )
     memory = _memory_plan(family, config)
     plan = family.plan("auto").quantized(family.denoiser, memory.base_weights, memory.reason)
-    export = read_lora(lora_file) if lora_file else LoraFile({}, {})
-    if export.tokens and not export.embeddings:
-        raise Error(f"{lora_file} was trained with new tokens. Keep its _emb.safetensors file beside it.")
-    if export.export == "kohya" and _diffusers_would_misread(export.settings):
+    if len(with_tokens := [file for file in files if file.tokens]) > 1:
         raise Error(
-            f'diffusers would misread {lora_file}, which is for ComfyUI and Forge. Give the "diffusers" export.'
+            f"{with_tokens[0].path} and {with_tokens[1].path} both bring a new token called <s0>, which can have only "
+            "one meaning. Load one of them at a time."
         )
+    changes = [_changes(file, family) for file in files]
     unload_models()
     components = {}
     for name in family.weighted_components:
@@ -71,29 +72,58 @@ def load_pipeline(model: str | os.PathLike[str] | Config, lora: str | os.PathLik
         family.enable_tiling(components["vae"], tile_side(family.defaults().resolution))
     for encoder in family.text_encoders:
         components[encoder.tokenizer] = load_tokenizer(family.source, encoder.tokenizer)
-    pipeline = family.pipeline(components, lcm=export.lcm)
+    pipeline = family.pipeline(components, lcm=any(file.lcm for file in files))
     _guard(pipeline, [name for name, choice in plan.components.items() if _is_converted(name, choice, memory)])
     ignore_outdated_torchao()
-    if lora_file:
-        _load_lora(pipeline, lora_file)
-    for encoder in family.text_encoders:
-        if export.tokens and encoder.target_layers:
+    names = [f"default_{number}" for number in range(len(files))]
+    for name, file, layers in zip(names, files, changes, strict=True):
+        if layers:
+            add_peft_adapter(components, name, layers)
+        else:
+            _load_with_diffusers(pipeline, name, file)
+    for component in family.weighted_components:
+        set_strengths(components[component], dict(zip(names, strengths, strict=True)))
+    for file, encoder in product(with_tokens, family.text_encoders):
+        if encoder.target_layers:
             pipeline.load_textual_inversion(
-                export.embeddings[embedding_key(encoder.name)],
-                token=export.tokens,
+                file.embeddings[embedding_key(encoder.name)],
+                token=file.tokens,
                 text_encoder=components[encoder.name],
                 tokenizer=components[encoder.tokenizer],
             )
     if plan.can_overflow:
-        for block in export.fp32_blocks:
+        for block in dict.fromkeys(block for file in files for block in file.fp32_blocks):
             run_in_fp32(block, components[block.partition(".")[0]], family.source, plan)
     return pipeline
 
 
-def _diffusers_would_misread(settings: dict[str, Any]) -> bool:
-    """Whether diffusers would load the kohya export of a run with these settings incorrectly."""
-    adapter = ADAPTERS.get(settings["adapter"])
-    return bool(settings["placeholders"] or (adapter and not adapter.diffusers_reads_kohya))
+def _read(path: Path) -> LoraFile:
+    if (path / INDEX).is_file():
+        raise Error(f"{path} is a whole fine-tuned model, and no LoRA. Give it as the model, without lora.")
+    if path.stem.endswith("_emb") and path.with_stem(path.stem[:-4]).is_file():
+        raise Error(f"{path} holds only new tokens. Give the file beside it, without _emb, which loads both.")
+    if not (path.is_file() and path.suffix == ".safetensors"):
+        raise Error(f"There is no .safetensors file at {path}. Give the path that trainer.export() returned.")
+    if (file := read_lora(path)).tokens and not file.embeddings:
+        raise Error(
+            f"{path} was trained with new tokens. Keep its _emb.safetensors file beside it, or for a kohya export its "
+            "folder of embeddings."
+        )
+    return file
+
+
+def _changes(file: LoraFile, family: Family) -> dict[str, Change]:
+    """Empty for a file with tensors that only diffusers may know, such as XLabs' layers or trained biases."""
+    if not file.changes or any(name.startswith(f"{family.denoiser}.") for name in file.others):
+        return {}
+    changes, unmatched = match_layers(file, family)
+    if not changes:
+        refuse_file(file, family, "it changes none of the model's layers")
+    if len({change.kind for change in changes.values()}) > 1:
+        raise Error(f"{file.path} mixes kinds of adapter, which peft cannot load as one. Use it in ComfyUI.")
+    if left_out := [*unmatched, *file.others]:
+        say(warning(f"these parts of {file.path.name} are not loaded into this model: {some_of(left_out, most=2)}."))
+    return changes
 
 
 def _memory_plan(family: Family, given: Config) -> MemoryPlan:
@@ -129,17 +159,21 @@ def _guard(pipeline: Any, converted: list[str]) -> None:
             model.save_pretrained = partial(refuse, "It cannot be saved")
 
 
-def _load_lora(pipeline: Any, file: Path) -> None:
-    mismatch = Error(f'{file} is not a whole LoRA for this model. Give a "diffusers" export, and its base model.')
+def _load_with_diffusers(pipeline: Any, name: str, file: LoraFile) -> None:
+    has = f"tensors that neither nbkit nor diffusers can place, such as {some_of(file.others, most=2)}"
+    mismatch = Error(
+        f"{file.path} is not a whole LoRA for this model: it has {has if file.others else 'no tensors'}. "
+        "Give a LoRA, DoRA, LoKr or LoHa, and the model that it was trained on."
+    )
     # diffusers warns of each text encoder that the LoRA leaves alone, which reads as a failure.
     logger = logging.getLogger("diffusers.loaders.lora_base")
     logger.addFilter(keep := lambda record: not record.getMessage().startswith("No LoRA keys"))
     try:
-        pipeline.load_lora_weights(str(file.parent), weight_name=file.name)
+        pipeline.load_lora_weights(str(file.path.parent), weight_name=file.path.name, adapter_name=name)
     except (OSError, ValueError, LookupError, RuntimeError, SafetensorError) as error:
         raise mismatch from error
     finally:
         logger.removeFilter(keep)
     # A LoRA of another family is only warned about, and changes nothing.
-    if not pipeline.get_active_adapters():
+    if not any(name in names for names in pipeline.get_list_adapters().values()):
         raise mismatch

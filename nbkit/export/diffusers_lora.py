@@ -1,8 +1,8 @@
-"""An adapter in diffusers' format, with any new tokens in a file beside it: writing one, and reading one back."""
+"""An adapter in diffusers' format, with any new tokens in a file beside it, and a run that starts from a file."""
 
 import json
+import re
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,44 +13,18 @@ from safetensors import SafetensorError, safe_open
 from nbkit.config import Config
 from nbkit.errors import Error, some_of
 from nbkit.export.result import Result
+from nbkit.models.adapters import ADAPTERS
+from nbkit.models.adapters.base import Adapter
+from nbkit.models.adapters.lora_file import Change, LoraFile, embeddings_beside, read_lora
+from nbkit.models.adapters.matching import match_layers
 from nbkit.models.adapters.tokens import ROWS, Placeholders, embedding_key
 from nbkit.models.model import Model
 from nbkit.models.precision import TRAINED, in_export_dtype
 from nbkit.models.published import canonical_name
-from nbkit.models.single_file import rewritten
 from nbkit.storage.checkpoints import CHECKPOINTS
 from nbkit.storage.checksummed import Tensors
 from nbkit.storage.files import write_chunks
 from nbkit.storage.run import shareable
-
-# What diffusers' scripts call the LoRA in a checkpoint folder.
-SCRIPTS_FILE = "pytorch_lora_weights.safetensors"
-# The fields of `LoraFile` that nbkit keeps in a file's metadata.
-_METADATA_FIELDS = ("tokens", "lcm", "fp32_blocks", "lineage", "settings", "export")
-# Other spellings in tensors' names, each with the one that nbkit writes.
-_SPELLINGS = {
-    r"\.lora(_linear_layer)?\.down\.": ".lora_A.",
-    r"\.lora(_linear_layer)?\.up\.": ".lora_B.",
-    r"\.lora_magnitude_vector$": ".lora_magnitude_vector.weight",
-}
-
-
-@dataclass(frozen=True)
-class LoraFile:
-    tensors: Tensors
-    # peft's settings, by component.
-    adapters: dict[str, dict[str, Any]]
-    # Each text encoder's rows for `tokens`.
-    embeddings: Tensors = field(default_factory=dict)
-    tokens: list[str] = field(default_factory=list)
-    lcm: bool = False
-    # The blocks that overflowed in fp16.
-    fp32_blocks: list[str] = field(default_factory=list)
-    # See `History.lineage`.
-    lineage: str = ""
-    settings: dict[str, Any] = field(default_factory=dict)
-    # "kohya" for a file that nbkit wrote for other tools.
-    export: str = "diffusers"
 
 
 def write_diffusers_lora(result: Result, dtype: torch.dtype, path: Path) -> None:
@@ -64,10 +38,9 @@ def write_diffusers_lora(result: Result, dtype: torch.dtype, path: Path) -> None
         layers = result.adapter.layers_in(tensors, component)
         if component.startswith("text_encoder"):
             targets = sorted({layer.rpartition(".")[2] for layer in layers})
-        elif config.target_blocks:
-            targets = sorted(layers)
         else:
-            targets = result.settings["target_layers"]
+            # Full names, because an ending may also match a module that peft refuses to adapt.
+            targets = sorted(layers)
         adapters |= {f"{component}.{name}": value for name, value in {**settings, "target_modules": targets}.items()}
     own = {
         "tokens": Placeholders(config).tokens,
@@ -91,55 +64,41 @@ def write_if_changed(path: Path, tensors: Tensors, metadata: dict[str, str]) -> 
     write_chunks(path, [safetensors.torch.save(tensors, metadata)])
 
 
-def read_lora(path: Path) -> LoraFile:
-    """An export, or the LoRA in a checkpoint folder of diffusers' scripts."""
-    embeddings_file = embeddings_beside(path)
-    if path.is_dir():
-        embeddings_file = min(path.glob("*_emb.safetensors"), default=embeddings_file)
-        path /= SCRIPTS_FILE
-    if not path.is_file():
-        raise Error(f"There is no LoRA at {path}. Give a .safetensors file, or a checkpoint folder of a LoRA script.")
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            tensors = {rewritten(name, _SPELLINGS): file.get_tensor(name) for name in file.offset_keys()}
-        embeddings = safetensors.torch.load_file(embeddings_file) if embeddings_file.is_file() else {}
-        own, described = (json.loads(metadata.get(name, "{}")) for name in ("nbkit", "lora_adapter_metadata"))
-    except (OSError, ValueError, SafetensorError):
-        raise Error(f"{path} is not a whole LoRA: it, or its _emb file, is damaged or not safetensors.") from None
-    adapters: dict[str, dict[str, Any]] = {}
-    for name, value in described.items():
-        component, _, setting = name.partition(".")
-        adapters.setdefault(component, {})[setting] = value
-    return LoraFile(tensors, adapters, embeddings, **{name: own[name] for name in _METADATA_FIELDS if name in own})
-
-
 def start_from(path: Path, model: Model, config: Config, steps: int) -> tuple[Tensors, str]:
-    """The tensors of an earlier LoRA that fit this model, and a note of what did not."""
+    """The tensors of an earlier adapter that fit this model, and a note of what did not."""
     if (path / CHECKPOINTS).is_dir() or path.parent.name == CHECKPOINTS:
         raise Error(f"start_from takes a LoRA, such as a file in a run's exports. To continue {path}, use branch_from.")
-    lora = read_lora(path)
-    offered = {canonical_name(name): tensor.to(TRAINED) for name, tensor in lora.tensors.items()}
-    tokens = len(Placeholders(config).tokens)
+    changes, unmatched = match_layers(lora := read_lora(path), model.family)
+    offered = {canonical_name(name): tensor.to(TRAINED) for name, tensor in lora.others.items()}
     for encoder in model.family.text_encoders:
         if (key := embedding_key(encoder.name)) in lora.embeddings:
             offered[f"{encoder.name}.{ROWS}"] = lora.embeddings[key].to(TRAINED)
+    adapters = {f"{each.component}.{layer}": each for each in model.adapters for layer in each.layers}
+    trained = {name: change for name, change in changes.items() if name in adapters}
+    _require_same_kind(lora, trained, model.adapters[0], config)
+    for name, change in trained.items():
+        parts = adapters[name].imported(name.partition(".")[2], change.parts, change.scale)
+        offered |= {canonical_name(f"{name}.{part}"): tensor for part, tensor in parts.items()}
 
-    taken, fresh = {}, []
+    taken, fresh, tokens = {}, [], len(Placeholders(config).tokens)
     for name, parameter in model.parameters.items():
         if (tensor := offered.pop(canonical_name(name), None)) is None:
             fresh.append(name)
-            continue
-        if parameter.numel() and tensor.shape != parameter.shape:
-            remedy = (
-                f"Set rank to {len(tensor)}" if len(tensor) != len(parameter) else "Give the model it was trained on"
+        elif parameter.numel() and tensor.shape != parameter.shape:
+            raise Error(
+                f"{path} does not fit: {name} is {list(tensor.shape)}, not {list(parameter.shape)}. "
+                "Give the model and the settings that it was trained with."
             )
-            raise Error(f"{path} does not fit: {name} is {list(tensor.shape)}, not {list(parameter.shape)}. {remedy}.")
-        if name.endswith(ROWS) and len(tensor) != tokens:
+        elif name.endswith(ROWS) and len(tensor) != tokens:
             raise Error(f"{path} has {len(tensor)} new tokens, and this run {tokens}. Change tokens_per_placeholder.")
-        taken[name] = model.adapters[0].imported(name, tensor, lora.adapters.get(name.partition(".")[0], {}))
+        else:
+            taken[name] = tensor
+    remedy = _how_to_train([name for name in changes if name not in trained], model)
+    if not taken and not lora.changes:
+        has = f"only tensors such as {some_of(lora.others, most=2)}" if lora.others else "no tensors"
+        raise Error(f"{path} is no LoRA, DoRA, LoKr or LoHa: it has {has}. If it is a whole model, give it as model.")
     if not taken:
-        raise Error(f"No tensor of {path} fits this run. Give a LoRA of this model, in diffusers' format.")
+        raise Error(f"No tensor of {path} fits this run, which adapts other layers.{remedy}")
 
     note = (
         f"Starting from the LoRA in {path}. Its optimizer state, step count and data order cannot be carried over, "
@@ -147,10 +106,34 @@ def start_from(path: Path, model: Model, config: Config, steps: int) -> tuple[Te
     )
     if fresh:
         note += f" Not in that file, and starting afresh: {some_of(fresh, most=2)}."
-    if offered:
-        note += f" Not trained by this run, and left out: {some_of(offered, most=2)}."
+    if left_out := [*(name for name in changes if name not in trained), *offered, *unmatched]:
+        note += f" Not trained by this run, and left out: {some_of(left_out, most=2)}.{remedy}"
     return taken, note
 
 
-def embeddings_beside(path: Path) -> Path:
-    return path.parent / f"{path.stem}_emb.safetensors"
+def _require_same_kind(lora: LoraFile, changes: dict[str, Change], adapter: Adapter, config: Config) -> None:
+    if kinds := {change.kind for change in changes.values()} - {adapter.starts_from}:
+        other = ADAPTERS[min(kinds)]
+        remedy = f'Set adapter to "{other.name}".'
+        if len({change.kind for change in changes.values()}) > 1:
+            remedy = "It mixes kinds of adapter, so choose target_layers that are all of one kind."
+        raise Error(f"{lora.path} has {other.title} layers, and this run trains a {adapter.title}. {remedy}")
+    # A resized file has a rank for each layer. Each is widened to the run's, which changes nothing that it draws.
+    ranks = {change.rank for change in changes.values() if change.rank}
+    if ranks and (max(ranks) > config.rank or (len(ranks) == 1 and ranks != {config.rank})):
+        lower = ", or lower the file's with nbkit.resize_lora" if max(ranks) > config.rank else ""
+        raise Error(
+            f"{lora.path} has a rank of {'up to ' * (len(ranks) > 1)}{max(ranks)}, and this run {config.rank}. "
+            f"Set rank to {max(ranks)}{lower * (adapter.starts_from == 'lora')}."
+        )
+
+
+def _how_to_train(layers: list[str], model: Model) -> str:
+    """A sentence that names the settings under which a run would adapt these layers too."""
+    of_denoiser = [name for name in layers if name.startswith(f"{model.family.denoiser}.")]
+    # What follows the number of the block. A number after `net` is within a feed-forward layer.
+    endings = sorted({re.split(r"(?<!net)\.\d+\.", name.partition(".")[2])[-1] for name in of_denoiser})
+    changes = [f"add {some_of(endings, most=20)} to target_layers"] if endings else []
+    if len(of_denoiser) < len(layers) and len(model.adapters) == 1:
+        changes.append("set train_text_encoder")
+    return f" To keep the file's layers, {', and '.join(changes)}." if changes else ""

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from nbkit.errors import Error
 from nbkit.events import say
-from nbkit.export.diffusers_lora import embeddings_beside, write_diffusers_lora
+from nbkit.export.diffusers_lora import write_diffusers_lora
 from nbkit.export.kohya import embedding_files, write_kohya_lora
 from nbkit.export.result import Result
 from nbkit.export.whole_model import LINEAGE, write_pipeline, write_single_file
+from nbkit.models.adapters.lora_file import embeddings_beside
 from nbkit.models.adapters.tokens import Placeholders
 from nbkit.models.precision import EXPORTED, require_finite
 from nbkit.models.source import INDEX

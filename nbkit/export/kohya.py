@@ -4,7 +4,6 @@ The family names the layers, and the adapter their tensors. Layers that get the 
 """
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
@@ -17,6 +16,7 @@ from nbkit.errors import Error
 from nbkit.export.diffusers_lora import write_if_changed
 from nbkit.export.result import Result
 from nbkit.models.adapters.base import KohyaLayer
+from nbkit.models.adapters.lora_file import kohya_embeddings
 from nbkit.models.families.base import Family
 from nbkit.models.loading import published_reader
 from nbkit.models.precision import TRAINED, in_export_dtype
@@ -38,14 +38,7 @@ def write_kohya_lora(result: Result, dtype: torch.dtype, path: Path) -> None:
 
 
 def embedding_files(result: Result, path: Path) -> dict[str, Path]:
-    """One file for each placeholder. ComfyUI, Forge and A1111 refer to an embedding by its file's name."""
-    files: dict[str, Path] = {}
-    for word in result.config.placeholders:
-        name = re.sub(r"[^\w-]", "_", word)
-        while any(name.casefold() == file.stem.casefold() for file in files.values()):
-            name += "_"
-        files[word] = path.with_name(f"{path.stem}-embeddings") / f"{name}.safetensors"
-    return files
+    return kohya_embeddings(path, result.config.placeholders)
 
 
 def model_metadata(result: Result, title: str) -> dict[str, str]:

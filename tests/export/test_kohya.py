@@ -106,7 +106,7 @@ def test_layers_have_the_names_that_sd_scripts_gives_them(configure, family, nam
 
 
 @pytest.mark.parametrize("family", ["sd1", "sdxl"])
-def test_diffusers_reads_it_too(configure, family):
+def test_load_pipeline_reads_it_too(configure, family):
     trainer = finished(configure(family, alpha=5, steps=3, learning_rate=0.03))
     (sample,) = trainer.validate()
     assert (
@@ -141,8 +141,8 @@ def test_each_placeholder_gets_an_embedding_of_its_own_name(configure, capsys, f
     for name, part in (("TOK", slice(0, 2)), ("___b", slice(2, 4))):
         embedding = load_file(path.with_name(f"{path.stem}-embeddings") / f"{name}.safetensors")
         assert same_bits(embedding, {key: rows[source][part] for key, source in keys.items()})
-    with pytest.raises(nbkit.Error, match="diffusers would misread"):
-        nbkit.load_pipeline(trainer.config, lora=path)
+    (sample,) = trainer.validate()
+    assert difference(redraw(nbkit.load_pipeline(trainer.config, lora=path), sample), sample.image).max() <= 1
 
 
 def test_any_step_of_the_gallery_exports_also_from_a_branch(configure, tmp_path):

@@ -126,7 +126,7 @@ def test_what_does_not_fit_is_named(configure, scripts_checkpoint, capsys):
     assert "left out: text_encoder" in printed
     with pytest.raises(nbkit.Error, match="Set rank to 2"):
         nbkit.Trainer(config.replace(rank=4))
-    with pytest.raises(nbkit.Error, match=r"No tensor of .* fits this run"):
+    with pytest.raises(nbkit.Error, match=r"which is FLUX\.1: it has layers that the model lacks"):
         nbkit.Trainer(configure("flux-dev", start_from=scripts_checkpoint[0]))
 
 

@@ -50,8 +50,9 @@ def choose_layers(model: nn.Module, endings: Sequence[str], blocks: Sequence[str
     layers: list[str] = []
     for ending in endings:
         matches = [name for name in adaptable if f".{name}".endswith(f".{ending}")]
-        layers += matches
-        if not matches or not all(adaptable[name] for name in matches):
+        # FLUX.2's to_out is a linear layer in some blocks, and a list of layers in others.
+        layers += (usable := [name for name in matches if adaptable[name]])
+        if not usable:
             known = {
                 ".".join(name.split(".")[-length:]) for name in adaptable if adaptable[name] for length in (1, 2, 3)
             }

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -71,12 +71,12 @@ class Adapter(Trainable):
     # The value of the setting `adapter`, and the name that people write.
     name: ClassVar[str]
     title: ClassVar[str]
+    # The kind of file that `start_from` takes. See `lora_file.Change`.
+    starts_from: ClassVar[str | None] = None
     # The part that starts as zeros, so that a new adapter changes nothing.
     zero_part: ClassVar[str]
     # Why A1111 cannot load its kohya export, if it cannot.
     a1111_caveat: ClassVar[str | None] = None
-    # Whether diffusers loads its kohya export correctly.
-    diffusers_reads_kohya: ClassVar[bool] = True
 
     def __init__(
         self, component: str, skeleton: nn.Module, targets: Sequence[str], config: Config, device: torch.device
@@ -91,7 +91,7 @@ class Adapter(Trainable):
         self._layers: dict[str, dict[str, nn.Parameter]] = {}
         endings = tuple(f".{target}" for target in targets)
         for name, layer in skeleton.named_modules():
-            if f".{name}".endswith(endings):
+            if f".{name}".endswith(endings) and isinstance(layer, nn.Linear | nn.Conv2d):
                 # A forecast needs no values, and a generator gives the same ones on any machine only on the CPU.
                 with device if device.type == "meta" else torch.device("cpu"):
                     initial = self.initial_tensors(f"{component}.{name}", layer.weight.shape)
@@ -131,11 +131,15 @@ class Adapter(Trainable):
     def prepare(self, layer: "AdaptedLayer") -> None:
         """Fill the tensors that start from the base weights. They are empty unless a checkpoint has filled them."""
 
-    def imported(self, name: str, tensor: torch.Tensor, peft_settings: Mapping[str, Any]) -> torch.Tensor:
-        """A tensor of a file that has these settings, converted so that it has the same effect here."""
-        return tensor
+    def imported(self, layer: str, parts: Tensors, scale: float) -> Tensors:
+        """A file's tensors for one layer, which it multiplies by `scale`, converted to have the same effect here."""
+        return parts
 
     # The rest follows from the above.
+
+    @property
+    def layers(self) -> list[str]:
+        return list(self._layers)
 
     def attach(self, model: nn.Module) -> None:
         for name, tensors in self._layers.items():
@@ -152,6 +156,12 @@ class Adapter(Trainable):
             generator.manual_seed(derive_seed(seed, "dropout", f"{self.component}.{layer.name}"))
             row.bernoulli_(share, generator=generator)
         return input * kept / share
+
+    def widened(self, layer: str, parts: Tensors, left: str, right: str) -> Tensors:
+        """Two factors of a lower rank than this adapter's, with the same product. The added rank can still learn."""
+        fresh, rank = self._layers[layer][right].detach().cpu(), len(parts[right])
+        zeros = parts[left].new_zeros(len(parts[left]), len(fresh) - rank, *parts[left].shape[2:])
+        return {left: torch.cat([parts[left], zeros], dim=1), right: torch.cat([parts[right], fresh[rank:]])}
 
     @staticmethod
     def scale_of(config: Config) -> float:

@@ -4,8 +4,7 @@ peft's own layers are not used for training: its LoRA widens each input to fp32 
 and its DoRA builds the full update in every pass and keeps upcast copies of quantized weights.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ MAGNITUDE = "lora_magnitude_vector.weight"
 
 
 class Lora(Adapter):
-    name, title, zero_part = "lora", "LoRA", UP
+    name, title, starts_from, zero_part = "lora", "LoRA", "lora", UP
 
     def initial_tensors(self, layer: str, shape: torch.Size) -> Tensors:
         """As in diffusers' scripts, A is normal with deviation 1 / rank, and B is zero."""
@@ -60,11 +59,8 @@ class Lora(Adapter):
             )
             self._narrowed = {name: (narrow[at], narrow[len(layers) + at]) for at, name in enumerate(layers)}
 
-    def imported(self, name: str, tensor: torch.Tensor, peft_settings: Mapping[str, Any]) -> torch.Tensor:
-        if not (name.endswith(UP) and {"r", "lora_alpha"} <= peft_settings.keys()):
-            return tensor
-        rank = math.sqrt(peft_settings["r"]) if peft_settings.get("use_rslora") else peft_settings["r"]
-        return tensor * (peft_settings["lora_alpha"] / rank / self.scale)
+    def imported(self, layer: str, parts: Tensors, scale: float) -> Tensors:
+        return parts | self.widened(layer, parts | {UP: parts[UP] * (scale / self.scale)}, UP, DOWN)
 
     @classmethod
     def peft_settings(cls, config: Config) -> dict[str, Any]:
@@ -90,7 +86,6 @@ class Dora(Lora):
 
     name, title = "dora", "DoRA"
     a1111_caveat = "A1111 normalises a DoRA along the other axis, and would misread it."
-    diffusers_reads_kohya = False
 
     def initial_tensors(self, layer: str, shape: torch.Size) -> Tensors:
         return super().initial_tensors(layer, shape) | {MAGNITUDE: torch.empty(0, dtype=TRAINED)}

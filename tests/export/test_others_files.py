@@ -1,0 +1,186 @@
+"""Adapter files as other trainers write them, given to `load_pipeline` and `start_from`."""
+
+import json
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import nbkit
+from nbkit.models.adapters.matching import lora_factors
+from nbkit.models.families import open_model
+from tests.support.checks import difference, distance, finished, redraw, stock_pipeline
+
+BLOCK = "mid_block.attentions.0.transformer_blocks.0"
+RANKS_AND_ALPHAS = {"attn1.to_q": (4, 4), "attn1.to_k": (4, 4), "attn1.to_v": (1, 8), "attn2.to_q": (2, 0.5)}
+QKV = [f"transformer_blocks.0.attn.to_{letter}" for letter in "qkv"]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def change_of(model, name):
+    """What a linear layer's adapters add to its weight."""
+    layer = model.get_submodule(name)
+    identity = torch.eye(layer.get_base_layer().in_features)
+    return (layer(identity) - layer.get_base_layer()(identity)).T
+
+
+def saved(path, tensors, **metadata):
+    save_file({name: torch.as_tensor(tensor).contiguous() for name, tensor in tensors.items()}, path, metadata)
+    return path
+
+
+def kohya_layer(name, outputs, inputs, rank, alpha):
+    """Its tensors, and the change that they stand for."""
+    down, up = torch.randn(rank, inputs), torch.randn(outputs, rank)
+    tensors = {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up, f"{name}.alpha": float(alpha)}
+    return tensors, up @ down * alpha / rank
+
+
+@pytest.mark.parametrize("writer", ["kohya", "comfyui", "diffusers"])
+def test_each_layer_has_its_own_rank_and_alpha(configure, tmp_path, writer):
+    unet, tensors, expected, metadata = stock_pipeline(configure().model).unet, {}, {}, {}
+    for ending, (rank, alpha) in RANKS_AND_ALPHAS.items():
+        layer = f"{BLOCK}.{ending}"
+        name = {
+            "kohya": "lora_unet_" + layer.replace(".", "_"),
+            "comfyui": f"diffusion_model.middle_block.1.transformer_blocks.0.{ending}",
+            "diffusers": f"unet.{layer}",
+        }[writer]
+        own, expected[layer] = kohya_layer(name, *unet.get_submodule(layer).weight.shape, rank, alpha)
+        tensors |= own
+    if writer == "diffusers":
+        tensors = {
+            name.replace("_down", "_A").replace("_up", "_B"): tensors[name] for name in tensors if "lora" in name
+        }
+        patterns = {"unet.rank_pattern": {"to_v": 1, "attn2.to_q": 2}}
+        patterns["unet.alpha_pattern"] = {"to_v": 8, r"^mid.*attn2\.to_q": 0.5}
+        metadata = {"lora_adapter_metadata": json.dumps({"unet.r": 4, "unet.lora_alpha": 4, **patterns})}
+    path = saved(tmp_path / "resized.safetensors", tensors, **metadata)
+
+    loaded = nbkit.load_pipeline(configure(), lora=path).unet
+    trainer = nbkit.Trainer(configure(start_from=path, rank=4, alpha=2))
+    weights, factors = trainer.weights(), lora_factors(path, open_model(configure()))
+    for layer, change in expected.items():
+        down, up = factors[f"unet.{layer}"]
+        started = weights[f"unet.{layer}.lora_B.weight"] @ weights[f"unet.{layer}.lora_A.weight"] * 2 / 4
+        assert max(distance([found], [change]) for found in (change_of(loaded, layer), started, up @ down)) < 1e-5
+    trainer.step()
+    assert trainer.weights()[f"unet.{BLOCK}.attn1.to_v.lora_B.weight"][:, 1:].all()
+    with pytest.raises(nbkit.Error, match=r"a rank of up to 4, and this run 2\. Set rank to 4"):
+        nbkit.Trainer(configure(start_from=path, output=tmp_path / "other"))
+
+
+@pytest.mark.parametrize(
+    "spell", [lambda name: f"diffusion_model.{name}", lambda name: f"lora_unet_{name}".replace(".", "_")]
+)
+def test_fused_layers_are_split_and_swapped_halves_put_back(configure, tmp_path, spell):
+    config = configure("flux-dev")
+    width = open_model(config).skeleton("transformer").get_submodule(QKV[0]).in_features
+    qkv, of_qkv = kohya_layer(spell("double_blocks.0.img_attn.qkv"), 3 * width, width, 3, 1)
+    last, of_last = kohya_layer(spell("final_layer.adaLN_modulation.1"), 2 * width, width, 2, 4)
+    loaded = nbkit.load_pipeline(config, lora=saved(tmp_path / "a.safetensors", qkv | last)).transformer
+    assert distance([change_of(loaded, layer) for layer in QKV], [of_qkv]) < 1e-5
+    assert distance([change_of(loaded, "norm_out.linear")], [of_last[width:], of_last[:width]]) < 1e-5
+
+
+def test_a_folder_that_peft_saved_has_its_strength(configure, tmp_path):
+    settings = peft.LoraConfig(r=2, lora_alpha=6, use_rslora=True, target_modules=["to_v"], init_lora_weights=False)
+    (theirs := peft.get_peft_model(stock_pipeline(configure().model).unet, settings)).save_pretrained(tmp_path / "peft")
+    weights, layer = nbkit.Trainer(configure(start_from=tmp_path / "peft")).weights(), f"{BLOCK}.attn1.to_v"
+    started = weights[f"unet.{layer}.lora_B.weight"] @ weights[f"unet.{layer}.lora_A.weight"]
+    assert distance([started], [change_of(theirs.base_model.model, layer)]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("sdxl", {"adapt_convolutions": True, "placeholders": "sks"}),
+        ("flux-dev", {"adapter": "dora", "target_layers": ["to_q", "to_v", "proj_mlp", "norm_out.linear"]}),
+    ],
+)
+def test_a_run_starts_from_the_kohya_export(configure, tmp_path, capsys, family, settings):
+    first = finished(config := configure(family, steps=2, alpha=3, train_text_encoder=True, **settings))
+    second = nbkit.Trainer(config.replace(output=tmp_path / "next", start_from=first.export("kohya")))
+    torch.testing.assert_close(second.weights(), first.weights(), rtol=1e-5, atol=1e-6)
+    assert "left out" not in capsys.readouterr().out
+
+
+def test_layers_that_are_left_out_can_be_kept_as_the_note_says(configure, tmp_path, capsys):
+    layers = ["to_q", "ff.net.0.proj", "attn2.to_out.0"]
+    path = finished(configure(steps=1, target_layers=layers, train_text_encoder=True)).export("kohya")
+    nbkit.Trainer(configure(output=tmp_path / "next", start_from=path, target_layers=["to_q"]))
+    assert "add attn2.to_out.0, ff.net.0.proj to target_layers, and set train_text_encoder" in capsys.readouterr().out
+
+
+def test_several_files_add_up_each_at_its_strength(configure, tmp_path):
+    shape = (
+        open_model(config := configure()).skeleton("unet").get_submodule(layer := f"{BLOCK}.attn1.to_q").weight.shape
+    )
+    (first, of_first), (second, of_second) = (kohya_layer(f"unet.{layer}", *shape, rank, 1) for rank in (2, 3))
+    files = [saved(tmp_path / "a.safetensors", first), str(saved(tmp_path / "b.safetensors", second))]
+    for lora, strength, expected in [
+        (files, [1.0, -0.5], of_first - 0.5 * of_second),
+        (files[1], 0.25, 0.25 * of_second),
+        (files, 2, 2 * (of_first + of_second)),
+    ]:
+        pipeline = nbkit.load_pipeline(config, lora=lora, strength=strength)
+        assert distance([change_of(pipeline.unet, layer)], [expected]) < 1e-5
+    pipeline.set_adapters(pipeline.get_active_adapters()[0])
+    assert distance([change_of(pipeline.unet, layer)], [of_first]) < 1e-5
+    for lora, strength, message in [
+        (files, [1], "1 strengths for 2 files"),
+        (files, "1", "cannot be '1'"),
+        (3, 1, "not 3"),
+    ]:
+        with pytest.raises(nbkit.Error, match=message):
+            nbkit.load_pipeline(config, lora=lora, strength=strength)
+
+
+def test_a_strength_reaches_the_text_encoder(configure):
+    trainer = finished(configure(steps=2, train_text_encoder=True, learning_rate=0.1))
+    (sample,) = trainer.draw("a toy", strengths=[0.5])
+    pipeline = nbkit.load_pipeline(trainer.config, lora=trainer.export("kohya"), strength=0.5)
+    assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+
+
+def test_a_file_that_cannot_be_used_is_refused_for_its_reason(configure, tmp_path):
+    width = open_model(config := configure()).skeleton("unet").get_submodule(f"{BLOCK}.attn1.to_q").in_features
+    good, _ = kohya_layer(name := f"lora_unet_{BLOCK}.attn1.to_q".replace(".", "_"), width, width, 2, 2)
+    for number, (tensors, message) in enumerate(
+        [
+            (kohya_layer(name, width, 7, 2, 2)[0], rf"is \[{width}, 7\], where the model has .* is for sdxl_base"),
+            (kohya_layer("lora_unet_double_blocks_0_img_attn_qkv", 6, 2, 2, 2)[0], "layers that the model lacks"),
+            (good | {f"{name}.lora_up.weight": torch.full((width, 2), torch.nan)}, "not finite"),
+            (good | {f"{name}.lora_up.weight": torch.ones(width, 3)}, "make no whole layer"),
+            ({f"{name}.lora_up.weight": torch.ones(width, 2)}, "make no whole layer"),
+            (good | {f"{name}.dora_scale": torch.ones(1, width)}, "a magnitude for each input"),
+            ({f"{name}.oft_blocks": torch.ones(2, 2, 2)}, "such as lora_unet_mid.*oft_blocks"),
+        ]
+    ):
+        path = saved(tmp_path / f"{number}.safetensors", tensors, ss_base_model_version="sdxl_base_v1-0")
+        with pytest.raises(nbkit.Error, match=message):
+            nbkit.load_pipeline(config, lora=path)
+        with pytest.raises(nbkit.Error, match=message):
+            nbkit.Trainer(config.replace(start_from=path))
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_ending_that_also_names_a_container_adapts_the_linear_layers(configure, monkeypatch):
+    from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
+
+    def with_a_container(block, *args, stock=FluxSingleTransformerBlock.__init__, **kwargs):
+        stock(block, *args, **kwargs)
+        block.to_add_out = torch.nn.ModuleList()
+
+    monkeypatch.setattr(FluxSingleTransformerBlock, "__init__", with_a_container)
+    trainer = finished(config := configure("flux-dev", steps=1, target_layers=["to_add_out"]))
+    (pipeline := stock_pipeline(config.model)).load_lora_weights(path := trainer.export())
+    loaded = peft.get_peft_model_state_dict(pipeline.transformer, adapter_name="default_0")
+    assert {f"transformer.{name}" for name in loaded} == load_file(path).keys()
+    with pytest.raises(nbkit.Error, match="something other than a linear or convolution layer"):
+        nbkit.Trainer(config.replace(target_layers=["to_out"]))
