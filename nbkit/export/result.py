@@ -18,6 +18,7 @@ from nbkit.storage.checkpoints import Details
 from nbkit.storage.checksummed import StoredTensors, Tensors
 from nbkit.storage.history import History
 from nbkit.storage.run import Branch, Run
+from nbkit.training.optimizer import stored_average
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ def stored_weights(run: Run, branch: Branch, step: int) -> Tensors:
     if checkpoint.is_rounded:
         say(f"The weights of step {step} were kept rounded to fp16, for lack of space.")
     with run.checkpoints.reading():
-        stored = StoredTensors(checkpoint.file, "ema/") or StoredTensors(checkpoint.file, "weights/")
+        ema, weights, state = (StoredTensors(checkpoint.file, f"{part}/") for part in ("ema", "weights", "optimizer"))
+        stored = ema or stored_average(weights, state)
         return {name: tensor.to(TRAINED) for name, tensor in stored.items()}
 
 

@@ -17,8 +17,10 @@ from nbkit.errors import Error
 from nbkit.models.model import Model
 from nbkit.storage.checksummed import TensorMap, Tensors
 
-# Prodigy keeps its estimate of the step size among its hyperparameters.
+# Prodigy keeps its estimate of the step size among its hyperparameters. Schedule-free AdamW also has the count `k`.
 _PRODIGY_STATE = ("d", "d_max", "d_numerator", "k")
+# What schedule-free AdamW keeps there. It differs between groups whose rates do.
+_SCHEDULE_FREE_STATE = ("weight_sum", "lr_max")
 # How a checkpoint holds the state that is a Python number. No optimizer has tensors of these dtypes.
 _NUMBERS = {int: torch.int64, float: torch.float64}
 
@@ -34,6 +36,8 @@ class Optimizer:
         self._first_scale = self._scaler.get_scale()
         # The scaler starts on first use, which a process with no samples would never make.
         self._scaler.scale(torch.zeros((), device=plan.device))
+        # Schedule-free AdamW's weights lie between its average and its fast point, this far towards the average.
+        self._momentum = config.adam_beta1 if config.optimizer == "adamw_schedulefree" else None
         self._optimizer = _build(_groups(parameters, model.family.denoiser, config, hparams), config)
 
     def backward(self, loss: torch.Tensor) -> None:
@@ -52,6 +56,13 @@ class Optimizer:
         self._scaler.update(None if finite else self._scaler.get_scale())
         self._optimizer.zero_grad()
         return loss_value, finite
+
+    def averaged(self, weights: Tensors) -> Tensors:
+        """What to draw with and to export. The library's `eval` would convert in place, and so round the run."""
+        if self._momentum is None:
+            return weights
+        states = {name: self._optimizer.state.get(self._parameters[name], {}) for name in weights}
+        return {name: _average(tensor, states[name].get("z"), self._momentum) for name, tensor in weights.items()}
 
     def lower_loss_scale(self) -> bool:
         """Halve the scale, or return False if there is none to lower."""
@@ -72,6 +83,10 @@ class Optimizer:
             for key, value in self._optimizer.state.get(parameter, {}).items()
         }
         state |= {key: value for key, value in self._optimizer.param_groups[0].items() if key in _PRODIGY_STATE}
+        if self._momentum is not None:
+            state["momentum"] = self._momentum
+            for number, group in enumerate(self._optimizer.param_groups):
+                state |= {f"{key}.{number}": group[key] for key in _SCHEDULE_FREE_STATE}
         if scaler := self._scaler.state_dict():
             state |= {"loss_scale": scaler["scale"], "steps_at_loss_scale": scaler["_growth_tracker"]}
         return {
@@ -95,9 +110,31 @@ class Optimizer:
             elif "/" in name:
                 parameter, key = name.split("/")
                 self._optimizer.state[self._parameters[parameter]][key] = value
+        if self._momentum is not None and "momentum" in values:
+            for number, group in enumerate(self._optimizer.param_groups):
+                group |= {key: values[f"{key}.{number}"] for key in _SCHEDULE_FREE_STATE}
+            if values["momentum"] != self._momentum:
+                self._keep_average(values["momentum"], self._momentum)
         if "loss_scale" in values:
             saved = {"scale": values["loss_scale"], "_growth_tracker": values["steps_at_loss_scale"]}
             self._scaler.load_state_dict(self._scaler.state_dict() | saved)
+
+    def _keep_average(self, old_momentum: float, momentum: float) -> None:
+        """After adam_beta1 has changed, the same average needs other weights."""
+        for parameter, state in self._optimizer.state.items():
+            parameter.data = state["z"].lerp(_average(parameter.data, state["z"], old_momentum), momentum)
+
+
+def stored_average(weights: TensorMap, state: TensorMap) -> TensorMap:
+    """`Optimizer.averaged`, of a checkpoint's weights and optimizer state."""
+    if "momentum" not in state:
+        return weights
+    momentum = state["momentum"].item()
+    return {name: _average(tensor, state.get(f"{name}/z"), momentum) for name, tensor in weights.items()}
+
+
+def _average(weights: torch.Tensor, fast: torch.Tensor | None, momentum: float) -> torch.Tensor:
+    return weights if fast is None else weights.lerp(fast, 1 - 1 / momentum)
 
 
 def _groups(
@@ -132,7 +169,45 @@ def _build(groups: list[dict[str, Any]], config: Config) -> torch.optim.Optimize
             use_bias_correction=config.prodigy_bias_correction,
             safeguard_warmup=config.prodigy_safeguard_warmup,
         )
+    if config.optimizer == "adafactor":
+        return _adafactor(groups)
+    if config.optimizer == "adamw_schedulefree":
+        if not config.adam_beta1:
+            raise Error("adamw_schedulefree needs an adam_beta1 above 0. Leave it out, which gives 0.9.")
+        from schedulefree import AdamWScheduleFree  # type: ignore[import-untyped]
+
+        # Updating all tensors at once takes another copy of them, which a whole model has no room for.
+        optimizer = AdamWScheduleFree(groups, **adam, foreach=config.adapter != "none")
+        optimizer.train()
+        return optimizer
     return torch.optim.AdamW(groups, **adam, fused=True)
+
+
+def _adafactor(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    """transformers', with the rate used as it is given, which is how people set it up in kohya's scripts.
+
+    It factors a tensor's last two sides. Those of a convolution are its kernel, which would save next to nothing, so
+    each is a matrix for the time of the update.
+    """
+    from transformers.optimization import Adafactor
+
+    optimizer = Adafactor(groups, scale_parameter=False, relative_step=False)
+    shapes: list[tuple[torch.Tensor, torch.Size]] = []
+
+    def flatten(*_: object) -> None:
+        for parameter in (each for group in groups for each in group["params"]):
+            if parameter.ndim > 2 and parameter.grad is not None:
+                shapes.append((parameter, parameter.shape))
+                parameter.data, parameter.grad.data = parameter.data.flatten(1), parameter.grad.flatten(1)
+
+    def restore(*_: object) -> None:
+        while shapes:
+            parameter, shape = shapes.pop()
+            parameter.data = parameter.data.view(shape)
+
+    optimizer.register_step_pre_hook(flatten)
+    optimizer.register_step_post_hook(restore)
+    return optimizer
 
 
 def learning_rates(config: Config, hparams: Hyperparameters) -> Callable[[int], float]:
@@ -164,15 +239,23 @@ def learning_rate_warnings(config: Config, hparams: Hyperparameters) -> Iterator
         yield f"lr_warmup_steps is {config.lr_warmup_steps}, so all {hparams.steps} steps of the run are warm-up."
     if config.lr_schedule == "piecewise_constant" and not learning_rates(config, hparams)(hparams.steps - 1):
         yield f"lr_rules {config.lr_rules!r} ends at a rate of zero, so the run's last steps will learn nothing."
+    title, boost, more = "Adafactor" if config.optimizer == "adafactor" else "AdamW", 1, ""
+    if config.optimizer == "adamw_schedulefree":
+        title, boost, more = "schedule-free AdamW", 5, ", or up to ten times that"
+        if config.lr_schedule not in ("constant", "constant_with_warmup"):
+            yield (
+                f"lr_schedule is {config.lr_schedule}, but schedule-free AdamW averages its weights in place of a "
+                "decay. Leave lr_schedule out; lr_warmup_steps still applies."
+            )
     rates = {"learning_rate": hparams.learning_rate, "text_encoder_lr": config.text_encoder_lr}
     # Wide on purpose: these catch a rate meant for another optimizer, or for another kind of training.
     if config.optimizer == "prodigy":
         lowest, highest, usual = 0.1, 10.0, "Prodigy needs about 1"
         del rates["text_encoder_lr"]  # It has no effect with Prodigy.
     elif config.adapter == "none":
-        lowest, highest, usual = 1e-8, 5e-4, "a full fine-tune with AdamW usually takes about 1e-5"
+        lowest, highest, usual = 1e-8, 5e-4 * boost, f"a full fine-tune with {title} usually takes about 1e-5{more}"
     else:
-        lowest, highest, usual = 1e-6, 1e-2, "an adapter with AdamW usually takes about 1e-4"
+        lowest, highest, usual = 1e-6, 1e-2 * boost, f"an adapter with {title} usually takes about 1e-4{more}"
     for name, rate in rates.items():
         if rate and not lowest <= rate <= highest:
             outcome = "learn almost nothing" if rate < lowest else "diverge"

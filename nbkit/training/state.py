@@ -44,8 +44,8 @@ class TrainState:
         return {name: parameter.detach() for name, parameter in self._parameters.items()}
 
     def result(self) -> Tensors:
-        """What the gallery and the export use: the average if there is one, or else the weights."""
-        return self._average or self.weights()
+        """What the gallery and the export use: the moving average or the optimizer's own, or else the weights."""
+        return self._average or self.optimizer.averaged(self.weights())
 
     def update(self, loss: torch.Tensor) -> Update:
         """Apply the gradients and record the step, or change no weight if they are not finite."""
@@ -104,7 +104,7 @@ class TrainState:
     def _update_average(self) -> None:
         if self._decay is None:
             return
-        current = self.weights()
+        current = self.optimizer.averaged(self.weights())
         if not self._average:
             self._average = {name: tensor.clone() for name, tensor in current.items()}
         # diffusers' ramp, without which a short run would end near the weights that it started from.

@@ -2,10 +2,13 @@ import pytest
 import torch
 from bitsandbytes.optim import AdamW8bit
 from prodigyopt import Prodigy
+from safetensors.torch import load_file
+from schedulefree import AdamWScheduleFree
+from transformers.optimization import Adafactor
 
 import nbkit
 from nbkit.storage.checksummed import read_verified
-from tests.support.checks import finished, gradients, same_bits
+from tests.support.checks import difference, distance, finished, gradients, redraw, same_bits, straight_and_resumed
 
 PRODIGY = {"prodigy_d_coef": 2, "prodigy_beta3": 0.9, "prodigy_decouple": False, "prodigy_safeguard_warmup": False}
 PRODIGYS_NAMES = {"d_coef": 2, "beta3": 0.9, "decouple": False, "use_bias_correction": True}
@@ -34,6 +37,59 @@ def test_updates_are_the_librarys_across_a_resume(configure, settings, library, 
     assert same_bits(trainer.weights(), expected)
 
 
+def test_adafactor_is_transformers_with_convolutions_as_matrices(configure):
+    trainer = nbkit.Trainer(config := configure(optimizer="adafactor", adapt_convolutions=True, rank=8))
+    expected = {name: torch.nn.Parameter(tensor.flatten(1)) for name, tensor in trainer.weights().items()}
+    optimizer = Adafactor(expected.values(), lr=1e-2, weight_decay=0.01, scale_parameter=False, relative_step=False)
+    for step in range(4):
+        if step == 2:
+            trainer.save()
+            trainer = nbkit.Trainer(config)
+        for name, gradient in gradients(trainer).items():
+            expected[name].grad = gradient.flatten(1)
+        optimizer.step()
+    assert same_bits({name: tensor.flatten(1) for name, tensor in trainer.weights().items()}, expected)
+    state, _ = read_verified(trainer.save())
+    sizes = [sum(state[name].numel() for name in state if name.startswith(part)) for part in ("optimizer", "weights")]
+    assert sizes[0] < sizes[1] / 4
+
+
+def test_schedule_free_draws_and_exports_the_librarys_average(configure):
+    settings = {"train_text_encoder": True, "text_encoder_lr": 5e-3, "lr_warmup_steps": 2, "sample_every": 2}
+    trainer = nbkit.Trainer(config := configure(optimizer="adamw_schedulefree", learning_rate=0.04, **settings))
+    expected = {name: torch.nn.Parameter(tensor) for name, tensor in trainer.weights().items()}
+    groups = [{"params": [expected[name] for name in expected if name.startswith(part)]} for part in ("unet", "text")]
+    (optimizer := AdamWScheduleFree(groups, weight_decay=0.01)).train()
+    for step in range(6):
+        if step == 4:
+            trainer.validate()
+            trainer.save()
+            at_4, trainer = load_file(trainer.export()), nbkit.Trainer(config)
+        for name, gradient in gradients(trainer).items():
+            expected[name].grad = gradient
+        for group, rate in zip(optimizer.param_groups, (0.04, 5e-3), strict=True):
+            group["lr"] = rate * min(1, step / 2)
+        optimizer.step()
+    assert same_bits(trainer.weights(), expected)
+    optimizer.eval()
+    assert same_bits(load_file(path := trainer.export()), expected) and distance(trainer.weights(), expected) > 1e-3
+    (sample,) = trainer.validate()
+    assert difference(redraw(nbkit.load_pipeline(config, path), sample), sample.image).max() <= 1
+    # Step 6 has only a snapshot, and step 4 a checkpoint too.
+    review = nbkit.Review(config.output)
+    assert same_bits(load_file(review.export(step=6)), expected) and same_bits(load_file(review.export(step=4)), at_4)
+    assert distance(load_file(nbkit.Trainer(config.replace(adam_beta1=0.5)).export()), at_4) < 1e-6
+    with pytest.raises(nbkit.Error, match="adam_beta1 above 0"):
+        nbkit.Trainer(config.replace(adam_beta1=0))
+
+
+@pytest.mark.parametrize("optimizer", ["adafactor", "adamw_schedulefree"])
+def test_a_whole_model_with_an_average_resumes_exactly_in_fp16(configure, optimizer):
+    config = configure(optimizer=optimizer, adapter="none", ema=True, precision="fp16", learning_rate=1e-4, steps=3)
+    straight, resumed = straight_and_resumed(config.replace(resolution=16), stop_at=2)
+    assert same_bits(read_verified(resumed.save())[0], read_verified(straight.save())[0])
+
+
 def test_8_bit_state_is_stored_in_8_bits(configure):
     state, _ = read_verified(finished(configure(optimizer="adamw8bit", rank=256, steps=1)).save())
     assert any(tensor.dtype == torch.uint8 and tensor.numel() == 256 * 16 for tensor in state.values())
@@ -46,6 +102,9 @@ def test_8_bit_state_is_stored_in_8_bits(configure):
         ({"optimizer": "adamw8bit", "learning_rate": 1}, "about 1e-4. The run will probably diverge"),
         ({"train_text_encoder": True, "text_encoder_lr": 1}, "text_encoder_lr is 1, but"),
         ({"adapter": "none", "learning_rate": 1e-3}, "a full fine-tune with AdamW usually takes about 1e-5"),
+        ({"optimizer": "adafactor", "learning_rate": 1}, "an adapter with Adafactor usually takes about 1e-4"),
+        ({"optimizer": "adamw_schedulefree", "lr_schedule": "cosine"}, "in place of a decay"),
+        ({"optimizer": "adamw_schedulefree", "adapter": "none", "learning_rate": 1e-3}, None),
         ({"lr_warmup_steps": 6}, "all 6 steps of the run are warm-up"),
         ({"optimizer": "prodigy", "learning_rate": None, "train_text_encoder": True, "text_encoder_lr": 5e-6}, None),
         ({"adapter": "none", "learning_rate": None}, None),
