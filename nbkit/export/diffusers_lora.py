@@ -32,7 +32,7 @@ def write_diffusers_lora(result: Result, dtype: torch.dtype, path: Path) -> None
     tensors = {name: tensor for name, tensor in result.tensors.items() if not name.endswith(ROWS)}
     # Without this metadata, diffusers takes alpha to equal the rank and loads at the wrong strength.
     # Version 0.39 also fails unless the two patterns are there.
-    settings = {"rank_pattern": {}, "alpha_pattern": {}, **result.adapter.peft_settings(config)}
+    settings = {"rank_pattern": {}, **result.adapter.peft_settings(config)}
     adapters: dict[str, Any] = {}
     for component in dict.fromkeys(name.partition(".")[0] for name in tensors):
         layers = result.adapter.layers_in(tensors, component)
@@ -41,7 +41,9 @@ def write_diffusers_lora(result: Result, dtype: torch.dtype, path: Path) -> None
         else:
             # Full names, because an ending may also match a module that peft refuses to adapt.
             targets = sorted(layers)
-        adapters |= {f"{component}.{name}": value for name, value in {**settings, "target_modules": targets}.items()}
+        alphas = result.adapter.alpha_pattern(tensors, component, config)
+        of_component = settings | {"alpha_pattern": alphas, "target_modules": targets}
+        adapters |= {f"{component}.{name}": value for name, value in of_component.items()}
     own = {
         "tokens": Placeholders(config).tokens,
         "lcm": config.lcm,

@@ -94,7 +94,10 @@ def _lineage_of(path: Path | None) -> str | None:
 def _advice_for_diffusers(result: Result) -> Iterator[str]:
     config = result.config
     how = "DiffusionPipeline.from_pretrained" if result.is_whole_model else "pipeline.load_lora_weights"
-    yield f"That is for diffusers: give it to {how}, or to nbkit.load_pipeline."
+    if result.is_whole_model or result.adapter.diffusers_loads:
+        yield f"That is for diffusers: give it to {how}, or to nbkit.load_pipeline."
+    else:
+        yield f"That is for diffusers. Few of its pipelines load a {result.adapter.title}, so use nbkit.load_pipeline."
     for word, tokens in Placeholders(config).meanings.items():
         yield f"Write {tokens} for {word} in prompts; the new tokens are in the _emb file beside it."
     if config.clip_skip and (skipped := result.family().skipped_layers(config.clip_skip)):

@@ -80,8 +80,10 @@ def _adapted_layers(result: Result, component: str) -> dict[str, list[KohyaLayer
     fused: dict[str, list[KohyaLayer]] = defaultdict(list)
     for layer in sorted(shapes, key=lambda layer: keys[layer].share or ()):
         read = partial(read_base_weight, layer)
-        member = KohyaLayer(trained[canonical_name(layer)], shapes[layer], keys[layer].swapped, read)
-        fused[keys[layer].key.replace(".", "_")].append(member)
+        name, swapped = keys[layer].key.replace(".", "_"), keys[layer].swapped
+        if keys[layer].share and not result.adapter.can_fuse:
+            name, swapped = f"{component}.{layer}", False
+        fused[name].append(KohyaLayer(trained[canonical_name(layer)], shapes[layer], swapped, read))
     return {name: layers for name, layers in fused.items() if any(layer.trained for layer in layers)}
 
 

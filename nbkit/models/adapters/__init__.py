@@ -11,10 +11,11 @@ from nbkit.config.schema import ADAPTER_NAMES
 from nbkit.errors import Error, suggestion
 from nbkit.models.adapters.base import Adapter, Trainable, WholeModel
 from nbkit.models.adapters.lora import Dora, Lora
+from nbkit.models.adapters.lycoris import Loha, Lokr
 from nbkit.models.families.base import Family
 from nbkit.storage.checksummed import TensorMap
 
-ADAPTERS: dict[str, type[Adapter]] = {"lora": Lora, "dora": Dora}
+ADAPTERS: dict[str, type[Adapter]] = {"lora": Lora, "dora": Dora, "lokr": Lokr, "loha": Loha}
 
 _PASTED = " If you pasted a command, check that its script is the one for this model."
 

@@ -1,6 +1,5 @@
 """What is trained: an adapter, or a whole component. Its tensors outlive the base model that they are attached to."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -65,6 +64,15 @@ class KohyaLayer:
         return rows.roll(len(rows) // 2, dims=0) if self.swapped else rows
 
 
+def fused_factors(layers: Sequence[KohyaLayer], up: str, down: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """One low-rank product for layers that are fused. It has a higher rank, in which each keeps its own block."""
+    ups = [
+        layer.in_file_order(layer.trained[up].flatten(1)) if layer.trained else torch.zeros(layer.shape[0], 0)
+        for layer in layers
+    ]
+    return torch.block_diag(*ups), torch.cat([layer.trained[down] for layer in layers if layer.trained])
+
+
 class Adapter(Trainable):
     """One subclass per kind of adapter. Its tensors are named `component.layer.part`, as in a diffusers LoRA file."""
 
@@ -73,8 +81,12 @@ class Adapter(Trainable):
     title: ClassVar[str]
     # The kind of file that `start_from` takes. See `lora_file.Change`.
     starts_from: ClassVar[str | None] = None
-    # The part that starts as zeros, so that a new adapter changes nothing.
-    zero_part: ClassVar[str]
+    # The part that starts as zeros, so that a new adapter changes nothing. If there are several, each layer has one.
+    zero_part: ClassVar[str | tuple[str, ...]]
+    # Whether a pipeline's `load_lora_weights` takes its diffusers export.
+    diffusers_loads: ClassVar[bool] = True
+    # Whether `kohya_tensors` can join several layers. If not, those keep diffusers' names, which ComfyUI also knows.
+    can_fuse: ClassVar[bool] = True
     # Why A1111 cannot load its kohya export, if it cannot.
     a1111_caveat: ClassVar[str | None] = None
 
@@ -135,6 +147,11 @@ class Adapter(Trainable):
         """A file's tensors for one layer, which it multiplies by `scale`, converted to have the same effect here."""
         return parts
 
+    @classmethod
+    def alpha_pattern(cls, tensors: TensorMap, component: str, config: Config) -> dict[str, float]:
+        """For peft: the layers whose alpha is not that of `peft_settings`."""
+        return {}
+
     # The rest follows from the above.
 
     @property
@@ -157,11 +174,12 @@ class Adapter(Trainable):
             row.bernoulli_(share, generator=generator)
         return input * kept / share
 
-    def widened(self, layer: str, parts: Tensors, left: str, right: str) -> Tensors:
+    def widened(self, layer: str, parts: Tensors, up: str, down: str) -> Tensors:
         """Two factors of a lower rank than this adapter's, with the same product. The added rank can still learn."""
-        fresh, rank = self._layers[layer][right].detach().cpu(), len(parts[right])
-        zeros = parts[left].new_zeros(len(parts[left]), len(fresh) - rank, *parts[left].shape[2:])
-        return {left: torch.cat([parts[left], zeros], dim=1), right: torch.cat([parts[right], fresh[rank:]])}
+        fresh, rank = {part: self._layers[layer][part].detach().cpu() for part in (up, down)}, len(parts[down])
+        # One side of the added rank is zero, and the other keeps its starting values.
+        added = fresh[up][:, rank:] * (not fresh[down].any())
+        return {up: torch.cat([parts[up], added], dim=1), down: torch.cat([parts[down], fresh[down][rank:]])}
 
     @staticmethod
     def scale_of(config: Config) -> float:
@@ -170,12 +188,19 @@ class Adapter(Trainable):
     @classmethod
     def layers_in(cls, tensors: TensorMap, component: str) -> list[str]:
         """The layers of this component that these tensors adapt."""
-        pattern = re.compile(rf"{re.escape(component)}\.(.+)\.{re.escape(cls.zero_part)}")
-        return [match[1] for name in tensors if (match := pattern.fullmatch(name))]
+        return [
+            layer.removeprefix(f"{component}.") for layer in cls._zeros(tensors) if layer.startswith(f"{component}.")
+        ]
 
     @classmethod
     def is_blank(cls, tensors: TensorMap) -> bool:
-        return not any(tensors[name].any() for name in tensors if name.endswith(f".{cls.zero_part}"))
+        return not any(tensors[name].any() for name in cls._zeros(tensors).values())
+
+    @classmethod
+    def _zeros(cls, tensors: TensorMap) -> dict[str, str]:
+        """The names of the tensors that start as zeros, by `component.layer`."""
+        endings = [f".{part}" for part in ([cls.zero_part] if isinstance(cls.zero_part, str) else cls.zero_part)]
+        return {name.removesuffix(ending): name for name in tensors for ending in endings if name.endswith(ending)}
 
 
 class AdaptedLayer(nn.Module):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from nbkit.config import Config
-from nbkit.models.adapters.base import AdaptedLayer, Adapter, KohyaLayer
+from nbkit.models.adapters.base import AdaptedLayer, Adapter, KohyaLayer, fused_factors
 from nbkit.models.precision import TRAINED, autocast_dtype, autocast_kind
 from nbkit.models.products import Factors, cast_together
 from nbkit.seeds import derive_seed
@@ -68,15 +68,10 @@ class Lora(Adapter):
 
     @classmethod
     def kohya_tensors(cls, layers: Sequence[KohyaLayer], config: Config) -> Tensors:
-        """Fused layers get one LoRA of a higher rank, in which each keeps its own block."""
-        down = torch.cat([layer.trained[DOWN] for layer in layers if layer.trained])
-        ups = [
-            layer.in_file_order(layer.trained[UP].flatten(1)) if layer.trained else torch.zeros(layer.shape[0], 0)
-            for layer in layers
-        ]
+        up, down = fused_factors(layers, UP, DOWN)
         return {
             "lora_down.weight": down,
-            "lora_up.weight": torch.block_diag(*ups).reshape(-1, len(down), *[1] * (down.ndim - 2)),
+            "lora_up.weight": up.reshape(-1, len(down), *[1] * (down.ndim - 2)),
             "alpha": torch.tensor(cls.scale_of(config) * len(down)),
         }
 

@@ -20,18 +20,18 @@ from torch import nn
 from nbkit.errors import Error, some_of
 from nbkit.models.adapters.lora import DOWN, MAGNITUDE, UP
 from nbkit.models.adapters.lora_file import DORA_SCALE, Change, LoraFile, read_lora
+from nbkit.models.adapters.lycoris import FIRST, PAIRS, SECOND, second_factor
 from nbkit.models.families.base import Family
 from nbkit.models.loading import published_reader
 from nbkit.models.precision import TRAINED
 from nbkit.models.products import Factors
 from nbkit.models.single_file import FileKey
-from nbkit.storage.checksummed import Tensors
 
 _DENOISER_PREFIXES = re.compile(
     r"(base_model\.model\.)?(lora_unet[._]|lora_transformer_|lycoris_|(model\.)?diffusion_model\.|unet\.|transformer\.)?"
 )
 # Each part that has a row for every output, with the part that it multiplies.
-_LEFT_FACTORS = {UP: DOWN, "hada_w1_a": "hada_w1_b", "hada_w2_a": "hada_w2_b"}
+_LEFT_FACTORS = {UP: DOWN, **PAIRS}
 
 
 @dataclass(frozen=True)
@@ -113,15 +113,10 @@ def _plain(name: str) -> str:
     return name.replace("lora_te1_", "lora_te_").replace("text_model_", "")
 
 
-def _second_factor(parts: Tensors) -> torch.Tensor:
-    """A LoKr's, as a matrix."""
-    return parts["lokr_w2"].flatten(1) if "lokr_w2" in parts else parts["lokr_w2_a"] @ parts["lokr_w2_b"].flatten(1)
-
-
 def _matrix_shape(change: Change) -> tuple[int, int]:
     parts = change.parts
     if change.kind == "lokr":
-        first, second = parts["lokr_w1"], _second_factor(parts)
+        first, second = parts[FIRST], second_factor(parts)
         return len(first) * len(second), first.shape[1] * second.shape[1]
     left = next(name for name in _LEFT_FACTORS if name in parts)
     return len(parts[left]), parts[_LEFT_FACTORS[left]].shape[1:].numel()
@@ -141,13 +136,13 @@ def _of_rows(change: Change, rows: torch.Tensor) -> Change:
     """The change to these rows of a layer, in this order."""
     parts = dict(change.parts)
     if change.kind == "lokr":
-        first, second = parts["lokr_w1"], _second_factor(parts)
+        first, second = parts[FIRST], second_factor(parts)
         blocks, within = rows // len(second), rows % len(second)
         if not len(rows) % len(second) and within.equal(torch.arange(len(rows)) % len(second)):
-            return replace(change, parts=parts | {"lokr_w1": first[blocks[:: len(second)]]})
+            return replace(change, parts=parts | {FIRST: first[blocks[:: len(second)]]})
         # These rows cut through a copy of the second factor, so they are no Kronecker product of small matrices.
         whole = (first[blocks, :, None] * second[within, None]).flatten(1)
-        return replace(change, parts={"lokr_w1": torch.ones(1, 1), "lokr_w2": whole})
+        return replace(change, parts={FIRST: torch.ones(1, 1), SECOND: whole})
     for name in parts.keys() & {*_LEFT_FACTORS, DORA_SCALE, MAGNITUDE}:
         parts[name] = parts[name][rows]
     # Layers that were trained apart, and then fused, each have their own columns.
@@ -162,7 +157,7 @@ def _shaped(change: Change, shape: torch.Size) -> Change:
     """In peft's shapes. Some files flatten a kernel, or have a 1 x 1 convolution for a linear layer."""
     kernel, ones = shape[2:], [1] * len(shape[2:])
     parts = {name: tensor.flatten(1) if tensor.ndim > 2 else tensor for name, tensor in change.parts.items()}
-    for name, sides in {DOWN: kernel, UP: ones, "lokr_w2": kernel}.items():
+    for name, sides in {DOWN: kernel, UP: ones, SECOND: kernel}.items():
         if name in parts:
             parts[name] = parts[name].reshape(len(parts[name]), parts[name].shape[1] // math.prod(sides), *sides)
     for name in parts.keys() & {MAGNITUDE, DORA_SCALE}:
