@@ -123,7 +123,7 @@ class TinyModel:
             resumed.step()
         yield _compared(_flat(resumed.weights()) - saved, update, RESUME_TOLERANCE if this_machine().is_gpu else 0)
         yield _compared(*_effects_of_the_adapter(resumed), tolerance)
-        yield _against_forecast(peak, forecast_for(config).train)
+        yield _against_forecast(peak, trainer._planner.estimator.training(trainer._model.memory))
 
     def _config(self, name: str, **changes: Any) -> Config:
         settings = TINY_RUN | (GPU_SIZE if this_machine().is_gpu else CPU_SIZE) | changes
@@ -173,14 +173,16 @@ def _effects_of_the_adapter(trainer: Trainer) -> tuple[torch.Tensor, torch.Tenso
     pipeline.set_progress_bar_config(disable=True)
 
     def redrawn() -> Any:
-        return pipeline(
-            sample.prompt,
+        return trainer._family.draw(
+            pipeline,
+            lambda *_: None,
+            prompt=sample.prompt,
             width=sample.image.width,
             height=sample.image.height,
             num_inference_steps=sample.sample_steps,
             guidance_scale=sample.sample_guidance,
             generator=torch.Generator().manual_seed(sample.seed),
-        ).images[0]
+        )
 
     pictures = [redrawn()]
     pipeline.disable_lora()

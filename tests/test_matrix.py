@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import nbkit
 from nbkit.storage.checksummed import read_verified
 from tests.support.autocast import cuda_autocast_rules
-from tests.support.checks import DENOISERS, calls_to, distance, has_learned, same_bits, suffixes
-from tests.support.recipes import AXES, IMPOSSIBLE, RECIPES, pairwise
+from tests.support.checks import DENOISERS, calls_to, distance, has_learned, prediction_of, same_bits, suffixes
+from tests.support.recipes import AXES, FLOW, IMPOSSIBLE, RECIPES, pairwise
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 every_pair = pytest.mark.parametrize("case", pairwise(), ids="-".join)
@@ -33,8 +33,8 @@ def train_and_resume(configure, tmp_path, case):
         straight.save()
         shutil.copytree(tmp_path / "straight", config.output)
         assert all(math.isfinite(straight.step().loss) for _ in range(2))
-    is_scaled = "flux" in family and config.precision == "fp16" and config.adapter != "none"
-    assert {call.output.sample.dtype for call in calls} == {DTYPES["fp32" if is_scaled else config.precision]}
+    is_scaled = family in FLOW and config.precision == "fp16" and config.adapter != "none"
+    assert {prediction_of(call).dtype for call in calls} == {DTYPES["fp32" if is_scaled else config.precision]}
 
     resumed = nbkit.Trainer(config)
     assert resumed.step().step == 2
@@ -72,7 +72,9 @@ def test_what_cannot_work_is_refused_before_any_weights_download(configure, hub,
     (other,) = pair - {recipe}
     family, settings = (other, {}) if other in AXES["family"] else ("sd1", {"base_weights": other})
     hub.folders["org/model"] = model(family)
-    with pytest.raises(nbkit.Error, match=r"full fine-tune cannot|is for SD and SDXL|has no convolutions"):
+    with pytest.raises(
+        nbkit.Error, match=r"full fine-tune cannot|is for SD and SDXL|has no (convolutions|text encoder)"
+    ):
         nbkit.Trainer(configure(model="org/model", **settings, **RECIPES[recipe]))
     assert suffixes(hub.downloaded) == ({".json"} if other in AXES["family"] else set())
     assert not (tmp_path / "run").exists()

@@ -18,10 +18,11 @@ from tests.support.checks import (
     finished,
     forecast_of_a_step,
     has_learned,
+    prediction_of,
     redraw,
     same_bits,
 )
-from tests.support.recipes import AXES, RECIPES, pairwise
+from tests.support.recipes import AXES, FLOW, RECIPES, pairwise
 from tests.support.t4 import MIXED, simulated_t4
 
 COMMAND = "train_dreambooth_lora.py --pretrained_model_name_or_path=m --instance_data_dir=d"
@@ -47,9 +48,9 @@ def test_each_family_from_loading_to_the_pipeline(configure, t4, family):
         trainer.run()
         (sample,) = trainer.validate()
         drawn = redraw(nbkit.load_pipeline(config.model, trainer.export()), sample)
-    outputs = [call.output[0] for call in calls]
-    # Only FLUX's products are in fp16.
-    dtype = torch.float32 if "flux" in family else torch.float16
+    outputs = [prediction_of(call) for call in calls]
+    # Only the flow models' products are in fp16.
+    dtype = torch.float32 if family in FLOW else torch.float16
     assert {(output.device.type, output.dtype) for output in outputs} == {("cuda", dtype)}
     assert has_learned(trainer) and trainer.export("kohya").is_file()
     assert difference(drawn, sample.image).mean() < 2

@@ -53,7 +53,7 @@ def write_single_file(result: Result, dtype: torch.dtype, path: Path) -> None:
     tensors: Tensors = {}
     if not family.layout:
         raise Error(f'{family.title} has no single-file format. Export this fine-tune as "diffusers".')
-    left_out = {encoder.name for encoder in family.text_encoders if not encoder.target_layers}
+    left_out = {encoder.name for encoder in family.text_encoders if not (encoder.target_layers or encoder.reads)}
     for component, part in family.layout.parts.items():
         if component not in left_out:
             tensors |= in_original_layout(_trained(result, component, dtype), part, family.source.config(component))
@@ -76,6 +76,8 @@ def in_original_layout(model: torch.nn.Module, part: FilePart, config: dict[str,
             tensor = tensor.roll(len(tensor) // 2, dims=0)
         if file_key.transposed:
             tensor = tensor.T
+        if file_key.flattened:
+            tensor = tensor.flatten()
         if file_key.as_convolution:
             tensor = tensor[..., None, None]
         stacks[part.prefixes[0] + file_key.key][file_key.share] = tensor

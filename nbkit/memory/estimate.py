@@ -18,8 +18,10 @@ from nbkit.models.loading import is_kept_in_fp32, load_skeleton
 from nbkit.models.model import MemoryPlan, prepare_for_training, tile_side
 from nbkit.models.precision import HALF, QUANTIZED_BYTES, TRAINED, WIDE, Plan
 from nbkit.models.quantization import freeze_skeleton, quantizable_layers
-from nbkit.models.streaming import MOST_PROMPTS
+from nbkit.models.text import MOST_PROMPTS
 
+# Without the captions, a forecast assumes this length for a ragged encoder's input.
+USUAL_TOKENS = 128
 META = torch.device("meta")
 
 # The bytes of optimizer state for each trained parameter.
@@ -44,12 +46,17 @@ class _Pass:
 class Estimator:
     """Traces lazily. `windows` is the number of token windows that the longest caption takes."""
 
-    def __init__(self, config: Config, hparams: Hyperparameters, family: Family, plan: Plan, windows: int = 1) -> None:
-        self.config, self.hparams, self.family, self.plan, self.windows = config, hparams, family, plan, windows
+    def __init__(
+        self, config: Config, hparams: Hyperparameters, family: Family, plan: Plan, windows: int | None = None
+    ) -> None:
+        self.config, self.hparams, self.family, self.plan = config, hparams, family, plan
+        self.windows = windows or (USUAL_TOKENS if family.text_encoders[0].is_ragged else 1)
         self._trained_encoders = family.trained_encoders(config)
         self.frozen_encoders = [
             encoder.name for encoder in family.text_encoders if encoder not in self._trained_encoders
         ]
+        # One that reads another is no transformers model, and is small.
+        self.streamable = frozenset(self.frozen_encoders) - {each.name for each in family.text_encoders if each.reads}
         self.weights = cache(self._weights)
         self._pass, self._vae_peak = cache(self._trace_pass), cache(self._trace_vae)
 
@@ -95,11 +102,11 @@ class Estimator:
     def text_encoding(self, name: str, is_streamed: bool) -> float:
         if not is_streamed:
             return self.largest_tensor(name) + self.weights(name)
-        model = self.family.skeleton(name)
+        config = self.family.skeleton(name).config.get_text_config()
         (encoder,) = (encoder for encoder in self.family.text_encoders if encoder.name == name)
         # A block's inputs, its outputs, and those joined.
-        states = 3 * MOST_PROMPTS * encoder.positions * model.config.hidden_size * WIDE.itemsize
-        return 2 * self.largest_tensor(name) + self.weights(name) / model.config.num_hidden_layers + states
+        states = 3 * MOST_PROMPTS * encoder.positions * config.hidden_size * WIDE.itemsize
+        return 2 * self.largest_tensor(name) + self.weights(name) / config.num_hidden_layers + states
 
     def at_rest(self, base_weights: str) -> float:
         """The bytes that are held between steps."""
@@ -194,8 +201,11 @@ class Estimator:
             shapes, text_learns = family.prompt_shapes(self.windows).items(), bool(self._trained_encoders)
             prompt = {name: blank(*shape, dtype=compute).requires_grad_(text_learns) for name, shape in shapes}
             noisy = blank(family.latents.channels, side, side, dtype=compute)
+            extras = {"framing": blank(6), "guidance": blank()}
+            if any(each.references for each in (self.config, *self.config.concepts)):
+                extras["reference"] = blank(family.latents.channels, side, side)
             with arithmetic, self.plan.autocast(META):
-                loss = family.predict(model, noisy, blank(), prompt, {"framing": blank(6), "guidance": blank()}).sum()
+                loss = family.predict(model, noisy, blank(), prompt, extras).sum()
             loss.backward()
         gradients = {item.start: item for item in tracker.of([parameter.grad for parameter in model.parameters()])}
         activations = [item for item in tracker.all if item.start not in gradients]

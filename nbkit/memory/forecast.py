@@ -87,7 +87,7 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int) -> Forecast:
     sizes = file_sizes(estimator.config, estimator.hparams, family, estimator.trained_numbers, samples)
     if machine.is_gpu:
         # Weights pass through the host one tensor at a time.
-        host = _LIBRARIES_WITH_GPU + 2 * estimator.largest_tensor(family.text_encoders[-1].name)
+        host = _LIBRARIES_WITH_GPU + 2 * max(estimator.largest_tensor(each.name) for each in family.text_encoders)
     else:
         host = _LIBRARIES_WITHOUT_GPU + estimator.peak(memory)
     # A checkpoint waits in memory until it is written.

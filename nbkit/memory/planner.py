@@ -65,7 +65,7 @@ class Planner:
     def choose_for_drawing(self) -> MemoryPlan:
         """For a pipeline, which holds its text encoders too. Only one that no LoRA can change is streamed."""
         estimator, machine = self.estimator, self._machine
-        large = frozenset(encoder.name for encoder in estimator.family.text_encoders if not encoder.target_layers)
+        large = estimator.streamable - {each.name for each in estimator.family.text_encoders if each.target_layers}
         # An fp8 file is widened where there is room, because only then can a LoRA be fused into it.
         may_widen = self._config.base_weights == "auto" and self.storages[0] == "fp8"
         plans = [
@@ -139,7 +139,7 @@ class Planner:
 
     def _smallest(self, storage: str, pass_size: int = 1) -> MemoryPlan:
         recomputed = frozenset[str]() if self._config.gradient_checkpointing is False else None
-        streamed = frozenset(self.estimator.frozen_encoders)
+        streamed = self.estimator.streamable
         return MemoryPlan(
             storage, pass_size, recomputed, is_tiled=True, streamed=streamed, reason=self._reason(storage)
         )

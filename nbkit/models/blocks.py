@@ -6,7 +6,8 @@ from functools import partial, update_wrapper
 from typing import Any
 
 import torch
-from diffusers.models.attention_processor import Attention, XFormersAttnProcessor
+from diffusers.models.attention_dispatch import AttentionBackendName
+from diffusers.models.attention_processor import AttnProcessor2_0, XFormersAttnProcessor
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -131,7 +132,7 @@ def xformers_fault(plan: Plan) -> str | None:
 def use_xformers(denoiser: Any) -> None:
     # diffusers has two kinds of attention layer, and its switches for whole models each know only one.
     for layer in denoiser.modules():
-        if isinstance(layer, Attention):
+        if isinstance(processor := getattr(layer, "processor", None), AttnProcessor2_0):
             layer.set_processor(XFormersAttnProcessor())
-        elif hasattr(layer, "processor"):
-            layer.set_attention_backend("xformers")
+        elif processor:
+            processor._attention_backend = AttentionBackendName.XFORMERS

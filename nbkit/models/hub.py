@@ -141,6 +141,12 @@ class Repository:
             ) from None
 
 
+def is_cached(name: str, revision: str | None, file: str) -> bool:
+    address = parse_address(name, revision)
+    path = address and huggingface_hub.try_to_load_from_cache(address.repo_id, file, revision=address.revision)
+    return isinstance(path, str)
+
+
 def transformers_folder(name: str) -> Path:
     """A transformers model's folder: the one given, or that of its configs, tokenizer and safetensors in the cache."""
     if (folder := Path(name).expanduser()).is_dir():

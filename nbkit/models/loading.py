@@ -31,7 +31,7 @@ NO_REMOTE_CODE = {"trust_remote_code": False, "use_kernels": False, "attn_implem
 
 
 def component_class(source: ModelSource, component: str) -> Any:
-    library, name = source.index.get(component) or (None, None)
+    library, name = (source.index.get(component) or (None, None))[:2]
     kind = source.classes.get(str(name))
     if kind is None and library in _LIBRARIES:
         kind = getattr(_LIBRARIES[library], str(name), None)
@@ -104,6 +104,10 @@ class EmptyModel:
     def fill(self, name: str, weight: Weight) -> None:
         path, _, attribute = name.rpartition(".")
         layer, choice = self.model.get_submodule(path), self._choice
+        if name not in self._tied:
+            setattr(layer, attribute, dense(weight).to(self._device, choice.activations, copy=True))
+            self.missing.discard(name)
+            return
         if isinstance(layer, nn.Linear) and attribute == "weight" and len(self._tied[name]) == 1:
             weight = frozen_layer(weight, choice, path in self._quantizable, self._may_quantize, self._device)
             if isinstance(weight, QuantizedLinear):
@@ -134,9 +138,10 @@ def published_reader(source: ModelSource, component: str, plan: Plan) -> Callabl
 
 
 def is_kept_in_fp32(model: Any, name: str, storage: torch.dtype) -> bool:
-    """A model may list layers that overflow in fp16, as T5 does its output layers."""
+    """A model may list layers that overflow in fp16, as T5 does. diffusers keeps its own out of bf16 too."""
     wide = getattr(model, "_keep_in_fp32_modules", None) or ()
-    return storage == torch.float16 and not set(wide).isdisjoint(name.split("."))
+    is_narrow = storage.itemsize == 2 if isinstance(model, diffusers.ModelMixin) else storage == torch.float16
+    return is_narrow and not set(wide).isdisjoint(name.split("."))
 
 
 def load_skeleton(source: ModelSource, component: str) -> Any:
@@ -195,7 +200,9 @@ def _build(source: ModelSource, component: str) -> Any:
 
 
 def _shapes(model: torch.nn.Module) -> dict[str, torch.Size]:
-    return {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
+    """Of its parameters, and of any batch norm's statistics, by which FLUX.2's VAE scales its latents."""
+    statistics = ((name, buffer) for name, buffer in model.named_buffers() if ".running_" in name)
+    return {name: tensor.shape for name, tensor in (*model.named_parameters(remove_duplicate=False), *statistics)}
 
 
 def _from_pretrained(source: ModelSource, component: str, plan: Plan) -> tuple[Any, set[str]]:

@@ -22,7 +22,7 @@ from nbkit.models.fused import fuse_layers
 from nbkit.models.loading import free_memory, load_weights, return_freed_memory
 from nbkit.models.precision import TRAINED, Plan, narrow_attention
 from nbkit.models.products import scale_attention
-from nbkit.models.text import EncodedText
+from nbkit.models.text import EncodedText, read_by_the_denoiser
 from nbkit.storage.checksummed import Tensors
 
 
@@ -145,7 +145,7 @@ class Model:
     def embed(self, text: EncodedText) -> Tensors:
         """The prompt embeddings, by the pipeline's argument names. Only the encoders that learn are run."""
         components, plan, outputs = self.load(), self._precision, defaultdict(list)
-        for encoder in self.family.text_encoders:
+        for encoder in read_by_the_denoiser(self.family.text_encoders):
             if encoder.name in self._tokenizers:
                 output = self.family.embed(
                     encoder, self._tokenizers[encoder.name], components[encoder.name], text.prompts

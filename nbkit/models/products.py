@@ -203,10 +203,13 @@ class _ScaledAttention(TorchFunctionMode):
             return func(*args, **kwargs or {})
         given = dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)) | (kwargs or {})
         scales: dict[str, torch.Tensor] = {}
-        inputs = _IntoAttention.apply(given.pop("query"), given.pop("key"), given.pop("value"), scales)
+        query, *others = _IntoAttention.apply(given.pop("query"), given.pop("key"), given.pop("value"), scales)
+        if given.pop("enable_gqa", False):
+            # A T4's fused kernel takes no shared heads, and the fallback builds the whole attention matrix.
+            others = [each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in others]
         if (mask := given.get("attn_mask")) is not None and mask.is_floating_point():
             given["attn_mask"] = mask.clamp(min=torch.finfo(HALF).min).to(HALF)
-        return _OutOfAttention.apply(func(*inputs, **given), scales)
+        return _OutOfAttention.apply(func(query, *others, **given), scales)
 
 
 def _narrowed_by_sample(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

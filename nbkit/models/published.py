@@ -62,11 +62,11 @@ class Published:
             file, part = self._source.in_files[self._component]
             stored = file.stored(WeightFile(path, size), part, self._source.config(self._component), self._shapes)
         else:
-            by_key = {canonical_name(key): each for key, each in _by_key(path, size).items()}
+            by_key = {_without_head(key): each for key, each in _by_key(path, size).items()}
             stored = {
                 name: Stored(partial(_with_shape, each.read, name, shape), each.end)
                 for name, shape in self._shapes.items()
-                if (each := by_key.get(canonical_name(name)))
+                if (each := by_key.get(_without_head(name)))
             }
         return dict(sorted(stored.items(), key=lambda item: item[1].end))
 
@@ -115,6 +115,11 @@ def _with_shape(read: Callable[[], Weight], name: str, shape: torch.Size) -> Wei
     if (weight := read()).shape != shape:
         raise ValueError(f"{name} does not have the shape that its config gives")
     return weight
+
+
+def _without_head(name: str) -> str:
+    """A language model's file may be of the class with a head, and its index name the class without one."""
+    return canonical_name(name).removeprefix("model.")
 
 
 def canonical_name(name: str) -> str:

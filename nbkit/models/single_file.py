@@ -25,6 +25,7 @@ from nbkit.storage import headers
 _LORA = re.compile(r"lora[._](down|A|linear_layer)|\.lokr_w1|\.hada_w1|\.oft_blocks")
 
 ComponentConfig = Mapping[str, Any]
+DENOISER_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "")
 
 
 class Stored(NamedTuple):
@@ -45,6 +46,7 @@ class FileKey:
     transposed: bool = False
     # A linear layer that is stored as a 1 x 1 convolution.
     as_convolution: bool = False
+    flattened: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Layout:
     spec_name: str
     # By component, the denoiser first.
     parts: dict[str, FilePart]
+    # Whether only the file's name tells `original` from a sibling with the same layers.
+    is_guessed: bool = False
 
 
 def vae_key(name: str, config: ComponentConfig) -> FileKey:
@@ -160,6 +164,9 @@ class SingleFile:
     def has_key(self, pattern: str) -> bool:
         return any(re.search(pattern, key) for key in self.keys)
 
+    def is_named(self, pattern: str) -> bool:
+        return bool(re.search(pattern, Path(self.name).name, re.IGNORECASE))
+
     def require_no_lora(self) -> None:
         if self.has_key(_LORA.pattern):
             raise Error(
@@ -185,7 +192,7 @@ class SingleFile:
         for prefix in ("", "first_stage_model.", "vae."):
             if f"{prefix}decoder.conv_in.weight" in self.keys:
                 return FilePart((prefix,), vae_key)
-        raise Error(f"vae is {self.name}, which holds no VAE. Give a VAE's file, or leave vae out.")
+        raise Error(f"vae is {self.name}, which holds no VAE that nbkit reads. Give another, or leave vae out.")
 
     def require_whole(self, component: str, part: FilePart, config: ComponentConfig, names: Mapping[str, Any]) -> None:
         """Check from the header alone that the file has every tensor in `names`, in a format that nbkit reads."""
@@ -218,10 +225,10 @@ class SingleFile:
         }
 
     def _key_of(self, name: str, prefix: str, part: FilePart, config: ComponentConfig) -> FileKey:
-        """Some files have diffusers' names, and early ones no `text_model.`."""
+        """Some files have diffusers' names, early ones no `text_model.`, and ComfyUI's own `weight` for `scale`."""
         file_key = part.key_of(name, config)
         if prefix + file_key.key not in self.keys:
-            for other in (name, name.removeprefix("text_model.")):
+            for other in (name, name.removeprefix("text_model."), re.sub(r"\.scale$", ".weight", file_key.key)):
                 if prefix + other in self.keys:
                     return FileKey(prefix + other)
         return replace(file_key, key=prefix + file_key.key)
@@ -248,6 +255,8 @@ def _unfused(read: Callable[[str], Weight], file_key: FileKey, shape: torch.Size
         weight = weight.rows(rows) if isinstance(weight, QuantizedLinear) else weight[rows]
     if file_key.transposed:
         weight = dense(weight).T
+    if file_key.flattened and weight.shape.numel() == shape.numel():
+        weight = dense(weight).view(shape)
     # Linear layers and 1 x 1 convolutions stand for each other.
     if [side for side in weight.shape if side != 1] != [side for side in shape if side != 1]:
         raise ValueError(f"{file_key.key} is {list(weight.shape)}, where a standard model has {list(shape)}")

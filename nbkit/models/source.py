@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ from nbkit import demo
 from nbkit.config import Config
 from nbkit.errors import Error, some_of
 from nbkit.models.download import OnBytes
-from nbkit.models.hub import AbsentError, Repository, has_every_shard, parse_address
+from nbkit.models.hub import AbsentError, Repository, has_every_shard, is_cached, parse_address
 from nbkit.models.single_file import FilePart, Layout, SingleFile, is_single_file
+from nbkit.network import HubError
 from nbkit.seeds import digest
 from nbkit.storage.headers import sampled_hash
 
-INDEX = "model_index.json"
+INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 # In order of preference.
 _FORMATS = ("safetensors", "bin")
 _WEIGHTS = re.compile(
@@ -37,7 +39,7 @@ class ModelFolder:
     def __init__(
         self, name: str, revision: str | None = None, variant: str | None = None, first_file: str = INDEX
     ) -> None:
-        self.name, self._variant = name, variant
+        self.name, self._variant, self.first_file = name, variant, first_file
         self._repository: Repository | None = None
         self.path = demo.MODEL_FOLDER if name == demo.NAME else Path(name).expanduser().absolute()
         if not self.path.is_dir():
@@ -163,7 +165,7 @@ class ModelSource:
             parts = layout.parts.items()
             self.in_files = {name: (file, part) for name, part in parts if file.prefix_of(part) is not None}
         else:
-            self._folder = ModelFolder(config.model, config.revision, config.variant)
+            self._folder = _pipeline_folder(config.model, config.revision, config.variant)
         if config.variant and config.variant not in (variants := self._folder.variants()):
             others = f"only {some_of(sorted(variants))}" if variants else "nor any other"
             raise Error(f"{self._folder.name} has no variant {config.variant!r}, {others}. Change or drop variant.")
@@ -171,7 +173,7 @@ class ModelSource:
             self.notes.append("revision has no effect, because the model is not from Hugging Face.")
         if config.components_from and not self.file:
             self.notes.append("components_from has no effect, because the model is not a single file.")
-        self.index = self._folder.read_json(INDEX)
+        self.index = self._folder.read_json(self._folder.first_file)
         if config.vae:
             self._take_vae(config.vae)
 
@@ -235,9 +237,21 @@ def is_nf4(quantization_config: Mapping[str, Any]) -> bool:
     return bool(quantization_config.get("load_in_4bit")) and quantization_config.get("bnb_4bit_quant_type") == "nf4"
 
 
+def _pipeline_folder(name: str, revision: str | None, variant: str | None) -> ModelFolder:
+    """A modular index says where each component is. nbkit takes them all from beside it."""
+    try:
+        return ModelFolder(name, revision, variant)
+    except (AbsentError, HubError) as error:
+        # Without the Hub, only the cache can tell which index a model has.
+        if isinstance(error, AbsentError) or is_cached(name, revision, MODULAR_INDEX):
+            with suppress(AbsentError):
+                return ModelFolder(name, revision, variant, MODULAR_INDEX)
+        raise
+
+
 def _components_for(file: SingleFile, name: str, variant: str | None) -> ModelFolder:
     try:
-        return ModelFolder(name, variant=variant)
+        return _pipeline_folder(name, None, variant)
     except Error as error:
         raise Error(
             f"{file.name} needs the configs and tokenizers of {name}, or of a model that components_from names. {error}"

@@ -18,9 +18,6 @@ from nbkit.models.precision import Plan
 from nbkit.models.published import Published
 from nbkit.models.source import ModelSource
 
-# The prompts of one batch. With T5, each holds about 32 MB between blocks.
-MOST_PROMPTS = 64
-
 
 class StreamedEncoder:
     def __init__(self, source: ModelSource, component: str, plan: Plan, block_lists: tuple[str, ...]) -> None:
@@ -29,7 +26,8 @@ class StreamedEncoder:
         self.model = model = empty.model
         # How many prompts the batch has.
         self.prompts = 1
-        stack = next(name for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
+        stacks = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+        stack = next((name for name in stacks if name in block_lists), stacks[0])
         layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
         streamed = {f"{name}.weight" for name in layers if name.startswith(f"{stack}.")}
         with self._explaining():

@@ -21,6 +21,8 @@ from nbkit.storage.checksummed import Tensors
 
 # The numbers that a transformer layer keeps for its backward pass, per token and unit of width.
 _ACTIVATIONS = 24
+# The prompts of one batch of a streamed encoder. With T5, each holds about 32 MB between blocks.
+MOST_PROMPTS = 64
 
 
 class Prompt(NamedTuple):
@@ -50,15 +52,30 @@ class TextEncoder:
     target_layers: tuple[str, ...] = ()
     # The lists of its blocks, if it is large enough for quantized files to stay quantized.
     block_lists: tuple[str, ...] = ()
+    # Whether its output has no padding, and is as long as the text. Such an encoder's window is one token.
+    is_ragged: bool = False
+    # How many of its layers' outputs make up its own, beyond the last.
+    kept_layers: int = 0
+    # The encoder whose outputs it takes beside its tokens. The denoiser then sees only this one's.
+    reads: str | None = None
 
     @property
     def token_limit(self) -> int:
         return self.positions - self.special_tokens
 
+    @property
+    def most_prompts(self) -> int:
+        """Those of one batch, if it is streamed."""
+        return MOST_PROMPTS // (1 + self.kept_layers)
+
     def padded_length(self, model_config: Any) -> int:
         return self.positions
 
-    def token_ids(self, tokenizer: Any, model: Any, prompts: Sequence[Prompt]) -> torch.Tensor:
+    def length(self, tokenizer: Any, text: str) -> int:
+        """The tokens that the encoder is given for a text, in each window."""
+        return self.positions
+
+    def token_ids(self, tokenizer: Any, model: Any, prompts: Sequence[Prompt]) -> Any:
         texts, length = [prompt.text for prompt in prompts], self.padded_length(model.config)
         rows = tokenizer(texts, padding="max_length", max_length=length, truncation=True).input_ids
         return torch.tensor(rows, device=model.device)
@@ -108,15 +125,19 @@ class Prompter:
         skipped: int,
         negative_prompt: str | None,
     ) -> None:
-        """`tokenizer_of` is called only if a text might be too long."""
+        """`tokenizer_of` is called only if a text might be too long, or an encoder is ragged."""
         self._encoders, self._most_windows, self._skipped = encoders, most_windows, skipped
         # The stock pipelines skip no layer for it.
         self.negative = None if negative_prompt is None else Prompt(negative_prompt)
         tokenizer = cache(tokenizer_of)
         self._tokens = cache(lambda encoder, text: len(_ids(tokenizer(encoder), text)))
+        self._length = cache(lambda text: encoders[0].length(tokenizer(encoders[0]), text))
 
     def caption(self, text: str) -> Prompt:
+        """Captions share a batch only if they have as many windows, so ragged ones need no mask."""
         encoder, windows = self._encoders[0], 1
+        if encoder.is_ragged and len(self._encoders) == 1:
+            return Prompt(text, self._length(text))
         if self._is_over(encoder, text, encoder.token_limit):
             windows = math.ceil(self._tokens(encoder, text) / encoder.token_limit)
         return Prompt(text, min(windows, self._most_windows), self._skipped)
@@ -142,6 +163,10 @@ class Prompter:
     def _is_over(self, encoder: TextEncoder, text: str, limit: int) -> bool:
         # No token is shorter than a byte, and T5 adds one for the first word.
         return len(text.encode(errors="replace")) >= limit and self._tokens(encoder, text) > limit
+
+
+def read_by_the_denoiser(encoders: Sequence[TextEncoder]) -> list[TextEncoder]:
+    return [encoder for encoder in encoders if all(other.reads != encoder.name for other in encoders)]
 
 
 def side_by_side(states: torch.Tensor, prompts: Sequence[Prompt]) -> torch.Tensor:

@@ -12,6 +12,7 @@ from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from diffusers.image_processor import VaeImageProcessor
 
@@ -25,8 +26,8 @@ from nbkit.models.families.base import Family
 from nbkit.models.loading import free_memory, is_out_of_memory, load_tokenizer, load_weights
 from nbkit.models.model import Model, send, unload_models
 from nbkit.models.precision import TRAINED, Plan, rounded_dtypes
-from nbkit.models.streaming import MOST_PROMPTS, StreamedEncoder
-from nbkit.models.text import EncodedText, Prompt, Prompter, TextEncoder
+from nbkit.models.streaming import StreamedEncoder
+from nbkit.models.text import EncodedText, Prompt, Prompter, TextEncoder, read_by_the_denoiser
 from nbkit.seeds import digest
 from nbkit.storage.cache import Cache
 from nbkit.storage.checksummed import TensorMap, Tensors
@@ -52,6 +53,8 @@ class Batch:
     text: EncodedText
     # For distillation's teacher, if the family guides against a negative prompt.
     negative_text: EncodedText | None
+    # The weight of the loss at each latent, if an item has a mask.
+    loss_weights: torch.Tensor | None = None
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         def changed(tensors: Tensors) -> Tensors:
@@ -68,14 +71,27 @@ class Encodings:
     def __init__(self, family: Family, plan: Plan, run: Run) -> None:
         self._family, self._plan, self._run = family, plan, run
         self._entries: dict[str, dict[str, TensorMap]] = defaultdict(dict)
+        # How much of each latent's pixels a mask covers.
+        self._masks: dict[tuple[str, str, Crop], torch.Tensor] = {}
 
     def add_images(self, images: Iterable[tuple[Example, Crop]]) -> None:
-        self._add("vae", {_image_key(*image): image for image in images}, self._encode_images)
+        """A reference and a mask get their image's crop and flip."""
+        images = list(images)
+        references = [(example.reference, crop) for example, crop in images if example.reference]
+        self._add("vae", {_image_key(*image): image for image in (*images, *references)}, self._encode_images)
+        mask_of = lru_cache(maxsize=1)(lambda example: example.mask)
+        for example, crop in images:
+            if example.load_mask and self.mask(example, crop) is None:
+                shares = np.asarray(crop.apply(mask_of(example)).reduce(self._family.latents.scale)) / 255
+                self._masks[example.label, example.content_digest, crop] = torch.tensor(shares, dtype=TRAINED)
 
     def add_prompts(self, model: Model, prompts: Iterable[Prompt]) -> None:
         """Encode with the model's frozen encoders. A loaded model stays loaded, and they are streamed beside it."""
         inputs = {digest(*prompt): prompt for prompt in sorted(prompts, key=_form_of)}
         for encoder in model.frozen_encoders:
+            if encoder.reads:
+                self._add(encoder.name, inputs, partial(self._encode_texts, encoder, False), False, encoder.reads)
+                continue
             is_streamed = model.is_loaded or encoder.name in model.memory.streamed
             try:
                 self._add(encoder.name, inputs, partial(self._encode_texts, encoder, is_streamed), not is_streamed)
@@ -90,8 +106,11 @@ class Encodings:
     def latents(self, example: Example, crop: Crop) -> Tensors:
         return dict(self._entries["vae"][_image_key(example, crop)])
 
-    def text(self, encoders: Iterable[TextEncoder], prompts: Sequence[Prompt]) -> EncodedText:
-        keys = [digest(*prompt) for prompt in prompts]
+    def mask(self, example: Example, crop: Crop) -> torch.Tensor | None:
+        return self._masks.get((example.label, example.content_digest, crop))
+
+    def text(self, encoders: Sequence[TextEncoder], prompts: Sequence[Prompt]) -> EncodedText:
+        keys, encoders = [digest(*prompt) for prompt in prompts], read_by_the_denoiser(encoders)
         cached = {encoder.name: _joined([self._entries[encoder.name][key] for key in keys]) for encoder in encoders}
         return EncodedText(prompts, cached)
 
@@ -101,12 +120,14 @@ class Encodings:
         inputs: Mapping[str, Any],
         encode: Callable[[list[Any]], Iterable[Tensors]],
         needs_room: bool = True,
+        reads: str | None = None,
     ) -> None:
         if inputs.keys() <= self._entries[component].keys():
             return
         source, choice = self._family.source, self._plan.components[component]
         arithmetic = f"scaled {choice.storage}" if choice.is_scaled else str(choice.storage)
         encoder = digest(CACHE_FORMAT, source.fingerprint(component), source.config(component), arithmetic)
+        encoder = digest(encoder, source.fingerprint(reads)) if reads else encoder
         cache = Cache(self._run.cache, f"{component}-{encoder[:12]}", inputs, self._run.read_only)
         if missing := [key for key in inputs if key not in cache.entries]:
             if needs_room:
@@ -122,10 +143,13 @@ class Encodings:
         task, where = f"Encoding text ({encoder.name})", (self._family.source, encoder.name, self._plan)
         if not is_streamed:
             model = load_weights(*where, encoder.block_lists)
-            yield from (self._family.embed(encoder, tokenizer, model, [prompt]) for prompt in tracked(task, prompts))
+            for prompt in tracked(task, prompts):
+                read = self._entries[encoder.reads][digest(*prompt)] if encoder.reads else {}
+                on_device = {name: tensor.to(model.device, model.dtype) for name, tensor in read.items()}
+                yield self._family.embed(encoder, tokenizer, model, [prompt], on_device)
             return
         streamed = StreamedEncoder(*where, encoder.block_lists)
-        for batch in tracked(task, _batches_of(prompts)):
+        for batch in tracked(task, _batches_of(prompts, encoder, tokenizer)):
             streamed.prompts = len(batch)
             outputs = self._family.embed(encoder, tokenizer, streamed.model, batch)
             for number in range(len(batch)):
@@ -176,6 +200,7 @@ class BatchLoader:
             extras=_joined([self._extras(item) for item in items]),
             text=self._encodings.text(self._encoders, captions),
             negative_text=negative_text,
+            loss_weights=self._loss_weights(items),
         )
         # Sending pinned memory to a GPU does not wait for it.
         return batch.map(lambda tensor: tensor.pin_memory()) if self._device.type == "cuda" else batch
@@ -203,10 +228,20 @@ class BatchLoader:
         crop = item.crop
         framing = [*reversed(crop.original), crop.top, crop.left, *reversed(crop.size)]
         # Never in 16 bits: bf16 cannot tell 1365 from 1368.
-        return {
+        extras = {
             "framing": torch.tensor([framing], dtype=TRAINED),
             "guidance": torch.tensor([self._config.train_guidance], dtype=TRAINED),
         }
+        if reference := item.example.reference:
+            extras["reference"] = self._encodings.latents(reference, crop)["mean"]
+        return extras
+
+    def _loss_weights(self, items: Sequence[TrainingItem]) -> torch.Tensor | None:
+        masks = [self._encodings.mask(item.example, item.crop) for item in items]
+        if (first := next((mask for mask in masks if mask is not None), None)) is None:
+            return None
+        covered = torch.stack([torch.ones_like(first) if mask is None else mask for mask in masks]).unsqueeze(1)
+        return covered + (1 - covered) * self._config.unmasked_weight
 
 
 def _form_of(prompt: Prompt) -> tuple[int, int]:
@@ -214,9 +249,10 @@ def _form_of(prompt: Prompt) -> tuple[int, int]:
     return prompt.windows, prompt.skipped
 
 
-def _batches_of(prompts: list[Prompt]) -> list[list[Prompt]]:
-    groups = (list(group) for _, group in groupby(prompts, _form_of))
-    return [group[first : first + MOST_PROMPTS] for group in groups for first in range(0, len(group), MOST_PROMPTS)]
+def _batches_of(prompts: list[Prompt], encoder: TextEncoder, tokenizer: Any) -> list[list[Prompt]]:
+    alike = groupby(prompts, lambda prompt: (_form_of(prompt), encoder.length(tokenizer, prompt.text)))
+    groups, most = (list(group) for _, group in alike), encoder.most_prompts
+    return [group[first : first + most] for group in groups for first in range(0, len(group), most)]
 
 
 def _joined(parts: Sequence[TensorMap]) -> Tensors:

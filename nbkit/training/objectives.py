@@ -62,7 +62,7 @@ class Denoising(Objective):
         noisy = alpha * batch.latents + sigma * batch.noise
         target = alpha * batch.noise - sigma * batch.latents if self._predicts_velocity else batch.noise
         prediction = self._model.predict(noisy, timesteps, prompt, batch.extras)
-        return self._weights(power / (1 - power)) * _squared_error(prediction, target)
+        return self._weights(power / (1 - power)) * _mean(batch, (prediction - target).square())
 
     def _amplitudes(self, timesteps: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The amplitudes of the signal and of the noise."""
@@ -102,9 +102,9 @@ class Consistency(Denoising):
             target = self._clean_image(predict(stepped, end), stepped, end)
         prediction = self._clean_image(predict(noisy, start), noisy, start)
         if self._config.lcm_loss == "l2":
-            return _squared_error(prediction, target)
+            return _mean(batch, (prediction - target).square())
         c = self._config.lcm_huber_c
-        return (((prediction - target).square() + c**2).sqrt() - c).mean(dim=(1, 2, 3))
+        return _mean(batch, ((prediction - target).square() + c**2).sqrt() - c)
 
     def _teacher(self, batch: Batch, prompt: Tensors, noisy: torch.Tensor, timesteps: torch.Tensor) -> torch.Tensor:
         """The base model's output under classifier-free guidance."""
@@ -141,21 +141,27 @@ class Consistency(Denoising):
 class FlowMatching(Objective):
     """Predict the direction of the straight line from the image to the noise."""
 
-    settings = ("timestep_weighting", "logit_mean", "logit_std", "mode_scale", "train_guidance")
+    settings = ("timestep_weighting", "logit_mean", "logit_std", "mode_scale", "train_guidance", "timestep_shift")
 
     def __init__(self, model: Model, config: Config, hparams: Hyperparameters) -> None:
         super().__init__(model, config, hparams)
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._scheduler_config)
         # Both run from pure noise down to almost none.
         self._sigmas, self._timesteps = scheduler.sigmas.to(self._device), scheduler.timesteps.to(self._device)
+        self._unshifted = torch.arange(len(self._timesteps), 0, -1, device=self._device) / len(self._timesteps)
 
     def _losses(self, batch: Batch, prompt: Tensors) -> torch.Tensor:
         positions = _positions_in(self._redistributed(batch.quantiles), len(self._timesteps))
-        sigmas = self._sigmas[positions]
+        sigmas, timesteps, family = self._sigmas[positions], self._timesteps[positions], self._model.family
+        tokens = batch.latents.shape[2:].numel() // family.patch**2
+        if shift := self._config.timestep_shift or family.timestep_shift(tokens):
+            unshifted = self._unshifted[positions]
+            sigmas = shift * unshifted / (1 + (shift - 1) * unshifted)
+            timesteps = sigmas * len(self._timesteps)
         noisy = torch.lerp(batch.latents, batch.noise, _per_sample(sigmas))
-        prediction = self._model.predict(noisy, self._timesteps[positions], prompt, batch.extras)
+        prediction = self._model.predict(noisy, timesteps, prompt, batch.extras)
         weights = compute_loss_weighting_for_sd3(self._config.timestep_weighting, sigmas)
-        return weights * _squared_error(prediction, batch.noise - batch.latents)
+        return weights * _mean(batch, (prediction - (batch.noise - batch.latents)).square())
 
     def _redistributed(self, uniform: torch.Tensor) -> torch.Tensor:
         """The densities of Esser et al. (2024), section 3.1. The other weightings scale the loss instead."""
@@ -178,5 +184,5 @@ def _per_sample(values: torch.Tensor) -> torch.Tensor:
     return values.view(-1, 1, 1, 1)
 
 
-def _squared_error(prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    return (prediction - target).square().mean(dim=(1, 2, 3))
+def _mean(batch: Batch, errors: torch.Tensor) -> torch.Tensor:
+    return (errors if batch.loss_weights is None else errors * batch.loss_weights).mean(dim=(1, 2, 3))

@@ -53,8 +53,10 @@ class SampleOptions:
             raise Error(f"{'An LCM-LoRA' if config.lcm else family.title} has a sampler of its own. Leave sampler out.")
         if (negative := config.sample_negative_prompt) and not family.takes_negative_prompt:
             raise Error(f"{family.title} takes no negative prompt. Leave it out.")
-        if negative and hparams.sample_guidance <= 1:
-            raise Error("A negative prompt needs a sample_guidance above 1. Raise that, or leave the prompt out.")
+        if negative and hparams.sample_guidance <= (off := family.unguided):
+            raise Error(
+                f"A negative prompt needs a sample_guidance above {off:g}. Raise that, or leave the prompt out."
+            )
         # The stock pipelines skip no layer for a negative prompt.
         prompt = Prompt(negative) if negative else None
         return replace(cls.plain(hparams), width=width, height=height, negative=prompt, sampler=config.sampler)
@@ -103,23 +105,22 @@ class SampleGenerator:
         for tensor in embeddings.values():
             self._require_finite(tensor, family.text_encoders[0].name)
 
-        def check_latents(_: Any, step: int, timestep: Any, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-            self._require_finite(tensors["latents"], family.denoiser)
-            on_progress((step + 1) / (pipeline.num_timesteps + 1))
-            return {}
+        def check_latents(step: int, latents: torch.Tensor) -> None:
+            self._require_finite(latents, family.denoiser)
+            on_progress((step + 1) / (len(pipeline.scheduler.timesteps) + 1))
 
         # Checked at the decoder, because the pipeline goes on to clamp infinities to black or white.
         with self.vae.decoder.register_forward_hook(lambda _, __, pixels: self._require_finite(pixels, "vae")):
-            (image,) = pipeline(
-                **embeddings,
+            return family.draw(
+                pipeline,
+                check_latents,
+                **family.pipeline_inputs(embeddings),
                 width=options.width,
                 height=options.height,
                 num_inference_steps=options.steps,
                 guidance_scale=options.guidance,
                 generator=torch.Generator().manual_seed(seed),
-                callback_on_step_end=check_latents,
-            ).images
-        return image
+            )
 
     def _embed(self, prompt: Prompt) -> Tensors:
         return self.model.embed(self._encodings.text(self.model.frozen_encoders, [prompt]))

@@ -34,6 +34,8 @@ STEPS_TIMED = 5
 LIKENESS_MODEL = "facebook/dinov2-small"
 MOST_REFERENCES, SIDE = 32, 256
 _DRAWING = "Drawing samples"
+# Left out, these do not enter the validation set's stored name, which format 1 made without them.
+_NAMED_IF_SET = ("timestep_shift", "masks", "unmasked_weight", "training_adapter")
 
 
 class Validator:
@@ -43,7 +45,9 @@ class Validator:
         self._likeness: Likeness | None = None
         self._scores_likeness = config.likeness
         # A resumed run may change any of these, and its loss then measures something else.
-        settings = [getattr(config, name) for name in ("noise_offset", *objective.settings)]
+        names = [name for name in ("noise_offset", *objective.settings) if name not in _NAMED_IF_SET]
+        settings = [getattr(config, name) for name in names]
+        settings += [(name, value) for name in _NAMED_IF_SET if (value := getattr(config, name))]
         self._set_name = digest([(item.seed, item.caption, repr(item.crop)) for item in data.validation], settings)[:8]
         self.first: list[Sample] = []
         self.latest: list[Sample] = []

@@ -18,7 +18,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import nbkit
 from nbkit.storage.checkpoints import with_ids
 
-DENOISERS = (diffusers.UNet2DConditionModel, diffusers.FluxTransformer2DModel)
+DENOISERS = (
+    diffusers.UNet2DConditionModel,
+    diffusers.FluxTransformer2DModel,
+    diffusers.Flux2Transformer2DModel,
+    diffusers.ZImageTransformer2DModel,
+    diffusers.CosmosTransformer3DModel,
+    diffusers.Krea2Transformer2DModel,
+)
 
 
 def finished(config):
@@ -122,7 +129,11 @@ def linear_products():
 
 
 def stock_pipeline(model):
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(model, torch_dtype=torch.float32)
+    if (index := Path(model, "modular_model_index.json")).is_file():
+        pipeline = diffusers.ModularPipeline.from_pretrained(str(index.parent))
+        pipeline.load_components(pretrained_model_name_or_path=str(model), torch_dtype=torch.float32)
+    else:
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(model, torch_dtype=torch.float32)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -131,9 +142,7 @@ def stock_pipeline_with_export(trainer):
     """Loads the export as the manual says to, with diffusers alone."""
     config, path = trainer.config, trainer.export()
     if path.is_dir():
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(path)
-        pipeline.set_progress_bar_config(disable=True)
-        return pipeline
+        return stock_pipeline(path)
     pipeline = stock_pipeline(config.model)
     pipeline.load_lora_weights(path)
     if config.lcm:
@@ -150,14 +159,22 @@ def stock_pipeline_with_export(trainer):
 
 
 def redraw(pipeline, sample):
-    return pipeline(
-        sample.prompt,
-        width=sample.image.width,
-        height=sample.image.height,
-        num_inference_steps=sample.sample_steps,
-        guidance_scale=sample.sample_guidance,
-        generator=torch.Generator().manual_seed(sample.seed),
-    ).images[0]
+    arguments = {
+        "prompt": sample.prompt,
+        "width": sample.image.width,
+        "height": sample.image.height,
+        "num_inference_steps": sample.sample_steps,
+        "generator": torch.Generator().manual_seed(sample.seed),
+    }
+    if isinstance(pipeline, diffusers.ModularPipeline):
+        pipeline.update_components(guider=diffusers.ClassifierFreeGuidance(sample.sample_guidance))
+        return pipeline(**arguments, output="images")[0]
+    return pipeline(**arguments, guidance_scale=sample.sample_guidance).images[0]
+
+
+def prediction_of(call):
+    """A denoiser's output. Z-Image's is a list of each image's."""
+    return torch.stack(output) if isinstance(output := call.output[0], list) else output
 
 
 def difference(first, second):

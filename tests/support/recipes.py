@@ -4,6 +4,8 @@ from itertools import combinations, product
 
 from nbkit.demo.tiny_models import FAMILIES
 
+WITH_QWEN = ["klein", "z-image", "anima", "krea"]
+FLOW = ["flux-dev", "flux-schnell", *WITH_QWEN]
 RECIPES = {
     "lora": {},
     "dora": {"adapter": "dora", "adapter_dropout": 0.1, "alpha": 3},
@@ -24,7 +26,8 @@ AXES = {
     "optimizer": ["adamw", "adamw8bit", "prodigy"],
 }
 IMPOSSIBLE = [
-    *({family, recipe} for family in ("flux-dev", "flux-schnell") for recipe in ("locon", "lcm")),
+    *({family, recipe} for family in FLOW for recipe in ("locon", "lcm")),
+    *({family, recipe} for family in WITH_QWEN for recipe in ("text", "text-dora", "pivotal", "full-text")),
     *({recipe, quantization} for recipe in ("full", "full-text") for quantization in ("fp8", "nf4")),
 ]
 

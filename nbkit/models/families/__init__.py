@@ -1,16 +1,22 @@
 """The model families, and finding which one a model belongs to."""
 
+from pathlib import Path
+
 from nbkit.config import Config
 from nbkit.errors import Error
+from nbkit.models.families.anima import Anima
 from nbkit.models.families.base import Family
 from nbkit.models.families.flux import Flux
+from nbkit.models.families.klein import Klein
+from nbkit.models.families.krea import Krea
 from nbkit.models.families.sd import StableDiffusion
 from nbkit.models.families.sdxl import StableDiffusionXL
+from nbkit.models.families.z_image import ZImage
 from nbkit.models.loading import require_weights
 from nbkit.models.single_file import SingleFile, is_single_file
 from nbkit.models.source import ModelSource
 
-FAMILIES: list[type[Family]] = [StableDiffusion, StableDiffusionXL, Flux]
+FAMILIES: list[type[Family]] = [StableDiffusion, StableDiffusionXL, Flux, Klein, ZImage, Anima, Krea]
 
 
 def open_model(config: Config, needs_weights: bool = True) -> Family:
@@ -41,6 +47,11 @@ def _open_single_file(config: Config) -> Family:
                 raise Error(
                     f"components_from is {config.components_from or layout.original}, of another family than "
                     f"{file.name}. Give one like {layout.original}."
+                )
+            if layout.is_guessed and not config.components_from:
+                source.notes.append(
+                    f"By its name, {Path(file.name).name} is read as {layout.original}. If it is that model's base or "
+                    "distilled sibling, set components_from to the sibling."
                 )
             return family(source, config)
     raise file.unrecognised(_titles())

@@ -10,9 +10,12 @@ from typing import Any, ClassVar, NoReturn
 import diffusers
 import torch
 from diffusers import LCMScheduler
+from PIL import Image
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from nbkit import demo
 from nbkit.config import Config
+from nbkit.config.catalog import known_model
 from nbkit.config.hyperparameters import GOALS, Hyperparameters
 from nbkit.errors import Error
 from nbkit.models.loading import component_class, load_scheduler, load_skeleton, pipeline_class
@@ -51,14 +54,18 @@ class Family(ABC):
     feed_forward: ClassVar[tuple[str, ...]] = ()
     # Latents along each side of one input position of the denoiser.
     patch: ClassVar[int] = 1
+    # Whether the denoiser's `in_channels` counts a whole patch, which its caller then makes.
+    packs_patches: ClassVar[bool] = True
+    # Whether `predict` and the pipeline take the image that an edit starts from.
+    takes_references: ClassVar[bool] = False
     # Whether its activations can pass fp16's limit. In fp16 its denoiser and encoders then scale their products.
     overflows_fp16: ClassVar[bool] = True
     # Whether the denoiser takes several of the first encoder's windows.
     reads_long_captions: ClassVar[bool] = False
     # By their values of the setting `sampler`: diffusers' scheduler, and its options.
     samplers: ClassVar[Mapping[str, tuple[str, dict[str, Any]]]] = {}
-    # Whether the pipeline uses classifier-free guidance.
-    takes_negative_prompt: ClassVar[bool] = False
+    # The pipeline's `guidance_scale` that turns classifier-free guidance off.
+    unguided: ClassVar[float] = 1.0
     # For the advice that follows a kohya export.
     runs_in_a1111: ClassVar[bool] = False
     new_tokens_caveat: ClassVar[str | None] = None
@@ -66,6 +73,7 @@ class Family(ABC):
     def __init__(self, source: ModelSource, config: Config) -> None:
         self.source = source
         source.classes = {kind.__name__: kind for kind in self.classes}
+        self.known = known_model(source.hub_id) or known_model(source.layout.original if source.layout else None)
         self.read_prediction_settings(config)
         self.weighted_components = (self.denoiser, "vae", *(encoder.name for encoder in self.text_encoders))
         tokenizers = [encoder.tokenizer for encoder in self.text_encoders]
@@ -77,7 +85,7 @@ class Family(ABC):
                 self.refuse(f"its {component} is quantized, and not to bitsandbytes' NF4")
         self.denoiser_config = source.config(self.denoiser)
         self.latents = self.latent_space(source.config("vae"))
-        if self.denoiser_config["in_channels"] != self.latents.channels * self.patch**2:
+        if self.denoiser_config["in_channels"] != self.latents.channels * (self.patch**2 if self.packs_patches else 1):
             self.refuse("it takes an image or a mask beside the prompt")
         # Pipelines ask for a multiple of 8 even where the VAE would take less.
         self.size_multiple = max(8, self.latents.scale * self.patch)
@@ -92,8 +100,11 @@ class Family(ABC):
     def defaults(self) -> Hyperparameters: ...
 
     @abstractmethod
-    def encode_text(self, name: str, encoder: Any, ids: torch.Tensor, prompts: Sequence[Prompt]) -> Tensors:
-        """One encoder's outputs, by the pipeline's argument names. Encoders' outputs of one name are concatenated."""
+    def encode_text(self, name: str, encoder: Any, ids: Any, prompts: Sequence[Prompt]) -> Tensors:
+        """One encoder's outputs, by the pipeline's argument names. Encoders' outputs of one name are concatenated.
+
+        `ids` is what its `token_ids` gave, together with the outputs of any encoder that it `reads`.
+        """
 
     @abstractmethod
     def prompt_shapes(self, windows: int) -> dict[str, tuple[int, ...]]:
@@ -106,7 +117,7 @@ class Family(ABC):
         """The denoiser's output, in the shape of `noisy`.
 
         `extras` has `framing`, a row of (original height, original width, top, left, height, width) for each
-        image, and `guidance`. A family takes what it is conditioned on.
+        image, `guidance`, and for an edit the latents of the `reference`. A family takes what it is conditioned on.
         """
 
     # A family whose VAE is not an AutoencoderKL overrides these.
@@ -150,12 +161,42 @@ class Family(ABC):
     def speed_up_fp32_layers(self, denoiser: Any) -> None:  # noqa: B027 (optional)
         """With scaled products, all between them runs in fp32, where each needless pass over a tensor costs double."""
 
+    @property
+    def is_distilled(self) -> bool:
+        """Whether it draws in a few steps, and would lose that in plain training."""
+        return False
+
+    def usual_training_adapter(self) -> str | None:
+        """The LoRA that undoes its distillation, if there is a published one."""
+        return None
+
+    def timestep_shift(self, tokens: int) -> float | None:
+        """The setting's default for an image of this many patches. None keeps the scheduler's own table."""
+        return None
+
+    def pipeline_inputs(self, embeddings: Tensors) -> dict[str, Any]:
+        """The pipeline's arguments for one prompt's embeddings, and for any whose names start with `negative_`."""
+        return embeddings
+
+    def draw(self, pipeline: Any, on_step: Callable[[int, torch.Tensor], None], **arguments: Any) -> Image.Image:
+        """Call the stock pipeline. `on_step` is given each step's number and latents."""
+
+        def callback(_: Any, step: int, timestep: Any, tensors: Tensors) -> dict[str, Any]:
+            on_step(step, tensors["latents"])
+            return {}
+
+        return pipeline(**arguments, callback_on_step_end=callback).images[0]
+
     def pipeline_options(self) -> dict[str, Any]:
         return {}
 
     def negative_prompt(self) -> str | None:
         """The text that the stock pipeline encodes for classifier-free guidance, if any."""
         return None
+
+    @property
+    def takes_negative_prompt(self) -> bool:
+        return self.negative_prompt() is not None
 
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:
@@ -263,8 +304,11 @@ class Family(ABC):
             raise Error(f"resolution must be a multiple of {self.size_multiple} for this model. Try {nearest}.")
         return hparams
 
-    def embed(self, encoder: TextEncoder, tokenizer: Any, model: Any, prompts: Sequence[Prompt]) -> Tensors:
-        return self.encode_text(encoder.name, model, encoder.token_ids(tokenizer, model, prompts), prompts)
+    def embed(
+        self, encoder: TextEncoder, tokenizer: Any, model: Any, prompts: Sequence[Prompt], read: Tensors | None = None
+    ) -> Tensors:
+        ids = encoder.token_ids(tokenizer, model, prompts)
+        return self.encode_text(encoder.name, model, ids | read if read else ids, prompts)
 
     def pipeline(self, components: Mapping[str, Any], lcm: bool = False, sampler: str | None = None) -> Any:
         """The stock pipeline around these components. Any that is left out stays empty."""
@@ -278,3 +322,17 @@ class Family(ABC):
             name, options = self.samplers[sampler]
             scheduler = getattr(diffusers, name).from_config(scheduler.config, **options)
         return stock(**{**empty, **components, "scheduler": scheduler}, **self.pipeline_options())
+
+
+def to_tokens(latents: torch.Tensor) -> torch.Tensor:
+    """A token for each patch of 2 x 2 latents, row by row."""
+    return pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
+
+
+def to_latents(tokens: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return pixel_shuffle(tokens.transpose(1, 2).unflatten(2, (like.shape[2] // 2, -1)), 2)
+
+
+def patch_positions(latents: torch.Tensor) -> torch.Tensor:
+    """Each token's row and column."""
+    return torch.cartesian_prod(*(torch.arange(length // 2, device=latents.device) for length in latents.shape[2:]))

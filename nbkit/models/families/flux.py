@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
+from torch.nn.functional import pad
 
 from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.models.families.base import Family
-from nbkit.models.single_file import ComponentConfig, FileKey, FilePart, Layout, SingleFile, vae_key
+from nbkit.models.families.base import Family, patch_positions, to_latents, to_tokens
+from nbkit.models.single_file import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, SingleFile, vae_key
 from nbkit.models.text import Clip, Prompt, TextEncoder, clip_key
 from nbkit.storage.checksummed import Tensors
 
@@ -56,7 +56,7 @@ def t5_key(name: str, config: ComponentConfig) -> FileKey:
 
 
 _PARTS = {
-    "transformer": FilePart(("model.diffusion_model.", "diffusion_model.", ""), transformer_key),
+    "transformer": FilePart(DENOISER_PREFIXES, transformer_key),
     "vae": FilePart(("vae.",), vae_key),
     "text_encoder": FilePart(("text_encoders.clip_l.transformer.",), clip_key),
     "text_encoder_2": FilePart(("text_encoders.t5xxl.transformer.",), t5_key),
@@ -146,12 +146,10 @@ class Flux(Family):
     def predict(
         self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors
     ) -> torch.Tensor:
-        patches = pixel_unshuffle(noisy, self.patch)
-        rows, columns = (torch.arange(length, device=noisy.device) for length in patches.shape[2:])
         # A position is (0, row, column) for a patch, and all zeros for a text token.
-        positions = pad(torch.cartesian_prod(rows, columns), (1, 0))
+        positions = pad(patch_positions(noisy), (1, 0))
         output = denoiser(
-            hidden_states=patches.flatten(2).transpose(1, 2),
+            hidden_states=to_tokens(noisy),
             encoder_hidden_states=prompt["prompt_embeds"],
             pooled_projections=prompt["pooled_prompt_embeds"],
             timestep=timesteps / 1000,
@@ -159,7 +157,7 @@ class Flux(Family):
             txt_ids=positions.new_zeros(prompt["prompt_embeds"].shape[1], 3),
             guidance=extras["guidance"] if self.guided else None,
         ).sample
-        return pixel_shuffle(output.transpose(1, 2).reshape(patches.shape), self.patch)
+        return to_latents(output, noisy)
 
     def speed_up_fp32_layers(self, denoiser: Any) -> None:
         denoiser.set_attn_processor(_RotatingAttention())

@@ -82,7 +82,7 @@ class StableDiffusion(Family):
     block_lists = ("down_blocks", "mid_block", "up_blocks")
     objective = "denoising"
     overflows_fp16 = False
-    reads_long_captions = runs_in_a1111 = takes_negative_prompt = True
+    reads_long_captions = runs_in_a1111 = True
     samplers: ClassVar[Mapping[str, tuple[str, dict[str, Any]]]] = {
         "euler": ("EulerDiscreteScheduler", {}),
         "euler_a": ("EulerAncestralDiscreteScheduler", {}),
@@ -133,6 +133,10 @@ class StableDiffusion(Family):
     def pipeline_options(self) -> dict[str, Any]:
         return {"requires_safety_checker": False}
 
+    @property
+    def takes_negative_prompt(self) -> bool:
+        return True
+
     def negative_prompt(self) -> str | None:
         return ""
 
@@ -156,6 +160,8 @@ class StableDiffusion(Family):
         source, stated = self.source, self.source.config("scheduler")
         published = stated.get("prediction_type", "epsilon"), stated.get("rescale_betas_zero_snr", False)
         prediction, zero_snr = _prediction_of(source.file, source.layout is SD2) if source.file else published
+        if self.known and self.known.predicts_velocity and config.prediction_type != "epsilon":
+            prediction, zero_snr = "v_prediction", True
         prediction = config.prediction_type or prediction
         zero_snr = zero_snr if config.zero_terminal_snr is None else config.zero_terminal_snr
         if source.layout:
