@@ -78,7 +78,7 @@ class Trainer(Results):
         self._family = open_model(config)
         self._data = TrainingData(dataset, config, self._family)
         self._hparams, self._samplers = self._data.hparams, [self._data.sampler]
-        class_images = ClassImages(config, self._hparams, self._family, self._run) if config.class_prompt else None
+        self._class_images = ClassImages(config, self._data, self._family, self._run)
 
         with self._processes.main_first():
             start = find_start(config, self._run)
@@ -86,9 +86,10 @@ class Trainer(Results):
             self._resume(start)
             # A finished run needs no model to show its gallery or to export.
             if not self.finished:
+                say(*self._class_images.notes(self.global_step))
                 self._preflight()
-                if class_images:
-                    self._samplers.append(sampler := class_images.sampler(self._untrained_generator))
+                if sampler := self._class_images.sampler(self._untrained_generator):
+                    self._samplers.append(sampler)
                     self._encodings.add_images(sampler.images())
             # Only now has the cache taken its share of the free space.
             self._budget = self._plan_saves()
@@ -202,7 +203,8 @@ class Trainer(Results):
         """The frozen encoders come and go before the denoiser arrives."""
 
         def encode_and_load() -> None:
-            self._encodings.add_prompts(self._model, [*self._data.prompts(), *new_prompts])
+            of_classes = map(self._data.prompter.caption, self._class_images.captions)
+            self._encodings.add_prompts(self._model, [*self._data.prompts(), *of_classes, *new_prompts])
             self._encodings.add_images(self._data.images())
             self._model.load()
 
@@ -346,7 +348,7 @@ class Trainer(Results):
         earlier = None if step in (None, self.global_step) else self._result(step)
         if earlier:
             earlier.require_learned()
-        prompt = Placeholders(self.config).expand(prompt)
+        prompt = self._data.filled_in(prompt)
         say(*self._data.prompter.truncation_notes({}, [prompt]))
         self._load(*filter(None, [self._data.prompter.sample(prompt), options.negative]))
         result, distinct = earlier or self._result(None), dict.fromkeys(map(float, strengths))
@@ -397,7 +399,7 @@ class Trainer(Results):
 
     def _untrained_generator(self) -> SampleGenerator:
         model, prompter = self._model.untrained(), self._data.prompter
-        prompts = [prompter.sample(self.config.class_prompt or ""), prompter.negative]
+        prompts = [*map(prompter.sample, self._class_images.prompts), prompter.negative]
         self._encodings.add_prompts(model, filter(None, prompts))
         return self._generator(model)
 

@@ -45,6 +45,7 @@ class Hyperparameters:
         hparams = replace(self, learning_rate=1.0 if config.optimizer == "prodigy" else usual_rate)
         # With prior preservation, diffusers' scripts also count an epoch by the larger set.
         samples = max(images, config.class_images if config.class_prompt else 0)
+        samples *= len(resolutions_of(config, self.resolution))
         epoch = math.ceil(samples / ((config.batch_size or self.batch_size) * config.accumulation))
         if config.epochs:
             hparams = replace(hparams, steps=config.epochs * epoch)
@@ -54,3 +55,8 @@ class Hyperparameters:
         if isinstance(config.resolution, tuple):
             given["resolution"] = max(config.resolution)
         return replace(hparams, **{name: value for name, value in given.items() if value is not None})
+
+
+def resolutions_of(config: Config, only: int) -> list[int]:
+    """Those that a run trains at, largest first. `only` is the one to use unless `resolution` is a list."""
+    return sorted(set(config.resolution), reverse=True) if isinstance(config.resolution, tuple) else [only]

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from random import Random
@@ -21,6 +22,7 @@ from nbkit.storage.files import write_file
 
 # Caption file suffixes, most preferred first.
 SUFFIXES = (".txt", ".caption", ".cap", ".tags")
+TRIGGER_PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]", re.I)
 _LEAD_IN = re.compile(r"(an? )?(\w+ )?(photo|photograph|picture|image|portrait|drawing|painting) of (an? |the )?", re.I)
 
 
@@ -28,6 +30,10 @@ def one_line(text: str) -> str:
     # Concatenated files can have a byte-order mark inside, and JSON can hold unpaired surrogates.
     text = re.sub("[\ufeff\ud800-\udfff]", "", text)
     return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
+def clean_lines(text: str) -> str:
+    return "\n".join(filter(None, map(one_line, text.splitlines())))
 
 
 def tags_of(caption: str) -> list[str]:
@@ -40,9 +46,13 @@ def shuffle_tags(caption: str, keep: int, random: Random) -> str:
     return ", ".join(tags[:keep] + sorted(tags[keep:], key=lambda _: random.random()))
 
 
+def has_word(caption: str, word: str) -> bool:
+    return bool(_word_pattern(word).search(caption))
+
+
 def with_word(caption: str, word: str) -> str:
     """As its first tag, unless it has the word already."""
-    return caption if _word_pattern(word).search(caption) else ", ".join(filter(None, [word, caption]))
+    return caption if has_word(caption, word) else ", ".join(filter(None, [word, caption]))
 
 
 def with_word_replaced(caption: str, word: str, replacement: str) -> str:
@@ -61,12 +71,31 @@ def trigger_of(config: Config, captions: Iterable[str | None]) -> str | None:
     """The setting `trigger`, or else the subject of `prompt`, or else the tag that starts every caption."""
     if config.trigger:
         return config.trigger
-    for texts in ([config.prompt], captions):
+    prompt = None if TRIGGER_PLACEHOLDER.search(config.prompt or "") else config.prompt
+    for texts in ([prompt], captions):
         first_tags = {tags[0] for text in texts if (tags := tags_of(text or ""))}
         if len(first_tags) == 1:
             (tag,) = first_tags
             return tag[lead_in.end() :] if (lead_in := _LEAD_IN.match(tag)) else tag
     return None
+
+
+def shared_trigger(config: Config, examples: Iterable[Example]) -> str | None:
+    """Like `trigger_of`. But if there is only one caption, a long tag just describes its image."""
+    captions = [example.caption for example in examples if example.caption]
+    trigger = trigger_of(config, captions)
+    is_description = trigger and len(captions) == 1 and len(trigger.split()) > 2 and trigger != trigger_of(config, [])
+    return None if is_description else trigger
+
+
+def triggers_of(config: Config, examples: Sequence[Example]) -> list[str]:
+    """The one that all images share, or else that of each source and repeat folder which has one."""
+    if not config.concepts and (trigger := trigger_of(config, (example.caption for example in examples))):
+        return [trigger]
+    groups: dict[tuple[str, str | None], list[Example]] = defaultdict(list)
+    for example in examples:
+        groups[example.source, example.folder_words].append(example)
+    return [*dict.fromkeys(filter(None, (shared_trigger(each[0].concept or config, each) for each in groups.values())))]
 
 
 def run_captions(config: Config) -> dict[str, dict[str, Any]]:
@@ -86,7 +115,7 @@ def run_folders(config: Config) -> list[Path]:
 def _rows_in(path: Path) -> dict[str, dict[str, Any]]:
     try:
         rows = [json.loads(line) for line in decode_text(path.read_bytes()).split("\n") if line.strip()]
-        return {row["sha256"]: row | {"text": one_line(row["text"])} for row in rows}
+        return {row["sha256"]: row | {"text": clean_lines(row["text"])} for row in rows}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
@@ -110,7 +139,7 @@ def keep_captions(config: Config, captions: Sequence[tuple[Example, str]], overw
         else:
             rows[example.content_digest] = {
                 "name": example.label,
-                "text": one_line(text),
+                "text": clean_lines(text),
                 "sha256": example.content_digest,
                 "only_if_missing": not overwrite,
             }

@@ -14,6 +14,7 @@ from PIL import Image
 
 from nbkit import markup
 from nbkit.config import Config
+from nbkit.config.hyperparameters import resolutions_of
 from nbkit.data import images
 from nbkit.data.files import READ_ERRORS, File
 from nbkit.data.images import Size, crop_to, frame_for
@@ -57,6 +58,11 @@ class Example:
     mask_digest: str = field(default="", repr=False)
     # What is wrong with its mask or its reference, as (kind, detail). These become warnings.
     faults: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    # The words of its repeat folder, such as "sks toy" for 10_sks toy.
+    folder_words: str | None = field(default=None, repr=False)
+    # Its caption as the preview edits it, and the lines of that with the trigger filled in, unless they are `caption`.
+    written_caption: str = field(default="", repr=False)
+    templates: tuple[str, ...] = field(default=(), repr=False)
     # The run's settings as they are for its source.
     concept: Config | None = field(default=None, repr=False, compare=False)
     file: File | None = field(default=None, repr=False, compare=False)
@@ -99,6 +105,8 @@ class Dataset:
     notes: list[str] = field(default_factory=list)
     # The images that the user has left out of this run.
     dropped: list[Example] = field(default_factory=list)
+    # The class images that came with the data. Those that nbkit draws, and any beside them, are not here.
+    class_examples: list[Example] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return "\n".join(self.summary())
@@ -117,7 +125,12 @@ class Dataset:
         return sum(example.repeats for example in self.examples)
 
     def digests(self) -> dict[str, str]:
-        return {each.label: digest(each.content_digest, each.caption, *each.partner_digests) for each in self.examples}
+        named = {each.label: each for each in self.examples}
+        named |= {f"class image {each.label}": each for each in self.class_examples}
+        return {
+            name: digest(each.content_digest, each.caption, *each.partner_digests, *each.templates)
+            for name, each in named.items()
+        }
 
     def summary(self) -> list[str]:
         count = len(self.examples)
@@ -131,6 +144,8 @@ class Dataset:
         lines = [f"{heading}.", *map(str, self.skipped[:SKIPS_LISTED])]
         if (unlisted := len(self.skipped) - SKIPS_LISTED) > 0:
             lines.append(f"Skipped {unlisted} more, which read_data(config).skipped lists.")
+        if classes := self.class_examples:
+            lines.append(f"Class images, for prior preservation: {some_of((each.label for each in classes), most=3)}.")
         if self.dropped:
             lines.append(f"Dropped from this run: {some_of(example.label for example in self.dropped)}.")
         return lines + self.notes
@@ -211,8 +226,11 @@ def with_findings(dataset: Dataset, config: Config, resolution: int, size_multip
     }
     if config.crop != "bucket":
         headings["heavily cropped"] += ', which crop="bucket" would spare'
-    notes = [warning(f"{heading}: {some_of(by_kind[kind])}.") for kind, heading in headings.items() if by_kind[kind]]
-    return Dataset(examples, dataset.skipped, [*dataset.notes, *notes, *_uncaptioned(examples)], dataset.dropped)
+    notes = [*dataset.notes]
+    notes += [warning(f"{heading}: {some_of(by_kind[kind])}.") for kind, heading in headings.items() if by_kind[kind]]
+    if len(sides := resolutions_of(config, resolution)) > 1:
+        notes.append(f"An epoch shows each at {some_of(map(str, sides))} px: {dataset.samples * len(sides)} samples.")
+    return replace(dataset, examples=examples, notes=[*notes, *_uncaptioned(examples)])
 
 
 def _findings(

@@ -21,7 +21,7 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from nbkit import network
 from nbkit.config import Config
-from nbkit.data.captions import one_line
+from nbkit.data.captions import clean_lines, one_line
 from nbkit.data.dataset import Dataset, Skipped, example_of
 from nbkit.data.files import File, plain_name
 from nbkit.data.tables import USUAL_CAPTIONS, USUAL_IMAGES, choose_column, list_columns, unclear_column
@@ -129,7 +129,8 @@ def _captions(rows: Any, where: str, config: Config, notes: list[str]) -> Callab
     feature, cells = rows.features[column], rows.select_columns(column)
     is_list, are_tags = hasattr(feature, "feature"), column.lower() == "tags"
     labels = getattr(getattr(feature, "feature", feature), "names", None)
-    if is_list and not are_tags:
+    takes_all = config.caption_lines == "random"
+    if is_list and not (are_tags or takes_all):
         notes.append(f"The first of each image's captions in {where} is used.")
 
     def caption_at(number: int) -> str:
@@ -138,7 +139,7 @@ def _captions(rows: Any, where: str, config: Config, notes: list[str]) -> Callab
         # -1 is a ClassLabel's "no label".
         values = [value for value in items or [] if value not in (None, -1)]
         texts = [labels[value] for value in values] if labels else values
-        return one_line(", ".join(texts if are_tags else texts[:1]))
+        return one_line(", ".join(texts)) if are_tags else clean_lines("\n".join(texts if takes_all else texts[:1]))
 
     return caption_at
 

@@ -11,10 +11,10 @@ from random import Random
 from typing import TypeVar
 
 from nbkit.config import Config
-from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.data.captions import shuffle_tags
+from nbkit.config.hyperparameters import Hyperparameters, resolutions_of
 from nbkit.data.dataset import Example
 from nbkit.data.images import Crop, Size, crop_to, frame_for
+from nbkit.data.templates import variants_of
 from nbkit.seeds import derive_seed
 
 T = TypeVar("T")
@@ -22,11 +22,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Variants:
-    """Every form in which one example can appear. All of them are encoded once, and cached."""
+    """Every form in which one example can appear at one resolution. All of them are encoded once, and cached."""
 
     example: Example
     crops: list[Crop]
     captions: list[str]
+    caption_dropout: float
 
 
 @dataclass(frozen=True)
@@ -56,15 +57,12 @@ class Sampler:
     ) -> None:
         """Captions share a batch only if `length_of` gives the same for them."""
         self._seed, self._weight = config.seed, weight
-        self._batch_size, self._length_of, self._dropout = hparams.batch_size, length_of, config.caption_dropout
+        self._batch_size, self._length_of = hparams.batch_size, length_of
         self.samples_per_step = hparams.batch_size * config.accumulation
         self.variants = [
-            Variants(
-                example,
-                self._crops(example, config, hparams.resolution, size_multiple),
-                self._captions(example, config),
-            )
+            self._variants(example, example.concept or config, resolution, size_multiple)
             for example in examples
+            for resolution in resolutions_of(config, hparams.resolution)
         ]
         # Only the ratios of the repeats matter here, and a shorter pass spreads each image more evenly.
         common = math.gcd(*(example.repeats for example in examples))
@@ -76,7 +74,7 @@ class Sampler:
 
     def captions(self) -> list[str]:
         captions = [caption for variants in self.variants for caption in variants.captions]
-        if self._dropout:
+        if any(variants.caption_dropout for variants in self.variants):
             captions.append("")
         return captions
 
@@ -87,9 +85,9 @@ class Sampler:
         repeated to fill a bucket. The cost is a smaller batch where a step spans two buckets.
         """
         first = steps_done * self.samples_per_step
-        by_shape: dict[tuple[Size, int], list[TrainingItem]] = defaultdict(list)
+        by_shape: dict[tuple[Size, int, bool], list[TrainingItem]] = defaultdict(list)
         for item in map(self._item, range(first, first + self.samples_per_step)[share]):
-            by_shape[item.crop.size, self._length_of(item.caption)].append(item)
+            by_shape[item.crop.size, self._length_of(item.caption), item.example.reference is None].append(item)
         return [batch for items in by_shape.values() for batch in _chunks(items, self._batch_size)]
 
     def _item(self, number: int) -> TrainingItem:
@@ -99,7 +97,7 @@ class Sampler:
         variants = self._latest_epoch[1][position]
         random = self._random("variant", number)
         crop, caption = _one_of(variants.crops, random), _one_of(variants.captions, random)
-        caption = "" if random.random() < self._dropout else caption
+        caption = "" if random.random() < variants.caption_dropout else caption
         return TrainingItem(derive_seed(self._seed, "noise", number), self._weight, variants.example, crop, caption)
 
     def _order(self, epoch: int) -> list[Variants]:
@@ -111,19 +109,17 @@ class Sampler:
         runs = [run for bucket in by_size.values() for run in _chunks(bucket, self.samples_per_step)]
         return [variants for run in _shuffled(runs, random) for variants in run]
 
+    def _variants(self, example: Example, config: Config, resolution: int, size_multiple: int) -> Variants:
+        captions = variants_of(example, config, self._random("tags", example.content_digest))
+        crops = self._crops(example, config, resolution, size_multiple)
+        return Variants(example, crops, captions, config.caption_dropout)
+
     def _crops(self, example: Example, config: Config, resolution: int, size_multiple: int) -> list[Crop]:
         size = frame_for(example.size, config.crop, resolution, size_multiple)
         random = self._random("crop", example.content_digest) if config.crop == "random" else None
         flips = (False, True) if config.flip else (False,)
         positions = config.variants if random else 1
         return [crop_to(example.size, size, flipped, random) for _ in range(positions) for flipped in flips]
-
-    def _captions(self, example: Example, config: Config) -> list[str]:
-        caption = example.caption or ""
-        if not config.shuffle_tags:
-            return [caption]
-        random = self._random("tags", example.content_digest)
-        return [shuffle_tags(caption, config.keep_tags, random) for _ in range(config.variants)]
 
     def _random(self, *label: object) -> Random:
         return Random(derive_seed(self._seed, *label))

@@ -7,11 +7,13 @@ import posixpath
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 
 from nbkit.config import Config
 from nbkit.config.toml import decode_text
-from nbkit.data.captions import one_line
+from nbkit.data import images
+from nbkit.data.captions import clean_lines
 from nbkit.data.files import File, plain_name
 from nbkit.errors import Error, some_of, suggestion
 
@@ -19,6 +21,9 @@ USUAL_IMAGES = ("file_name", "filename", "file name", "image", "img", "jpg", "pn
 USUAL_CAPTIONS = ("text", "caption", "captions", "prompt", "txt", "description", "tags")
 NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv")
 MOST_BYTES = 512 * 2**20
+_SUFFIXES = {".jsonl", ".json1", ".jsonll", ".jsnol", ".ndjson", ".csv", ".tsv", ".xls", ".xlsx", ".ods", ".numbers"}
+# The last three are those of sd-scripts' fine-tuning guide.
+_USUAL_STEMS = ("metadata", "captions", "meta_cap", "meta_clean", "meta_lat")
 _DELIMITERS = ",;\t"
 # A table that was copied from a chat has Markdown fences around it.
 _CODE_FENCE = re.compile(r"\A\s*```\w*|(?<=[\r\n])```\s*\Z")
@@ -58,6 +63,16 @@ def is_table(file: File) -> bool:
     return posixpath.basename(file.name).lower() in NAMES
 
 
+def is_misnamed_table(file: File) -> bool:
+    """Such as metadata.json1, "metadata (1).csv", or the metadata.jsonl.txt that Notepad saves."""
+    if is_table(file) or file.suffix in images.SUFFIXES:
+        return False
+    stem = posixpath.basename(file.name).lower().partition(".")[0]
+    return (
+        file.suffix in _SUFFIXES or stem.startswith("metadata") or bool(get_close_matches(stem, _USUAL_STEMS, 1, 0.8))
+    )
+
+
 def read_captions(table: File, config: Config, source: str) -> list[tuple[str, str]]:
     """Each image's path within the source, and its caption. Empty for another tool's file of the same name."""
     where = f"{source}/{table.name}"
@@ -79,7 +94,7 @@ def read_captions(table: File, config: Config, source: str) -> list[tuple[str, s
         raise Error(f"The column {caption!r} of {where} is not all text. Give each image one caption.")
     folder = posixpath.dirname(table.name)
     return [
-        (plain_name(posixpath.join(folder, str(row[image]).strip())), one_line(row.get(caption) or ""))
+        (plain_name(posixpath.join(folder, str(row[image]).strip())), clean_lines(row.get(caption) or ""))
         for row in rows
         if row.get(image)
     ]

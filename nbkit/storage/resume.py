@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from glob import escape
 from pathlib import Path
+from typing import Any
 
 from nbkit.config import Config
 from nbkit.config.schema import about
@@ -196,7 +197,7 @@ def check_changes(before: Details, now: Details, run: Path) -> Iterator[str]:
 
 
 def _changed_settings(before: Details, now: Details, run: Path) -> Iterator[str]:
-    old, new = before.settings, now.settings
+    old, new = _compared_settings(before), _compared_settings(now)
     # A setting that the checkpoint's nbkit did not have was at its default.
     old = {name: old.get(name, Config.model_fields[name].default) for name in new}
     changed = [name for name in new if name != "model" and _plain(old[name]) != _plain(new[name])]
@@ -227,6 +228,12 @@ def _changed_settings(before: Details, now: Details, run: Path) -> Iterator[str]
     if new["start_from"] and "start_from" in by_policy["ignored"]:
         remedy = f"To start from that LoRA, choose another {label('output')}."
         yield f"start_from has no effect, because the run has begun. {remedy}"
+
+
+def _compared_settings(details: Details) -> dict[str, Any]:
+    """Of several resolutions, `settings` has only the largest."""
+    sides = details.config.get("resolution")
+    return details.settings | ({"resolution": sorted(set(sides))} if isinstance(sides, list) else {})
 
 
 def _plain(value: object) -> object:

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -29,6 +29,8 @@ from nbkit.storage.writer import writer_of
 
 LOCATIONS = {"model", "data", "vae", "components_from", "class_data", "start_from", "branch_from"}
 LOCATIONS |= {"masks", "references", "training_adapter", "sample_model"}
+# The values of a location that are not paths, even if a folder has that name. For the others it is "demo".
+_KEYWORDS = {"masks": ["alpha", "none"], "training_adapter": ["none"], "class_data": [], "branch_from": []}
 # A TOML file that is cut short is often still valid.
 _FIRST_LINE, _LAST_LINE = b"# The settings last used. nbkit rewrites this file.\n", b"# End of the settings.\n"
 
@@ -268,21 +270,33 @@ def no_such_step(folder: Path, step: object, steps: list[int], remedy: str) -> E
 def portable_settings(config: Config) -> dict[str, Any]:
     """The given settings with absolute paths, valid in any working directory and wherever the run is moved."""
     settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
-    for name in settings.keys() & LOCATIONS:
-        value, is_path = settings[name], name in ("class_data", "branch_from")
-        settings[name] = [*map(_absolute, value)] if isinstance(value, list) else _absolute(value, is_path)
-    return settings
+    return _with_locations(settings, _absolute)
 
 
-def _absolute(location: str, is_path: bool = False) -> str:
+def _with_locations(settings: dict[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
+    """Applies `change` to the name and the value of each location, those of concepts included."""
+    changed = dict(settings)
+    for name, value in settings.items():
+        if name == "concepts" and isinstance(value, list):
+            changed[name] = [_with_locations(each, change) if isinstance(each, dict) else each for each in value]
+        elif name in LOCATIONS and value:
+            changed[name] = change(name, value) if isinstance(value, str) else [change(name, each) for each in value]
+    return changed
+
+
+def _absolute(name: str, location: str) -> str:
+    if location in _KEYWORDS.get(name, [demo.NAME]):
+        return location
     path = Path(location).expanduser()
-    return str(path.absolute()) if is_path or (location != demo.NAME and path.exists()) else location
+    return str(path.absolute()) if name in ("class_data", "branch_from") or path.exists() else location
 
 
 def shareable(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings for exports and samples, which get passed on: without the paths of the user's files."""
     # Sorted, as a checkpoint has them, so that an export from one says the same as the trainer's.
     kept = {name: settings[name] for name in sorted(settings) if name not in LOCATIONS}
+    if concepts := kept.get("concepts"):
+        kept["concepts"] = [*map(shareable, concepts)]
     return kept | {name: public_name(value) for name in ("model", "vae") if (value := settings.get(name))}
 
 
@@ -294,10 +308,9 @@ def public_name(location: str) -> str:
 def _with_moved_uploads(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Uploads are within the run folder, and so move with it."""
 
-    def found(location: str) -> str:
+    def found(_setting: str, location: str) -> str:
         _, is_upload, name = Path(location).as_posix().rpartition(f"/{UPLOADS}/")
         here = folder.absolute() / UPLOADS / name
         return str(here) if is_upload and here.exists() and not Path(location).exists() else location
 
-    data = settings["data"]
-    return settings | {"data": found(data) if isinstance(data, str) else [*map(found, data)]}
+    return _with_locations(settings, found)

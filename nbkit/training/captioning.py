@@ -1,6 +1,7 @@
 """Describing the images that have no caption, with a vision-language model."""
 
 import re
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import transformers
 
 from nbkit.config import Config
-from nbkit.data.captions import keep_captions, one_line, trigger_of
+from nbkit.data.captions import keep_captions, one_line, shared_trigger, trigger_of
 from nbkit.data.dataset import Example
 from nbkit.data.reading import read_sources
 from nbkit.errors import Error
@@ -45,11 +46,13 @@ def write_missing_captions(config: Config, model: str | None) -> None:
     advance("Loading the captioner", 0, None)
     captioner, done = _Captioner(name, folder), []
     advance("Loading the captioner", 1, None)
-    shared = _shared_trigger(config, examples)
+    by_source = groupby(examples, lambda example: example.source if config.concepts else "")
+    shared = {source: shared_trigger(config, group) for source, group in by_source}
     try:
         for example in tracked("Writing captions", missing):
             # An image's stand-in caption is the prompt, or else its folder's subject.
-            trigger = trigger_of(config, [example.caption]) or shared
+            trigger = trigger_of(example.concept or config, [example.caption])
+            trigger = trigger or shared[example.source if config.concepts else ""]
             done.append((example, ", ".join(filter(None, [trigger, captioner.describe(example)]))))
             if len(done) == KEPT_EVERY:
                 keep_captions(config, done, overwrite=False)
@@ -59,13 +62,6 @@ def write_missing_captions(config: Config, model: str | None) -> None:
         del captioner
         free_memory()
     say("A model wrote these captions, and may be wrong. Read them before you train.")
-
-
-def _shared_trigger(config: Config, examples: list[Example]) -> str | None:
-    """The tag that starts every caption. If there is only one caption, a long tag just describes its image."""
-    captions = [example.caption for example in examples if example.caption]
-    trigger = trigger_of(config, captions)
-    return None if trigger and len(captions) == 1 and len(trigger.split()) > 2 else trigger
 
 
 class _Captioner:

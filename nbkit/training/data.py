@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import cycle
 from typing import Any
 
 from nbkit import demo
 from nbkit.config import Config
-from nbkit.config.hyperparameters import GOALS
-from nbkit.data.captions import trigger_of
+from nbkit.config.hyperparameters import GOALS, resolutions_of
+from nbkit.data.captions import triggers_of
 from nbkit.data.dataset import Dataset, Example, with_findings
 from nbkit.data.images import Crop
 from nbkit.data.reading import read_sources
 from nbkit.data.sampler import Sampler, TrainingItem, Variants
+from nbkit.data.templates import with_templates, with_trigger
 from nbkit.errors import Error, label, some_of
 from nbkit.models.adapters.tokens import Placeholders
 from nbkit.models.families.base import Family
@@ -33,12 +35,19 @@ PASSES = 16
 class TrainingData:
     def __init__(self, dataset: Dataset, config: Config, family: Family) -> None:
         self._config, placeholders = config, Placeholders(config)
-        self.trigger = trigger_of(config, (example.caption for example in dataset.examples))
-        prompts = [*map(placeholders.expand, _sample_prompts(config, dataset, self.trigger))]
+        self._triggers = triggers_of(config, dataset.examples)
+        self.trigger = ", ".join(self._triggers) or None
+        prompts = [*map(self.filled_in, _sample_prompts(config, dataset, self._triggers))]
         self.sample_prompts = [text for text in prompts for _ in range(config.samples_per_prompt)]
-        examples = [replace(item, caption=placeholders.expand(item.caption or "")) for item in dataset.examples]
+        examples = [_with_new_tokens(example, placeholders) for example in dataset.examples]
         examples, held_out = hold_out(examples, config)
         self.hparams = hparams = family.hyperparameters(config, sum(example.repeats for example in examples))
+        for side in resolutions_of(config, hparams.resolution):
+            if extra := side % (multiple := family.size_multiple):
+                nearest = max(multiple, side - extra)
+                raise Error(
+                    f"Each resolution must be a multiple of {multiple} for this model. For {side}, try {nearest}."
+                )
         self.dataset = with_findings(dataset, config, hparams.resolution, family.size_multiple)
 
         # The tokenizers of the text encoders that learn, with any new tokens added.
@@ -56,35 +65,41 @@ class TrainingData:
             family.skipped_layers(config.clip_skip),
             family.negative_prompt(),
         )
-        self.sampler = Sampler(
-            examples, config, hparams, family.size_multiple, length_of=lambda text: prompter.caption(text).windows
-        )
-        self.most_windows = max(prompter.caption(caption).windows for caption in self.sampler.captions())
+        self.sampler = Sampler(examples, config, hparams, family.size_multiple, length_of=self.length_of)
+        class_captions = [example.caption or "" for example in dataset.class_examples]
+        self.most_windows = max(map(self.length_of, [*self.sampler.captions(), *class_captions]))
 
         self.sample_options = SampleOptions.of(config, hparams, family)
         self.held_out = len(held_out)
         self.notes: list[str] = []
         if held_out:
-            unaugmented = config.replace(shuffle_tags=False, crop="center" if config.crop == "random" else config.crop)
-            validated = _in_seeded_order(Sampler(held_out, unaugmented, hparams, family.size_multiple), config.seed)
+            crop = "center" if config.crop == "random" else config.crop
+            unaugmented = config.replace(shuffle_tags=False, tag_dropout=0, wildcards=False, crop=crop)
+            plain = [replace(example, concept=None, templates=()) for example in held_out]
+            validated = _in_seeded_order(Sampler(plain, unaugmented, hparams, family.size_multiple), config.seed)
             names = some_of(sorted(example.label for example in held_out))
             self.notes.append(f"Held out, to see overfitting by: {names}. To train on them too, set held_out to 0.")
         else:
             validated = _in_seeded_order(self.sampler, config.seed)[:TRAINING_IMAGES]
         # Distillation has no validation loss, because its target moves with the student.
         self.validation = [] if config.lcm else _validation_items(validated, config.seed)
-        captions = {example.label: example.caption or "" for example in examples}
+        captions = {each.example.label: max(each.captions, key=len) for each in self.sampler.variants}
         self.notes += prompter.truncation_notes(captions, prompts)
+
+    def length_of(self, caption: str) -> int:
+        return self.prompter.caption(caption).windows
+
+    def filled_in(self, prompt: str) -> str:
+        """A sample's prompt with the first concept's trigger for [trigger], and new tokens for placeholders."""
+        return Placeholders(self._config).expand(with_trigger(prompt, next(iter(self._triggers), None)))
 
     def images(self) -> list[tuple[Example, Crop]]:
         """Every image and crop that the run encodes, except class images."""
         return [*self.sampler.images(), *((item.example, item.crop) for item in self.validation)]
 
     def prompts(self) -> list[Prompt]:
-        """Every prompt that the run gives its text encoders."""
+        """Every prompt that the run gives its text encoders, except the captions of class images."""
         captions = [*self.sampler.captions(), *(item.caption for item in self.validation)]
-        if self._config.class_prompt:
-            captions.append(self._config.class_prompt)
         prompts = [*map(self.prompter.caption, captions), *map(self.prompter.sample, self.sample_prompts)]
         return [*prompts, *filter(None, [self.prompter.negative, self.sample_options.negative])]
 
@@ -92,7 +107,9 @@ class TrainingData:
         """The config with every default filled in, as a checkpoint records it."""
         config, layers = self._config, sorted(set(self.hparams.target_layers))
         derived = {"alpha": config.alpha or config.rank, "target_layers": layers, "trigger": self.trigger}
-        locations = {name: value for name, value in portable_settings(config).items() if name in LOCATIONS}
+        locations = {
+            name: value for name, value in portable_settings(config).items() if name in {*LOCATIONS, "concepts"}
+        }
         return config.model_dump(mode="json", exclude={"output"}) | asdict(self.hparams) | derived | locations
 
 
@@ -106,13 +123,19 @@ def read_captioned(config: Config) -> Dataset:
             f"There is no caption for {some_of(uncaptioned)}. Set {label('prompt')}, for example to "
             '"a photo of sks toy", or put a .txt file of the same name beside each image.'
         )
+    texts = [text for example in dataset.examples for text in example.templates or [example.caption or ""]]
     for word, tokens in placeholders.meanings.items():
-        if not any(tokens in placeholders.expand(example.caption or "") for example in dataset.examples):
+        if not any(tokens in placeholders.expand(text) for text in texts):
             raise Error(
                 f"No caption has the placeholder {word!r}, so nothing would teach it. "
                 f'Put it in prompt or in the caption files, as in "a photo of {word}".'
             )
     return dataset
+
+
+def _with_new_tokens(example: Example, placeholders: Placeholders) -> Example:
+    templates = tuple(map(placeholders.expand, example.templates))
+    return replace(example, caption=placeholders.expand(example.caption or ""), templates=templates)
 
 
 def hold_out(examples: Sequence[Example], config: Config) -> tuple[list[Example], list[Example]]:
@@ -141,7 +164,11 @@ def hold_out(examples: Sequence[Example], config: Config) -> tuple[list[Example]
 
 
 def _in_seeded_order(sampler: Sampler, seed: int) -> list[Variants]:
-    return sorted(sampler.variants, key=lambda variants: digest(seed, variants.example.picture_digest))
+    """Each image once, at the largest resolution."""
+    largest: dict[str, Variants] = {}
+    for variants in sampler.variants:
+        largest.setdefault(variants.example.label, variants)
+    return sorted(largest.values(), key=lambda variants: digest(seed, variants.example.picture_digest))
 
 
 def _validation_items(images: list[Variants], seed: int) -> list[TrainingItem]:
@@ -162,8 +189,18 @@ def _validation_items(images: list[Variants], seed: int) -> list[TrainingItem]:
     ]
 
 
-def _sample_prompts(config: Config, dataset: Dataset, trigger: str | None) -> tuple[str, ...]:
+def _sample_prompts(config: Config, dataset: Dataset, triggers: list[str]) -> tuple[str, ...]:
     # The demo model knows too few words for a goal's prompts.
-    has_preset = config.goal and trigger and not config.lcm and config.model != demo.NAME
-    preset = [text.format(trigger) for text in GOALS[str(config.goal)].sample_prompts] if has_preset else []
-    return config.sample_prompts or (config.prompt or dataset.examples[0].caption or "", *preset)
+    has_preset = config.goal and triggers and not config.lcm and config.model != demo.NAME
+    preset = map(str.format, GOALS[str(config.goal)].sample_prompts if has_preset else (), cycle(triggers))
+    firsts: dict[str, Example] = {}
+    for example in dataset.examples:
+        firsts.setdefault(example.source if config.concepts else "", example)
+    return config.sample_prompts or (*dict.fromkeys(_usual_prompt(each, config) for each in firsts.values()), *preset)
+
+
+def _usual_prompt(example: Example, config: Config) -> str:
+    """Its concept's `prompt`, as an image without a caption would get it, or else its caption."""
+    if (own := example.concept or config).prompt:
+        example = with_templates(replace(example, caption=own.prompt, has_own_caption=False), own)
+    return example.caption or ""

@@ -2,8 +2,9 @@
 
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import count, islice
 from pathlib import Path
 
@@ -12,19 +13,20 @@ from PIL.PngImagePlugin import PngInfo
 
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.config.schema import sources_of
-from nbkit.data import images
+from nbkit.data.classes import class_folder, read_class_images
+from nbkit.data.concepts import concepts_of
 from nbkit.data.dataset import Example
 from nbkit.data.files import folder_files
-from nbkit.data.reading import read_files
 from nbkit.data.sampler import Sampler
 from nbkit.errors import Error, some_of
-from nbkit.events import advance, say, warning
+from nbkit.events import advance, warning
 from nbkit.models.families.base import Family
+from nbkit.runtime import how_to_stop
 from nbkit.seeds import derive_seed, digest
 from nbkit.storage.drive import require_connected
 from nbkit.storage.files import write_file
 from nbkit.storage.run import Run
+from nbkit.training.data import TrainingData
 from nbkit.training.sampling import NotFiniteError, SampleGenerator, SampleOptions
 
 _PROMPT_KEY = "class_prompt"
@@ -32,43 +34,102 @@ _DRAWN_NAME = re.compile(r"class-\d{5}( \(\d+\))*\.png")
 
 
 class ClassImages:
-    def __init__(self, config: Config, hparams: Hyperparameters, family: Family, run: Run) -> None:
-        self._config, self._hparams, self._size_multiple = config, hparams, family.size_multiple
-        self._prompt, self._read_only = config.class_prompt or "", run.read_only
-        if config.class_data is None:
-            # Another prompt or size must not find these.
-            self._folder = run.class_images / digest(family.identity, self._prompt, hparams.resolution)[:8]
-            return
-        self._folder = Path(config.class_data).expanduser().resolve()
-        sources = [Path(location).expanduser().resolve() for location, _ in sources_of(config)]
-        require_connected(self._folder)
-        if self._folder.is_file():
-            raise Error(f"class_data is a file, {self._folder}. Give a folder, or leave it out.")
-        if any(self._folder.is_relative_to(data) or data.is_relative_to(self._folder) for data in sources):
-            raise Error("One of data and class_data holds the other, so their images would mix. Keep them apart.")
+    """Those of all concepts, in one pool: the ones that came with the data, and a folder for each `class_prompt`."""
 
-    def sampler(self, make_generator: Callable[[], SampleGenerator]) -> Sampler:
-        """Generates the images that are missing. `make_generator` must give one for the untrained model."""
-        config, examples = self._config, self._examples()
-        if len(examples) < config.class_images:
-            self._draw({example.name for example in examples}, make_generator)
-            examples = self._examples()
-        if others := {self._drawn_for(example) for example in examples} - {self._prompt}:
-            say(
-                warning(
-                    f"{self._folder} holds class images that were drawn for {some_of(map(repr, others))}. "
-                    "For another class, choose another class_data."
+    def __init__(self, config: Config, data: TrainingData, family: Family, run: Run) -> None:
+        self._config, self._data, self._size_multiple = config, data, family.size_multiple
+        self._folders: dict[Path, _ClassFolder] = {}
+        served = {example.concept.data for example in data.dataset.class_examples if example.concept}
+        for concept in concepts_of(config):
+            if not concept.class_prompt or concept.data in served:
+                continue
+            if concept.class_data is None:
+                # Another prompt or size must not find these.
+                path = run.class_images / digest(family.identity, concept.class_prompt, data.hparams.resolution)[:8]
+            else:
+                require_connected(path := Path(concept.class_data).expanduser().resolve())
+                if path.is_file():
+                    raise Error(f"class_data is a file, {path}. Give a folder, or leave it out.")
+                class_folder(concept.class_data, config, data.dataset.examples)
+            folder = self._folders.setdefault(path, _ClassFolder(path, concept, data.hparams, run.read_only))
+            folder.wanted = max(folder.wanted, concept.class_images)
+            if folder.prompt != concept.class_prompt:
+                raise Error(
+                    f"{folder.prompt!r} and {concept.class_prompt!r} would share their class images in {path}. "
+                    "Give each concept its own class_data, or none."
                 )
-            )
-        own_order = config.replace(seed=derive_seed(config.seed, "class"), shuffle_tags=False, caption_dropout=0)
-        return Sampler(examples, own_order, self._hparams, self._size_multiple, config.prior_weight)
+
+    @property
+    def prompts(self) -> list[str]:
+        """What missing images are drawn from."""
+        return [folder.prompt for folder in self._folders.values()]
+
+    @cached_property
+    def captions(self) -> list[str]:
+        """Every caption that a class image has, or will have once it is drawn."""
+        examples = self._examples()
+        return [*self.prompts, *(self._sampler_of(examples).captions() if examples else [])]
+
+    def notes(self, steps_done: int) -> Iterator[str]:
+        """What `sampler` is going to draw, and where."""
+        for folder in self._folders.values():
+            yield from folder.notes(steps_done)
+
+    def sampler(self, make_generator: Callable[[], SampleGenerator]) -> Sampler | None:
+        """Generates the images that are missing. `make_generator` must give one for the untrained model."""
+        for folder in self._folders.values():
+            folder.fill(make_generator)
+        return self._sampler_of(examples) if (examples := self._examples()) else None
 
     def _examples(self) -> list[Example]:
+        in_folders = (example for folder in self._folders.values() for example in folder.examples)
+        return [*self._data.dataset.class_examples, *in_folders]
+
+    def _sampler_of(self, examples: list[Example]) -> Sampler:
+        config, data = self._config, self._data
+        own_order = config.replace(seed=derive_seed(config.seed, "class"))
+        return Sampler(examples, own_order, data.hparams, self._size_multiple, config.prior_weight, data.length_of)
+
+
+class _ClassFolder:
+    def __init__(self, folder: Path, concept: Config, hparams: Hyperparameters, read_only: bool) -> None:
+        self._folder, self._concept, self._hparams, self._read_only = folder, concept, hparams, read_only
+        self.prompt, self.wanted = concept.class_prompt or "", concept.class_images
+
+    @cached_property
+    def examples(self) -> list[Example]:
         files = folder_files(self._folder) if self._folder.exists() else []
-        pictures = [file for file in files if file.suffix in images.SUFFIXES]
-        examples = read_files(pictures, "", str(self._folder), self._config).examples
+        examples = read_class_images(files, "", str(self._folder), self._concept).examples
         examples = [example for example in examples if not self._is_damaged_or_a_copy(example.name)]
-        return [replace(example, caption=self._prompt, repeats=1) for example in examples[: self._config.class_images]]
+        return [replace(example, repeats=1) for example in examples[: self.wanted]]
+
+    def notes(self, steps_done: int) -> Iterator[str]:
+        if others := {self._drawn_for(example) for example in self.examples} - {self.prompt}:
+            yield warning(
+                f"{self._folder} holds class images that were drawn for {some_of(map(repr, others))}. "
+                "For another class, choose another class_data."
+            )
+        if not (missing := self.wanted - len(self.examples)):
+            return
+        if steps_done:
+            yield warning(
+                f"the run has done {steps_done} steps, but {missing} of its {self.wanted} class images are missing "
+                f"from {self._folder}. Those that nbkit drew are drawn again. If your own were there, "
+                f"press {how_to_stop()} and put them back, or the run carries on with others."
+            )
+        fewer = (
+            f" To use only the {len(self.examples)} that are there, set class_images to that." if self._has_own else ""
+        )
+        yield f"Drawing {missing} of {self.wanted} class images into {self._folder}.{fewer}"
+
+    def fill(self, make_generator: Callable[[], SampleGenerator]) -> None:
+        if len(self.examples) < self.wanted:
+            self._draw({example.name for example in self.examples}, make_generator)
+            del self.examples
+
+    @property
+    def _has_own(self) -> bool:
+        return not all(_DRAWN_NAME.fullmatch(example.name) for example in self.examples)
 
     def _is_damaged_or_a_copy(self, name: str) -> bool:
         """Checks only pictures that nbkit drew. Decoding alone would miss a flipped bit."""
@@ -83,28 +144,26 @@ class ClassImages:
 
     def _drawn_for(self, example: Example) -> str:
         if not _DRAWN_NAME.fullmatch(example.name):
-            return self._prompt
+            return self.prompt
         with Image.open(self._folder / example.name) as image:
-            return image.info.get(_PROMPT_KEY, self._prompt)
+            return image.info.get(_PROMPT_KEY, self.prompt)
 
     def _draw(self, present: set[str], make_generator: Callable[[], SampleGenerator]) -> None:
         """A file's name decides its seed, so a stopped run carries on, and a damaged file is drawn again."""
-        config = self._config
         if self._read_only:
             raise Error(f"This process does not see the class images in {self._folder}. Use a folder that all share.")
-        missing = config.class_images - len(present)
-        say(f"Drawing {missing} of {config.class_images} class images into {self._folder}.")
+        missing = self.wanted - len(present)
         generator = make_generator()
         names = (name for number in count() if (name := f"class-{number:05}.png") not in present)
-        advance("Drawing class images", len(present), config.class_images)
+        advance("Drawing class images", len(present), self.wanted)
         for done, name in enumerate(islice(names, missing), start=len(present) + 1):
             try:
                 image = generator.generate(
-                    self._prompt, derive_seed(config.seed, name), SampleOptions.plain(self._hparams)
+                    self.prompt, derive_seed(self._concept.seed, name), SampleOptions.plain(self._hparams)
                 )
             except NotFiniteError as error:
                 raise Error(f"Cannot draw class images: {error}") from None
-            (text := PngInfo()).add_text(_PROMPT_KEY, self._prompt)
+            (text := PngInfo()).add_text(_PROMPT_KEY, self.prompt)
             image.save(content := io.BytesIO(), "PNG", pnginfo=text)
             write_file(self._folder / name, content.getvalue())
-            advance("Drawing class images", done, config.class_images)
+            advance("Drawing class images", done, self.wanted)

@@ -28,7 +28,7 @@ def read_data(config: Config) -> Dataset:
     """The images that `config` would train on, and what is wrong with them. Loads no model."""
     events.listen(show_event)
     dataset = reading.read_data(config)
-    return _PreviewedDataset(dataset.examples, dataset.skipped, dataset.notes, dataset.dropped, _config=config)
+    return _PreviewedDataset(**vars(dataset), _config=config)
 
 
 def write_captions(config: Config, model: str | os.PathLike[str] | None = None) -> Dataset:

@@ -126,10 +126,15 @@ class Preview:
         def edit(change: Callable[[str, str], str], needs_replacement: bool = False) -> None:
             if not one_line(word.value) or (needs_replacement and not one_line(other.value)):
                 raise Error("Type a Word and its Replacement first." if needs_replacement else "Type a Word first.")
-            edited = [(each, change(each.caption or "", one_line(word.value))) for each in self._examples]
-            edited = [(each, text) for each, text in edited if text != (each.caption or "")]
+            edited = [
+                (each, "\n".join(change(line, one_line(word.value)) for line in each.written_caption.split("\n")))
+                for each in self._examples
+            ]
+            edited = [(each, text) for each, text in edited if text != each.written_caption]
             self._change(lambda: keep_captions(self._config, edited, overwrite=True))
-            self._before_bulk_edit = [(each, each.caption or "" if each.has_own_caption else "") for each, _ in edited]
+            self._before_bulk_edit = [
+                (each, each.written_caption if each.has_own_caption else "") for each, _ in edited
+            ]
             parts.set_visible(self._undo, bool(edited))
             message.value = markup.notice(f"{len(edited)} of {len(self._examples)} captions changed.", markup.GOOD)
 
@@ -163,7 +168,7 @@ class _Card:
 
     def show(self, example: Example, config: Config, is_dropped: bool) -> None:
         self._example = None
-        self._caption.value = example.caption if example.has_own_caption else ""
+        self._caption.value = example.written_caption if example.has_own_caption else ""
         self._caption.placeholder = "No caption" if example.has_own_caption else example.caption or "No caption"
         self._example, self._is_dropped = example, is_dropped
         self._drop.description = "Bring back" if is_dropped else "Drop"

@@ -212,6 +212,6 @@ def test_what_would_spoil_a_run_is_reported_before_it(tmp_path, configure, capsy
         assert "heavily cropped: panorama.png (loses 60%)." in report
         assert 'given "toy": a again.webp, icon.png, panorama.png.' in report
         assert "captions without an image: gone.txt." in report
-        assert "Not read: metadata.xlsx" in report
+        assert "not read: metadata.xlsx" in report
     assert main(["data", str(write(tmp_path / "none", {"a.txt": "a"}))]) == 1
     assert "It holds a.txt" in capsys.readouterr().err

@@ -1,0 +1,129 @@
+"""What other trainers write into captions, and the variants of a caption that a run trains on.
+
+[trigger]                stands for the trigger (ai-toolkit, which also takes [name])
+head ||| tags ||| tail   only the tags in the middle are shuffled or dropped (sd-scripts)
+sky;;;cloud              two tags that move as one (sd-scripts)
+{red|blue}               one of the choices, if `wildcards` is on; {{ and }} are braces (sd-scripts)
+several lines            a caption each, if `caption_lines` is "random" (OneTrainer, sd-scripts)
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from random import Random
+
+from nbkit.config import Config
+from nbkit.data.captions import TRIGGER_PLACEHOLDER, has_word, one_line, shuffle_tags, tags_of, trigger_of, with_word
+from nbkit.data.dataset import Example
+from nbkit.errors import some_of
+from nbkit.events import warning
+
+KEEP, GROUP = "|||", ";;;"
+_WILDCARD = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
+_CHOICE = re.compile(r"\{[^{}]*\|[^{}]*\}")
+
+
+def with_trigger(text: str, trigger: str | None) -> str:
+    """Without a trigger, its placeholder is removed."""
+    filled, count = TRIGGER_PLACEHOLDER.subn(lambda _: trigger or "", text)
+    return one_line(filled).strip(", ") if count and not trigger else filled
+
+
+def with_templates(example: Example, config: Config) -> Example:
+    """Takes an example whose `caption` is as it was written, and leaves plain text there."""
+    if (written := example.caption) is None:
+        return example
+    if example.has_own_caption and config.caption_lines == "join":
+        written = one_line(written)
+    trigger = _given_trigger(example, config)
+    lines = [with_trigger(line, trigger) for line in (written.split("\n") if example.has_own_caption else [written])]
+    if config.add_trigger and trigger:
+        lines = [with_word(line, trigger) for line in lines]
+    first = "".join(choices[0] for choices in _pieces(lines[0])) if config.wildcards else lines[0]
+    caption = _plain(first if first == lines[0] else one_line(first))
+    return replace(example, caption=caption, written_caption=written, templates=() if lines == [caption] else (*lines,))
+
+
+def _given_trigger(example: Example, config: Config) -> str | None:
+    """The setting, or else the subject of `prompt`, or else the words of the image's repeat folder."""
+    return trigger_of(config, []) or example.folder_words
+
+
+def variants_of(example: Example, config: Config, random: Random) -> list[str]:
+    """Equally many for each line."""
+    lines = example.templates or (example.caption or "",)
+    has_choices = config.wildcards and any(map(_CHOICE.search, lines))
+    count = config.variants if has_choices or config.shuffle_tags or config.tag_dropout else 1
+    texts = [text for line in lines for text in (_chosen(line, count, random) if config.wildcards else [line] * count)]
+    return [_plain(_with_tags_varied(text, config, random)) for text in texts]
+
+
+def _pieces(line: str) -> list[list[str]]:
+    """The choices for each stretch of the line. Plain text has one."""
+    return [
+        [piece] if number % 2 == 0 else [piece[0]] if piece in ("{{", "}}") else piece[1:-1].split("|")
+        for number, piece in enumerate(_WILDCARD.split(line))
+    ]
+
+
+def _chosen(line: str, count: int, random: Random) -> list[str]:
+    """Each wildcard deals its choices in turn, since a few independent draws would often miss one for good."""
+    if len(pieces := _pieces(line)) == 1:
+        return [line] * count
+    columns = []
+    for choices in pieces:
+        deck = sorted(choices, key=lambda _: random.random())
+        columns.append(sorted((deck[turn % len(deck)] for turn in range(count)), key=lambda _: random.random()))
+    return [one_line("".join(row)) for row in zip(*columns, strict=True)]
+
+
+def _with_tags_varied(text: str, config: Config, random: Random) -> str:
+    if not (config.shuffle_tags or config.tag_dropout):
+        return text
+    if KEEP in text:
+        head, loose, tail = map(tags_of, [*text.split(KEEP, 2), ""][:3])
+    else:
+        head, loose, tail = tags_of(text)[: config.keep_tags], tags_of(text)[config.keep_tags :], []
+    if config.tag_dropout:
+        loose = [tag for tag in loose if random.random() >= config.tag_dropout]
+    if config.shuffle_tags:
+        loose = tags_of(shuffle_tags(", ".join(loose), 0, random))
+    return ", ".join(head + loose + tail)
+
+
+def _plain(text: str) -> str:
+    return ", ".join(tags_of(text.replace(KEEP, ",").replace(GROUP, ","))) if KEEP in text or GROUP in text else text
+
+
+def caption_notes(examples: Sequence[Example], config: Config) -> Iterator[str]:
+    """Where captions may not mean what their writer expects. Takes them as they were written."""
+    found: dict[str, list[str]] = defaultdict(list)
+    by_trigger: dict[str, list[Example]] = defaultdict(list)
+    for example in examples:
+        own, text = example.concept or config, example.caption or ""
+        trigger = _given_trigger(example, own)
+        doubts = {
+            'the lines of each caption are joined for {}. If each line is a caption, set caption_lines to "random".': (
+                example.has_own_caption and "\n" in text and own.caption_lines == "join"
+            ),
+            "choices in braces are learned as they stand in the captions of {}. To pick one, turn wildcards on.": (
+                _CHOICE.search(text) and not own.wildcards
+            ),
+            "there is no trigger to put into the captions of {}. Set trigger.": (
+                (own.add_trigger or TRIGGER_PLACEHOLDER.search(text)) and not trigger
+            ),
+        }
+        for message in filter(doubts.get, doubts):
+            found[message].append(example.label)
+        if trigger and example.caption is not None and trigger == trigger_of(own, []) and not config.lcm:
+            by_trigger[trigger].append(with_templates(example, own))
+    yield from (warning(message.format(some_of(names))) for message, names in found.items())
+    for trigger, group in by_trigger.items():
+        captions = " ".join(line for example in group for line in example.templates or [example.caption or ""])
+        # A trigger that names several subjects has them in different captions.
+        if absent := [words for words in tags_of(trigger) if not has_word(captions, words)]:
+            yield warning(
+                f'the trigger "{", ".join(absent)}" is in no caption, so a prompt with it will not call up what is '
+                "learned. Turn add_trigger on, or write it into the captions."
+            )
