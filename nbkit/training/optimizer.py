@@ -174,7 +174,7 @@ def _build(groups: list[dict[str, Any]], config: Config) -> torch.optim.Optimize
     if config.optimizer == "adamw_schedulefree":
         if not config.adam_beta1:
             raise Error("adamw_schedulefree needs an adam_beta1 above 0. Leave it out, which gives 0.9.")
-        from schedulefree import AdamWScheduleFree  # type: ignore[import-untyped]
+        from schedulefree import AdamWScheduleFree
 
         # Updating all tensors at once takes another copy of them, which a whole model has no room for.
         optimizer = AdamWScheduleFree(groups, **adam, foreach=config.adapter != "none")
