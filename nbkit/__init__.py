@@ -7,6 +7,7 @@ from nbkit.config import Config
 from nbkit.errors import Error
 
 if TYPE_CHECKING:
+    from nbkit.combining import merge_loras, resize_lora
     from nbkit.pipeline import load_pipeline
     from nbkit.review import Review
     from nbkit.trainer import Trainer
@@ -23,7 +24,9 @@ __all__ = [
     "connect_drive",
     "flush_drive",
     "load_pipeline",
+    "merge_loras",
     "read_data",
+    "resize_lora",
     "write_captions",
 ]
 
@@ -35,7 +38,9 @@ _MODULES = {
     "connect_drive": "ui.drive",
     "flush_drive": "ui.drive",
     "load_pipeline": "pipeline",
+    "merge_loras": "combining",
     "read_data": "ui.data",
+    "resize_lora": "combining",
     "write_captions": "ui.data",
 }
 

@@ -1,4 +1,4 @@
-"""The command line: a thin shell over `Config`, `Trainer` and `read_data`."""
+"""The command line: a thin shell over the public interface."""
 
 import argparse
 import os
@@ -12,12 +12,17 @@ import nbkit
 from nbkit.config.fields import Field, fields_by_group
 from nbkit.config.toml import RUN_SETTINGS, read_settings
 from nbkit.errors import suggestion
+from nbkit.events import listen
 from nbkit.runtime import NAMED
 from nbkit.storage.run import Run
 
 INTERRUPTED = 130
 # The settings that change how images are read, or what is reported of them.
-_OF_DATA = ("model", "prompt", "resolution", "crop", "repeats", "image_column", "caption_column", "data_subset")
+_OF_DATA = (
+    *("model", "resolution", "crop", "repeats", "concepts", "masks", "references", "image_column", "data_subset"),
+    *("prompt", "trigger", "add_trigger", "caption_column", "caption_lines", "wildcards"),
+    *("class_prompt", "class_data", "class_images"),
+)
 
 
 def _flag(name: str) -> str:
@@ -64,8 +69,28 @@ def _parser() -> argparse.ArgumentParser:
     data.add_argument("data", nargs="+", metavar="PATH", help="A folder, a zip, a Parquet file or a dataset's hub id.")
     _add_flags(data, (field for fields in groups.values() for field in fields if field.name in _OF_DATA))
 
-    purpose = "train tiny models on this machine's GPU or CPU, and print what works as a table for a bug report"
-    check = commands.add_parser("check", help=purpose, description=purpose, allow_abbrev=False)
+    def tool(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+
+    export = tool("export", "export a step of a run, and print the file's path last")
+    export.add_argument("run", metavar="RUN", help="A run folder.")
+    export.add_argument("--format", default="diffusers", metavar="diffusers|kohya", help="kohya is for ComfyUI.")
+    export.add_argument("--step", type=int, help="A step with a checkpoint or a snapshot. The latest if left out.")
+    export.add_argument("--precision", default="fp32", metavar="fp32|fp16", help="Default: fp32.")
+    export.add_argument("--model", help="Where the base model is now, if it has moved and the export needs it.")
+
+    resize = tool("resize", "lower a LoRA's rank, say what is lost, and print the new file's path last")
+    resize.add_argument("lora", metavar="FILE")
+    resize.add_argument("--rank", type=int, required=True)
+    resize.add_argument("--output", metavar="FILE", help="Beside the LoRA if left out.")
+
+    merge = tool("merge", "add LoRAs up into one, and print the new file's path last")
+    merge.add_argument("loras", nargs="+", metavar="FILE")
+    merge.add_argument("--output", metavar="FILE", required=True)
+    merge.add_argument("--strength", type=float, nargs="+", default=[1.0], help="One for all files, or one for each.")
+    merge.add_argument("--rank", type=int, help="Resize the sum. If left out, the ranks add up and nothing is lost.")
+
+    check = tool("check", "train tiny models on this machine's GPU or CPU, and print what works, for a bug report")
     check.add_argument("--model", help="Also time real steps of this model, which is downloaded if need be.")
     return parser
 
@@ -108,6 +133,27 @@ def _data(**flags: Any) -> int:
     return 0
 
 
+def _export(run: str, format: str, step: int | None, precision: str, model: str | None) -> int:
+    from nbkit.export.files import export
+    from nbkit.export.result import stored_result
+    from nbkit.ui.display import show_event
+
+    listen(show_event)
+    folder = Run(run)
+    print(export(stored_result(folder, *folder.latest(), step, model), format, precision))
+    return 0
+
+
+def _resize(**arguments: Any) -> int:
+    print(nbkit.resize_lora(**arguments))
+    return 0
+
+
+def _merge(strength: list[float], **arguments: Any) -> int:
+    print(nbkit.merge_loras(strength=strength if len(strength) > 1 else strength[0], **arguments))
+    return 0
+
+
 def _check(model: str | None) -> int:
     from nbkit.check import check
 
@@ -121,10 +167,12 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         if unknown:
             word = unknown[0].split("=")[0]
-            names = {"data": _OF_DATA, "check": ("model",)}.get(command, tuple(nbkit.Config.model_fields))
+            settings = tuple(nbkit.Config.model_fields)
+            names = {"train": settings, "plan": settings, "data": _OF_DATA}.get(command, tuple(flags))
             remedy = suggestion(word, map(_flag, names)) or f" See python -m nbkit {command} --help."
             raise nbkit.Error(f"{word!r} is not a flag.{remedy}")
         commands: dict[str, Callable[..., int]] = {"train": _train, "plan": _plan, "data": _data, "check": _check}
+        commands |= {"export": _export, "resize": _resize, "merge": _merge}
         return commands[command](**flags)
     except nbkit.Error as error:
         print(f"nbkit: {error}", file=sys.stderr)

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from nbkit.config import Config
 from nbkit.errors import Error, some_of
-from nbkit.events import say, warning
+from nbkit.events import listen, say, warning
 from nbkit.memory.estimate import Estimator
 from nbkit.memory.planner import Planner
 from nbkit.models import ignore_outdated_torchao
@@ -30,6 +30,7 @@ from nbkit.models.precision import Choice
 from nbkit.models.products import scale_attention
 from nbkit.models.source import INDEX
 from nbkit.models.streaming import StreamedEncoder
+from nbkit.ui.display import show_event
 
 Location = str | os.PathLike[str]
 
@@ -48,6 +49,7 @@ def load_pipeline(
     """
     if not isinstance(model, str | os.PathLike | Config):
         raise Error(f"load_pipeline takes a model's name, its path or a Config, not a {type(model).__name__}.")
+    listen(show_event)
     paths, strengths = files_with_strengths([] if lora is None else lora, strength)
     files = [*map(_read, paths)]
     family = open_model(

@@ -10,7 +10,7 @@ import nbkit
 LAYERS = [
     ["__main__", "check", "demo.__main__", "demo.pretrain", "demo.tiny_models"],
     [""],
-    ["trainer", "review", "pipeline"],
+    ["trainer", "review", "pipeline", "combining"],
     ["ui"],
     ["export"],
     ["training"],

@@ -100,7 +100,7 @@ def _advice_for_diffusers(result: Result) -> Iterator[str]:
         yield f"That is for diffusers. Few of its pipelines load a {result.adapter.title}, so use nbkit.load_pipeline."
     for word, tokens in Placeholders(config).meanings.items():
         yield f"Write {tokens} for {word} in prompts; the new tokens are in the _emb file beside it."
-    if config.clip_skip and (skipped := result.family().skipped_layers(config.clip_skip)):
+    if config.clip_skip and (skipped := result.architecture.skipped_layers(config.clip_skip)):
         yield f"Call the pipeline with clip_skip={skipped}, which is how diffusers counts."
     if result.details.fp32_blocks:
         yield "This model overflows in fp16: use nbkit.load_pipeline, or run it in a wider precision, such as fp32."
@@ -111,7 +111,7 @@ def _advice_for_diffusers(result: Result) -> Iterator[str]:
 def _advice_for_other_tools(result: Result, path: Path) -> Iterator[str]:
     config = result.config
     comfy, webui = ("checkpoints", "Stable-diffusion") if result.is_whole_model else ("loras", "Lora")
-    family = result.family()
+    family = result.architecture
     caveat = None if result.is_whole_model else result.adapter.a1111_caveat
     tools = "Forge and A1111" if family.runs_in_a1111 and not caveat else "Forge"
     yield f"That is for ComfyUI, in its folder models/{comfy}, and for {tools}, in models/{webui}."

@@ -5,8 +5,8 @@ The family names the layers, and the adapter their tensors. Layers that get the 
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -26,9 +26,9 @@ from nbkit.storage.run import public_name, shareable
 
 
 def write_kohya_lora(result: Result, dtype: torch.dtype, path: Path) -> None:
-    family = result.family()
+    family = result.architecture
     tensors: Tensors = {}
-    for component in family.weighted_components:
+    for component in dict.fromkeys(name.partition(".")[0] for name in result.tensors):
         for name, layers in _adapted_layers(result, component).items():
             parts = result.adapter.kohya_tensors(layers, result.config)
             tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
@@ -43,7 +43,7 @@ def embedding_files(result: Result, path: Path) -> dict[str, Path]:
 
 def model_metadata(result: Result, title: str) -> dict[str, str]:
     """An export's metadata, in the keys of Stability's model spec."""
-    family_spec, resolution = result.family().model_spec(), result.settings["resolution"]
+    family_spec, resolution = result.architecture.model_spec(), result.settings["resolution"]
     spec = {
         "sai_model_spec": "1.0.1",
         **family_spec,
@@ -60,22 +60,27 @@ def model_metadata(result: Result, title: str) -> dict[str, str]:
 
 def _adapted_layers(result: Result, component: str) -> dict[str, list[KohyaLayer]]:
     """Maps kohya's name for a layer to the diffusers layers that are fused into it, in the order of their rows."""
-    family, trained = result.family(), defaultdict[str, Tensors](dict)
+    family, trained = result.architecture, defaultdict[str, Tensors](dict)
     for layer in result.adapter.layers_in(result.tensors, component):
         prefix = f"{component}.{layer}."
         names = (name for name in result.tensors if name.startswith(prefix))
         trained[canonical_name(layer)] = {name.removeprefix(prefix): result.tensors[name] for name in names}
     if not trained:
         return {}
-    read_published = published_reader(family.source, component, family.plan(result.config.precision))
+
+    @cache
+    def reader() -> Callable[[str], torch.Tensor | None]:
+        return published_reader(result.family().source, component, family.plan(result.config.precision))
 
     def read_base_weight(layer: str) -> torch.Tensor:
-        if (weight := read_published(f"{layer}.weight")) is None:
+        if (weight := reader()(f"{layer}.weight")) is None:
             raise Error(f"The {component} of {family.source.name} lacks {layer}. Download the model again.")
         return weight.to(TRAINED)
 
-    modules = family.skeleton(component).named_modules()
+    modules = family.skeleton(component).named_modules() if component in family.weighted_components else ()
     shapes = {name: layer.weight.shape for name, layer in modules if isinstance(layer, nn.Linear | nn.Conv2d)}
+    if absent := trained.keys() - map(canonical_name, shapes):
+        raise Error(f"{family.source.name} lacks {min(absent)}, which this run trained. Give the run's own base model.")
     keys = {layer: family.kohya_key(component, layer) for layer in shapes}
     fused: dict[str, list[KohyaLayer]] = defaultdict(list)
     for layer in sorted(shapes, key=lambda layer: keys[layer].share or ()):
@@ -100,7 +105,7 @@ def _embedding(result: Result, family: Family, word: str) -> Tensors:
 def _lora_metadata(result: Result, title: str) -> dict[str, str]:
     settings, trigger = result.settings, result.trigger
     kohya = {
-        **result.family().kohya_metadata(),
+        **result.architecture.kohya_metadata(),
         "sd_model_name": public_name(settings["model"]),
         "output_name": title,
         "network_dim": settings["rank"],

@@ -1,8 +1,15 @@
 """What an export is made from. It needs neither the images nor a trainer."""
 
+import json
+import re
+import shlex
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from nbkit.config import Config
@@ -34,6 +41,18 @@ class Result:
     tensors: Tensors
     # Opens the base model's configs. It is lazy, because a LoRA in diffusers' format exports without them.
     family: Callable[[], Family]
+    # The same from the configs that the run has kept, if it has. It knows the layers, and has no weights.
+    kept_family: Callable[[], Family] | None = None
+
+    @cached_property
+    def architecture(self) -> Family:
+        """For what needs only the base model's layers and their names."""
+        try:
+            return self.family()
+        except Error:
+            if not self.kept_family:
+                raise
+            return self.kept_family()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -82,20 +101,40 @@ def stored_weights(run: Run, branch: Branch, step: int) -> Tensors:
         return {name: tensor.to(TRAINED) for name, tensor in stored.items()}
 
 
-def stored_result(run: Run, details: Details, branch: Branch, step: int | None) -> Result:
-    """Reads only the run folder. `details` and `branch` are what `run.latest()` gave."""
+def stored_result(run: Run, details: Details, branch: Branch, step: int | None, model: str | None = None) -> Result:
+    """Reads only the run folder. `details` and `branch` are what `run.latest()` gave. `model` is a moved base model."""
     config, step = Config(**details.config, output=run.path), details.step if step is None else step
 
     @cache
     def family() -> Family:
-        opened = open_model(config)
+        try:
+            opened = open_model(config.replace(model=model) if model else config)
+        except Error as error:
+            how = f"python -m nbkit export {shlex.quote(str(run.path))} --model NEW_PLACE"
+            raise Error(f"This export needs the run's base model. {error} If it has moved, use: {how}") from None
         if config.adapter == "none" and opened.identity != details.model:
             say(
                 warning(
-                    f"the weights of {config.model} have changed since this run was trained, and the export takes "
-                    "its untrained parts from them."
+                    f"the weights of {model or config.model} have changed since this run was trained, and the export "
+                    "takes its untrained parts from them."
                 )
             )
+        elif model and opened.identity != details.model:
+            say(warning(f"{model} is not known to be the model that this run was trained on, {config.model}."))
         return opened
 
-    return Result(run, config, details, branch.history, step, stored_weights(run, branch, step), family)
+    kept = cache(partial(_kept_family, details, config)) if details.configs and not model else None
+    return Result(run, config, details, branch.history, step, stored_weights(run, branch, step), family, kept)
+
+
+def _kept_family(details: Details, config: Config) -> Family:
+    """A family reads its configs from a folder, and only when it needs them."""
+    folder = Path(tempfile.mkdtemp())
+    for name, content in details.configs.items():
+        # A run folder may come from anyone, so its names must not lead out of this one.
+        if re.fullmatch(r"(\w+/)?\w+\.json", name):
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(json.dumps(content))
+    family = open_model(Config(model=folder, data="none", output="none"), needs_weights=False)
+    weakref.finalize(family, shutil.rmtree, folder, ignore_errors=True)
+    return family

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +76,8 @@ class Details:
     earlier: list[str]
     # How the frozen weights were stored: "full", "fp8" or "nf4".
     base_weights: str = "full"
+    # The base model's index and configs, by file name, so that an adapter exports when that model has gone.
+    configs: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

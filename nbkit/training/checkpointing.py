@@ -146,7 +146,7 @@ class Checkpointer:
     def _send(self, name: str, content: Content) -> None:
         tensors = self._state.tensors(is_whole=content is Content.WHOLE)
         require_finite(tensors, self._state.step)
-        details = {"format": FORMAT, **asdict(self._describe())}
+        details = {"format": FORMAT, **asdict(self._describe()), "configs": self._state.base_configs}
         dtypes = {}
         if content is Content.ROUNDED:
             dtypes = rounded_dtypes({key: tensor for key, tensor in tensors.items() if key.startswith("weights/")})

@@ -4,14 +4,17 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+from typing import Any
 
 import torch
 
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.interrupts import uninterrupted
+from nbkit.models.families.base import Family
 from nbkit.models.model import Model
 from nbkit.models.precision import TRAINED
+from nbkit.models.source import INDEX
 from nbkit.storage.checksummed import ChecksummedFile, StoredTensors, TensorMap, Tensors
 from nbkit.storage.history import History, StepRecord
 from nbkit.training.optimizer import Optimizer, learning_rates
@@ -30,6 +33,7 @@ class TrainState:
         self._learning_rate = learning_rates(config, hparams)
         self.optimizer = Optimizer(model.parameters, model, config, hparams)
         self.history = History(model.family.identity)
+        self.base_configs = _configs(model.family)
         # The exponential moving average. It is empty until the first update, and without `ema`.
         self._average: Tensors = {}
         self._decay = config.ema_decay if config.ema else None
@@ -116,3 +120,11 @@ class TrainState:
         with uninterrupted():
             for name, parameter in self._parameters.items():
                 parameter.data = tensors[name].to(self._device)
+
+
+def _configs(family: Family) -> dict[str, dict[str, Any]]:
+    """See `Details.configs`."""
+    source = family.source
+    files = {f"{name}/config.json": source.config(name) for name in family.weighted_components}
+    files |= {"scheduler/scheduler_config.json": source.config("scheduler"), INDEX: source.index}
+    return {file: {key: each[key] for key in each if key != "_name_or_path"} for file, each in files.items()}

@@ -86,6 +86,11 @@ class LoraFile:
     # The blocks that overflowed in fp16.
     fp32_blocks: list[str] = field(default_factory=list)
 
+    @property
+    def architecture(self) -> str | None:
+        """The model that the file says it is for, in the words of Stability's model spec."""
+        return self.metadata.get("modelspec.architecture", "").partition("/")[0] or None
+
 
 def read_lora(path: Path) -> LoraFile:
     """A file, or the LoRA in a folder that diffusers' scripts or peft saved."""

@@ -57,7 +57,7 @@ def match_layers(lora: LoraFile, family: Family) -> tuple[dict[str, Change], lis
     """The file's changes by `component.layer`, and the names of its layers that the model lacks or cannot adapt."""
     places, changes, unmatched = _places(family), {}, []
     for name, change in lora.changes.items():
-        if not (fused := places.get(_plain(name))):
+        if not (fused := places.get(plain_name(name))):
             unmatched.append(name)
             continue
         outputs, inputs = sum(place.shape[0] for place in fused), fused[0].shape[1:].numel()
@@ -79,8 +79,8 @@ def match_layers(lora: LoraFile, family: Family) -> tuple[dict[str, Change], lis
 
 
 def refuse_file(lora: LoraFile, family: Family, reason: str) -> NoReturn:
-    stated = lora.metadata.get("modelspec.architecture") or lora.metadata.get("ss_base_model_version")
-    says = f" It says that it is for {stated.partition('/')[0]}." if stated else ""
+    stated = lora.architecture or lora.metadata.get("ss_base_model_version")
+    says = f" It says that it is for {stated}." if stated else ""
     raise Error(
         f"{lora.path} is not a whole LoRA for this model, which is {family.title}: {reason}.{says} "
         "Give the model that it was trained on."
@@ -99,15 +99,15 @@ def _places(family: Family) -> dict[str, list[_Place]]:
             for layer, shape in shapes.items():
                 with suppress(KeyError):
                     key = key_of(family, component, layer)
-                    fused[_plain(key.key)].append(_Place(f"{component}.{layer}", shape, key))
+                    fused[plain_name(key.key)].append(_Place(f"{component}.{layer}", shape, key))
             places |= {name: sorted(each, key=lambda place: place.key.share or ()) for name, each in fused.items()}
         for layer, shape in shapes.items():
-            name = _plain(layer if component == family.denoiser else f"{component}.{layer}")
+            name = plain_name(layer if component == family.denoiser else f"{component}.{layer}")
             places[name] = [_Place(f"{component}.{layer}", shape, FileKey(layer))]
     return places
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """What all spellings of a layer's name have in common."""
     name = _DENOISER_PREFIXES.sub("", name, count=1).replace(".", "_")
     return name.replace("lora_te1_", "lora_te_").replace("text_model_", "")
