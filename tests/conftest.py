@@ -28,8 +28,8 @@ os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=HUB_HOME.name, HF_HUB_CACHE=f"{HU
 os.environ.update(HF_HUB_OFFLINE="0", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_DATASETS_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_XET="1")
 os.environ["XDG_CACHE_HOME"] = f"{HUB_HOME.name}/cache"
-# One thread each lets the test processes share the cores. No test reaches Weights & Biases.
-os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
+# One thread each lets the test processes share the cores. No test reaches Weights & Biases, or Microsoft.
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis_settings.load_profile("seeded")
 # A shell's background job ignores SIGINT, and tests press Stop.

@@ -1,4 +1,4 @@
-"""Describing the images that have no caption, with a vision-language model."""
+"""Describing the images that have no caption, with a vision-language model or a tagger."""
 
 import re
 from itertools import groupby
@@ -18,6 +18,7 @@ from nbkit.models.hub import transformers_folder
 from nbkit.models.loading import NO_REMOTE_CODE, free_memory, quiet_transformers, without_progress_bars
 from nbkit.models.model import unload_models
 from nbkit.models.precision import captioner_dtype
+from nbkit.training.tagging import USUAL_TAGGER, Tagger, is_tagger
 
 # Both are ungated, under Apache 2.0, and need no code of their own. The larger, of 2.2 billion weights, fits a T4 in
 # fp32, and is too slow for a CPU.
@@ -41,11 +42,10 @@ def write_missing_captions(config: Config, model: str | None) -> None:
         return
     unload_models()
     name = model or (ON_A_GPU if torch.cuda.is_available() else ON_A_CPU)
+    if name.lower() == "wd14":
+        name = USUAL_TAGGER
     say(f"Captioning {len(missing)} of {len(examples)} images with {name}.")
-    folder = transformers_folder(name)
-    advance("Loading the captioner", 0, None)
-    captioner, done = _Captioner(name, folder), []
-    advance("Loading the captioner", 1, None)
+    captioner, done = _load_captioner(name), []
     by_source = groupby(examples, lambda example: example.source if config.concepts else "")
     shared = {source: shared_trigger(config, group) for source, group in by_source}
     try:
@@ -62,6 +62,16 @@ def write_missing_captions(config: Config, model: str | None) -> None:
         del captioner
         free_memory()
     say("A model wrote these captions, and may be wrong. Read them before you train.")
+
+
+def _load_captioner(name: str) -> "Tagger | _Captioner":
+    if is_tagger(name):
+        return Tagger(name)
+    folder = transformers_folder(name)
+    advance("Loading the captioner", 0, None)
+    captioner = _Captioner(name, folder)
+    advance("Loading the captioner", 1, None)
+    return captioner
 
 
 class _Captioner:

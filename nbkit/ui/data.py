@@ -34,7 +34,7 @@ def read_data(config: Config) -> Dataset:
 def write_captions(config: Config, model: str | os.PathLike[str] | None = None) -> Dataset:
     """Caption each image that has none, trigger first, and return the data as it then reads. None is overwritten.
 
-    `model` is the hub id or the folder of a vision-language model.
+    `model` is the hub id or the folder of a vision-language model or of a WD14 tagger, or "wd14" for the usual tagger.
     """
     from nbkit.training.captioning import write_missing_captions  # imports torch
 
