@@ -59,7 +59,7 @@ def train_lora(notebook: Notebook, folder: Path) -> None:
     expect(gallery).to_contain_text("strength 1.25")
     shoot(folder, finished=dashboard, gallery=gallery, export=export)
 
-    for title in ("More settings", "Adapter", "Paste a diffusers command", "As Python and TOML"):
+    for title in ("More settings", "Adapter", "Paste a command or a config", "As Python and TOML"):
         form.get_by_text(title, exact=True).click()
     shoot(folder, code=form.locator(".widget-html").last)
     form.get_by_label("rank", exact=True).fill("many")

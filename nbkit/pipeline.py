@@ -55,6 +55,8 @@ def load_pipeline(
     family = open_model(
         config := model if isinstance(model, Config) else Config(model=model, data="none", output="none")
     )
+    if family.known and family.known.terms:
+        say(f"{family.known.title}: {family.known.terms}")
     memory = _memory_plan(family, config)
     plan = family.plan("auto").quantized(family.denoiser, memory.base_weights, memory.reason)
     if len(with_tokens := [file for file in files if file.tokens]) > 1:
@@ -130,6 +132,7 @@ def _changes(file: LoraFile, family: Family) -> dict[str, Change]:
 
 def _memory_plan(family: Family, given: Config) -> MemoryPlan:
     config = Config(model=given.model, data="none", output="none", base_weights=given.base_weights, rank=1)
+    config = config.replace(training_adapter="none")
     estimator = Estimator(config, family.hyperparameters(config, images=1), family, family.plan("auto"))
     memory = Planner(estimator).choose_for_drawing()
     if memory.base_weights != "full":

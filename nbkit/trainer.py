@@ -1,6 +1,7 @@
 """`nbkit.Trainer`: the one training loop. It names no model family, no objective and no kind of adapter."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -25,10 +26,11 @@ from nbkit.memory.planner import Phase, Planner
 from nbkit.models import ignore_outdated_torchao
 from nbkit.models.adapters import is_blank, make_trainables
 from nbkit.models.adapters.tokens import NewTokens, Placeholders
-from nbkit.models.families import open_model
+from nbkit.models.families import open_model, open_sample_model
 from nbkit.models.model import Model
 from nbkit.models.precision import Plan
 from nbkit.models.text import Prompt
+from nbkit.models.training_adapter import distillation_notes
 from nbkit.runtime import how_to_get_a_gpu, how_to_stop, is_interactive
 from nbkit.storage import drive
 from nbkit.storage.budget import Budget, Content
@@ -46,7 +48,8 @@ from nbkit.training.overflow import repair_overflow, report_skip
 from nbkit.training.preflight import check_compiled, check_sample, check_step
 from nbkit.training.prior import ClassImages
 from nbkit.training.processes import Processes
-from nbkit.training.sampling import SampleGenerator, SampleOptions
+from nbkit.training.sample_requests import split_options
+from nbkit.training.sampling import SampleGenerator
 from nbkit.training.state import TrainState, Update
 from nbkit.training.validation import STEPS_TIMED, Validator
 from nbkit.ui.dashboard import RunReturned, SamplesDrawn, Status
@@ -76,7 +79,8 @@ class Trainer(Results):
             _require_cpu_allowed(config)
         dataset = read_captioned(config)
         self._family = open_model(config)
-        self._data = TrainingData(dataset, config, self._family)
+        self._drawing_family = open_sample_model(config, self._family)
+        self._data = TrainingData(dataset, config, self._family, self._drawing_family)
         self._hparams, self._samplers = self._data.hparams, [self._data.sampler]
         self._class_images = ClassImages(config, self._data, self._family, self._run)
 
@@ -136,7 +140,7 @@ class Trainer(Results):
         if self.finished:
             raise Error(f"The run has done all of its {self._hparams.steps} steps. Raise steps to train further.")
         self._checkpointer.poll()
-        self._load()
+        self._load(self._model)
         state, processes, step, started = self._state, self._processes, self.global_step, time.monotonic()
         while state.step == step:
             with processes.stopping_together():
@@ -199,17 +203,17 @@ class Trainer(Results):
     def _retry_on_oom(self, action: Callable[[], T], phase: Phase = "training") -> T:
         return self._planner.retry_on_oom(self._model, phase, action)
 
-    def _load(self, *new_prompts: Prompt) -> None:
+    def _load(self, model: Model, *new_prompts: Prompt) -> None:
         """The frozen encoders come and go before the denoiser arrives."""
 
         def encode_and_load() -> None:
             of_classes = map(self._data.prompter.caption, self._class_images.captions)
-            self._encodings.add_prompts(self._model, [*self._data.prompts(), *of_classes, *new_prompts])
+            self._encodings.add_prompts(model, [*self._data.prompts(), *of_classes, *new_prompts])
             self._encodings.add_images(self._data.images())
-            self._model.load()
+            model.load()
 
-        if new_prompts or not self._model.is_loaded:
-            self._retry_on_oom(encode_and_load)
+        if new_prompts or not model.is_loaded:
+            self._planner.retry_on_oom(model, "training", encode_and_load)
 
     # The loop
 
@@ -320,10 +324,12 @@ class Trainer(Results):
         width: int | None = None,
         height: int | None = None,
         sampler: str | None = None,
+        reference: str | os.PathLike[str] | None = None,
     ) -> Gallery:
         """Try a prompt, with the weights of now or of an earlier `step`, once for each strength of the adapter.
 
         What is left out is as in the gallery. An empty `negative_prompt` or `sampler` turns the gallery's off.
+        `reference` is the file of the image that an edit starts from.
         """
         given_options = {
             "sample_negative_prompt": negative_prompt,
@@ -332,10 +338,12 @@ class Trainer(Results):
             "sampler": sampler,
         }
         changes = {name: None if value == "" else value for name, value in given_options.items() if value is not None}
-        options = SampleOptions.of(self.config.replace(**changes), self._hparams, self._family)
-        seed = self.config.seed if seed is None else seed
-        if not isinstance(prompt, str) or not isinstance(seed, int) or not 0 <= seed < 2**63:
+        if not isinstance(prompt, str) or not (seed is None or (isinstance(seed, int) and 0 <= seed < 2**63)):
             raise Error('Give a prompt, and a whole number as the seed: draw("sks toy on a beach", seed=1).')
+        (prompt, options), requests = split_options(prompt), self._data.samples
+        prompt = self._data.filled_in(prompt)
+        request = requests.request(prompt, options, self.config.seed, requests.reference(reference), **changes)
+        request = request if seed is None else replace(request, seed=seed)
         given = strengths if isinstance(strengths, Sequence) else ()
         if not given or not all(isinstance(each, int | float) and math.isfinite(each) for each in given):
             raise Error("strengths must be a list of numbers, such as [0.5, 1].")
@@ -348,12 +356,11 @@ class Trainer(Results):
         earlier = None if step in (None, self.global_step) else self._result(step)
         if earlier:
             earlier.require_learned()
-        prompt = self._data.filled_in(prompt)
-        say(*self._data.prompter.truncation_notes({}, [prompt]))
-        self._load(*filter(None, [self._data.prompter.sample(prompt), options.negative]))
+        say(*request.notes, *self._data.prompter.truncation_notes({}, [prompt]))
+        self._load(self._drawing_model, *filter(None, [self._data.prompter.sample(prompt), request.options.negative]))
         result, distinct = earlier or self._result(None), dict.fromkeys(map(float, strengths))
         with self._state.using(result.tensors):
-            samples = self._validator.trials(self._generator(self._model), prompt, seed, result.step, options, distinct)
+            samples = self._validator.trials(self._generator(self._drawing_model), request, result.step, distinct)
         self._run.writer.flush()
         return Gallery(samples)
 
@@ -374,10 +381,15 @@ class Trainer(Results):
 
     def _validate(self) -> list[Sample]:
         self._checkpointer.save_snapshot(self._budget.snapshot_spacing, self.finished)
-        self._load()
+        self._load(self._model)
         measure_loss = partial(self._retry_on_oom, partial(self._validator.loss, self._losses), "sampling")
         with self._state.using(self._state.result()):
-            return self._validator.validate(self._generator(self._model), measure_loss)
+            samples = self._validator.validate(self._generator(self._drawing_model), measure_loss)
+        if not (self._model.is_loaded or self.finished):
+            started = time.monotonic()
+            self._load(self._model)
+            self._validator.reload_seconds = time.monotonic() - started
+        return samples
 
     def _sample_if_due(self) -> None:
         try:
@@ -424,7 +436,10 @@ class Trainer(Results):
         trainables = make_trainables(family, config, hparams, plan.device)
         if tokens := Placeholders(config).tokens:
             trainables += [NewTokens(name, each, tokens, config.seed) for name, each in data.tokenizers.items()]
-        self._model = model = Model(family, config, plan, memory, trainables, data.tokenizers)
+        model = Model(family, config, plan, memory, trainables, data.tokenizers, estimator.training_adapter)
+        self._model = self._drawing_model = model
+        if self._drawing_family is not family:
+            self._drawing_model = model.on_sibling(self._drawing_family)
         self._encodings = Encodings(family, plan, self._run)
         self._loader = BatchLoader(self._encodings, data.prompter, config, model)
         self._objective = OBJECTIVES["lcm" if config.lcm else family.objective](model, config, hparams)
@@ -460,14 +475,17 @@ class Trainer(Results):
         say(*self._data.dataset.summary())
         say(*str(self.plan).splitlines(), is_detail=True)
         if model.memory.is_forecast and not self.finished:
-            say(*forecast_of(self._planner, model.memory, len(self._data.sample_prompts)).lines())
+            say(
+                *forecast_of(self._planner, model.memory, len(self._data.samples.gallery), self._drawing_family).lines()
+            )
         say(*notes, str(self))
 
     def _notes(self) -> Iterator[str]:
         """What the user should know about the settings."""
         config, model, processes = self.config, self._model, self._processes
         yield from map(warning, [*self.plan.warnings, *learning_rate_warnings(config, self._hparams)])
-        yield from [*self._data.notes, *self._family.source.notes]
+        yield from dict.fromkeys([*self._data.notes, *self._family.source.notes, *self._drawing_family.source.notes])
+        yield from distillation_notes(model.training_adapter, self._family)
         if idle := dict.fromkeys([*self._objective.unused_settings(), *idle_settings(config)]):
             yield f"These settings have no effect in this {self._family.title} run: {', '.join(idle)}."
         yield from processes.notes(self._data.sampler.samples_per_step, self.plan)
@@ -478,7 +496,7 @@ class Trainer(Results):
 
     def _preflight(self) -> None:
         config, hparams, model, step = self.config, self._hparams, self._model, self.global_step
-        self._load()
+        self._load(model)
         is_finite = self._retry_on_oom(lambda: check_step(model, self._loss, self._passes(step)[0], config, hparams))
         if model.memory.can_compile(config, self.plan):
             self._retry_on_oom(lambda: check_compiled(model, self._loss, self._passes, step))
@@ -487,10 +505,10 @@ class Trainer(Results):
             self._retry_on_oom(lambda: repair_overflow(model, self._loss, self._passes(0)[:1], self._state.history))
         # A resumed run has drawn samples before, and its first step should not wait for the VAE's download.
         if not step or self._family.source.is_downloaded("vae", half=False):
-            check_sample(self._generator(model), self._data.sample_prompts[0], config.seed, self._data.sample_options)
+            check_sample(self._generator(model), self._data.samples.gallery[0])
 
     def _plan_saves(self) -> Budget:
-        parameters, samples = self._model.parameters, len(self._data.sample_prompts)
+        parameters, samples = self._model.parameters, len(self._data.samples.gallery)
         numbers = sum(parameter.numel() for parameter in parameters.values())
         sizes = file_sizes(self.config, self._hparams, self._family, numbers, samples)
         return Budget(self._run.writer, self.config, sizes, self._details(), parameters)

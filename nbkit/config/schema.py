@@ -504,7 +504,11 @@ class Config(BaseModel):
         (), GALLERY, "The prompts of the gallery's samples. The prompt or first caption if left out."
     )
     sample_model: Location | None = setting(
-        None, GALLERY, "A distilled sibling of model, which draws the samples in a few steps. model if left out."
+        None,
+        GALLERY,
+        "a distilled sibling of model, which draws the samples in a few steps. model if left out.",
+        only=FLOW,
+        when=_adapts,
     )
     samples_per_prompt: int = setting(1, GALLERY, "Samples for each prompt, with different seeds.", ge=1, le=64)
     sample_every: int | None = setting(
@@ -690,6 +694,10 @@ def sources_of(config: Config) -> list[tuple[str, int]]:
     data = (config.data,) if isinstance(config.data, str) else config.data
     repeats = (config.repeats,) * len(data) if isinstance(config.repeats, int) else config.repeats
     return list(zip(data, repeats, strict=True))
+
+
+def has_references(config: Config) -> bool:
+    return bool(config.references) or any(concept.references for concept in config.concepts)
 
 
 def idle_settings(config: Config) -> list[str]:

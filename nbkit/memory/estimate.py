@@ -10,6 +10,7 @@ import torch
 
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.config.schema import has_references
 from nbkit.memory.trace import NEVER, AllocationTracker, Arithmetic, Block, blocks_traced
 from nbkit.models.adapters import make_trainables
 from nbkit.models.adapters.base import Adapter
@@ -19,6 +20,7 @@ from nbkit.models.model import MemoryPlan, prepare_for_training, tile_side
 from nbkit.models.precision import HALF, QUANTIZED_BYTES, TRAINED, WIDE, Plan
 from nbkit.models.quantization import freeze_skeleton, quantizable_layers
 from nbkit.models.text import MOST_PROMPTS
+from nbkit.models.training_adapter import TrainingAdapter
 
 # Without the captions, a forecast assumes this length for a ragged encoder's input.
 USUAL_TOKENS = 128
@@ -92,6 +94,10 @@ class Estimator:
     def trained_numbers(self) -> int:
         return sum(item.numel() for item in self._trained.parameters() if item.requires_grad)
 
+    @cached_property
+    def training_adapter(self) -> TrainingAdapter | None:
+        return TrainingAdapter.of(self.config, self.family)
+
     def peak(self, memory: MemoryPlan) -> float:
         return max(self.encoding(memory), self.training(memory), self.sampling(memory))
 
@@ -111,7 +117,8 @@ class Estimator:
     def at_rest(self, base_weights: str) -> float:
         """The bytes that are held between steps."""
         encoders = sum(self.weights(encoder.name) for encoder in self._trained_encoders)
-        return self._state + encoders + self.weights(self.family.denoiser, base_weights)
+        frozen_lora = self.training_adapter.numbers * self.plan.compute.itemsize if self.training_adapter else 0
+        return self._state + encoders + frozen_lora + self.weights(self.family.denoiser, base_weights)
 
     def training(self, memory: MemoryPlan) -> float:
         config, traced = self.config, self._pass(memory.pass_size)
@@ -202,7 +209,7 @@ class Estimator:
             prompt = {name: blank(*shape, dtype=compute).requires_grad_(text_learns) for name, shape in shapes}
             noisy = blank(family.latents.channels, side, side, dtype=compute)
             extras = {"framing": blank(6), "guidance": blank()}
-            if any(each.references for each in (self.config, *self.config.concepts)):
+            if has_references(self.config):
                 extras["reference"] = blank(family.latents.channels, side, side)
             with arithmetic, self.plan.autocast(META):
                 loss = family.predict(model, noisy, blank(), prompt, extras).sum()

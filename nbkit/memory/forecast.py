@@ -12,7 +12,7 @@ from nbkit.errors import Error
 from nbkit.events import warning
 from nbkit.memory.estimate import Estimator, state_bytes
 from nbkit.memory.planner import Planner
-from nbkit.models.families import open_model
+from nbkit.models.families import open_model, open_sample_model
 from nbkit.models.families.base import Family
 from nbkit.models.model import MemoryPlan
 from nbkit.models.precision import TRAINED
@@ -75,13 +75,15 @@ def forecast_for(config: Config, machine_name: str | None = None) -> Forecast:
     estimator = Estimator(config, family.hyperparameters(config, USUAL_IMAGES), family, plan)
     planner = Planner(estimator, kept=run.base_weights if run and run.step else None)
     prompts = len(config.sample_prompts) or 1 + (len(GOALS[config.goal].sample_prompts) if config.goal else 0)
-    forecast = forecast_of(planner, planner.choose(), prompts * config.samples_per_prompt)
-    # `forecast_of` leaves the precision warnings out, because a trainer shows them itself.
-    return replace(forecast, choices=[*forecast.choices, *map(warning, plan.warnings)])
+    drawing = open_sample_model(config, family, needs_weights=False)
+    forecast = forecast_of(planner, planner.choose(), prompts * config.samples_per_prompt, drawing)
+    # `forecast_of` leaves these out, because a trainer shows them itself.
+    terms = [family.known.terms] if family.known and family.known.terms else []
+    return replace(forecast, choices=[*forecast.choices, *terms, *map(warning, plan.warnings)])
 
 
-def forecast_of(planner: Planner, memory: MemoryPlan, samples: int) -> Forecast:
-    """`samples` is the number of samples in one gallery."""
+def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, drawing: Family) -> Forecast:
+    """`samples` is the number of samples in one gallery, and `drawing` the model that draws them."""
     estimator = planner.estimator
     family, machine = estimator.family, estimator.plan.machine
     sizes = file_sizes(estimator.config, estimator.hparams, family, estimator.trained_numbers, samples)
@@ -96,6 +98,11 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int) -> Forecast:
     choices = list(_choices(planner, memory))
     if host > machine.host_memory:
         choices.append(warning("the host's memory may run out, which ends the runtime."))
+    for_training = estimator.training_adapter.file.download_bytes() if estimator.training_adapter else 0
+    for_drawing = 0
+    if drawing is not family:
+        for_drawing = drawing.source.download_bytes({name: is_half[name] for name in (family.denoiser, "vae")})
+        choices.append(f"{drawing.source.name} draws the samples, and takes the trained model's place meanwhile.")
     return Forecast(
         machine=machine,
         encode=estimator.encoding(memory),
@@ -103,8 +110,9 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int) -> Forecast:
         sample=estimator.sampling(memory),
         host=host,
         drive=sizes.kept,
-        download=family.source.download_bytes(is_half),
-        resume_download=family.source.download_bytes(
+        download=family.source.download_bytes(is_half) + for_training + for_drawing,
+        resume_download=for_training
+        + family.source.download_bytes(
             {name: half for name, half in is_half.items() if name not in ("vae", *estimator.frozen_encoders)}
         ),
         choices=choices,

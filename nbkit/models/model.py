@@ -23,6 +23,7 @@ from nbkit.models.loading import free_memory, load_weights, return_freed_memory
 from nbkit.models.precision import TRAINED, Plan, narrow_attention
 from nbkit.models.products import scale_attention
 from nbkit.models.text import EncodedText, read_by_the_denoiser
+from nbkit.models.training_adapter import TrainingAdapter
 from nbkit.storage.checksummed import Tensors
 
 
@@ -63,9 +64,11 @@ class Model:
         memory: MemoryPlan,
         trainables: Sequence[Trainable] = (),
         tokenizers: Mapping[str, Any] | None = None,
+        training_adapter: TrainingAdapter | None = None,
     ) -> None:
         """`tokenizers` are those of the text encoders that learn, by the encoder's name."""
         self.family, self.memory, self.trainables = family, memory, trainables
+        self.training_adapter = training_adapter
         self._config, self._precision, self._tokenizers = config, precision, tokenizers or {}
         self.adapters = [trainable for trainable in trainables if isinstance(trainable, Adapter)]
         self.parameters = {name: item for trainable in trainables for name, item in trainable.parameters.items()}
@@ -111,6 +114,13 @@ class Model:
         model.fp32_blocks = self.fp32_blocks
         return model
 
+    def on_sibling(self, family: Family) -> "Model":
+        """The same trained tensors on another model with the same layers. Loading either unloads the other."""
+        precision, memory = replace(family.plan(self._config.precision), device=self._precision.device), self.memory
+        if memory.base_weights == "gguf" and family.quantization_in_files(family.denoiser) != "gguf":
+            memory = replace(memory, base_weights="nf4")
+        return Model(family, self._config, precision, memory, self.trainables)
+
     @property
     def denoiser(self) -> Any:
         return self.load()[self.family.denoiser]
@@ -138,6 +148,17 @@ class Model:
             for adapter in self.adapters:
                 adapter.strength = 1.0
 
+    @contextmanager
+    def as_exported(self) -> Iterator[None]:
+        """Without the training adapter."""
+        try:
+            if self.training_adapter:
+                self.training_adapter.is_on = False
+            yield
+        finally:
+            if self.training_adapter:
+                self.training_adapter.is_on = True
+
     def seed_dropout(self, sample_seeds: Sequence[int]) -> None:
         for adapter in self.adapters:
             adapter.sample_seeds = sample_seeds
@@ -164,12 +185,16 @@ class Model:
     def _load(self) -> nn.ModuleDict:
         family, plan, memory = self.family, self.plan, self.memory
         names = (family.denoiser, *self._tokenizers)
+        # First, so that a wrong file is refused before the large download.
+        frozen_lora = self.training_adapter.read() if self.training_adapter else {}
         components = nn.ModuleDict(
             {name: load_weights(family.source, name, plan, family.blocks_in(name)) for name in names}
         )
         for trainable in self.trainables:
             trainable.attach(components[trainable.component])
         denoiser: Any = components[family.denoiser]
+        if self.training_adapter:
+            self.training_adapter.attach(denoiser, frozen_lora, plan)
         prepare_for_training(denoiser, family, plan, is_compiled := memory.can_compile(self._config, plan))
         if self._config.attention == "xformers" and not self.xformers_fault:
             use_xformers(denoiser)

@@ -3,6 +3,7 @@
 Its settings are in `nbkit.toml`, and in every checkpoint for when that file is damaged.
 """
 
+import io
 import json
 import os
 import re
@@ -24,7 +25,7 @@ from nbkit.storage.checkpoints import CHECKPOINTS, SUFFIX, Checkpoint, Checkpoin
 from nbkit.storage.files import listed, write_file, writing
 from nbkit.storage.headers import read_header
 from nbkit.storage.history import History
-from nbkit.storage.samples import SAMPLES, Sample, png_of, read_samples, sample_name
+from nbkit.storage.samples import SAMPLES, Sample, png_of, read_samples, reference_file, sample_name
 from nbkit.storage.writer import writer_of
 
 LOCATIONS = {"model", "data", "vae", "components_from", "class_data", "start_from", "branch_from"}
@@ -85,6 +86,8 @@ class Run:
         self.writer = writer_of(self.path)
         self.checkpoints = Checkpoints(self.writer)
         self.cache, self.class_images, self.logs = self.path / "cache", self.path / CLASS_IMAGES, self.path / "logs"
+        # Those that have been written beside the samples.
+        self._references: set[str] = set()
 
     def exists(self) -> bool:
         """Waits for this process's earlier writes, and raises if the folder cannot be read."""
@@ -198,8 +201,13 @@ class Run:
         return notes
 
     def write_sample(self, sample: Sample, history: History, folder: str = SAMPLES) -> None:
-        if not self.read_only:
-            self.writer.send(f"{folder}/{sample_name(sample, history.lineage(sample.step))}", png_of(sample))
+        if self.read_only:
+            return
+        if sample.reference and (name := f"{folder}/{reference_file(sample.reference)}") not in self._references:
+            sample.reference.save(content := io.BytesIO(), "PNG")
+            self.writer.send(name, content.getvalue())
+            self._references.add(name)
+        self.writer.send(f"{folder}/{sample_name(sample, history.lineage(sample.step))}", png_of(sample))
 
     def copy_shared_steps(self, origin: "Run", history: History, with_snapshots: bool) -> None:
         """Copy the samples, and the snapshots, of the steps that this branch shares with the run it came from."""

@@ -4,6 +4,7 @@ A file's name holds the lineage of the weights that drew it. When a run falls ba
 goes another way, its old pictures therefore stay on disk, and out of its gallery.
 """
 
+import hashlib
 import io
 import json
 from contextlib import suppress
@@ -43,16 +44,26 @@ class Sample:
     negative_prompt: str | None = None
     # None for the model's own.
     sampler: str | None = None
+    # For an edit: the image that it starts from, and what to call that.
+    reference: Image.Image | None = field(default=None, repr=False)
+    reference_name: str | None = field(default=None, repr=False)
 
 
 def sample_name(sample: Sample, lineage: str) -> str:
     request = (sample.prompt, sample.seed, sample.sample_steps, sample.sample_guidance, sample.image.size)
     options = (sample.negative_prompt, sample.sampler) if sample.negative_prompt or sample.sampler else ()
-    return f"step-{sample.step:06}-{lineage}-{digest(*request, sample.strength, *options)[:8]}.png"
+    edit = [reference_file(sample.reference)] if sample.reference else []
+    return f"step-{sample.step:06}-{lineage}-{digest(*request, sample.strength, *options, *edit)[:8]}.png"
+
+
+def reference_file(reference: Image.Image) -> str:
+    """A file of its own beside the samples, so that sharing one of those does not share the user's photo."""
+    return f"reference-{hashlib.sha256(reference.tobytes()).hexdigest()[:16]}.png"
 
 
 def png_of(sample: Sample) -> bytes:
     details = {item.name: getattr(sample, item.name) for item in fields(sample) if item.name != "image"}
+    details["reference"] = reference_file(sample.reference) if sample.reference else None
     text = PngInfo()
     text.add_text("nbkit", json.dumps(details))
     # As A1111 writes them, which image viewers and sharing sites read.
@@ -69,7 +80,10 @@ def png_of(sample: Sample) -> bytes:
 
 
 def read_samples(paths: list[Path], largest: int | None = None) -> list[Sample]:
-    """Those that can still be read, each once however many copies Drive has made. `largest` reduces their images."""
+    """Those that can still be read, each once however many copies Drive has made.
+
+    `largest` reduces their images, and leaves any references out.
+    """
     samples, known = {}, {item.name for item in fields(Sample)}
     for path in paths:
         with suppress(OSError, SyntaxError, KeyError, ValueError, TypeError):
@@ -79,5 +93,14 @@ def read_samples(paths: list[Path], largest: int | None = None) -> list[Sample]:
                 image, details = stored.convert("RGB"), json.loads(stored.info["nbkit"])
             image.thumbnail((largest, largest) if largest else image.size)
             details = {name: value for name, value in details.items() if name in known}
+            details["reference"] = _read_reference(path, details.get("reference")) if not largest else None
             samples[path.stem.partition(" (")[0]] = Sample(image, **details)
     return sorted(samples.values(), key=lambda sample: (sample.seed, sample.prompt))
+
+
+def _read_reference(sample: Path, name: str | None) -> Image.Image | None:
+    with suppress(OSError, SyntaxError):
+        if name:
+            with Image.open(sample.with_name(name)) as stored:
+                return stored.convert("RGB")
+    return None

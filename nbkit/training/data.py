@@ -22,7 +22,7 @@ from nbkit.models.loading import load_tokenizer
 from nbkit.models.text import Prompt, Prompter
 from nbkit.seeds import derive_seed, digest
 from nbkit.storage.run import LOCATIONS, portable_settings
-from nbkit.training.sampling import SampleOptions
+from nbkit.training.sample_requests import SampleRequests, split_options
 
 # From this many images, a tenth is held out.
 ENOUGH_TO_HOLD_OUT, MOST_HELD_OUT = 20, 8
@@ -33,12 +33,11 @@ PASSES = 16
 
 
 class TrainingData:
-    def __init__(self, dataset: Dataset, config: Config, family: Family) -> None:
+    def __init__(self, dataset: Dataset, config: Config, family: Family, drawing: Family) -> None:
+        """`drawing` is the model that draws the samples."""
         self._config, placeholders = config, Placeholders(config)
         self._triggers = triggers_of(config, dataset.examples)
         self.trigger = ", ".join(self._triggers) or None
-        prompts = [*map(self.filled_in, _sample_prompts(config, dataset, self._triggers))]
-        self.sample_prompts = [text for text in prompts for _ in range(config.samples_per_prompt)]
         examples = [_with_new_tokens(example, placeholders) for example in dataset.examples]
         examples, held_out = hold_out(examples, config)
         self.hparams = hparams = family.hyperparameters(config, sum(example.repeats for example in examples))
@@ -69,7 +68,6 @@ class TrainingData:
         class_captions = [example.caption or "" for example in dataset.class_examples]
         self.most_windows = max(map(self.length_of, [*self.sampler.captions(), *class_captions]))
 
-        self.sample_options = SampleOptions.of(config, hparams, family)
         self.held_out = len(held_out)
         self.notes: list[str] = []
         if held_out:
@@ -84,7 +82,16 @@ class TrainingData:
         # Distillation has no validation loss, because its target moves with the student.
         self.validation = [] if config.lcm else _validation_items(validated, config.seed)
         captions = {each.example.label: max(each.captions, key=len) for each in self.sampler.variants}
-        self.notes += prompter.truncation_notes(captions, prompts)
+
+        usual = hparams if drawing is family else drawing.hyperparameters(config.replace(sample_model=None), 1)
+        self.samples = SampleRequests(config, replace(usual, resolution=hparams.resolution), drawing)
+        given = [(self.filled_in(text), options) for text, options in map(split_options, config.sample_prompts)]
+        self.samples.add_edits(given, _in_seeded_order(self.sampler, config.seed), validated if held_out else [])
+        if not self.samples.gallery:
+            for prompt, options in given or [(text, {}) for text in _usual_prompts(config, dataset, self._triggers)]:
+                self.samples.add(prompt if given else self.filled_in(prompt), options)
+        self.notes += [note for request in self.samples.gallery for note in request.notes]
+        self.notes += prompter.truncation_notes(captions, [request.prompt for request in self.samples.gallery])
 
     def length_of(self, caption: str) -> int:
         return self.prompter.caption(caption).windows
@@ -100,8 +107,9 @@ class TrainingData:
     def prompts(self) -> list[Prompt]:
         """Every prompt that the run gives its text encoders, except the captions of class images."""
         captions = [*self.sampler.captions(), *(item.caption for item in self.validation)]
-        prompts = [*map(self.prompter.caption, captions), *map(self.prompter.sample, self.sample_prompts)]
-        return [*prompts, *filter(None, [self.prompter.negative, self.sample_options.negative])]
+        gallery = self.samples.gallery
+        prompts = [*map(self.prompter.caption, captions), *(self.prompter.sample(each.prompt) for each in gallery)]
+        return [*prompts, *filter(None, [self.prompter.negative, *(each.options.negative for each in gallery)])]
 
     def settings(self) -> dict[str, Any]:
         """The config with every default filled in, as a checkpoint records it."""
@@ -189,14 +197,14 @@ def _validation_items(images: list[Variants], seed: int) -> list[TrainingItem]:
     ]
 
 
-def _sample_prompts(config: Config, dataset: Dataset, triggers: list[str]) -> tuple[str, ...]:
+def _usual_prompts(config: Config, dataset: Dataset, triggers: list[str]) -> tuple[str, ...]:
     # The demo model knows too few words for a goal's prompts.
     has_preset = config.goal and triggers and not config.lcm and config.model != demo.NAME
     preset = map(str.format, GOALS[str(config.goal)].sample_prompts if has_preset else (), cycle(triggers))
     firsts: dict[str, Example] = {}
     for example in dataset.examples:
         firsts.setdefault(example.source if config.concepts else "", example)
-    return config.sample_prompts or (*dict.fromkeys(_usual_prompt(each, config) for each in firsts.values()), *preset)
+    return (*dict.fromkeys(_usual_prompt(each, config) for each in firsts.values()), *preset)
 
 
 def _usual_prompt(example: Example, config: Config) -> str:

@@ -25,7 +25,8 @@ from nbkit.models.precision import TRAINED, Plan, dtype_name
 from nbkit.storage.checksummed import read_verified, write_verified
 from nbkit.training.optimizer import Optimizer
 from nbkit.training.overflow import LossFunction, Passes
-from nbkit.training.sampling import NotFiniteError, SampleGenerator, SampleOptions
+from nbkit.training.sample_requests import SampleRequest
+from nbkit.training.sampling import NotFiniteError, SampleGenerator
 
 NUMBERS_COPIED = 2**20
 # Two, so that a scheduler also uses its history.
@@ -75,10 +76,11 @@ def check_compiled(model: Model, loss_of: LossFunction, passes_at: Callable[[int
             )
 
 
-def check_sample(generator: SampleGenerator, prompt: str, seed: int, options: SampleOptions) -> None:
+def check_sample(generator: SampleGenerator, request: SampleRequest) -> None:
+    options = replace(request.options, steps=min(SAMPLE_STEPS, request.options.steps))
     with _explained("a sample", components := dict(generator.model.load()), generator.model.plan):
         try:
-            generator.generate(prompt, seed, replace(options, steps=min(SAMPLE_STEPS, options.steps)))
+            generator.generate(request.prompt, request.seed, options)
         except NotFiniteError as error:
             say(warning(f"a trial sample failed, because {error}"))
         finally:

@@ -4,7 +4,7 @@ Nothing is cast or moved, and autocast stays off: the pipeline runs as it would 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,6 +28,14 @@ class NotFiniteError(Exception):
 
 
 @dataclass(frozen=True)
+class Reference:
+    """The image that an edit starts from."""
+
+    name: str
+    image: Image.Image
+
+
+@dataclass(frozen=True)
 class SampleOptions:
     """How a picture is drawn, beside its prompt and seed."""
 
@@ -37,6 +45,7 @@ class SampleOptions:
     guidance: float
     negative: Prompt | None = None
     sampler: str | None = None
+    reference: Reference | None = None
 
     @classmethod
     def plain(cls, hparams: Hyperparameters) -> "SampleOptions":
@@ -53,13 +62,14 @@ class SampleOptions:
             raise Error(f"{'An LCM-LoRA' if config.lcm else family.title} has a sampler of its own. Leave sampler out.")
         if (negative := config.sample_negative_prompt) and not family.takes_negative_prompt:
             raise Error(f"{family.title} takes no negative prompt. Leave it out.")
-        if negative and hparams.sample_guidance <= (off := family.unguided):
+        guidance = hparams.sample_guidance if config.sample_guidance is None else config.sample_guidance
+        if negative and guidance <= (off := family.unguided):
             raise Error(
                 f"A negative prompt needs a sample_guidance above {off:g}. Raise that, or leave the prompt out."
             )
         # The stock pipelines skip no layer for a negative prompt.
         prompt = Prompt(negative) if negative else None
-        return replace(cls.plain(hparams), width=width, height=height, negative=prompt, sampler=config.sampler)
+        return cls(width, height, config.sample_steps or hparams.sample_steps, guidance, prompt, config.sampler)
 
 
 class SampleGenerator:
@@ -110,11 +120,13 @@ class SampleGenerator:
             on_progress((step + 1) / (len(pipeline.scheduler.timesteps) + 1))
 
         # Checked at the decoder, because the pipeline goes on to clamp infinities to black or white.
-        with self.vae.decoder.register_forward_hook(lambda _, __, pixels: self._require_finite(pixels, "vae")):
+        checking = self.vae.decoder.register_forward_hook(lambda _, __, pixels: self._require_finite(pixels, "vae"))
+        with checking, self.model.as_exported():
             return family.draw(
                 pipeline,
                 check_latents,
                 **family.pipeline_inputs(embeddings),
+                **({"image": options.reference.image} if options.reference else {}),
                 width=options.width,
                 height=options.height,
                 num_inference_steps=options.steps,

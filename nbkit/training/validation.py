@@ -25,7 +25,8 @@ from nbkit.storage.run import Run, shareable
 from nbkit.storage.samples import TRIALS, Sample, read_samples
 from nbkit.training.data import TrainingData
 from nbkit.training.objectives import Objective
-from nbkit.training.sampling import NotFiniteError, SampleGenerator, SampleOptions
+from nbkit.training.sample_requests import SampleRequest
+from nbkit.training.sampling import NotFiniteError, SampleGenerator
 
 # The share of a run's time that galleries take, if `sample_every` is left out.
 SHARE_OF_TIME = 0.1
@@ -52,6 +53,8 @@ class Validator:
         self.first: list[Sample] = []
         self.latest: list[Sample] = []
         self.step_seconds: deque[float] = deque(maxlen=50)
+        # What it takes to get the trained model back, after another has drawn the samples.
+        self.reload_seconds = 0.0
         files = run.sample_files(history) if history else {}
         # Every sample so far, with a tiny image.
         self.measured = [sample for paths in files.values() for sample in read_samples(paths, largest=1)]
@@ -66,7 +69,7 @@ class Validator:
     def is_due(self) -> bool:
         step, every, total = len(self._history), self._data.hparams.sample_every, self._data.hparams.steps
         drawn = {sample.prompt for sample in self.latest if sample.step == step}
-        if self._run.read_only or every == 0 or drawn >= set(self._data.sample_prompts):
+        if self._run.read_only or every == 0 or drawn >= {request.prompt for request in self._data.samples.gallery}:
             return False
         if step == 0 or step >= total:
             return True
@@ -82,7 +85,7 @@ class Validator:
             return math.inf
         total = self._data.hparams.steps
         budget = total * self.seconds_a_step * SHARE_OF_TIME / (1 - SHARE_OF_TIME)
-        cost = sum(sample.seconds for sample in self.latest)
+        cost = sum(sample.seconds for sample in self.latest) + self.reload_seconds
         intervals = min(MOST_INTERVALS, budget // cost - 1) if cost else MOST_INTERVALS
         return total // max(1, intervals)
 
@@ -98,15 +101,13 @@ class Validator:
         """Make the gallery of the step that the run is at, and keep it in the run folder."""
         # Before the clock starts: a download would make galleries look too slow to repeat.
         self._load_likeness()
-        step, prompts, started = len(self._history), self._data.sample_prompts, time.monotonic()
-        loss, samples, options = measure_loss(), [], self._data.sample_options
-        for number, prompt in enumerate(prompts):
+        step, requests, started = len(self._history), self._data.samples.gallery, time.monotonic()
+        loss, samples = measure_loss(), []
+        for number, request in enumerate(requests):
             try:
-                sample = self._sample(
-                    generator, prompt, self._config.seed + number, step, options, (number, len(prompts))
-                )
+                sample = self._sample(generator, request, step, (number, len(requests)))
             except NotFiniteError as error:
-                say(warning(f'the sample of "{prompt}" at step {step} is left out, because {error}'))
+                say(warning(f'the sample of "{request.prompt}" at step {step} is left out, because {error}'))
                 continue
             sample = replace(
                 sample,
@@ -128,20 +129,14 @@ class Validator:
         return samples
 
     def trials(
-        self,
-        generator: SampleGenerator,
-        prompt: str,
-        seed: int,
-        step: int,
-        options: SampleOptions,
-        strengths: Collection[float],
+        self, generator: SampleGenerator, request: SampleRequest, step: int, strengths: Collection[float]
     ) -> list[Sample]:
         """Pictures that the user asked for. They are kept apart from the gallery."""
         samples = []
         for number, strength in enumerate(strengths):
             try:
                 with generator.model.at_strength(strength):
-                    sample = self._sample(generator, prompt, seed, step, options, (number, len(strengths)))
+                    sample = self._sample(generator, request, step, (number, len(strengths)))
             except NotFiniteError as error:
                 raise Error(f"Cannot draw that at strength {strength:g}: {error}") from None
             samples.append(replace(sample, strength=strength))
@@ -150,25 +145,19 @@ class Validator:
         return samples
 
     def _sample(
-        self,
-        generator: SampleGenerator,
-        prompt: str,
-        seed: int,
-        step: int,
-        options: SampleOptions,
-        position: tuple[int, int],
+        self, generator: SampleGenerator, request: SampleRequest, step: int, position: tuple[int, int]
     ) -> Sample:
-        number, count = position
+        (number, count), prompt, seed, options = position, request.prompt, request.seed, request.options
 
         def show(share: float) -> None:
             advance(_DRAWING, int(100 * (number + share) / count), 100, "%")
 
         show(0)
-        image, negative = (
-            generator.generate(prompt, seed, options, show),
-            options.negative.text if options.negative else None,
-        )
+        image = generator.generate(prompt, seed, options, show)
         sample = Sample(image, prompt, seed, step, options.steps, options.guidance, settings=self._settings)
+        if options.reference:
+            sample = replace(sample, reference=options.reference.image, reference_name=options.reference.name)
+        negative = options.negative.text if options.negative else None
         return replace(sample, negative_prompt=negative, sampler=options.sampler)
 
     def _load_likeness(self) -> None:

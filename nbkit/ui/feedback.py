@@ -58,9 +58,9 @@ def applies(name: str, config: Config) -> bool:
         return False
     if only is None or getattr(config, name) != Config.model_fields[name].default:
         return True
-    if "flux" in model:
+    if any(word in model for word in ("flux", "klein", "z-image", "z_image", "anima-", "krea")):
         return only == FLOW
-    return only == SD or not any(word in model for word in ("stable-diff", "xl", demo.NAME))
+    return only == SD or not any(word in model for word in ("stable-diff", "xl", "v6", demo.NAME))
 
 
 def _state(config: Config, run: RunSummary | None, refusals: dict[str, str]) -> tuple[str, str]:

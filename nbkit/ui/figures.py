@@ -50,24 +50,36 @@ def grid(
 def columns_of_samples(columns: Sequence[tuple[str, Sequence[Sample]]], largest: int, smallest: int) -> str:
     """Each column has a heading in HTML. Samples that were asked for in the same way share a row."""
     rows: dict[tuple[int, str], dict[int, Sample]] = {}
+    # Steps and guidance may change within a run, so they part rows only where nothing else does.
+    is_ambiguous = any(len({*map(description_of, samples)}) < len(samples) for _, samples in columns)
     for number, (_, samples) in enumerate(columns):
         for sample in samples:
-            rows.setdefault((sample.seed, description_of(sample)), {})[number] = sample
-    cells = [heading for heading, _ in columns]
+            rows.setdefault((sample.seed, description_of(sample, is_ambiguous)), {})[number] = sample
+    has_edits = any(sample.reference for row in rows.values() for sample in row.values())
+    cells = [markup.cell("Reference")] if has_edits else []
+    cells += [heading for heading, _ in columns]
+    width = len(cells)
     for (_, description), row in sorted(rows.items())[:MOST_ROWS]:
+        if has_edits:
+            reference = next((sample.reference for sample in row.values() if sample.reference), None)
+            cells.append(markup.picture(reference, largest) if reference else "<div></div>")
         cells += [
             markup.picture(row[each].image, largest) if each in row else "<div></div>" for each in range(len(columns))
         ]
         cells.append(markup.caption_row(description))
     widest = max((sample.image.width for row in rows.values() for sample in row.values()), default=0)
-    html = markup.grid(cells, len(columns), max(smallest, min(largest, widest)))
+    html = markup.grid(cells, width, max(smallest, min(largest, widest)))
     if len(rows) > MOST_ROWS:
         html += markup.text(f"{len(rows) - MOST_ROWS} more rows are in the run's samples folder.")
     return html
 
 
-def description_of(sample: Sample) -> str:
+def description_of(sample: Sample, in_full: bool = False) -> str:
     details = [f"seed {sample.seed}", "{} x {}".format(*sample.image.size)]
+    if in_full:
+        details.append(f"{sample.sample_steps} steps, guidance {sample.sample_guidance:g}")
+    if sample.reference_name:
+        details.append(f"from {sample.reference_name}")
     if sample.sampler:
         details.append(sample.sampler)
     if sample.negative_prompt:

@@ -7,8 +7,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbkit import demo, markup
+from nbkit import markup
 from nbkit.config import Config
+from nbkit.config.catalog import CATALOG
 from nbkit.config.fields import Field, fields_by_group
 from nbkit.config.schema import BASICS, without_secrets, without_tokens
 from nbkit.config.toml import to_toml, toml_value
@@ -30,14 +31,7 @@ HELP = {
     "prompt": 'Such as "a photo of sks toy", where the made-up "sks" calls it up. It captions photos that have none.',
     "data": "Folders, zips or a Hugging Face dataset's URL, one on each line. Uploading and choosing add a line.",
 }
-MODELS = {
-    "Other": "",
-    "Tiny demo model": demo.NAME,
-    "Stable Diffusion 1.5": "stable-diffusion-v1-5/stable-diffusion-v1-5",
-    "SDXL": "stabilityai/stable-diffusion-xl-base-1.0",
-    "FLUX.1-dev (needs a token)": "black-forest-labs/FLUX.1-dev",
-}
-
+MODELS = {entry.model: entry for entry in CATALOG}
 
 _YES_OR_NO: dict[str, Any] = {"no": False, "yes": True}
 
@@ -76,7 +70,7 @@ class Form(parts.Shown):
             self._entries["data"].widget,
             self._fit_check(),
             parts.folded("More settings", self._grid(*others), *self._groups),
-            parts.folded("Paste a diffusers command", *self._pasting()),
+            parts.folded("Paste a command or a config", *self._pasting()),
             parts.folded("As Python and TOML", self._code),
         )
         self._draft.listeners.append(self._draft_changed)
@@ -103,9 +97,10 @@ class Form(parts.Shown):
             if model != self._draft.settings.get("model"):
                 self._typed("model", model)
 
-        self._models = widgets.Dropdown(options=list(MODELS.items()))
+        self._models = widgets.Dropdown(options=[("Other", ""), *((each.title, each.model) for each in CATALOG)])
+        self._about_model = widgets.HTML()
         parts.when_chosen(self._models, chosen)
-        self._entries["model"].add(self._models)
+        self._entries["model"].add(self._models, under=(self._about_model,))
 
     def _add_photo_choice(self) -> None:
         uploader = Uploader(self._draft, self._of_photos)
@@ -142,8 +137,19 @@ class Form(parts.Shown):
     def _typed(self, name: str, value: Any) -> None:
         if name == "output":
             self._acting(self._draft.rename, value or "")
+        elif name == "model":
+            self._acting(self._change_model, value)
         else:
             self._acting(self._draft.change, name, value)
+
+    def _change_model(self, model: str | None) -> None:
+        """What came with the last model of the menu goes with it."""
+        settings = self._draft.settings
+        before, after = (MODELS[each].settings if each in MODELS else {} for each in (settings.get("model"), model))
+        self._draft.change("model", model)
+        dropped = {name: None for name, value in before.items() if settings.get(name) == value}
+        for name, value in {**dropped, **after}.items():
+            self._draft.change(name, value)
 
     def _acting(self, action: Callable[..., None], *arguments: Any) -> None:
         """If the action is refused, the form goes back to showing what the draft holds."""
@@ -166,7 +172,9 @@ class Form(parts.Shown):
             parts.set_visible(entry.widget, visible[name])
         for group, names in self._groups.items():
             parts.set_visible(group, any(visible[name] for name in names))
-        self._models.value = settings.get("model") if settings.get("model") in MODELS.values() else ""
+        known = MODELS.get(settings.get("model", ""))
+        self._models.value = known.model if known else ""
+        self._about_model.value = markup.text(f"{known.summary} {known.terms}".strip()) if known else ""
         unsaved = markup.notice(f"NOT SAVED yet. {draft.failure}", markup.BAD) if draft.failure else ""
         self._state.value = markup.notice(*feedback.state) + unsaved
         self._notice.value = markup.notice(draft.notice, markup.CAUTION) if draft.notice else ""

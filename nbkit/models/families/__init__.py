@@ -28,6 +28,29 @@ def open_model(config: Config, needs_weights: bool = True) -> Family:
     return family
 
 
+def open_sample_model(config: Config, family: Family, needs_weights: bool = True) -> Family:
+    """The model that draws the samples. It takes the prompts that `family` encoded, which spares a large download."""
+    if not config.sample_model or config.adapter == "none":
+        return family
+    if any(encoder.target_layers for encoder in family.text_encoders):
+        raise Error(f"sample_model is for models with a distilled sibling, and not for {family.title}. Leave it out.")
+    own = {"model": config.sample_model, "revision": None, "variant": None, "components_from": None}
+    try:
+        sibling = open_model(config.replace(**own), needs_weights)
+    except Error as error:
+        raise Error(f"sample_model cannot be opened. {error}") from None
+    if type(sibling) is not type(family) or _layers(sibling) != _layers(family):
+        raise Error(
+            f"sample_model is {config.sample_model}, which has other layers than {config.model}, and cannot take its "
+            "adapter. Give that model's distilled sibling, or leave sample_model out."
+        )
+    return sibling
+
+
+def _layers(family: Family) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in family.skeleton(family.denoiser).named_parameters()}
+
+
 def _open_folder(config: Config) -> Family:
     source = ModelSource(config)
     kind = source.index.get("_class_name")

@@ -17,6 +17,7 @@ from nbkit import demo
 from nbkit.config import Config
 from nbkit.config.catalog import known_model
 from nbkit.config.hyperparameters import GOALS, Hyperparameters
+from nbkit.config.schema import has_references
 from nbkit.errors import Error
 from nbkit.models.loading import component_class, load_scheduler, load_skeleton, pipeline_class
 from nbkit.models.precision import Plan, make_plan
@@ -74,6 +75,8 @@ class Family(ABC):
         self.source = source
         source.classes = {kind.__name__: kind for kind in self.classes}
         self.known = known_model(source.hub_id) or known_model(source.layout.original if source.layout else None)
+        if self.known and self.known.terms:
+            source.notes.append(f"{self.known.title}: {self.known.terms}")
         self.read_prediction_settings(config)
         self.weighted_components = (self.denoiser, "vae", *(encoder.name for encoder in self.text_encoders))
         tokenizers = [encoder.tokenizer for encoder in self.text_encoders]
@@ -294,7 +297,12 @@ class Family(ABC):
                 hparams = replace(hparams, target_layers=hparams.target_layers + self.feed_forward)
         if config.adapter == "none" and self.source.name == demo.NAME:
             hparams = replace(hparams, **demo.FINE_TUNE_DEFAULTS)
+        if config.sample_model and config.adapter != "none":
+            # They are the sibling's, and this model still draws the class images.
+            config = config.replace(sample_steps=None, sample_guidance=None)
         hparams = hparams.overridden_by(config, images)
+        if has_references(config) and not self.takes_references:
+            raise Error(f"references is for FLUX.2 klein, which learns edits, and this is {self.title}. Leave it out.")
         if config.adapt_convolutions and config.adapter != "none":
             if not self.convolutions:
                 raise Error(f"{self.title} has no convolutions to adapt. Turn adapt_convolutions off.")

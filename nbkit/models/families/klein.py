@@ -1,11 +1,13 @@
 """FLUX.2 klein, 4B and 9B, base and distilled. It also learns edits, from a reference image beside the noisy one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from PIL import Image
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
 from nbkit.config import catalog
@@ -80,6 +82,11 @@ class Klein(Family):
 
     def pipeline_options(self) -> dict[str, Any]:
         return {"is_distilled": self.is_distilled}
+
+    def draw(self, pipeline: Any, on_step: Callable[[int, torch.Tensor], None], **arguments: Any) -> Image.Image:
+        # The pipeline refuses a reference with a side under 64 px, or eight times the other, which training takes.
+        with patch.object(pipeline.image_processor, "check_image_input"):
+            return super().draw(pipeline, on_step, **arguments)
 
     def negative_prompt(self) -> str | None:
         return None if self.is_distilled else ""

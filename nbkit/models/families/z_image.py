@@ -24,6 +24,8 @@ from nbkit.models.text import Prompt
 from nbkit.storage.checksummed import Tensors
 
 TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
+# The width and the layers that it fits.
+_PUBLISHED_SIZE = (3840, 30)
 _RULES = {r"^all_(\w+)\.2-1": r"\1", r"to_out\.0": "out", r"norm_([qk])\.": r"\1_norm.", r"to_[qkv]\.": "qkv."}
 
 
@@ -67,7 +69,7 @@ class ZImage(Family):
         return 2.0
 
     def usual_training_adapter(self) -> str | None:
-        fits = (self.denoiser_config["dim"], self.denoiser_config["n_layers"]) == (3840, 30)
+        fits = (self.denoiser_config["dim"], self.denoiser_config["n_layers"]) == _PUBLISHED_SIZE
         return TURBO_ADAPTER if self.is_distilled and fits else None
 
     def negative_prompt(self) -> str | None:

@@ -1,0 +1,127 @@
+"""What a gallery draws: each prompt with its seed and options, and for an edit the image that it starts from.
+
+A prompt may end in kohya's options, as in "a toy --w 768 --h 512 --d 1 --s 20 --l 4 --n blurry".
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nbkit.config import Config
+from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.data.images import crop_to, nearest_bucket, read_image
+from nbkit.data.sampler import Variants
+from nbkit.errors import Error
+from nbkit.models.families.base import Family
+from nbkit.training.sampling import Reference, SampleOptions
+
+# The pairs that an edit's gallery shows.
+TRAINING_PAIRS, HELD_OUT_PAIRS = 1, 2
+_FIRST_OPTION = re.compile(r"\s--(?:[whdslg]\s+-?[\d.]+(?=\s|$)|(?:n|ss)\s)", re.IGNORECASE)
+_SAMPLERS = {"k_euler": "euler", "k_euler_a": "euler_a", "dpmsolver++": "dpmpp_2m"}
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    prompt: str
+    seed: int
+    options: SampleOptions
+    # What the user should know of it.
+    notes: tuple[str, ...] = ()
+
+
+def split_options(text: str) -> tuple[str, dict[str, str]]:
+    """The prompt, and its options by their letters. A text with none that kohya knows is all prompt."""
+    if not _FIRST_OPTION.search(text):
+        return text, {}
+    prompt, *options = re.split(r"\s+--(?=[A-Za-z])", text)
+    pairs = (re.split(r"\s+", f"{option} ", maxsplit=1) for option in options)
+    return prompt.strip(), {name.lower(): value.strip() for name, value in pairs}
+
+
+class SampleRequests:
+    """`family` and `hparams` are those of the model that draws."""
+
+    def __init__(self, config: Config, hparams: Hyperparameters, family: Family) -> None:
+        self._config, self._hparams, self._family = config, hparams, family
+        self.gallery: list[SampleRequest] = []
+
+    def add(self, prompt: str, given: dict[str, str], reference: Reference | None = None) -> None:
+        first = self.request(prompt, given, self._config.seed + len(self.gallery), reference)
+        self.gallery += [replace(first, seed=first.seed + number) for number in range(self._config.samples_per_prompt)]
+
+    def add_edits(
+        self, prompts: Sequence[tuple[str, dict[str, str]]], training: list[Variants], held_out: list[Variants]
+    ) -> None:
+        """Each prompt on each pair that is shown. Without any prompt, a pair gets its own caption."""
+        for images, most, suffix in ((training, TRAINING_PAIRS, ""), (held_out, HELD_OUT_PAIRS, ", held out")):
+            pairs = [(each, example) for each in images if (example := each.example.reference)]
+            for pair, example in pairs[:most]:
+                reference = Reference(pair.example.label + suffix, pair.crops[0].apply(example.image))
+                for prompt, given in prompts or [(pair.captions[0], {})]:
+                    self.add(prompt, given, reference)
+
+    def reference(self, path: str | os.PathLike[str] | None) -> Reference | None:
+        """The image in that file, cropped as a training image is. If none is given, that of the first sample."""
+        if path is None:
+            return self.gallery[0].options.reference
+        if not self._family.takes_references:
+            raise Error(f"reference is for FLUX.2 klein, and this is {self._family.title}. Leave it out.")
+        try:
+            with Path(path).expanduser().open("rb") as file:
+                image, size = read_image(file)
+        except (OSError, TypeError, ValueError) as error:
+            raise Error(f"reference must be the path of an image, and {path} cannot be read: {error}") from None
+        frame = nearest_bucket(size, self._hparams.resolution, self._family.size_multiple)
+        return Reference(Path(path).name, crop_to(size, frame, flipped=False).apply(image))
+
+    def request(
+        self, prompt: str, given: dict[str, str], seed: int, reference: Reference | None, **settings: Any
+    ) -> SampleRequest:
+        """`given` are kohya's options, which `settings` outrank. An edit keeps the size of its reference."""
+        given, config = dict(given), self._config
+        if reference:
+            config = config.replace(sample_width=reference.image.width, sample_height=reference.image.height)
+        try:
+            if "d" in given and (chosen := _number(given, "d", int)) >= 0:
+                seed = chosen % 2**62
+            config = config.replace(**self._settings_of(given) | settings)
+            options = SampleOptions.of(config, self._hparams, self._family)
+        except Error as error:
+            raise Error(f'The sample of "{prompt}" cannot be drawn. {error}') from None
+        notes = tuple(f"A prompt's --{name} has no effect with this model and guidance." for name in given)
+        return SampleRequest(prompt, seed, replace(options, reference=reference), notes)
+
+    def _settings_of(self, given: dict[str, str]) -> dict[str, Any]:
+        """Takes those that this model can follow out of `given`."""
+        family, settings = self._family, dict[str, Any]()
+        for name, setting in (("w", "sample_width"), ("h", "sample_height")):
+            if name in given:
+                settings[setting] = _number(given, name, int) // family.size_multiple * family.size_multiple
+        if "s" in given:
+            settings["sample_steps"] = _number(given, "s", int)
+        if "g" in given and not family.takes_negative_prompt:
+            settings["sample_guidance"] = _number(given, "g", float)
+        elif "l" in given:
+            # kohya's scale is ordinary classifier-free guidance, which 1 turns off.
+            settings["sample_guidance"] = max(0, _number(given, "l", float) - 1 + family.unguided)
+        if settings.get("sample_guidance", self._hparams.sample_guidance) <= family.unguided:
+            if "sample_guidance" in settings:
+                settings["sample_negative_prompt"] = None
+        elif "n" in given and family.takes_negative_prompt:
+            settings["sample_negative_prompt"] = given.pop("n") or None
+        sampler = given.get("ss", "").lower()
+        if (sampler := _SAMPLERS.get(sampler, sampler)) in family.samplers and not self._config.lcm:
+            settings["sampler"] = sampler
+            del given["ss"]
+        return settings
+
+
+def _number(given: dict[str, str], name: str, kind: type) -> Any:
+    try:
+        return kind(value := given.pop(name))
+    except ValueError:
+        raise Error(f"--{name} takes a {'whole ' if kind is int else ''}number, not {value!r}.") from None
