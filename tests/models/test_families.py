@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import nbkit
 from nbkit.models.model import Model
-from tests.support.checks import difference, distance, finished, gradients, redraw, stock_pipeline
+from tests.support.checks import distance, finished, gradients, redraw, stock_pipeline
 from tests.support.checks import stock_pipeline_with_export as with_export
 
 FAMILIES = ["klein", "z-image", "anima", "krea"]
@@ -31,13 +31,14 @@ def folder_with(image, folder):
     return folder
 
 
-def without_spread(model, gain=1):
-    """Its VAE then gives an image the same latents each time."""
+def without_spread(model, gain=1, centre=0):
+    """Its VAE then gives an image the same latents each time, less `centre` and times `gain`."""
     tensors = load_file(file := model / "vae/diffusion_pytorch_model.safetensors")
     last = "quant_conv" if "quant_conv.bias" in tensors else "encoder.conv_out"
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     tensors[f"{last}.weight"][4:], tensors[f"{last}.bias"][4:] = 0, -30
     tensors[f"{last}.weight"] *= gain
+    tensors[f"{last}.bias"][:4] = (tensors[f"{last}.bias"][:4] - centre) * gain
     save_file(tensors, file, {"format": "pt"})
     return model
 
@@ -148,7 +149,8 @@ def test_trained_on_one_picture_the_stock_sampler_draws_it(configure, model_copy
     """A random VAE cannot give a picture back, so the mark is the picture's latents, at the decoder's door."""
     image, other, model = picture(0, (16, 16)), picture(1, (16, 16)), model_copy(family)
     vae = stock_pipeline(model).vae
-    without_spread(model, gain=2 / (unscaled_latents(vae, image) - unscaled_latents(vae, other)).std())
+    both = torch.cat([unscaled_latents(vae, each) for each in (image, other)]).transpose(0, 1).flatten(1)
+    without_spread(model, gain=1 / both.std(dim=1).mean(), centre=both.mean(dim=1))
     settings = {"adapter": "none", "resolution": 16, "steps": 500, "batch_size": 8, "learning_rate": 1e-2}
     settings |= {"lr_schedule": "cosine", "sample_steps": 10, "timestep_weighting": "uniform"}
     settings |= {"sample_guidance": 0 if family in ("z-image", "krea") else 1}

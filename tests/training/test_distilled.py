@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import nbkit
 from nbkit.config import catalog
+from nbkit.memory.forecast import forecast_for
 from nbkit.models.families import z_image
 from tests.support.checks import (
     difference,
@@ -58,7 +59,7 @@ def test_it_trains_as_if_merged_and_draws_as_if_absent(configure, assistant, tmp
 def test_turbo_gets_the_usual_one_from_the_hub_also_on_a_t4(configure, assistant, hub, tmp_path, monkeypatch):
     monkeypatch.setattr(z_image, "_PUBLISHED_SIZE", (32, 1))
     repository, _, name = z_image.TURBO_ADAPTER.rpartition("/")
-    hub.repos[repository] = assistant[0].rename(assistant[0].with_name(name)).parent
+    hub.folders[repository] = assistant[0].rename(assistant[0].with_name(name)).parent
     exact = gradients(nbkit.Trainer(configure(model=assistant[1], output=tmp_path / "a", training_adapter="none")))
     with simulated_t4():
         found = gradients(nbkit.Trainer(configure("z-image-turbo", output=tmp_path / "b")))
@@ -108,9 +109,9 @@ def test_a_sample_model_that_cannot_take_the_adapter_is_refused(configure, model
 
 
 def test_a_licence_is_named_before_any_weights_download(configure, model, hub, capsys, monkeypatch):
-    hub.repos[catalog.ANIMA] = model("anima")
+    hub.folders[catalog.ANIMA] = model("anima")
     config = configure(model=catalog.ANIMA)
-    assert "forbids commercial use" in str(nbkit.plan(config))
+    assert "forbids commercial use" in str(forecast_for(config))
 
     def leave(*_):
         raise KeyboardInterrupt
