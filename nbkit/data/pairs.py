@@ -11,17 +11,22 @@ from pathlib import Path
 from PIL import Image
 
 from nbkit.config import Config
-from nbkit.data import images
+from nbkit.data import captions, images
 from nbkit.data.dataset import Dataset, Example, Skipped, example_of, load_file
 from nbkit.data.files import File, folder_files, stem_of, zip_files
 from nbkit.errors import Error, some_of
 from nbkit.events import tracked, warning
 
 # OneTrainer keeps these beside each image, and ai-toolkit writes _controls into the folder that it trains on.
-_MASK_LABEL = re.compile(r".*-masklabel\.\w+", re.I)
-_CONTROL = re.compile(r".*-condlabel\.\w+|(.*/)?_controls/.*", re.I)
-_PARTNER_FOLDER = re.compile(r"(.*/)?(masks?|ref(erence)?s?|controls?|conditioning)([ _-]?(images|data|\d))?/", re.I)
-_PARTNER_SUFFIX = re.compile(r"[-_.](masklabel|condlabel|mask)$")
+_MASK_LABEL = re.compile(r".*-masklabel[^/]*", re.I)
+_CONTROL = re.compile(r".*-condlabel[^/]*|(.*/)?_controls/.*", re.I)
+_CONTROL_WORDS = "controls?|ctrl|cond|conditioning|depth|canny|openpose"
+_PARTNER_FOLDER = re.compile(rf"(.*/)?(masks?|ref(erence)?s?|{_CONTROL_WORDS})([ _-]?(images|data|\d))?/", re.I)
+# What may follow an image's name in that of its partner, by setting.
+_ENDINGS = {
+    "masks": re.compile(r"[-_.](masklabel|mask)$"),
+    "references": re.compile(rf"[-_.](condlabel|{_CONTROL_WORDS})$"),
+}
 # Editing tools round a size to their grid, which changes its shape by about this much.
 MOST_STRETCH = 1.03
 # Label maps, of zeros and ones, are darker than this throughout.
@@ -32,25 +37,42 @@ _ranges: dict[Hashable, tuple[int, int]] = {}
 
 def set_aside(files: list[File], config: Config, notes: list[str]) -> tuple[list[File], list[File]]:
     """The files of a source without its masks and control images, and its -masklabel files."""
-    given = [
-        config.masks,
-        config.references,
-        *(path for own in config.concepts for path in (own.masks, own.references)),
-    ]
-    source = Path(str(config.data)).expanduser().resolve()
-    inside = [path for path in (Path(each).expanduser().resolve() for each in given if each) if source in path.parents]
+    source, given = Path(str(config.data)).expanduser().resolve(), _partner_locations(config)
+    inside = [path for path in given if source in path.parents]
     # With a slash, so that a folder's name matches whole. A zip matches by itself.
     prefixes = tuple(f"{path.relative_to(source).as_posix()}/" for path in inside if path.exists())
     files = [file for file in files if not f"{file.name}/".startswith(prefixes)]
     masks = [file for file in files if _MASK_LABEL.fullmatch(file.name) and file.suffix in images.SUFFIXES]
-    controls = {file.name for file in files if _CONTROL.fullmatch(file.name)} | _in_partner_folders(files)
-    if controls and not (config.references and Path(config.references).expanduser().resolve() == source):
+    controls = {file.name for file in files if _CONTROL.fullmatch(file.name)}
+    controls |= _in_partner_folders(files) | (_named_as_partners(files) - {file.name for file in masks})
+    if controls and source not in given:
         notes.append(
             f"Not learned, because they look like masks or control images: {some_of(sorted(controls), most=3)}. "
-            "To use them, set masks or references to their folder. If they are photos, rename it."
+            "To use them, set masks or references to their folder. If they are photos, rename them."
         )
     aside = controls | {file.name for file in masks}
     return [file for file in files if file.name not in aside], masks
+
+
+def _partner_locations(config: Config) -> list[Path]:
+    masks = [config.masks, *(own.masks for own in config.concepts)]
+    references = [config.references, *(own.references for own in config.concepts)]
+    locations = [each for each in masks if each not in ("alpha", "none")] + references
+    return [Path(each).expanduser().resolve() for each in locations if each]
+
+
+def _named_as_partners(files: list[File]) -> set[str]:
+    """Such as a_mask.png beside a.jpg. With a caption file, it is a photo of someone in a mask."""
+    pictures = [file for file in files if file.suffix in images.SUFFIXES]
+    names = {name.casefold() for file in pictures for name in (file.name, stem_of(file.name))}
+    captioned = {stem_of(file.name).casefold() for file in files if file.suffix in captions.SUFFIXES}
+    found = set()
+    for file in pictures:
+        stem = stem_of(file.name).casefold()
+        has_caption = stem in captioned or file.name.casefold() in captioned
+        if (owner := _partner_stem(file)) != stem and owner in names and not has_caption:
+            found.add(file.name)
+    return found
 
 
 def _in_partner_folders(files: list[File]) -> set[str]:
@@ -184,10 +206,12 @@ def _images_in(location: str, setting: str, examples: Sequence[Example]) -> list
             f"There is no folder or zip at {path}. Set {setting} to one{others}; if it is on Google Drive, "
             "connect Drive first."
         )
-    photos = {example.file.path.resolve() for example in examples if example.file and example.file.path}
-    return [
-        file for file in files if file.suffix in images.SUFFIXES and not (file.path and file.path.resolve() in photos)
-    ]
+    photos = {_identity(example.file) for example in examples if example.file}
+    return [file for file in files if file.suffix in images.SUFFIXES and _identity(file) not in photos]
+
+
+def _identity(file: File) -> Hashable:
+    return file.path.resolve() if file.path else file.version
 
 
 def _partners(examples: Sequence[Example], files: list[File], kind: str, notes: list[str]) -> dict[str, File]:
@@ -195,7 +219,8 @@ def _partners(examples: Sequence[Example], files: list[File], kind: str, notes: 
     by_path: dict[str, list[File]] = defaultdict(list)
     by_name: dict[str, list[File]] = defaultdict(list)
     for file in files:
-        for stem in {stem_of(file.name).casefold(), _partner_stem(file)}:
+        whole = stem_of(file.name).casefold()
+        for stem in {whole, _ENDINGS[kind].sub("", whole)}:
             by_path[stem].append(file)
             by_name[posixpath.basename(stem)].append(file)
     paths = {(example.source, stem_of(example.name).casefold()) for example in examples}
@@ -210,6 +235,9 @@ def _partners(examples: Sequence[Example], files: list[File], kind: str, notes: 
         if candidates:
             found[example.label] = max(candidates, key=partial(_likeness, example))
     used = {file.name for file in found.values()}
+    # Masks and references may share a folder.
+    (other,) = (ending for setting, ending in _ENDINGS.items() if setting != kind)
+    used |= {file.name for file in files if other.search(stem_of(file.name).casefold())}
     if unused := [file.name for file in files if file.name not in used]:
         notes.append(warning(f"{kind} without an image: {some_of(unused)}."))
     return found
@@ -220,4 +248,8 @@ def _likeness(example: Example, file: File) -> tuple[bool, bool]:
 
 
 def _partner_stem(file: File) -> str:
-    return _PARTNER_SUFFIX.sub("", stem_of(file.name).casefold())
+    stem = stem_of(file.name).casefold()
+    for ending in _ENDINGS.values():
+        if match := ending.search(stem):
+            return stem[: match.start()]
+    return stem

@@ -31,7 +31,13 @@ from nbkit.storage.writer import writer_of
 LOCATIONS = {"model", "data", "vae", "components_from", "class_data", "start_from", "branch_from"}
 LOCATIONS |= {"masks", "references", "training_adapter", "sample_model"}
 # The values of a location that are not paths, even if a folder has that name. For the others it is "demo".
-_KEYWORDS = {"masks": ["alpha", "none"], "training_adapter": ["none"], "class_data": [], "branch_from": []}
+_KEYWORDS = {
+    "masks": ["alpha", "none"],
+    "training_adapter": ["none"],
+    "references": [],
+    "class_data": [],
+    "branch_from": [],
+}
 # A TOML file that is cut short is often still valid.
 _FIRST_LINE, _LAST_LINE = b"# The settings last used. nbkit rewrites this file.\n", b"# End of the settings.\n"
 
@@ -302,10 +308,15 @@ def _absolute(name: str, location: str) -> str:
 def shareable(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings for exports and samples, which get passed on: without the paths of the user's files."""
     # Sorted, as a checkpoint has them, so that an export from one says the same as the trainer's.
-    kept = {name: settings[name] for name in sorted(settings) if name not in LOCATIONS}
+    kept = {
+        name: value
+        for name, value in sorted(settings.items())
+        if name not in LOCATIONS or value in _KEYWORDS.get(name, [])
+    }
     if concepts := kept.get("concepts"):
         kept["concepts"] = [*map(shareable, concepts)]
-    return kept | {name: public_name(value) for name in ("model", "vae") if (value := settings.get(name))}
+    models = ("model", "vae", "training_adapter", "sample_model")
+    return kept | {name: public_name(value) for name in models if (value := settings.get(name))}
 
 
 def public_name(location: str) -> str:

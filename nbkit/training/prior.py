@@ -66,7 +66,7 @@ class ClassImages:
 
     @cached_property
     def captions(self) -> list[str]:
-        """Every caption that a class image has, or will have once it is drawn."""
+        """Every caption that a class image has, and the prompts of those that are missing."""
         examples = self._examples()
         return [*self.prompts, *(self._sampler_of(examples).captions() if examples else [])]
 
@@ -79,6 +79,8 @@ class ClassImages:
         """Generates the images that are missing. `make_generator` must give one for the untrained model."""
         for folder in self._folders.values():
             folder.fill(make_generator)
+        # A new image may have a caption file, or choices in its prompt.
+        vars(self).pop("captions", None)
         return self._sampler_of(examples) if (examples := self._examples()) else None
 
     def _examples(self) -> list[Example]:

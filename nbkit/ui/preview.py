@@ -208,7 +208,7 @@ def _picture_of(example: Example, config: Config) -> str:
 
 
 def _shown_settings(config: Config) -> tuple[object, ...]:
-    names = "data prompt crop caption_column concepts masks references trigger add_trigger caption_lines"
+    names = "data prompt crop caption_column concepts masks references trigger add_trigger caption_lines wildcards"
     return likely_resolution(config), *(getattr(config, name) for name in names.split())
 
 

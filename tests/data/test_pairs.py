@@ -118,3 +118,32 @@ def test_a_png_with_megabytes_of_text_is_read(tmp_path):
     (text := PngImagePlugin.PngInfo()).add_text("workflow", '{"node": 1}, ' * 400_000, zip=True)
     (example,) = read(write(tmp_path, {"a.png": encoded(halves(), pnginfo=text)})).examples
     assert_shows(example.image)
+
+
+@pytest.mark.parametrize("name", ["a_mask.png", "a.jpg.mask.png", "A-depth.png", "a_canny.png", "a_control.png"])
+def test_an_image_named_as_anothers_mask_is_no_photo_unless_it_has_a_caption(tmp_path, name):
+    dataset = read(write(tmp_path, {"a.jpg": encoded(halves(), "JPEG"), name: MASK, "gas_mask.png": B}))
+    assert [example.name for example in dataset.examples] == ["a.jpg", "gas_mask.png"]
+    assert f"control images: {name}." in str(dataset)
+    assert len(read(write(tmp_path, {name.replace(".png", ".txt"): "a girl in a mask"})).examples) == 3
+
+
+def test_a_copy_of_a_mask_is_no_photo(tmp_path):
+    dataset = read(write(tmp_path, {"a.png": A, "a-masklabel.png": MASK, "a-masklabel (2).png": MASK}))
+    assert len(dataset.examples) == 1 and "masks without an image: a-masklabel (2).png." in str(dataset)
+
+
+@pytest.mark.parametrize("pack", [write, zipped])
+@pytest.mark.parametrize(("mask", "reference"), [("-masklabel", "-condlabel"), ("_mask", "_control")])
+def test_masks_and_references_beside_their_images_are_told_apart(tmp_path, pack, mask, reference):
+    data = pack(tmp_path / "set.zip", {"a.png": A, f"a{mask}.png": MASK, f"a{reference}.png": B})
+    dataset = read(data, masks=data, references=data, prompt="a toy", resolution=64)
+    assert_masks_the_right_half(dataset.examples[0])
+    assert dataset.examples[0].reference.name == f"a{reference}.png"
+    assert dataset.summary()[0] == "1 image, 1 with a reference, 1 with a mask."
+    assert "WARNING" not in str(dataset) and "Not learned" not in str(dataset)
+
+
+def test_the_words_alpha_and_none_are_not_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, {"alpha/a.png": A, "none/b.png": B}))
+    assert [len(read(".", masks=word).examples) for word in ("alpha", "none")] == [2, 2]

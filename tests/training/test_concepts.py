@@ -1,9 +1,11 @@
 """Several concepts, their class images, and several resolutions in one run."""
 
+import json
 import shutil
 from collections import Counter
 
 import pytest
+from safetensors import safe_open
 
 import nbkit
 from tests.support.checks import DENOISERS, calls_to, difference, finished, same_bits, snapshot, stock_pipeline
@@ -56,6 +58,9 @@ def test_the_gallery_and_the_export_name_every_concept_and_no_path(configure, tw
     assert [sample.prompt for sample in trainer.validate()] == ["sks toy, red", "a photo of zwx dog"]
     assert trainer.draw("[trigger] asleep")[0].prompt == "sks toy asleep"
     assert b'"sks toy, zwx dog"' in trainer.export("kohya").read_bytes()
+    with safe_open(trainer.export(), "pt") as file:
+        shared = json.loads(file.metadata()["nbkit"])["settings"]
+    assert (shared["masks"], shared["concepts"][1]["masks"]) == ("none", "alpha")
     for path in [trainer.export(), trainer.export("kohya"), *(tmp_path / "run/samples").iterdir()]:
         assert str(tmp_path).encode() not in path.read_bytes() and b"private" not in path.read_bytes()
 
@@ -150,3 +155,16 @@ def test_a_run_with_all_of_it_resumes_to_the_same_bits(configure, uninterrupted,
     settings = two | {"resolution": [32, 48], "shuffle_tags": True, "batch_size": 2, "steps": 4}
     nbkit.Trainer(configure(**settings)).run(steps=2)
     assert same_bits(finished(configure(**settings)).weights(), uninterrupted(**settings).weights())
+
+
+def test_masks_and_references_are_found_from_any_folder_and_stay_private(configure, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(write(tmp_path, {"after/a.png": A, "private-before/a.png": B, "private-masks/a.png": C}))
+    concepts = [{"data": "after", "masks": "private-masks"}]
+    config = configure("klein", data="after", concepts=concepts, references="private-before", steps=1)
+    trainer = finished(config)
+    assert all(b"private" not in trainer.export(format).read_bytes() for format in ("diffusers", "kohya"))
+    monkeypatch.chdir("/")
+    capsys.readouterr()
+    nbkit.Trainer(nbkit.Review(config.output).config)
+    assert "1 with a reference, 1 with a mask" in (said := capsys.readouterr().out)
+    assert "Since step" not in said and "not the images" not in said

@@ -9,6 +9,7 @@ from PIL import Image
 import nbkit
 from nbkit.events import redirected
 from tests.support.checks import DENOISERS, calls_to, difference, finished, same_bits, snapshot, stock_pipeline
+from tests.support.pictures import encoded, halves, write
 
 PRIOR = {"class_prompt": "a toy", "class_images": 4, "sample_steps": 1}
 
@@ -109,3 +110,20 @@ def test_a_class_image_that_drive_copied_or_changed_does_not_change_the_run(conf
     second.write_bytes(whole[:-14] + bytes([whole[-14] ^ 1]) + whole[-13:])
     assert same_bits(finished(configure(**settings)).weights(), uninterrupted(**settings).weights())
     assert second.read_bytes() == whole
+
+
+@pytest.mark.parametrize("family", ["klein", "z-image", "anima", "krea"])
+def test_class_images_are_drawn_and_learned_whatever_the_length_of_their_captions(configure, tmp_path, family):
+    folder = write(tmp_path / "class", {"mine.png": encoded(halves()), "mine.txt": "a photo of a toy on a table"})
+    config = configure(family, batch_size=2, crop="center")
+    plain = nbkit.Trainer(config).step().loss
+    trainer = nbkit.Trainer(config.replace(**PRIOR | {"class_images": 2, "class_data": folder}))
+    assert Image.open(folder / "class-00000.png").size == (32, 32)
+    assert 0.25 < (trainer.step().loss - plain) / plain < 4
+
+
+def test_a_class_image_has_its_caption_as_soon_as_it_is_drawn(configure, tmp_path):
+    folder = write(tmp_path / "class", {"class-00000.txt": "a green toy"})
+    settings = PRIOR | {"class_images": 2, "class_prompt": "a {red|blue} toy", "wildcards": True, "class_data": folder}
+    config = configure(batch_size=2, **settings)
+    assert nbkit.Trainer(config).step().loss == nbkit.Trainer(config).step().loss
