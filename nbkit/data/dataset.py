@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from nbkit import markup
@@ -25,7 +26,7 @@ from nbkit.seeds import digest
 PREVIEWED, SKIPS_LISTED = 48, 20
 MOST_ENLARGEMENT = 1.25
 MOST_CROPPED = 0.3
-PAIR_GAP = 4
+PAIR_GAP, CHECKER_SIDE = 4, 8
 _SCANNED_SIDE = 256
 # Size and digests by `File.version`, so that the preview, the captioner and the trainer decode each image only once.
 _scanned: dict[Hashable, tuple[Size, str, str]] = {}
@@ -152,18 +153,25 @@ class Dataset:
 
 
 def as_learned(example: Example, side: int, size: Size | None = None) -> Image.Image:
-    """For previews: cut to `size`, dimmed outside its mask, and with its reference on its left."""
+    """For previews: cut to `size`, checkered outside its mask, and with its reference on its left."""
     scale = side / max(size := size or example.size)
     crop = crop_to(example.size, (max(1, round(size[0] * scale)), max(1, round(size[1] * scale))), flipped=False)
     picture = crop.apply(example.load(side))
     if mask := example.mask:
-        picture = Image.composite(picture, picture.point(lambda value: value // 4), crop.apply(mask))
+        picture = Image.composite(picture, _checkered(picture), crop.apply(mask))
     if not example.reference:
         return picture
     pair = Image.new("RGB", (2 * picture.width + PAIR_GAP, picture.height), "white")
     pair.paste(crop.apply(example.reference.load(side)))
     pair.paste(picture, (picture.width + PAIR_GAP, 0))
     return pair
+
+
+def _checkered(picture: Image.Image) -> Image.Image:
+    """Dimming would not show on a dark background."""
+    rows, columns = np.indices((picture.height, picture.width)) // CHECKER_SIDE
+    board = Image.fromarray(np.where((rows + columns) % 2, 160, 96).astype(np.uint8))
+    return Image.blend(picture, board.convert("RGB"), 0.7)
 
 
 def example_of(file: File, where: str) -> Example:

@@ -89,17 +89,22 @@ def _unread(files: list[File], examples: list[Example]) -> Iterator[str]:
 
 
 class _ImageIndex:
-    """Finds images by name or by stem: an exact match if there is one, and otherwise ignoring case."""
+    """Finds images by name or by stem: an exact match if there is one, and otherwise a loose one."""
 
     def __init__(self, names: list[str]) -> None:
         self._found: dict[tuple[str, str], list[str]] = defaultdict(list)
         for name in names:
             for kind, key in (("name", name), ("stem", stem_of(name))):
                 self._found[kind, key].append(name)
-                self._found[f"loose {kind}", key.casefold()].append(name)
+                self._found[f"loose {kind}", _loose(key)].append(name)
 
     def find(self, kind: str, key: str) -> list[str]:
-        return self._found.get((kind, key)) or self._found.get((f"loose {kind}", key.casefold()), [])
+        return self._found.get((kind, key)) or self._found.get((f"loose {kind}", _loose(key)), [])
+
+
+def _loose(name: str) -> str:
+    """Without the differences of letter case, and of no-break spaces from plain ones."""
+    return re.sub(r"\s", " ", name).casefold()
 
 
 def _pictures(files: list[File], where: str, dataset: Dataset) -> Iterator[tuple[File, Example]]:

@@ -201,7 +201,7 @@ def _picture_of(example: Example, config: Config) -> str:
     if config.crop == "random":
         sizes += ", cut at random"
     if example.load_mask:
-        sizes += ", dark outside its mask"
+        sizes += ", checkered outside its mask"
     if example.reference:
         sizes += ", with its reference on the left"
     return picture + markup.text(example.label, "font-weight:600") + markup.text(sizes, markup.MUTED)

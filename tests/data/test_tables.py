@@ -75,3 +75,9 @@ def test_another_tools_table_is_left_alone(photos):
 def test_a_table_that_cannot_be_used_is_explained(photos, name, content, column, message):
     with pytest.raises(nbkit.Error, match=message):
         captions(photos, name, content, caption_column=column)
+
+
+def test_a_name_matches_whatever_kind_of_space_it_has(tmp_path):
+    # macOS puts a narrow space before the PM in a screenshot's name.
+    files = {"at 9\u202fPM.png": encoded(halves()), "metadata.csv": "file_name,text\nat\xa09 PM.png,mine"}
+    assert read(write(tmp_path, files)).examples[0].caption == "mine"

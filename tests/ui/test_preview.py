@@ -118,12 +118,14 @@ def test_only_whole_words_change():
     assert (with_word("catalog", "cat"), with_word("", "cat")) == ("cat, catalog", "cat")
 
 
-def test_a_pair_shows_side_by_side_and_is_dark_outside_its_mask(tmp_path):
+def test_a_pair_shows_side_by_side_and_is_checkered_outside_its_mask(tmp_path):
     (mask := Image.new("L", (64, 64))).paste(255, (0, 0, 64, 32))
     pictures = {"photos/a-masklabel.png": mask, "photos/a.png": Image.new("RGB", (64, 64), "red")}
     pictures["before/a.png"] = Image.new("RGB", (64, 64), "blue")
     write(tmp_path, {name: encoded(picture) for name, picture in pictures.items()})
     preview, _ = preview_of(tmp_path / "photos", references=tmp_path / "before")
     shown = Image.open(io.BytesIO(base64.b64decode(re.search(r'base64,([^"]+)', html_of(preview))[1])))
-    for place, colour in {(128, 200): (0, 0, 255), (390, 50): (255, 0, 0), (390, 200): (63, 0, 0)}.items():
+    for place, colour in {(128, 200): (0, 0, 255), (390, 50): (255, 0, 0)}.items():
         assert shown.getpixel(place) == pytest.approx(colour, abs=4)
+    darkest, brightest = shown.crop((300, 160, 500, 240)).getextrema()[1]
+    assert 40 < darkest < brightest - 30
