@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from nbkit.config import Config
 from nbkit.errors import Error, some_of
 from nbkit.events import listen, say, warning
+from nbkit.export.whole_model import index_in
 from nbkit.memory.estimate import Estimator
 from nbkit.memory.planner import Planner
 from nbkit.models import ignore_outdated_torchao
@@ -28,7 +29,6 @@ from nbkit.models.loading import load_tokenizer, load_weights
 from nbkit.models.model import MemoryPlan, tile_side, unload_models
 from nbkit.models.precision import Choice
 from nbkit.models.products import scale_attention
-from nbkit.models.source import INDEX
 from nbkit.models.streaming import StreamedEncoder
 from nbkit.ui.display import show_event
 
@@ -102,7 +102,7 @@ def load_pipeline(
 
 
 def _read(path: Path) -> LoraFile:
-    if (path / INDEX).is_file():
+    if index_in(path):
         raise Error(f"{path} is a whole fine-tuned model, and no LoRA. Give it as the model, without lora.")
     if path.stem.endswith("_emb") and path.with_stem(path.stem[:-4]).is_file():
         raise Error(f"{path} holds only new tokens. Give the file beside it, without _emb, which loads both.")

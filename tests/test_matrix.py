@@ -44,7 +44,9 @@ def train_and_resume(configure, tmp_path, case):
     assert has_learned(resumed) and not same_bits(start, resumed.weights())
     path = resumed.export()
     exported = [tensor for file in path.parent.rglob("*.safetensors") for tensor in load_file(file).values()]
-    assert exported and all(tensor.dtype == torch.float32 and tensor.isfinite().all() for tensor in exported)
+    # klein's VAE has a batch norm, which counts its batches in an integer.
+    assert {tensor.dtype for tensor in exported} - {torch.int64} == {torch.float32}
+    assert all(tensor.isfinite().all() for tensor in exported)
     return start, straight, resumed
 
 

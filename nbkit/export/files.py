@@ -12,11 +12,10 @@ from nbkit.events import say
 from nbkit.export.diffusers_lora import write_diffusers_lora
 from nbkit.export.kohya import embedding_files, write_kohya_lora
 from nbkit.export.result import Result
-from nbkit.export.whole_model import LINEAGE, write_pipeline, write_single_file
+from nbkit.export.whole_model import LINEAGE, index_in, write_pipeline, write_single_file
 from nbkit.models.adapters.lora_file import embeddings_beside
 from nbkit.models.adapters.tokens import Placeholders
 from nbkit.models.precision import EXPORTED, require_finite
-from nbkit.models.source import INDEX
 from nbkit.storage.headers import read_header
 
 FORMATS = ("diffusers", "kohya")
@@ -85,8 +84,8 @@ def _lineage_of(path: Path | None) -> str | None:
     if not path:
         return None
     with suppress(Error, OSError, ValueError):
-        if path.is_dir():
-            return json.loads((path / INDEX).read_bytes()).get(LINEAGE, "")
+        if index := index_in(path):
+            return json.loads(index.read_bytes()).get(LINEAGE, "")
         return json.loads(read_header(path).metadata.get("nbkit", "{}")).get("lineage", "")
     return None
 

@@ -17,7 +17,7 @@ from nbkit.export.result import Result
 from nbkit.models.loading import free_memory, load_scheduler, load_tokenizer, load_weights, without_progress_bars
 from nbkit.models.precision import in_export_dtype
 from nbkit.models.single_file import FilePart
-from nbkit.models.source import INDEX
+from nbkit.models.source import INDEX, MODULAR_INDEX
 from nbkit.storage.checksummed import Tensors
 from nbkit.storage.files import replacing_file, replacing_folder
 from nbkit.storage.headers import read_header
@@ -41,10 +41,21 @@ def write_pipeline(result: Result, dtype: torch.dtype, path: Path) -> None:
             load_tokenizer(source, encoder.tokenizer).save_pretrained(folder / encoder.tokenizer)
         load_scheduler(source).save_pretrained(folder / "scheduler")
         written = {item.name for item in folder.iterdir()}
-        absent = {name: [None, None] for name, entry in source.index.items() if isinstance(entry, list)}
-        index = source.index | {name: absent[name] for name in absent.keys() - written} | family.pipeline_options()
+        index = source.index | family.pipeline_options() | {LINEAGE: result.lineage}
         index.pop("_name_or_path", None)
-        (folder / INDEX).write_text(json.dumps(index | {LINEAGE: result.lineage}, indent=2))
+        for name in (name for name, entry in source.index.items() if isinstance(entry, list)):
+            if name in written and family.is_modular:
+                # The base model's index says where its own components are, and would load those.
+                place = {"pretrained_model_name_or_path": ".", "subfolder": name, "revision": None, "variant": None}
+                index[name] = [*index[name][:2], place | {"type_hint": index[name][:2]}]
+            elif name not in written and name not in family.pipeline_options():
+                index[name] = [None, None]
+        (folder / (MODULAR_INDEX if family.is_modular else INDEX)).write_text(json.dumps(index, indent=2))
+
+
+def index_in(folder: Path) -> Path | None:
+    """None if it is no pipeline's folder."""
+    return next((folder / name for name in (INDEX, MODULAR_INDEX) if (folder / name).is_file()), None)
 
 
 def write_single_file(result: Result, dtype: torch.dtype, path: Path) -> None:

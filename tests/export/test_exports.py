@@ -10,13 +10,14 @@ from nbkit.demo.tiny_models import FAMILIES
 from tests.support.checks import (
     difference,
     edit_json,
+    files_that_hold,
     finished,
     redraw,
     same_bits,
     stock_pipeline,
     stock_pipeline_with_export,
 )
-from tests.support.recipes import IMPOSSIBLE, RECIPES
+from tests.support.recipes import IMPOSSIBLE, RECIPES, WITH_QWEN
 
 
 def check_stock_pipeline_redraws(config):
@@ -94,6 +95,19 @@ def test_each_recipe_is_redrawn_by_the_stock_pipeline(configure, family, recipe)
     (sample,) = trainer.validate()
     assert difference(before.image, sample.image).max() > 4
     assert difference(redraw(stock_pipeline_with_export(trainer), sample), sample.image).max() <= 1
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(family, marks=[] if family == "anima" else pytest.mark.slow) for family in WITH_QWEN]
+)
+def test_a_fine_tune_is_a_model_of_its_own(configure, model_copy, family):
+    trainer = finished(configure(model=(base := model_copy(family)), adapter="none", steps=2, sample_steps=2))
+    (sample,), folder = trainer.validate(), trainer.export()
+    assert trainer.export() == folder and not files_that_hold(str(base.parent.parent), folder)
+    for pipeline in (stock_pipeline(folder), nbkit.load_pipeline(folder)):
+        assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+    with pytest.raises(nbkit.Error, match="is a whole fine-tuned model"):
+        nbkit.load_pipeline(base, lora=folder)
 
 
 @pytest.mark.parametrize("family", ["sdxl", "flux-dev"])

@@ -169,7 +169,8 @@ class Adapter(Trainable):
             return input
         kept = torch.empty(input.shape, dtype=torch.bool, device=input.device)
         generator, share = torch.Generator(kept.device), 1 - self.config.adapter_dropout
-        for row, seed in zip(kept, self.sample_seeds, strict=True):
+        # Krea 2's first blocks take each token of each sample as a row.
+        for row, seed in zip(kept.view(len(self.sample_seeds), -1), self.sample_seeds, strict=True):
             generator.manual_seed(derive_seed(seed, "dropout", f"{self.component}.{layer.name}"))
             row.bernoulli_(share, generator=generator)
         return input * kept / share

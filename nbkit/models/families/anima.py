@@ -74,6 +74,7 @@ class _Plain(Qwen):
 class Anima(WithQwenImageVae):
     title = "Anima"
     pipeline_name = "AnimaModularPipeline"
+    is_modular = True
     denoiser = "transformer"
     # The conditioner fills its output to 512 tokens with zeros. The transformer attends to those, so they stay.
     text_encoders = (

@@ -42,6 +42,8 @@ class Family(ABC):
     title: ClassVar[str]
     # The pipeline that model_index.json names.
     pipeline_name: ClassVar[str]
+    # Whether that is a modular pipeline, which has an index of another name and is loaded in two steps.
+    is_modular: ClassVar[bool] = False
     # Classes that model_index.json names, and that neither diffusers nor transformers has.
     classes: ClassVar[tuple[type, ...]] = ()
     denoiser: ClassVar[str]
