@@ -22,7 +22,8 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from nbkit import demo
-from nbkit.config.commands.mapping import config_from_command
+from nbkit.config.toml import without_keys
+from nbkit.config.trainers.formats import Reader
 from nbkit.errors import Error, suggestion
 
 # The values of the setting `adapter`. An adapter defined outside the package appends its name.
@@ -74,8 +75,8 @@ def without_secrets(location: str) -> str:
 
 
 def without_tokens(message: str) -> str:
-    """Masks Hugging Face access tokens."""
-    return re.sub(r"hf_[A-Za-z0-9]{12,}|(?<=--hub_token)\w{2,}", "...", message)
+    """Masks Hugging Face access tokens, and the keys in kohya's configs."""
+    return re.sub(r"hf_[A-Za-z0-9]{12,}|(?<=--hub_token)\w{2,}", "...", without_keys(message))
 
 
 def _known_adapter(value: object) -> object:
@@ -577,11 +578,15 @@ class Config(BaseModel):
 
     @classmethod
     def from_command(cls, text: str, **overrides: Any) -> "Config":
-        """The settings of a pasted diffusers training command. Prints what it did not need, and runs no shell."""
-        config, notes = read_command(text, overrides)
-        for note in notes:
-            print(note)
-        return config
+        """The settings of a pasted diffusers or kohya command. Prints what it did not need, and runs no shell."""
+        if not isinstance(text, str):
+            raise Error(f"A command is text, not a {type(text).__name__}. Paste it between r''' and '''.")
+        return _announced(*_masked(lambda reader: reader.command(text), overrides, {}))
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> "Config":
+        """The settings in a file of nbkit, kohya, ai-toolkit or OneTrainer. Prints what it did not need."""
+        return read_file(path, overrides, {})
 
     def __setattr__(self, name: str, value: object) -> None:
         raise Error(f"A Config cannot be changed. Make a new one with config.replace({name}=...).")
@@ -594,12 +599,31 @@ class Config(BaseModel):
         return Config(**(self.model_dump() | changes))
 
 
-def read_command(text: str, overrides: Mapping[str, Any]) -> tuple[Config, list[str]]:
-    """A pasted command's settings with the overrides applied, and notes for the user. Tokens are masked."""
-    if not isinstance(text, str):
-        raise Error(f"A command is text, not a {type(text).__name__}. Paste it between r''' and '''.")
+def read_file(path: str | os.PathLike[str], overrides: Mapping[str, Any], fallbacks: Mapping[str, Any]) -> Config:
+    """`fallbacks` stand in for a model, data or output that the file does not name."""
+    if not isinstance(path, str | os.PathLike) or "\n" in str(path):
+        raise Error("from_file takes the path of a file. Save the config, or paste it into the form.")
+    file = Path(os.path.expanduser(path))  # noqa: PTH111 (never raises)
+    return _announced(*_masked(lambda reader: reader.file(file), overrides, fallbacks))
+
+
+def read_pasted(text: str, overrides: Mapping[str, Any], fallbacks: Mapping[str, Any]) -> tuple[Config, list[str]]:
+    """The settings of a command or of a config file's content, and notes for the user."""
+    return _masked(lambda reader: reader.pasted(text), overrides, fallbacks)
+
+
+def _announced(config: Config, notes: list[str]) -> Config:
+    for note in notes:
+        print(note)
+    return config
+
+
+def _masked(
+    read: Callable[[Reader], tuple[Config, list[str]]], overrides: Mapping[str, Any], fallbacks: Mapping[str, Any]
+) -> tuple[Config, list[str]]:
+    """Reads with no token in a note or an error."""
     try:
-        config, notes = config_from_command(text, overrides, Config, idle_settings)
+        config, notes = read(Reader(Config, idle_settings, overrides, fallbacks))
         return config, [without_tokens(note) for note in notes]
     except Error as error:
         message = without_tokens(str(error))

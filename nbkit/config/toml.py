@@ -1,10 +1,12 @@
-"""Settings as a flat TOML file, and the one decoder for text files that users save."""
+"""Settings as a flat TOML file, and the one decoder and parser for text files that users save."""
 
 import json
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from nbkit.errors import Error
 
@@ -21,6 +23,16 @@ FORM_EDITS = "form.json"
 # Zips uploaded through the form, and within that, the loose images and captions.
 UPLOADS = "uploads"
 UPLOADED_PHOTOS, UPLOADED_CAPTIONS = f"{UPLOADS}/photos", f"{UPLOADS}/captions"
+
+# In the order of preference.
+CAPTION_SUFFIXES = (".txt", ".caption", ".cap", ".tags")
+# kohya's folder names, such as "10_sks toy". A year, or a number such as 01, is not a repeat count.
+REPEAT_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")
+
+SYNTAXES = {".toml": "TOML", ".json": "JSON", ".yaml": "YAML", ".yml": "YAML"}
+_MOST_BYTES = 2**23
+_SECRET = r"(?:wandb_api_key|huggingface_token)"
+_SECRET_VALUE = re.compile(rf"""((?:--{_SECRET}[ \t]|{_SECRET}["']?[ \t]*[=:])[ \t]*["']?)\w[\w-]{{5,}}""", re.I)
 
 # Four accented letters or symbols in a row: Russian, Chinese or Japanese in its own code page, not a Western word.
 _OTHER_CODE_PAGE = re.compile(rb"[\x80-\x84\x86-\x94\x98-\x9f\xa1-\xff]{4}")
@@ -40,18 +52,57 @@ def decode_text(content: bytes) -> str:
     return text
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def without_keys(text: str) -> str:
+    """Masks the secrets that kohya's configs hold. The text can still be parsed."""
+    return _SECRET_VALUE.sub(r"\1...", text)
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves values as text, for their readers to convert. YAML would take a trigger such as 007 for a number."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        start: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def parse(text: str, syntax: str, name: str) -> Any:
+    """`name` is what an error calls the text. No error quotes a line, which could hold a secret."""
     try:
-        settings = tomllib.loads(decode_text(path.read_bytes()))
-    except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror}. Give a TOML file or a run folder.") from None
+        if syntax == "YAML":
+            return yaml.load(text, _TextLoader)
+        return json.loads(text) if syntax == "JSON" else tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise Error(
-            f"{path} is not valid TOML: {error}. Write one `name = value` a line, with text in straight quotes "
+            f"{name} is not valid TOML: {error}. Write one `name = value` a line, with text in straight quotes "
             "and Windows paths in single quotes."
         ) from None
+    except json.JSONDecodeError as error:
+        place = f" at line {error.lineno}. Check its commas, quotes and backslashes"
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}. Indent with spaces, and put Windows paths in single quotes" if mark else ""
+    raise Error(f"{name} is not valid {syntax}{place}.")
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise Error(f"{path} is too large to hold settings. Give a config file or a run folder.")
+        return decode_text(path.read_bytes())
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}. Give a config file or a run folder.") from None
     except ValueError:
         raise Error(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+
+
+def read_document(path: Path) -> Any:
+    """Another trainer's file, without its secrets."""
+    return parse(without_keys(read_text(path)), SYNTAXES.get(path.suffix.lower(), "TOML"), str(path))
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    settings = parse(read_text(path), "TOML", str(path))
     if path.name == RUN_SETTINGS:
         settings.setdefault("output", str(path.parent))
     return settings

@@ -17,7 +17,7 @@ from typing import Any
 
 from nbkit import demo
 from nbkit.config import Config
-from nbkit.config.schema import MODEL, SettingsError, about, is_remote, read_command, sources_of
+from nbkit.config.schema import MODEL, SettingsError, about, is_remote, read_pasted, sources_of
 from nbkit.config.toml import (
     DROPPED,
     FORM_EDITS,
@@ -149,18 +149,21 @@ class Draft:
             self._start(self._free_folder(), settings)
         self._notify(Change.OPENED)
 
-    def paste(self, command: str) -> list[str]:
-        """The run keeps its name and its photos. One that has begun stays as it is, and a new one is made."""
+    def paste(self, text: str) -> list[str]:
+        """A command or a config. The run keeps its name and its photos, and if it has begun, a new one is made."""
         self._catch_up()
         is_own = self.folder != self._demo and not self.has_begun
         keeps_photos = is_own and self._sources() not in ([], [demo.NAME])
-        config, notes = read_command(command, {"data": "kept"} if keeps_photos else {})
+        config, notes = read_pasted(text, self._kept_photos() if keeps_photos else {}, self._for_presets())
         self._begin_action()
         settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
         if keeps_photos:
             settings |= {"prompt": self.settings.get("prompt")} | settings | {"data": self.settings["data"]}
-            notes.append("The run keeps its photos, in place of any that the command names.")
-        elif "--dataset_name" in command:
+            notes.append("The run keeps its photos, in place of any that the text names.")
+        elif settings["data"] == os.devnull:
+            del settings["data"]
+            notes.append("The text names no photos. Add them above.")
+        elif "--dataset_name" in text:
             settings["data"] = _with_urls([settings["data"]])
         if is_own:
             self._edit(**dict.fromkeys(self.settings) | settings)
@@ -171,9 +174,17 @@ class Draft:
             if drive.is_mounted() and not drive.is_on_drive(folder):
                 folder = self._runs_folder / folder.name
             self._start(self._free_folder(folder), settings)
-            notes.append(f"The command has filled in a new run, {self.name}.")
+            notes.append(f"The text has filled in a new run, {self.name}.")
         self._notify(Change.OPENED)
         return notes
+
+    def _kept_photos(self) -> dict[str, Any]:
+        """Without concepts, which name their sources by paths that change with the run's name."""
+        return {"data": self._located(), "concepts": ()}
+
+    def _for_presets(self) -> dict[str, Any]:
+        """A config that people share often names no model, photos or output."""
+        return {"model": self.settings.get("model", demo.NAME), "data": os.devnull, "output": "my-run"}
 
     def upload_photos(self, name: str, content: Path) -> str:
         """An image or a zip. Returns the name that it is kept under."""

@@ -1,1 +1,1 @@
-"""Reads a pasted diffusers training command. `schema.read_command` is the entry point."""
+"""Reads a pasted diffusers training command. `mapping.config_from_command` is the entry point."""

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
-from nbkit.config.commands.scripts import DIRECT, NUMBER_TYPES, SCRIPTS, TAKE_SEVERAL, UNNECESSARY
+from nbkit.config.commands.scripts import DIRECT, NUMBER_TYPES, SCRIPTS, TAKE_SEVERAL, UNNECESSARY, script_called
 from nbkit.config.commands.shell import UNCLOSED_QUOTE, Invocation, Word, is_flag
 from nbkit.errors import Error, some_of, suggestion
 
@@ -29,7 +29,7 @@ class Arguments:
     """The words given to each flag: the script's are in `typed`, and the launcher's in `launcher`."""
 
     def __init__(self, invocation: Invocation) -> None:
-        self.script = invocation.script
+        self.script = script_called(invocation.script_name)
         self.changes_folder = invocation.changes_folder
         self.problems: list[str] = []
         self.typed: dict[str, list[Word]] = {}
@@ -45,7 +45,7 @@ class Arguments:
         return word.problems
 
     def _read_launcher(self, words: list[Word]) -> None:
-        for name, values in _grouped(words):
+        for name, values in grouped(words):
             flag = name.lstrip("-").replace("-", "_")
             if flag in self.script.defaults and flag != "mixed_precision":
                 self.problems.append(f"{name} stands before the script's name. Move it after {self.script.name}.")
@@ -57,7 +57,7 @@ class Arguments:
                 self.problems += [f"The launcher {problem}" for word in values[1:] for problem in word.problems]
 
     def _read_script(self, words: list[Word]) -> None:
-        for name, values in _grouped(words):
+        for name, values in grouped(words):
             if not name:
                 self._reject_strays(self.script.name, values, "Start each flag with --.")
             elif flag := self._identify(name):
@@ -108,7 +108,7 @@ class Arguments:
             self.problems += problems or [f"There is a stray word after {place}. {remedy}"]
 
 
-def _grouped(words: list[Word]) -> Iterator[tuple[str, list[Word]]]:
+def grouped(words: list[Word]) -> Iterator[tuple[str, list[Word]]]:
     """Each flag with the words up to the next one. Words before the first flag come under the name ""."""
     name = ""
     values: list[Word] = []

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from nbkit.config.commands.scripts import Script, script_called
 from nbkit.errors import Error
 
 # Zero-width joiners matter in emoji and in some languages, so they are removed only next to ASCII.
@@ -369,13 +368,14 @@ class Variables:
         return _unreadable(f"uses the variable {name}, which is not set. Put {name}=... above the command.")
 
 
-_LAUNCHER = re.compile(r"(python[\d.]*|py|accelerate(-launch)?|torchrun|deepspeed|%?run)(\.exe)?")
-_TRAINING_SCRIPT = re.compile(r"train_(dreambooth|text_to_image|lcm_distill)\w*\.py")
+_LAUNCHER = re.compile(r"(python[\d.]*|py|accelerate(-launch)?|torchrun|deepspeed|%?run)(\.(?i:exe))?")
+KOHYA_SCRIPT = re.compile(r"(\w*train_network|train_db|(sdxl|flux|sd3|anima|zimage)_train)\.py")
+TRAINING_SCRIPT = re.compile(rf"train_(dreambooth|text_to_image|lcm_distill)\w*\.py|{KOHYA_SCRIPT.pattern}")
 
 
 @dataclass
 class Invocation:
-    script: Script
+    script_name: str
     launcher_words: list[Word]
     script_words: list[Word]
     changes_folder: bool
@@ -417,14 +417,14 @@ def is_flag(word: Word) -> bool:
 
 def find_invocation(text: str) -> Invocation:
     commands = _commands(text)
-    training = [command for command in commands if _TRAINING_SCRIPT.fullmatch(command.script_name())]
+    training = [command for command in commands if TRAINING_SCRIPT.fullmatch(command.script_name())]
     if not training:
         raise _no_command(commands)
-    names = [word for command in training for word in command.words if _TRAINING_SCRIPT.fullmatch(base_name(word.text))]
+    names = [word for command in training for word in command.words if TRAINING_SCRIPT.fullmatch(base_name(word.text))]
     if len(names) > 1:
         raise Error(f"The text has {len(names)} training commands, and a Config describes one run. Paste only one.")
     command = training[0]
-    script, position = script_called(command.script_name()), commands.index(command)
+    position = commands.index(command)
     for later in commands[position + 1 :]:
         if later.loose_lines and later.script_index() is None:
             raise Error(
@@ -433,7 +433,7 @@ def find_invocation(text: str) -> Invocation:
             )
     index = command.script_index() or 0
     return Invocation(
-        script,
+        command.script_name(),
         launcher_words=command.words[command.launcher_index() or 0 : index],
         script_words=command.words[index + 1 :],
         changes_folder=any(earlier.words[0].text in ("cd", "%cd") for earlier in commands[:position] if earlier.words),
@@ -467,8 +467,8 @@ def _no_command(commands: list[_Command]) -> Error:
     for command in commands:
         if name := command.script_name():
             return Error(
-                f"{name} is not one of diffusers' DreamBooth, advanced, text-to-image or LCM scripts. If it is a "
-                "renamed copy, give the original name, such as train_dreambooth_lora_sdxl.py."
+                f"{name} is not one of diffusers' DreamBooth, advanced, text-to-image or LCM scripts, nor one of "
+                "kohya's. If it is a renamed copy, give the original name, such as train_dreambooth_lora_sdxl.py."
             )
     for command in commands:
         problems = [problem for word in command.words if not is_flag(word) for problem in word.problems]

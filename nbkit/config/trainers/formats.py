@@ -1,0 +1,140 @@
+"""Tells whose config a file or a pasted text is, and turns it into a `Config`.
+
+The schema imports this module, so it passes in what is needed of it.
+"""
+
+import re
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nbkit.config.commands.mapping import config_from_command
+from nbkit.config.commands.shell import KOHYA_SCRIPT, TRAINING_SCRIPT, find_invocation
+from nbkit.config.toml import RUN_SETTINGS, SYNTAXES, parse, read_settings, read_text, without_keys
+from nbkit.config.trainers import ai_toolkit, kohya, kohya_gui, onetrainer
+from nbkit.config.trainers.translation import Translation, located
+from nbkit.errors import Error, some_of, suggestion
+
+MOST_PROBLEMS = 8
+# The GUI's JSON has keys of sd-scripts too, so it is tried first.
+_TRAINERS = (ai_toolkit, onetrainer, kohya_gui, kohya)
+_LOCATIONS = """
+    model data output vae components_from training_adapter sample_model masks references class_data start_from
+    branch_from
+""".split()  # noqa: SIM905
+_NOT_PATHS = ("demo", "alpha", "none")
+_WHAT_IS_READ = "nbkit reads its own TOML, and the configs of sd-scripts, kohya_ss, ai-toolkit and OneTrainer."
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Each method returns a `Config` with the overrides applied, and notes for the user."""
+
+    config_class: Any
+    idle_settings: Callable[[Any], list[str]]
+    overrides: Mapping[str, Any]
+    # For a model, data or output that the config does not name.
+    fallbacks: Mapping[str, Any]
+
+    def file(self, path: Path) -> tuple[Any, list[str]]:
+        if path.is_dir() or path.name == RUN_SETTINGS:
+            return self._own(read_settings(path / RUN_SETTINGS if path.is_dir() else path), None), []
+        text = read_text(path)
+        syntax = SYNTAXES.get(path.suffix.lower()) or _syntax_of(text)
+        if not syntax and TRAINING_SCRIPT.search(text):
+            return self.command(text, path.parent)
+        return self._document(text, syntax or "TOML", str(path), path.parent)
+
+    def pasted(self, text: str) -> tuple[Any, list[str]]:
+        bare = textwrap.dedent(re.sub(r"(?m)^\s*```\w*\s*$|\ufeff", "", text)).replace("\u00a0", " ")
+        if syntax := _syntax_of(bare):
+            return self._document(bare, syntax, "The text", None)
+        return self.command(text)
+
+    def command(self, text: str, beside: Path | None = None) -> tuple[Any, list[str]]:
+        if not KOHYA_SCRIPT.fullmatch(find_invocation(text).script_name):
+            return config_from_command(text, self.overrides, self.config_class, self.idle_settings)
+        run = Translation(overrides=self.overrides, fallbacks=self.fallbacks, beside=beside)
+        kohya.read_command(run, find_invocation(without_keys(text)))
+        return self._finished(run)
+
+    def _document(self, text: str, syntax: str, name: str, beside: Path | None) -> tuple[Any, list[str]]:
+        document = parse(without_keys(text), syntax, name)
+        if not isinstance(document, dict) or not document:
+            raise Error(f"{name} holds no settings. {_WHAT_IS_READ}")
+        is_own = any(isinstance(document.get(setting), str | list) for setting in ("model", "data"))
+        for trainer in () if is_own else _TRAINERS:
+            if trainer.is_config(document):
+                run = Translation(overrides=self.overrides, fallbacks=self.fallbacks, beside=beside)
+                trainer.read_config(run, document)
+                return self._finished(run)
+        return self._own({str(key): value for key, value in document.items()}, beside), []
+
+    def _own(self, settings: dict[str, Any], beside: Path | None) -> Any:
+        known = self.config_class.model_fields
+        unknown = [name[:60] for name in settings if name not in known]
+        if len(unknown) == 1:
+            raise Error(f"There is no setting called {unknown[0]!r}.{suggestion(unknown[0], known) or ' Remove it.'}")
+        if unknown:
+            raise Error(f"There are no settings called {some_of(unknown)}. {_WHAT_IS_READ}")
+        fallbacks = {
+            name: value for name, value in self.fallbacks.items() if name != "data" or "concepts" not in settings
+        }
+        return self.config_class(**fallbacks | _with_paths_found(settings, beside) | dict(self.overrides))
+
+    def _finished(self, run: Translation) -> tuple[Any, list[str]]:
+        settings = run.settings | dict(self.overrides)
+        for name in ("model", "data", "output"):
+            if name not in settings and name not in self.fallbacks:
+                run.problems.append(f"The config names no {name}. Add it there, or pass {name}=...")
+            # A placeholder lets the other settings be checked in the same pass.
+            settings.setdefault(name, self.fallbacks.get(name, "missing"))
+        try:
+            config = self.config_class(**settings)
+        except Error as error:
+            for line in str(error).splitlines():
+                key = run.key_of.get(line.split()[0])
+                run.problems.append(f"{key}: {line[:200]}" if key else line[:200])
+        else:
+            leaks = [
+                name for name, value in config.model_dump().items() if re.search(r"hf_[A-Za-z0-9]{20,}", str(value))
+            ]
+            run.problems += [f"{name} would hold an access token, which nbkit must not store." for name in leaks]
+        if problems := list(dict.fromkeys(run.problems)):
+            more = [f"There are {len(problems) - MOST_PROBLEMS} more."] if len(problems) > MOST_PROBLEMS else []
+            raise Error("\n".join(problems[:MOST_PROBLEMS] + more))
+
+        idle = [name for name in self.idle_settings(config) if name not in self.overrides]
+        run.list(
+            "No effect with the other settings",
+            run.without_effect + [run.key_of[name] for name in idle if name in run.key_of],
+        )
+        run.list("Not found on this machine", run.not_found)
+        if re.search(r"z.?image.turbo", config.model.lower()) and not config.training_adapter:
+            run.notes.append('nbkit trains Z-Image Turbo under an adapter. For none, pass training_adapter="none".')
+        settings = {name: value for name, value in settings.items() if name not in idle}
+        return self.config_class(**settings), list(dict.fromkeys(run.notes))
+
+
+def _syntax_of(text: str) -> str | None:
+    """None for what may be a command."""
+    code = re.sub(r"(?m)^\s*#.*", "", text)
+    if code.lstrip().startswith("{"):
+        return "JSON"
+    if re.search(r"(?m)^config:", code):
+        return "YAML"
+    is_command = re.search(r"(?m)\.py\b(?!.*[\"']\s*$)|\.py[\"']?\s+\S*-|^\s*--\w", code)
+    return "TOML" if re.search(r"(?m)^\s*\w+\s*=", code) and not is_command else None
+
+
+def _with_paths_found(settings: dict[str, Any], beside: Path | None) -> dict[str, Any]:
+    def found(value: Any) -> Any:
+        if isinstance(value, list):
+            return [found(each) for each in value]
+        if isinstance(value, dict):
+            return _with_paths_found(value, beside)
+        return located(value, beside) if isinstance(value, str) and value.strip() and value not in _NOT_PATHS else value
+
+    return {name: found(value) if name in (*_LOCATIONS, "concepts") else value for name, value in settings.items()}

@@ -1,0 +1,176 @@
+"""The images and the sample prompts of a kohya config, which are in folders and files of their own."""
+
+import math
+import os
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nbkit.config.toml import read_document, read_text
+from nbkit.config.trainers.keys import Keys
+from nbkit.config.trainers.sources import Source, put_sources, side_of
+from nbkit.config.trainers.translation import Translation
+
+# Notebooks keep the data set TOML beside the training TOML, and name it only in their command.
+_USUAL_NAMES = ("dataset_config.toml", "dataset.toml")
+
+
+def read_data(run: Translation, keys: Keys) -> tuple[list[Source], bool]:
+    """Returns the sources to count an epoch from, and whether there are class images."""
+    if document := _data_set_toml(run, keys):
+        run.ignore(keys, "train_data_dir", "reg_data_dir")
+        general = Keys(document.get("general", dict, {}), run, "general.", keys)
+        datasets = document.tables("datasets", general)
+        # musubi-tuner has no subsets.
+        subsets = [subset for dataset in datasets for subset in dataset.tables("subsets", dataset) or [dataset]]
+        listed = [(subset.get("is_reg", bool, False), _subset(run, subset)) for subset in subsets]
+        classes = [source for is_class, source in listed if is_class]
+        sources = [source for is_class, source in listed if not is_class and source.repeats]
+    else:
+        subsets = [keys]
+        sources = _repeat_folders(run, _source(run, keys, run.path(keys, "train_data_dir", "data") or ""))
+        classes = [Source(folder)] if (folder := run.path(keys, "reg_data_dir", "class_data")) else []
+        run.ignore(keys, "dataset_repeats")
+    counted = put_sources(run, sources, classes)
+    run.put(crop=_crop(run, subsets))
+    if sizes := {source.batch_size for source in sources}:
+        run.put(batch_size=min(sizes))
+        if len(sizes) > 1 and "batch_size" not in run.overrides:
+            run.notes.append("The data sets differ in batch_size, and nbkit uses the smallest for all.")
+    run.copy(keys, "prior_loss_weight", "prior_weight", float)
+    return counted, bool(classes)
+
+
+def batches_in_epoch(run: Translation, sources: list[Source], has_classes: bool) -> int:
+    """sd-scripts also ends each bucket with a smaller batch, which cannot be counted without the images' shapes."""
+    samples = Counter[tuple[int, tuple[int, ...]]]()
+    for source in sources:
+        size = run.count("batch_size") if "batch_size" in run.overrides else source.batch_size
+        samples[max(size, 1), source.resolutions] += source.samples * (2 if has_classes else 1)
+    return sum(math.ceil(count / size) for (size, _), count in samples.items())
+
+
+def _data_set_toml(run: Translation, keys: Keys) -> Keys | None:
+    if "datasets" in keys:
+        keys.skip("dataset_config")
+        return keys
+    document = None
+    if "dataset_config" in keys:
+        document = run.companion_with_data(keys, "dataset_config")
+    elif run.beside and "train_data_dir" not in keys:
+        if path := next((path for name in _USUAL_NAMES if (path := run.beside / name).is_file()), None):
+            run.notes.append(f"The config names no images, so they are taken from {path.name} beside it.")
+            document = read_document(path)
+    if document is None:
+        return None
+    table = Keys(document if isinstance(document, dict) else {}, run)
+    if "datasets" not in table:
+        run.problems.append("The data set TOML has no [[datasets]]. Check that dataset_config names the right file.")
+    return table
+
+
+def _subset(run: Translation, keys: Keys) -> Source:
+    key = "image_directory" if "image_directory" in keys else "image_dir"
+    is_replaced = "data" in run.overrides and not keys.get("is_reg", bool)
+    if not (folder := keys.get(key, str) if is_replaced else run.path(keys, key)) and not is_replaced:
+        run.problems.append(f"A data set has no {key}. Give the folder of its images.")
+    repeats = keys.get("num_repeats", int, keys.get("dataset_repeats", int, 1))
+    if repeats < 0:
+        keys.reject("num_repeats", "0 or more")
+    return replace(_source(run, keys, folder or ""), repeats=repeats, reads_subfolders=False)
+
+
+def _source(run: Translation, keys: Keys, folder: str) -> Source:
+    prefix, wildcards = keys.get("caption_prefix", str, "").strip(", "), keys.get("enable_wildcard", bool, False)
+    masks = run.path(keys, "conditioning_data_dir", "masks")
+    if not keys.get("masked_loss", bool):
+        masks = None
+    if run.architecture != "klein" and "control_directory" in keys:
+        run.refuse(keys.name("control_directory"), "learns edits only with FLUX.2 klein")
+    settings = {
+        "prompt": keys.get("class_tokens", str),
+        "trigger": prefix or None,
+        "add_trigger": bool(prefix),
+        "shuffle_tags": keys.get("shuffle_caption", bool, False),
+        "keep_tags": keys.get("keep_tokens", int, 0),
+        "caption_dropout": keys.get("caption_dropout_rate", float, 0.0),
+        "tag_dropout": keys.get("caption_tag_dropout_rate", float, 0.0),
+        "wildcards": wildcards,
+        "caption_lines": "random" if wildcards else "join",
+        "flip": keys.get("flip_aug", bool, False),
+        "masks": "alpha" if keys.get("alpha_mask", bool) else masks,
+        "references": run.path(keys, "control_directory", "references"),
+    }
+    return Source(
+        folder,
+        settings=settings,
+        resolutions=(side_of(*size),) if (size := _size(keys)) else (),
+        batch_size=keys.get("batch_size", int, keys.get("train_batch_size", int, 1)),
+        # sd-scripts still accepts its first spelling.
+        caption_suffix=keys.get("caption_extention", str, keys.get("caption_extension", str, ".caption")),
+    )
+
+
+def _repeat_folders(run: Translation, parent: Source) -> list[Source]:
+    """Those in train_data_dir. sd-scripts reads nothing else there."""
+    top = Path(os.path.expanduser(parent.folder))  # noqa: PTH111 (never raises)
+    sources = []
+    for name in sorted({image.parts[0] for image in parent.images if len(image.parts) == 2}):
+        if match := re.fullmatch(r"0*([1-9]\d*)_(.*)", name):
+            # nbkit reads the words of a usual name by itself.
+            words = {} if re.match(r"[1-9]\d{0,2}_", name) else {"prompt": match[2] or None}
+            source = replace(parent, folder=str(top / name), repeats=int(match[1]), reads_subfolders=False)
+            sources.append(replace(source, settings=parent.settings | words))
+    if sources and sum(len(source.images) for source in sources) < len(parent.images):
+        run.notes.append("As in sd-scripts, only the folders with names such as 10_toy are read in train_data_dir.")
+    return sources or [parent]
+
+
+def _size(keys: Keys) -> tuple[int, int] | None:
+    sides = re.split(r"\s*[,x]\s*", ",".join(keys.several("resolution", str)).strip("[]() ").lower())
+    if len(sides) <= 2 and all(side.isdecimal() for side in sides):
+        return int(sides[0]), int(sides[-1])
+    if sides != [""]:
+        keys.reject("resolution", "a side, or a width and a height")
+    return None
+
+
+def _crop(run: Translation, subsets: list[Keys]) -> str:
+    buckets = [keys.get("enable_bucket", bool) for keys in subsets]
+    random = [keys.name("random_crop") for keys in subsets if keys.get("random_crop", bool)]
+    is_square = all(len(set(_size(keys) or ())) < 2 for keys in subsets)
+    if not any(buckets) and is_square:
+        return "random" if random else "center"
+    if not is_square:
+        run.notes.append("resolution is the side of a square of the same area, and each image keeps its own shape.")
+    run.list("Left out, because nbkit cuts a bucket from the middle", random)
+    return "bucket"
+
+
+def read_prompts(run: Translation, keys: Keys) -> list[str]:
+    """The lines of the file that sample_prompts names, with their options."""
+    if not (path := run.companion(keys, "sample_prompts")):
+        if "sample_prompts" in keys:
+            run.not_found.append(keys.name("sample_prompts"))
+        return []
+    if path.suffix.lower() not in (".toml", ".json"):
+        return prompt_lines(read_text(path))
+    document: Any = read_document(path)
+    if isinstance(document, dict):
+        common = Keys(document, run).table("prompt")
+        return [_line(run, sample) for sample in common.tables("subset", common) or [common] if "prompt" in sample]
+    samples = Keys({"sample_prompts": document}, run).several("sample_prompts", str | dict)
+    return [each if isinstance(each, str) else _line(run, Keys(each, run, "sample_prompts.")) for each in samples]
+
+
+def prompt_lines(text: str) -> list[str]:
+    return [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
+
+
+def _line(run: Translation, sample: Keys) -> str:
+    cfg_scale = sample.get("cfg_scale", float, sample.get("scale", float))
+    embedded = sample.get("guidance_scale", float)
+    guidance = embedded if embedded is not None and run.architecture in ("flux", "klein") else cfg_scale
+    return run.sample_line(sample, "sample_steps", guidance, "negative_prompt")

@@ -1,0 +1,173 @@
+"""Another trainer's folders of images, as `data`, `repeats` and `concepts`.
+
+The images are counted here, by their names alone, because each trainer has its own idea of an epoch.
+"""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from nbkit.config.toml import CAPTION_SUFFIXES, REPEAT_FOLDER
+from nbkit.config.trainers.translation import Translation
+
+_IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl", ".tif", ".tiff", ".heic")
+_NOT_A_PHOTO = re.compile(r".*-(mask|cond)label\.\w+|(.*/)?(\.|_controls/|__MACOSX/).*")
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: str
+    # None leaves it to the names of the folders, as in 10_toy.
+    repeats: float | None = None
+    # Those of a `Concept`.
+    settings: dict[str, Any] = field(default_factory=dict)
+    resolutions: tuple[int, ...] = ()
+    batch_size: int = 1
+    caption_suffix: str = ".txt"
+    reads_subfolders: bool = True
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """Relative to the folder."""
+        top = os.path.expanduser(self.folder)  # noqa: PTH111 (never raises)
+        found = (Path(parent, name).relative_to(top) for parent, _, names in os.walk(top) for name in names)
+        return [file for file in found if not _NOT_A_PHOTO.fullmatch(file.as_posix())]
+
+    @property
+    def images(self) -> list[Path]:
+        images = (file for file in self.files if file.suffix.lower() in _IMAGES)
+        return [image for image in images if self.reads_subfolders or len(image.parts) == 1]
+
+    @property
+    def named_repeats(self) -> int:
+        """What nbkit reads from the folder's name, and multiplies by the setting."""
+        return _repeats_in([PureWindowsPath(self.folder).name]) or 1
+
+    @property
+    def samples(self) -> int:
+        """In one epoch of the other trainer. 0 if the images are not here."""
+        if self.repeats is None:
+            return sum(_repeats_in(image.parent.parts) or self.named_repeats for image in self.images)
+        return int(len(self.images) * self.repeats)
+
+
+def _repeats_in(folders: Sequence[str]) -> int | None:
+    return next((int(match[1]) for match in map(REPEAT_FOLDER.fullmatch, reversed(folders)) if match), None)
+
+
+def side_of(width: int, height: int) -> int:
+    """Of the square with that area."""
+    return width if width == height else max(64, 64 * round(math.sqrt(abs(width * height)) / 64))
+
+
+def put_sources(run: Translation, sources: list[Source], classes: list[Source]) -> list[Source]:
+    """Returns the sources that the run's length is counted from, or none if some cannot be counted."""
+    if "data" in run.overrides:
+        sources = _in_other_folders(run, sources or [Source("")])
+    if not sources:
+        return []
+    # A folder is listed once for each resolution.
+    by_folder = {source.folder: source for source in sources}
+    resolutions = {side for source in sources for side in source.resolutions}
+    pairs = {(source.folder, side) for source in sources for side in source.resolutions}
+    if len(pairs) < len(by_folder) * len(resolutions) and "resolution" not in run.overrides:
+        run.notes.append("The data sets differ in resolution, and nbkit shows every image at each one.")
+    if any(replace(source, resolutions=()) != replace(by_folder[source.folder], resolutions=()) for source in sources):
+        run.notes.append("A folder is listed twice with different settings, and nbkit uses the last.")
+    distinct = list(by_folder.values())
+    run.put(resolution=sorted(resolutions) or None, repeats=_repeats(distinct), held_out=0)
+    if all(by_folder):
+        run.put(data=list(by_folder))
+        _put_concepts(run, distinct, classes)
+    else:
+        run.put(**distinct[0].settings)
+    for source in distinct:
+        _compare_files(run, source)
+    return sources if all(source.samples for source in sources) and "repeats" not in run.overrides else []
+
+
+def _in_other_folders(run: Translation, sources: list[Source]) -> list[Source]:
+    given = run.overrides["data"]
+    given = [str(each) for each in given] if isinstance(given, list | tuple) else [str(given)]
+    folders = list(dict.fromkeys(source.folder for source in sources))
+    if len(folders) == len(given):
+        pairs = [(source, given[folders.index(source.folder)]) for source in sources]
+    else:
+        pairs = [(source, folder) for source in sources if source.folder == folders[0] for folder in given]
+        if len(folders) > 1:
+            run.notes.append(f"data replaces {len(folders)} folders, and gets the repeats and settings of the first.")
+    return [replace(source, folder=folder, reads_subfolders=True) for source, folder in pairs]
+
+
+def _repeats(sources: list[Source]) -> int | list[int]:
+    """Whole numbers that give the sources the same shares, after nbkit has multiplied them by the folders' names."""
+    wanted = [Fraction((each.repeats or each.named_repeats) / each.named_repeats) for each in sources]
+    scale = min(100, math.lcm(*(share.limit_denominator(1000).denominator for share in wanted)))
+    repeats = [max(1, round(share * scale)) for share in wanted]
+    return repeats if len(set(repeats)) > 1 else repeats[0]
+
+
+def _put_concepts(run: Translation, sources: list[Source], classes: list[Source]) -> None:
+    """What all sources share becomes the run's own setting."""
+    concepts: list[dict[str, Any]] = [{"data": source.folder} for source in sources]
+    for name in dict.fromkeys(name for source in sources for name in source.settings):
+        values = [source.settings.get(name) for source in sources]
+        if len(set(values)) == 1:
+            run.put(**{name: values[0]})
+        elif name not in run.overrides:
+            for concept, value in zip(concepts, values, strict=True):
+                concept[name] = value
+    if classes and (run.overrides.keys() & {"concepts", "class_data", "class_prompt"}):
+        run.notes.append("The config's class images are not used.")
+    elif classes:
+        _add_classes(run, concepts, list({source.folder: source for source in classes}.values()))
+    run.put(concepts=[concept for concept in concepts if len(concept) > 1])
+
+
+def _add_classes(run: Translation, concepts: list[dict[str, Any]], classes: list[Source]) -> None:
+    """nbkit pools the class images of all concepts, so it does not matter which concept has which."""
+    if len(classes) > len(concepts):
+        run.refuse("The list of class folders", "takes at most one for each folder of photos", "class_data")
+    for concept, source in zip(concepts, classes, strict=False):
+        concept["class_data"] = source.folder
+        captioned = {file.with_suffix("") for file in source.files if file.suffix in CAPTION_SUFFIXES}
+        if source.settings.get("prompt") and any(image.with_suffix("") not in captioned for image in source.images):
+            # With a class_prompt, nbkit draws more images until it has class_images of them.
+            concept |= {"class_prompt": source.settings["prompt"], "class_images": len(source.images)}
+    run.notes.append(
+        "That trainer spends half of its batches on class images. nbkit takes as many steps, and puts a class image "
+        "beside each photo, so a step takes twice as long."
+    )
+
+
+def _compare_files(run: Translation, source: Source) -> None:
+    """Says where nbkit would read other files in the folder than that trainer."""
+    name, suffix = PureWindowsPath(source.folder).name, "." + source.caption_suffix.lower().lstrip(".")
+    if len(replace(source, reads_subfolders=True).images) > len(source.images):
+        run.notes.append(f"nbkit also trains on the images in the subfolders of {name}. To avoid that, move them.")
+    stems = {image.with_suffix("") for image in source.images}
+    present = {file.suffix.lower() for file in source.files if file.with_suffix("") in stems}
+    read = next((each for each in CAPTION_SUFFIXES if each in present), None)
+    if suffix in present and suffix not in CAPTION_SUFFIXES:
+        run.problems.append(f"The captions in {name} end in {suffix}, which nbkit does not read. Rename them to .txt.")
+    elif read and read != suffix:
+        run.notes.append(f"nbkit reads the {read} captions in {name}, where that trainer would look for {suffix}.")
+
+
+def put_epochs(run: Translation, epochs: int, steps: int, sources: list[Source]) -> None:
+    """`steps` is that trainer's count for `sources`. Without those, nbkit counts the epochs when the run starts."""
+    if run.overrides.keys() & {"steps", "epochs"}:
+        return
+    if sources:
+        run.put(steps=max(1, steps))
+        samples = sum(source.samples for source in sources)
+        run.notes.append(f"{epochs} epochs of {samples} images, repeats included, make {max(1, steps)} steps.")
+    else:
+        run.put(epochs=epochs)
+        run.notes.append("The images cannot be counted yet, so nbkit counts the epochs its own way. Check the steps.")
