@@ -10,13 +10,15 @@ from typing import Any, NoReturn
 
 import nbkit
 from nbkit.config.fields import Field, fields_by_group
-from nbkit.config.toml import RUN_SETTINGS, read_settings
+from nbkit.config.schema import read_file
+from nbkit.config.toml import RUN_SETTINGS
 from nbkit.errors import suggestion
 from nbkit.events import listen
 from nbkit.runtime import NAMED
 from nbkit.storage.run import Run
 
 INTERRUPTED = 130
+_CONFIG_HELP = "A run folder, or a config of nbkit, kohya, ai-toolkit or OneTrainer. Flags override it."
 # The settings that change how images are read, or what is reported of them.
 _OF_DATA = (
     *("model", "resolution", "crop", "repeats", "concepts", "masks", "references", "image_column", "data_subset"),
@@ -52,15 +54,13 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=help, usage=usage, argument_default=argparse.SUPPRESS, allow_abbrev=False)
 
     groups = fields_by_group()
-    train = command("train", "[CONFIG.toml]", "train a run, or carry on with one, and export it")
-    train.add_argument(
-        "file", nargs="?", default=None, metavar="CONFIG.toml", help="Settings, or a run folder. Flags override them."
-    )
+    train = command("train", "[CONFIG]", "train a run, or carry on with one, and export it")
+    train.add_argument("file", nargs="?", default=None, metavar="CONFIG", help=_CONFIG_HELP)
     for title, fields in groups.items():
         _add_flags(train.add_argument_group(title), fields)
 
-    plan = command("plan", "[CONFIG.toml]", "forecast a run's memory, files and download, and say how it would run")
-    plan.add_argument("file", nargs="?", default=None, metavar="CONFIG.toml", help="Settings, or a run folder.")
+    plan = command("plan", "[CONFIG]", "forecast a run's memory, files and download, and say how it would run")
+    plan.add_argument("file", nargs="?", default=None, metavar="CONFIG", help=_CONFIG_HELP)
     plan.add_argument("--machine", default=None, metavar="|".join(NAMED), help="This machine if left out.")
     for title, fields in groups.items():
         _add_flags(plan.add_argument_group(title), fields)
@@ -95,20 +95,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _settings_in(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        raise nbkit.Error(
-            f"There is no settings file {str(path)!r}. If that is part of a flag's value, quote the value."
-        )
+def _config(file: str | None, flags: dict[str, Any], **fallbacks: Any) -> nbkit.Config:
+    if not file:
+        return nbkit.Config(**fallbacks | flags)
+    if not (path := Path(file)).exists():
+        raise nbkit.Error(f"There is no settings file {file!r}. If that is part of a flag's value, quote the value.")
     if path.is_dir() or path.name == RUN_SETTINGS:
-        return Run(path if path.is_dir() else path.parent).settings()
-    if not (settings := read_settings(path)):
-        raise nbkit.Error(f"{path} holds no settings. Write one `name = value` a line, or leave the file out.")
-    return settings
+        # A run can fall back on the settings in its newest checkpoint.
+        return nbkit.Config(**Run(path if path.is_dir() else path.parent).settings() | flags)
+    return read_file(path, flags, fallbacks)
 
 
 def _train(file: str | None, **flags: Any) -> int:
-    trainer = nbkit.Trainer(nbkit.Config(**(_settings_in(Path(file)) if file else {}) | flags))
+    trainer = nbkit.Trainer(_config(file, flags))
     trainer.run()
     if not trainer.finished:
         return INTERRUPTED
@@ -119,8 +118,7 @@ def _train(file: str | None, **flags: Any) -> int:
 def _plan(file: str | None, machine: str | None, **flags: Any) -> int:
     from nbkit.memory.forecast import forecast_for
 
-    settings = {"data": "none", "output": os.devnull} | (_settings_in(Path(file)) if file else {}) | flags
-    print(forecast_for(nbkit.Config(**settings), machine))
+    print(forecast_for(_config(file, flags, data="none", output=os.devnull), machine))
     return 0
 
 

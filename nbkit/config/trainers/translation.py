@@ -209,7 +209,7 @@ class Translation(Findings):
             "w": sample.get("width", int),
             "h": sample.get("height", int),
             "s": sample.get(steps_key, int),
-            "l": self.pipeline_guidance(guidance),
+            "l": guidance,
             "d": None if seed is None or seed < 0 else seed,
             "n": self.negative_prompt(sample, negative_key, guidance),
         }
