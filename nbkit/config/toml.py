@@ -12,6 +12,8 @@ from nbkit.errors import Error
 
 # Names in a run folder. Its settings leave out `output`, so that the folder can be moved.
 RUN_SETTINGS = "nbkit.toml"
+# They show whether that file is whole.
+FIRST_LINE, LAST_LINE = "# The settings last used. nbkit rewrites this file.\n", "# End of the settings.\n"
 # Generated class images, for prior preservation.
 CLASS_IMAGES = "class-images"
 # Captions that were typed, or that cannot be saved beside their images.
@@ -102,8 +104,10 @@ def read_document(path: Path) -> Any:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    settings = parse(read_text(path), "TOML", str(path))
+    settings = parse(text := read_text(path), "TOML", str(path))
     if path.name == RUN_SETTINGS:
+        if text.startswith(FIRST_LINE.strip()) and LAST_LINE.strip() not in text:
+            raise Error(f"{path} is cut short. Give the settings again.")
         settings.setdefault("output", str(path.parent))
     return settings
 

@@ -311,6 +311,15 @@ def test_a_pasted_command_keeps_the_name_and_the_photos_and_says_so(photos, runs
     assert "keeps its photos" in text_of(form) and "keeps its name, mine" in text_of(form)
 
 
+def test_a_pasted_config_counts_its_epochs_on_the_runs_photos_and_leaves_no_secret(runs):
+    fill_in(form := nbkit.Form(), output="mine", prompt="sks toy")
+    upload(form, [("a.png", picture("red")), ("b.png", picture("blue"))])
+    paste(form, 'network_dim = 8\ntrain_data_dir = "D:/img"\nmax_train_epochs = 3\nwandb_api_key = "0123secret"')
+    assert (form.config.steps, form.config.rank, form.config.alpha) == (6, 8, 1)
+    assert captions_of(form.config) == {"a.png": "sks toy", "b.png": "sks toy"}
+    assert "0123secret" not in text_of(form) + (runs / "mine/form.json").read_text()
+
+
 @pytest.mark.parametrize("name", ["", ".", "..", "a\0b", "x" * 300, "toy/inner", "a file"])
 def test_a_name_that_cannot_be_a_folder_is_refused_and_loses_nothing(runs, name):
     fill_in(form := nbkit.Form(), output="toy")

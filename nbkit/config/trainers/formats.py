@@ -55,7 +55,8 @@ class Reader:
 
     def command(self, text: str, beside: Path | None = None) -> tuple[Any, list[str]]:
         if not KOHYA_SCRIPT.fullmatch(find_invocation(text).script_name):
-            return config_from_command(text, self.overrides, self.config_class, self.idle_settings)
+            config, notes = config_from_command(text, self.overrides, self.config_class, self.idle_settings)
+            return (self._own(config.model_dump(exclude_defaults=True), beside) if beside else config), notes
         run = Translation(overrides=self.overrides, fallbacks=self.fallbacks, beside=beside)
         kohya.read_command(run, find_invocation(without_keys(text)))
         return self._finished(run)
@@ -131,7 +132,7 @@ def _syntax_of(text: str) -> str | None:
 
 def _with_paths_found(settings: dict[str, Any], beside: Path | None) -> dict[str, Any]:
     def found(value: Any) -> Any:
-        if isinstance(value, list):
+        if isinstance(value, list | tuple):
             return [found(each) for each in value]
         if isinstance(value, dict):
             return _with_paths_found(value, beside)

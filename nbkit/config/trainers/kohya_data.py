@@ -4,9 +4,13 @@ import math
 import os
 import re
 from collections import Counter
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 from nbkit.config.toml import read_document, read_text
 from nbkit.config.trainers.keys import Keys
@@ -24,17 +28,19 @@ def read_data(run: Translation, keys: Keys) -> tuple[list[Source], bool]:
         general = Keys(document.get("general", dict, {}), run, "general.", keys)
         datasets = document.tables("datasets", general)
         # musubi-tuner has no subsets.
-        subsets = [subset for dataset in datasets for subset in dataset.tables("subsets", dataset) or [dataset]]
-        listed = [(subset.get("is_reg", bool, False), _subset(run, subset)) for subset in subsets]
+        subsets = {
+            subset: dataset for dataset in datasets for subset in dataset.tables("subsets", dataset) or [dataset]
+        }
+        listed = [(each.get("is_reg", bool, False), _subset(run, each, dataset)) for each, dataset in subsets.items()]
         classes = [source for is_class, source in listed if is_class]
         sources = [source for is_class, source in listed if not is_class and source.repeats]
     else:
-        subsets = [keys]
-        sources = _repeat_folders(run, _source(run, keys, run.path(keys, "train_data_dir", "data") or ""))
+        subsets = {keys: keys}
+        sources = _repeat_folders(run, _source(run, keys, keys, run.path(keys, "train_data_dir", "data") or ""))
         classes = [Source(folder)] if (folder := run.path(keys, "reg_data_dir", "class_data")) else []
         run.ignore(keys, "dataset_repeats")
     counted = put_sources(run, sources, classes)
-    run.put(crop=_crop(run, subsets))
+    run.put(crop=_crop(run, list(subsets)))
     if sizes := {source.batch_size for source in sources}:
         run.put(batch_size=min(sizes))
         if len(sizes) > 1 and "batch_size" not in run.overrides:
@@ -44,12 +50,46 @@ def read_data(run: Translation, keys: Keys) -> tuple[list[Source], bool]:
 
 
 def batches_in_epoch(run: Translation, sources: list[Source], has_classes: bool) -> int:
-    """sd-scripts also ends each bucket with a smaller batch, which cannot be counted without the images' shapes."""
-    samples = Counter[tuple[int, tuple[int, ...]]]()
+    """Each bucket ends with a smaller batch. Class images are taken to have the shapes of the photos."""
+    samples = Counter[tuple[int, Hashable]]()
     for source in sources:
-        size = run.count("batch_size") if "batch_size" in run.overrides else source.batch_size
-        samples[max(size, 1), source.resolutions] += source.samples * (2 if has_classes else 1)
+        size = max(run.count("batch_size") if "batch_size" in run.overrides else source.batch_size, 1)
+        for image in source.images:
+            bucket = source.bucket_of(Path(source.folder, image)) if size > 1 else None
+            samples[size, bucket] += int(source.repeats_of(image)) * (2 if has_classes else 1)
     return sum(math.ceil(count / size) for (size, _), count in samples.items())
+
+
+def _buckets(dataset: Keys) -> Callable[[Path], Hashable]:
+    """How sd-scripts sorts a data set's images. It serves only to count batches: nbkit trains in its own buckets."""
+    area, step = math.prod(_size(dataset) or (512, 512)), max(dataset.get("bucket_reso_steps", int, 64), 8)
+    least, most = dataset.get("min_bucket_reso", int, 256), dataset.get("max_bucket_reso", int, 1024)
+    has_buckets, keeps_size = dataset.get("enable_bucket", bool), dataset.get("bucket_no_upscale", bool)
+
+    def cut(side: float) -> int:
+        return max(step, int(side + 0.5) // step * step)
+
+    def bucket(width: int, height: int) -> tuple[int, int]:
+        shape = width / height
+        if not keeps_size:
+            sides = range(cut(least), min(most, 2**14) + step, step)
+            frames = [(side, min(sides[-1], cut(area // side))) for side in sides if area // side >= sides[0]]
+            frames += [(cut(area**0.5),) * 2, *(frame[::-1] for frame in frames)]
+        elif width * height > area:
+            across, down = cut((area * shape) ** 0.5), cut((area / shape) ** 0.5)
+            frames = [(across, cut(across / shape)), (cut(down * shape), down)]
+        else:
+            frames = [(cut(width), cut(height))]
+        return min(sorted(frames), key=lambda frame: abs(frame[0] / frame[1] - shape))
+
+    def bucket_of(file: Path) -> Hashable:
+        if has_buckets:
+            # An image that cannot be read is reported when the data is.
+            with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(file.expanduser()) as image:
+                return dataset, bucket(*image.size)
+        return dataset
+
+    return bucket_of
 
 
 def _data_set_toml(run: Translation, keys: Keys) -> Keys | None:
@@ -60,7 +100,7 @@ def _data_set_toml(run: Translation, keys: Keys) -> Keys | None:
     if "dataset_config" in keys:
         document = run.companion_with_data(keys, "dataset_config")
     elif run.beside and "train_data_dir" not in keys:
-        if path := next((path for name in _USUAL_NAMES if (path := run.beside / name).is_file()), None):
+        for path in [path for name in _USUAL_NAMES if (path := run.beside / name).is_file()][:1]:
             run.notes.append(f"The config names no images, so they are taken from {path.name} beside it.")
             document = read_document(path)
     if document is None:
@@ -71,7 +111,7 @@ def _data_set_toml(run: Translation, keys: Keys) -> Keys | None:
     return table
 
 
-def _subset(run: Translation, keys: Keys) -> Source:
+def _subset(run: Translation, keys: Keys, dataset: Keys) -> Source:
     key = "image_directory" if "image_directory" in keys else "image_dir"
     is_replaced = "data" in run.overrides and not keys.get("is_reg", bool)
     if not (folder := keys.get(key, str) if is_replaced else run.path(keys, key)) and not is_replaced:
@@ -79,10 +119,10 @@ def _subset(run: Translation, keys: Keys) -> Source:
     repeats = keys.get("num_repeats", int, keys.get("dataset_repeats", int, 1))
     if repeats < 0:
         keys.reject("num_repeats", "0 or more")
-    return replace(_source(run, keys, folder or ""), repeats=repeats, reads_subfolders=False)
+    return replace(_source(run, keys, dataset, folder or ""), repeats=repeats, reads_subfolders=False)
 
 
-def _source(run: Translation, keys: Keys, folder: str) -> Source:
+def _source(run: Translation, keys: Keys, dataset: Keys, folder: str) -> Source:
     prefix, wildcards = keys.get("caption_prefix", str, "").strip(", "), keys.get("enable_wildcard", bool, False)
     masks = run.path(keys, "conditioning_data_dir", "masks")
     if not keys.get("masked_loss", bool):
@@ -108,6 +148,7 @@ def _source(run: Translation, keys: Keys, folder: str) -> Source:
         settings=settings,
         resolutions=(side_of(*size),) if (size := _size(keys)) else (),
         batch_size=keys.get("batch_size", int, keys.get("train_batch_size", int, 1)),
+        bucket_of=_buckets(dataset),
         # sd-scripts still accepts its first spelling.
         caption_suffix=keys.get("caption_extention", str, keys.get("caption_extension", str, ".caption")),
     )
@@ -146,6 +187,9 @@ def _crop(run: Translation, subsets: list[Keys]) -> str:
     if not is_square:
         run.notes.append("resolution is the side of a square of the same area, and each image keeps its own shape.")
     run.list("Left out, because nbkit cuts a bucket from the middle", random)
+    sizing = ("min_bucket_reso", "max_bucket_reso", "bucket_reso_steps", "bucket_no_upscale")
+    given = (keys.name(key) for keys in subsets for key in sizing if key in keys)
+    run.list("Used only to count steps, because nbkit has its own buckets", given)
     return "bucket"
 
 

@@ -13,7 +13,7 @@ from nbkit.config.trainers.keys import Keys, is_among, is_off
 from nbkit.config.trainers.kohya_data import prompt_lines
 from nbkit.config.trainers.kohya_keys import FLOW_KEYS, LYCORIS
 from nbkit.config.trainers.translation import Translation
-from nbkit.errors import Error
+from nbkit.errors import Error, some_of
 
 _SCRIPTS = {
     "sdxl": "sdxl_train_network.py",
@@ -42,13 +42,16 @@ _TYPES = {
     "lycoris/loha": (LYCORIS, "loha", _OF_LYCORIS),
     "lycoris/lokr": (LYCORIS, "lokr", f"{_OF_LYCORIS} {_OF_LOKR}"),
 }
+_READ_HERE = """
+    *_checkbox sdxl anima_* lora_type lycoris_preset epoch lr_warmup sample_prompts additional_parameters
+    noise_offset_type
+"""
 # Fields that are no key of sd-scripts: the GUI's own, those of other models, and all that may go into network_args.
 _NOT_PASSED_ON = f"""
-    {_EVERY_TYPE} {_BY_BLOCK} {_OF_FLUX} {_OF_LYCORIS} {_OF_LOKR} *_checkbox sdxl lora_type lycoris_preset model_list
-    epoch lr_warmup sample_prompts additional_parameters noise_offset_type save_as_bool use_wandb
+    {_READ_HERE} {_EVERY_TYPE} {_BY_BLOCK} {_OF_FLUX} {_OF_LYCORIS} {_OF_LOKR} model_list save_as_bool use_wandb
     extra_accelerate_launch_args stop_text_encoder_training* unit constrain rescaled train_on_input bypass_mode
     rank_dropout_scale train_blocks enable_all_linear *ggpo* conv_dims conv_alphas t5xxl_lr t5xxl_d* clip_g*
-    pos_emb_* logit_* mode_scale weighting_scheme sd3_* hunyuan_* lumina_* anima_* flux1_* sdxl_*
+    pos_emb_* logit_* mode_scale weighting_scheme sd3_* hunyuan_* lumina_* flux1_* sdxl_*
 """
 _ONLY_FLUX = f"{FLOW_KEYS} ae clip_l t5xxl* apply_t5_attn_mask model_type"
 _OF_NOISE_TYPE = {
@@ -91,7 +94,12 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> None:
     if text_learns and not denoiser_learns:
         run.refuse("A unet_lr of 0", "always trains the denoiser", "learning_rate")
 
-    keys = Keys(values | _network(run, fields), run)
+    network = _network(run, fields)
+    used = f"{_READ_HERE} {' '.join(option.partition('=')[0] for option in network['network_args'])}"
+    idle = [key for key in fields.values if is_among(key, unused) and not is_among(key, used)]
+    if idle:
+        run.notes.append(f"Unused with this LoRA_type and model, as in the GUI: {some_of(idle, 12)}.")
+    keys = Keys(values | network, run)
     keys.spellings = {new: old for old, new in _RENAMED.items() if old in fields}
     if more := fields.get("additional_parameters", str):
         words = find_invocation(f"python {script} " + re.sub(r"\s+", " ", more)).script_words
@@ -102,8 +110,8 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> None:
 
 def _network(run: Translation, fields: Keys) -> dict[str, Any]:
     kind = fields.get("lora_type", str, "Standard" if "network_dim" in fields else "").strip().lower()
-    if not kind:
-        run.refuse("A config of another tab than LoRA", "reads it only as a full fine-tune, adapter none", "adapter")
+    if not kind and "adapter" not in run.overrides:
+        run.problems.append('The config is not from the LoRA tab. Pass adapter="none" for a full fine-tune, or "lora".')
     elif kind not in _TYPES:
         run.refuse("LoRA_type", "trains LoRA, LoCon, DoRA, LoKr and LoHa", "adapter")
     module, algorithm, own = _TYPES.get(kind, _TYPES["standard"])

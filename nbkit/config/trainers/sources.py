@@ -1,12 +1,12 @@
 """Another trainer's folders of images, as `data`, `repeats` and `concepts`.
 
-The images are counted here, by their names alone, because each trainer has its own idea of an epoch.
+The images are counted here, because each trainer has its own idea of an epoch.
 """
 
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -31,13 +31,18 @@ class Source:
     batch_size: int = 1
     caption_suffix: str = ".txt"
     reads_subfolders: bool = True
+    # From an image's file. Images with different values never share one of that trainer's batches.
+    bucket_of: Callable[[Path], Hashable] = field(default=lambda _: None, compare=False)
 
     @cached_property
     def files(self) -> list[Path]:
         """Relative to the folder."""
         top = os.path.expanduser(self.folder)  # noqa: PTH111 (never raises)
         found = (Path(parent, name).relative_to(top) for parent, _, names in os.walk(top) for name in names)
-        return [file for file in found if not _NOT_A_PHOTO.fullmatch(file.as_posix())]
+        files = [file for file in found if not _NOT_A_PHOTO.fullmatch(file.as_posix())]
+        # A kohya project folder also holds class images and samples.
+        in_project = [file for file in files if file.parts[0] == "img" and _repeats_in(file.parent.parts)]
+        return in_project if in_project and self.reads_subfolders else files
 
     @property
     def images(self) -> list[Path]:
@@ -49,12 +54,13 @@ class Source:
         """What nbkit reads from the folder's name, and multiplies by the setting."""
         return _repeats_in([PureWindowsPath(self.folder).name]) or 1
 
+    def repeats_of(self, image: Path) -> float:
+        return (_repeats_in(image.parent.parts) or self.named_repeats) if self.repeats is None else self.repeats
+
     @property
     def samples(self) -> int:
         """In one epoch of the other trainer. 0 if the images are not here."""
-        if self.repeats is None:
-            return sum(_repeats_in(image.parent.parts) or self.named_repeats for image in self.images)
-        return int(len(self.images) * self.repeats)
+        return int(round(sum(map(self.repeats_of, self.images)), 6))
 
 
 def _repeats_in(folders: Sequence[str]) -> int | None:

@@ -1,0 +1,260 @@
+"""The configs of sd-scripts, the kohya_ss GUI, ai-toolkit and OneTrainer mean the same run."""
+
+import json
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import nbkit
+from nbkit import Config, Error
+from nbkit.__main__ import main
+
+TRAINING = """
+[model]
+pretrained_model_name_or_path = "demo"
+[network]
+network_module = "networks.lora"
+network_dim = 8
+[run]
+output_dir = "out"
+output_name = "toy"
+dataset_config = "/content/elsewhere/sets.toml"
+sample_prompts = "prompts.txt"
+max_train_epochs = 3
+max_train_steps = 999
+learning_rate = 1e-3
+unet_lr = 2e-4
+lr_scheduler = "cosine"
+lr_warmup_steps = 0.1
+xformers = true
+"""
+SETS = """
+[general]
+resolution = 512
+caption_extension = ".txt"
+[[datasets]]
+batch_size = 2
+  [[datasets.subsets]]
+  image_dir = "toys"
+  num_repeats = 5
+  shuffle_caption = true
+  [[datasets.subsets]]
+  image_dir = "hats"
+  class_tokens = "zwx hat"
+"""
+GUI = {
+    "LoRA_type": "Standard",
+    "pretrained_model_name_or_path": "demo",
+    "train_data_dir": "img",
+    "output_dir": "out",
+    "max_resolution": "512,512",
+    "optimizer": "AdamW8bit",
+    "epoch": 3,
+    "train_batch_size": "4",
+    "max_train_steps": 0,
+    "network_dim": 16,
+    "network_alpha": 4,
+    "conv_dim": 1,
+    "learning_rate": 1e-3,
+    "unet_lr": 1e-4,
+    "text_encoder_lr": 0,
+    "lr_scheduler": "linear",
+    "lr_warmup": 10,
+    "seed": "",
+}
+JOB = """
+job: extension
+config:
+  name: toy
+  process:
+    - type: sd_trainer
+      training_folder: out
+      trigger_word: 007
+      model: {name_or_path: demo, arch: ARCH, quantize: true}
+      network: {type: lora, linear: 8, linear_alpha: 2}
+      datasets:
+        - {folder_path: toys, resolution: [512, 768]}
+      train: {steps: 600, gradient_accumulation_steps: 2, lr: 1e-4}
+      sample:
+        guidance_scale: 4
+        samples:
+          - {prompt: a toy, guidance_scale: 3}
+"""
+ONETRAINER = {
+    "base_model_name": "demo",
+    "model_type": "STABLE_DIFFUSION_15",
+    "training_method": "LORA",
+    "output_model_destination": "out/toy.safetensors",
+    "concepts": [{"path": "toys", "balancing": 3}, {"path": "hats", "enabled": False}],
+    "epochs": 10,
+    "batch_size": 2,
+    "learning_rate": 3e-4,
+    "text_encoder": {"train": False},
+    "layer_filter": "attn2",
+}
+COMMAND = (
+    "accelerate launch train_network.py --pretrained_model_name_or_path demo --train_data_dir img --output_dir out"
+)
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder, count in {"toys": 3, "hats": 2, "img/10_sks toy": 3, "img/2_zwx hat": 2, "reg/1_toy": 1}.items():
+        Path(folder).mkdir(parents=True)
+        for number in range(count):
+            Image.new("RGB", (64, 64), (40 * number, len(folder), count)).save(f"{folder}/{number}.png")
+    Path("sets.toml").write_text(SETS)
+    Path("prompts.txt").write_text("# A comment\nsks toy --w 64 --l 3\n\nzwx hat\n")
+
+
+def read(content, name="config.toml", **overrides):
+    Path(name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return Config.from_file(name, **overrides)
+
+
+def refusal(*arguments, **overrides):
+    with pytest.raises(Error) as caught:
+        read(*arguments, **overrides)
+    return str(caught.value)
+
+
+def assert_has(config, **expected):
+    assert {name: getattr(config, name) for name in expected} == expected
+
+
+def test_a_kohya_toml_with_its_data_set_and_prompts(capsys):
+    config = read(TRAINING)
+    # 3 x 5 + 2 images make 9 batches of 2.
+    assert_has(config, steps=27, batch_size=2, data=("toys", "hats"), repeats=(5, 1), output="out/toy", held_out=0)
+    assert_has(config, rank=8, alpha=1, learning_rate=2e-4, text_encoder_lr=1e-3, lr_warmup_steps=2)
+    assert_has(config, train_text_encoder=True, sample_prompts=("sks toy --w 64 --l 3", "zwx hat"))
+    assert [(each.shuffle_tags, each.prompt) for each in config.concepts] == [(True, None), (False, "zwx hat")]
+    assert {"attn1.to_q", "ff.net.2", "proj_in"} < set(config.target_layers) and "conv1" not in config.target_layers
+    notes = capsys.readouterr().out
+    assert "Not needed here: xformers." in notes and "No effect with the other settings: max_train_steps." in notes
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", {"steps": 1600, "rank": 4, "alpha": 1, "crop": "center"}),
+        ("--max_train_epochs 2 --train_batch_size 4 --gradient_accumulation_steps 2", {"steps": 10}),
+        ("--max_train_epochs 1 --reg_data_dir reg", {"steps": 68}),
+        ("--network_train_unet_only --optimizer_type Prodigy", {"train_text_encoder": False, "weight_decay": 0}),
+        ("--network_module lycoris.kohya --network_args algo=lokr factor=4", {"adapter": "lokr", "lokr_factor": 4}),
+    ],
+)
+def test_an_sd_scripts_command(flags, expected):
+    assert_has(config := Config.from_command(f"{COMMAND} {flags}"), **expected)
+    assert read(f"{COMMAND} {flags}", "train.sh") == config
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"), [("", 4), ("--enable_bucket", 5), ("--enable_bucket --bucket_no_upscale", 6)]
+)
+def test_each_of_kohyas_buckets_ends_with_a_smaller_batch(flags, steps):
+    Image.new("RGB", (64, 128)).save("img/10_sks toy/0.png")
+    Image.new("RGB", (128, 128)).save("img/10_sks toy/1.png")
+    # 34 images in one bucket; or 10 tall and 24 square; or 10 tall, 10 large and 14 small.
+    command = f"{COMMAND} --resolution 512 --train_batch_size 9 --max_train_epochs 1 {flags}"
+    assert Config.from_command(command).steps == steps
+
+
+def test_the_guis_json(capsys):
+    config = read(GUI, "gui.json")
+    # Unlike sd-scripts, the GUI rounds once: 34 x 3 / 4.
+    assert_has(config, steps=26, lr_warmup_steps=2, rank=16, alpha=4, learning_rate=1e-4, train_text_encoder=False)
+    assert "conv1" not in config.target_layers and "as in the GUI: conv_dim." in capsys.readouterr().out
+    assert "conv1" in read(GUI | {"LoRA_type": "Kohya LoCon", "conv_dim": 4, "conv_alpha": 1}, "gui.json").target_layers
+
+
+@pytest.mark.parametrize(("arch", "alpha", "guidance"), [("sdxl", 2, 4), ("flux", None, 4), ("zimage", None, 3)])
+def test_an_ai_toolkit_job(arch, alpha, guidance):
+    config = read(JOB.replace("ARCH", arch), "job.yaml")
+    assert_has(config, steps=300, accumulation=2, learning_rate=1e-4, resolution=(512, 768), rank=8, alpha=alpha)
+    assert_has(config, trigger="007", add_trigger=True, sample_guidance=guidance, sample_prompts=("a toy --l 3.0",))
+
+
+def test_a_onetrainer_config():
+    config = read(ONETRAINER, "preset.json")
+    # 3 x 3 images fill 4 batches, and the rest is dropped.
+    assert_has(config, steps=40, data="toys", rank=16, alpha=1, learning_rate=3e-4, train_text_encoder=False)
+    assert config.target_layers == ("attn2.to_q", "attn2.to_k", "attn2.to_v", "attn2.to_out.0")
+
+
+def test_overrides_win_and_steps_are_counted_from_them():
+    assert_has(read(GUI, "gui.json", data="toys", batch_size=1, rank=2), data="toys", steps=9, rank=2)
+    assert read(GUI, "gui.json", data=".").steps == 26  # a project folder, whose class images are no photos
+    assert read(TRAINING + 'optimizer_type = "Lion"', optimizer="adamw", steps=5).steps == 5
+
+
+def test_paths_are_found_from_the_current_folder_and_then_beside_the_file():
+    own = 'model = "demo"\ndata = ["toys", "2_zwx hat"]\noutput = "run"\n'
+    assert_has(read(own, "img/own.toml", rank=2), data=("toys", "img/2_zwx hat"), output="run", rank=2)
+    command = "python train_dreambooth_lora.py --pretrained_model_name_or_path demo --instance_data_dir 1_toy"
+    assert read(command, "reg/train.sh").data == "reg/1_toy"
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        (TRAINING + "min_timestep = 200", "a.toml", "min_timestep cannot be followed"),
+        (TRAINING + 'optimizer_type = "Lion"', "a.toml", "optimizer_type cannot be followed"),
+        (TRAINING.replace("= 8", '= "many"'), "a.toml", "network_dim has a value"),
+        (TRAINING.replace("sets.toml", "gone.toml"), "a.toml", "dataset_config names is not here"),
+        (COMMAND + " --network_dimm 8", "a.sh", "Did you mean '--network_dim'"),
+        (GUI | {"LoRA_type": "LyCORIS/iA3"}, "a.json", "LoRA_type cannot be followed"),
+        (JOB.replace("ARCH", "wan21"), "a.yaml", "model.arch is a model that nbkit does not train"),
+        (JOB.replace("  name", "\tname"), "a.yaml", "not valid YAML at line 4"),
+        ("".join(f"key{number} = 1\n" for number in range(200)), "a.toml", "and 195 more"),
+        ('# The settings last used. nbkit rewrites this file.\nmodel = "demo"', "nbkit.toml", "cut short"),
+    ],
+    ids=lambda value: value if len(value) < 50 and isinstance(value, str) else "",
+)
+def test_a_refusal_is_short_and_names_its_cause(content, name, message):
+    assert message in (found := refusal(content, name)) and len(found) < 300
+
+
+def test_an_unknown_key_gets_a_remark(capsys):
+    read(TRAINING + "of_a_fork = 3")
+    assert "does not know them: of_a_fork." in capsys.readouterr().out
+
+
+def test_no_secret_is_kept_or_shown(capsys):
+    token, key = "hf_" + "s3cret" * 6, "s3cret" * 7
+    secrets = f'huggingface_token = "{token}"\nwandb_api_key = "{key}"\n'
+    shown = [
+        read(TRAINING + secrets),
+        read(GUI | {"huggingface_token": token, "additional_parameters": f"--wandb_api_key={key}"}, "gui.json"),
+        read(ONETRAINER | {"secrets": {"huggingface_token": token, "cloud": {"api_key": key}}}, "preset.json"),
+        Config.from_command(f"{COMMAND} --huggingface_token {token} --wandb_api_key {key}"),
+        refusal(TRAINING + secrets + secrets),
+        refusal(TRAINING.replace('"toy"', f'"{token}"')),
+    ]
+    assert "s3cret" not in f"{shown} {capsys.readouterr()}"
+
+
+def test_the_command_line_plans_a_config(capsys):
+    Path("gui.json").write_text(json.dumps(GUI | {"optimizer": "Lion", "max_resolution": "32"}))
+    assert main(["plan", "gui.json"]) == 1 and "optimizer cannot be followed" in capsys.readouterr().err
+    assert main(["plan", "gui.json", "--optimizer", "adamw", "--batch-size", "2"]) == 0
+    assert "make 51 steps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("family", "arch", "adapted", "left"),
+    [
+        ("sdxl", "sdxl", "ff.net.2", "resnets"),
+        ("flux-dev", "flux", "norm1.linear", "embedder"),
+        ("klein", "flux2_klein_4b", "to_qkv_mlp_proj", "embedder"),
+        ("z-image", "zimage", "feed_forward.w2", "refiner"),
+        ("anima", "anima", "norm1.linear_1", "time_embed"),
+        ("krea", "krea2", "to_gate", "time_embed"),
+    ],
+)
+def test_the_layers_are_those_of_the_model(model, family, arch, adapted, left):
+    config = read(JOB.replace("ARCH", arch), "job.yaml", model=model(family), resolution=32)
+    names = " ".join(nbkit.Trainer(config).weights())
+    assert adapted in names and left not in names
