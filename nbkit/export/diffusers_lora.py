@@ -136,6 +136,7 @@ def _how_to_train(layers: list[str], model: Model) -> str:
     # What follows the number of the block. A number after `net` is within a feed-forward layer.
     endings = sorted({re.split(r"(?<!net)\.\d+\.", name.partition(".")[2])[-1] for name in of_denoiser})
     changes = [f"add {some_of(endings, most=20)} to target_layers"] if endings else []
-    if len(of_denoiser) < len(layers) and len(model.adapters) == 1:
+    can_learn = any(encoder.target_layers for encoder in model.family.text_encoders)
+    if can_learn and len(of_denoiser) < len(layers) and len(model.adapters) == 1:
         changes.append("set train_text_encoder")
     return f" To keep the file's layers, {', and '.join(changes)}." if changes else ""

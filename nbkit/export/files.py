@@ -31,6 +31,8 @@ def export(result: Result, format: str, precision: str) -> Path:
     if (done := result.details.step) < (total := result.settings["steps"]):
         sentences.append(f"The run is unfinished: step {done} of {total}.")
     sentences += _advice_for_other_tools(result, path) if format == "kohya" else _advice_for_diffusers(result)
+    if result.sample_model:
+        sentences.append(f"It also fits the distilled {result.sample_model}, which drew the gallery in fewer steps.")
     if result.trigger and not (result.config.lcm or result.config.placeholders):
         sentences.append(f'Prompt it with "{result.trigger}".')
     result.run.writer.flush()
@@ -42,7 +44,7 @@ def export_for_download(result: Result) -> dict[Path, str]:
     """Exports both formats. Returns each single file with what it is for, the most wanted first."""
     for_diffusers = export(result, "diffusers", "fp16" if result.is_whole_model else "fp32")
     for_others = export(result, "kohya", "fp16")
-    files = {for_others: "for ComfyUI and Forge"}
+    files = {for_others: f"for {result.tools}"}
     files |= {path: f"the embedding of {word}" for word, path in embedding_files(result, for_others).items()}
     if for_diffusers.is_file():
         files[for_diffusers] = "for diffusers"
@@ -93,6 +95,8 @@ def _lineage_of(path: Path | None) -> str | None:
 def _advice_for_diffusers(result: Result) -> Iterator[str]:
     config = result.config
     how = "DiffusionPipeline.from_pretrained" if result.is_whole_model else "pipeline.load_lora_weights"
+    if result.is_whole_model and result.architecture.is_modular:
+        how = "ModularPipeline.from_pretrained, then to load_components as pretrained_model_name_or_path"
     if result.is_whole_model or result.adapter.diffusers_loads:
         yield f"That is for diffusers: give it to {how}, or to nbkit.load_pipeline."
     else:
@@ -111,9 +115,12 @@ def _advice_for_other_tools(result: Result, path: Path) -> Iterator[str]:
     config = result.config
     comfy, webui = ("checkpoints", "Stable-diffusion") if result.is_whole_model else ("loras", "Lora")
     family = result.architecture
+    if result.is_whole_model and family.has_bare_files:
+        comfy = "diffusion_models"
     caveat = None if result.is_whole_model else result.adapter.a1111_caveat
     tools = "Forge and A1111" if family.runs_in_a1111 and not caveat else "Forge"
-    yield f"That is for ComfyUI, in its folder models/{comfy}, and for {tools}, in models/{webui}."
+    others = f", and for {tools}, in models/{webui}" if family.runs_in_forge else ""
+    yield f"That is for ComfyUI, in its folder models/{comfy}{others}."
     if family.runs_in_a1111 and caveat:
         yield caveat
     for word, file in embedding_files(result, path).items():

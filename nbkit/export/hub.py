@@ -11,6 +11,7 @@ import huggingface_hub
 from huggingface_hub import CommitOperationAdd, ModelCardData, errors
 
 from nbkit import network, runtime
+from nbkit.config.schema import has_references
 from nbkit.errors import Error
 from nbkit.events import say
 from nbkit.export.diffusers_lora import embeddings_beside
@@ -18,6 +19,8 @@ from nbkit.export.files import write_export
 from nbkit.export.kohya import embedding_files
 from nbkit.export.result import Result
 from nbkit.models.adapters.tokens import Placeholders, embedding_key
+from nbkit.models.families import open_sample_model
+from nbkit.models.families.base import Family
 from nbkit.storage.run import public_name
 from nbkit.storage.samples import Sample, png_of
 
@@ -88,13 +91,14 @@ def model_card(result: Result, repo_id: str, files: Mapping[str, str], pictures:
     source, is_whole = result.family().source, result.is_whole_model
     base = "/".join(source.hub_id.split("/")[:2]) if source.hub_id else None
     shown = {path: sample for path, sample in pictures.items() if sample.step == result.step}
-    tags = ["text-to-image", "diffusers", "nbkit"]
+    task = "image-to-image" if has_references(result.config) else "text-to-image"
+    tags = [task, "diffusers", "nbkit"]
     if not is_whole:
         tags += ["lora", "template:diffusion-lora"]
     data = ModelCardData(
         base_model=base,
         library_name="diffusers",
-        pipeline_tag="text-to-image",
+        pipeline_tag=task,
         tags=tags,
         instance_prompt=result.trigger,
         widget=[{"text": sample.prompt, "output": {"url": path}} for path, sample in shown.items()] or None,
@@ -103,6 +107,7 @@ def model_card(result: Result, repo_id: str, files: Mapping[str, str], pictures:
     if result.config.lcm:
         kind = "LCM-LoRA"
     trigger = f" Call it up with {_code(result.trigger)}." if result.trigger and not result.config.lcm else ""
+    sibling = f" Draw with {_code(result.sample_model)}, as the gallery did." if result.sample_model else ""
     code = "\n".join(_snippet(result, repo_id, files["diffusers"], next(iter(shown.values()), None)))
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", code)))
     listed = [name for name in _SETTINGS_ON_CARD if not (is_whole and name in ("rank", "alpha"))]
@@ -110,7 +115,7 @@ def model_card(result: Result, repo_id: str, files: Mapping[str, str], pictures:
         f"---\n{data.to_yaml()}\n---",
         f"# {repo_id.rpartition('/')[2]}",
         f"<p>A {kind} of {_code(base or public_name(result.settings['model']))}, trained for {result.step} steps with "
-        f"nbkit.{trigger} The base model's licence may apply to it.</p>",
+        f"nbkit.{trigger}{sibling} The base model's licence may apply to it.</p>",
         *_gallery(pictures),
         "## Use",
         f"{fence}python\n{code}\n{fence}",
@@ -139,7 +144,7 @@ def _gallery(pictures: Mapping[str, Sample]) -> Iterator[str]:
 
 
 def _for_other_tools(result: Result, file: str) -> Iterator[str]:
-    yield f"<p>For ComfyUI and Forge, download {_code(file)}.</p>"
+    yield f"<p>For {result.tools}, download {_code(file)}.</p>"
     for word, embedding in embedding_files(result, Path(file)).items():
         yield (
             f"<p>Put {_code(f'embeddings/{embedding.name}')} in their folder of that name, and for {_code(word)} write "
@@ -148,51 +153,79 @@ def _for_other_tools(result: Result, file: str) -> Iterator[str]:
 
 
 def _snippet(result: Result, repo_id: str, file: str, sample: Sample | None) -> Iterator[str]:
-    config, family, settings = result.config, result.family(), result.settings
-    source, tokens = family.source, Placeholders(config).tokens
-    yield "import diffusers\nimport torch\n"
-    base = _literal(repo_id if result.is_whole_model else source.hub_id or public_name(settings["model"]))
-    if result.is_whole_model:
-        yield f"pipeline = diffusers.DiffusionPipeline.from_pretrained({base})"
-    elif source.file:
-        yield family.single_file_code(_literal(source.file.url or Path(source.name).name))
+    """It draws with the model that the gallery did."""
+    config = result.config
+    family = open_sample_model(config, result.family(), needs_weights=False)
+    yield "import diffusers\nimport torch"
+    yield from _pipeline_lines(result, family, repo_id, file)
+    if sampler := sample.sampler if sample else config.sampler:
+        scheduler, options = family.samplers[sampler]
+        yield f"pipeline.scheduler = diffusers.{scheduler}.from_config(pipeline.scheduler.config{_keywords(options)})"
+    if sample:
+        prompt, negative, seed = sample.prompt, sample.negative_prompt, sample.seed
+        size, steps, guidance = sample.image.size, sample.sample_steps, sample.sample_guidance
     else:
-        pinned = "".join(
-            f", {name}={_literal(settings[name])}" for name in ("revision", "variant") if settings.get(name)
-        )
-        yield f"pipeline = diffusers.DiffusionPipeline.from_pretrained({base}{pinned})"
-    if not result.is_whole_model:
-        yield from _adapter_lines(result, repo_id, file, tokens)
-    if config.sampler:
-        scheduler, options = family.samplers[config.sampler]
-        changes = "".join(f", {name}={value!r}" for name, value in options.items())
-        yield f"pipeline.scheduler = diffusers.{scheduler}.from_config(pipeline.scheduler.config{changes})"
-    yield 'pipeline.to("cuda" if torch.cuda.is_available() else "cpu")'
-    prompt = sample.prompt if sample else Placeholders(config).expand(config.prompt or result.trigger or "")
-    arguments = [
-        _literal(prompt),
-        f"width={config.sample_width or settings['resolution']}",
-        f"height={config.sample_height or settings['resolution']}",
-        f"num_inference_steps={sample.sample_steps if sample else settings['sample_steps']}",
-        f"guidance_scale={sample.sample_guidance if sample else settings['sample_guidance']}",
-        f"generator=torch.Generator().manual_seed({sample.seed if sample else config.seed})",
-    ]
-    if config.sample_negative_prompt:
-        arguments.append(f"negative_prompt={_literal(config.sample_negative_prompt)}")
+        prompt = Placeholders(config).expand(config.prompt or result.trigger or "")
+        negative, seed = config.sample_negative_prompt, config.seed
+        side, usual = result.settings["resolution"], family.hyperparameters(config.replace(sample_model=None), 1)
+        size = config.sample_width or side, config.sample_height or side
+        steps, guidance = usual.sample_steps, usual.sample_guidance
+    arguments = {"prompt": _literal(prompt), "width": size[0], "height": size[1], "num_inference_steps": steps}
+    arguments |= {"guidance_scale": guidance, "generator": f"torch.Generator().manual_seed({seed})"}
+    if negative:
+        arguments["negative_prompt"] = _literal(negative)
     if skipped := family.skipped_layers(config.clip_skip):
-        arguments.append(f"clip_skip={skipped}")
-    yield "image = pipeline(\n" + "".join(f"    {argument},\n" for argument in arguments) + ").images[0]"
+        arguments["clip_skip"] = skipped
+    if has_references(config):
+        arguments["image"] = 'diffusers.utils.load_image("to-edit.png")'
+    yield family.drawing_code(arguments)
+
+
+def _pipeline_lines(result: Result, family: Family, repo_id: str, file: str) -> Iterator[str]:
+    source, is_whole = family.source, result.is_whole_model
+    # The other settings are not the sibling's.
+    settings = result.settings if family is result.family() and not is_whole else {}
+    pinned = {name: value for name in ("revision", "variant") if (value := settings.get(name))}
+    name = source.hub_id or Path(source.name).name
+    base = _literal(repo_id if is_whole else (source.file and source.file.url) or name)
+    loading: str | None = f"pipeline = diffusers.DiffusionPipeline.from_pretrained({base}{_keywords(pinned)})"
+    if source.file and not is_whole:
+        loading = family.single_file_code(base)
+    elif family.is_modular:
+        loading = (
+            f"pipeline = diffusers.ModularPipeline.from_pretrained({base}{_keywords(pinned)})\n"
+            f"pipeline.load_components(pretrained_model_name_or_path={base}{_keywords(pinned)})"
+        )
+    if loading and (is_whole or result.adapter.diffusers_loads):
+        yield f"\n{loading}"
+        yield from () if is_whole else _adapter_lines(result, repo_id, file, Placeholders(result.config).tokens)
+        yield 'pipeline.to("cuda" if torch.cuda.is_available() else "cpu")'
+        return
+    of_model = ("components_from", "prediction_type", "zero_terminal_snr")
+    pinned |= {name: value for name in of_model if (value := settings.get(name))}
+    if pinned.get("components_from"):
+        pinned["components_from"] = public_name(pinned["components_from"])
+    if pinned:
+        base = f'nbkit.Config(model={base}{_keywords(pinned)}, data="none", output="none")'
+    yield "from huggingface_hub import snapshot_download\n\nimport nbkit\n"
+    yield from _vae_remark(result)
+    yield f"# diffusers alone cannot load {f'a {result.adapter.title}' if loading else 'this base model'}."
+    yield f"folder = snapshot_download({_literal(repo_id)})"
+    yield f"pipeline = nbkit.load_pipeline({base}, lora=folder + {_literal(f'/{file}')})"
+
+
+def _vae_remark(result: Result) -> Iterator[str]:
+    if vae := result.settings.get("vae"):
+        yield f"# Trained with the VAE {_literal(public_name(vae))}."
 
 
 def _adapter_lines(result: Result, repo_id: str, file: str, tokens: list[str]) -> Iterator[str]:
     family, repository = result.family(), _literal(repo_id)
-    if vae := result.settings.get("vae"):
-        yield f"# Trained with the VAE {_literal(public_name(vae))}."
+    yield from _vae_remark(result)
     overrides = family.source.overrides.get("scheduler", {})
     if result.config.lcm or overrides:
         scheduler = "LCMScheduler" if result.config.lcm else family.source.index["scheduler"][1]
-        changes = "".join(f", {name}={value!r}" for name, value in overrides.items())
-        yield f"pipeline.scheduler = diffusers.{scheduler}.from_config(pipeline.scheduler.config{changes})"
+        yield f"pipeline.scheduler = diffusers.{scheduler}.from_config(pipeline.scheduler.config{_keywords(overrides)})"
     yield f"pipeline.load_lora_weights({repository}, weight_name={_literal(file)})"
     if tokens:
         embeddings = _literal(embeddings_beside(Path(file)).name)
@@ -202,6 +235,10 @@ def _adapter_lines(result: Result, repo_id: str, file: str, tokens: list[str]) -
             parts = f"token={json.dumps(tokens)}, text_encoder=pipeline.{encoder.name}"
             parts += f", tokenizer=pipeline.{encoder.tokenizer}"
             yield f'pipeline.load_textual_inversion(rows["{embedding_key(encoder.name)}"], {parts})'
+
+
+def _keywords(values: Mapping[str, object]) -> str:
+    return "".join(f", {name}={value!r}" for name, value in values.items())
 
 
 def _literal(text: str) -> str:

@@ -121,6 +121,8 @@ def _lora_metadata(result: Result, title: str) -> dict[str, str]:
         # Where A1111 and Forge look for words to offer. The captions themselves stay private.
         "tag_frequency": json.dumps({"trigger": {trigger: 1}}) if trigger else None,
     }
+    if (kind := result.adapter.starts_from) in ("lokr", "loha"):
+        kohya |= {"network_module": "lycoris.kohya", "network_args": json.dumps({"algo": kind})}
     return model_metadata(result, title) | _as_text("ss_", kohya)
 
 

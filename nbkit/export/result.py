@@ -24,7 +24,7 @@ from nbkit.models.precision import TRAINED
 from nbkit.storage.checkpoints import Details
 from nbkit.storage.checksummed import StoredTensors, Tensors
 from nbkit.storage.history import History
-from nbkit.storage.run import Branch, Run
+from nbkit.storage.run import Branch, Run, public_name
 from nbkit.training.optimizer import stored_average
 
 
@@ -74,6 +74,17 @@ class Result:
     @property
     def trigger(self) -> str | None:
         return self.settings.get("trigger")
+
+    @property
+    def sample_model(self) -> str | None:
+        """The name of the distilled sibling that drew the gallery, if one did."""
+        name = self.settings.get("sample_model")
+        return public_name(name) if name and not self.is_whole_model else None
+
+    @property
+    def tools(self) -> str:
+        """Those that take its kohya export."""
+        return "ComfyUI and Forge" if self.architecture.runs_in_forge else "ComfyUI"
 
     def new_tokens(self) -> Tensors:
         """Each text encoder's rows, under their names in an embeddings file."""

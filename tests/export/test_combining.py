@@ -12,6 +12,7 @@ from nbkit.events import listen
 from nbkit.models.adapters.matching import lora_factors
 from nbkit.models.families import open_model
 from tests.support.checks import difference, distance, finished, redraw, snapshot, stock_pipeline
+from tests.support.recipes import WITH_QWEN
 
 
 def lora(path, name="lora_unet_a", singular_values=(4.0, 2.0, 1.0), width=8, **more):
@@ -63,6 +64,21 @@ def test_a_merge_is_the_sum_and_its_resizing_loses_what_it_says(configure, tmp_p
     assert main(["merge", *map(str, files), "--strength", "1", "-0.5", "--rank", "1", "--output", str(merged)]) == 0
     lost = float(re.search(r"lost is ([\d.]+)%", capsys.readouterr().out)[1]) / 100
     assert lost > 0.05 and distance(changes(merged, config), expected) == pytest.approx(lost, abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", WITH_QWEN)
+def test_two_halves_merged_and_resized_draw_as_the_whole(configure, tmp_path, family):
+    trainer = finished(config := configure(family, steps=2, alpha=5, learning_rate=0.1))
+    base, sample = trainer.draw("a toy", strengths=[0, 1])
+    assert difference(base.image, sample.image).max() > 4
+    # In kohya's format, queries, keys and values are one layer of three times the rank.
+    for format, rank in (("kohya", 6), ("diffusers", 2)):
+        merged = nbkit.merge_loras([trainer.export(format)] * 2, tmp_path / f"{format}.safetensors", [0.25, 0.75])
+        path = nbkit.resize_lora(merged, rank if family in ("klein", "z-image") else 2)
+        assert difference(redraw(nbkit.load_pipeline(config, path), sample), sample.image).max() <= 1
+    (pipeline := stock_pipeline(config.model)).load_lora_weights(path)
+    assert difference(redraw(pipeline, sample), sample.image).max() <= 1
 
 
 def test_a_mistake_is_named_and_no_file_is_harmed(tmp_path):

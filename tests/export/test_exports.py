@@ -17,7 +17,7 @@ from tests.support.checks import (
     stock_pipeline,
     stock_pipeline_with_export,
 )
-from tests.support.recipes import IMPOSSIBLE, RECIPES, WITH_QWEN
+from tests.support.recipes import IMPOSSIBLE, RECIPES, WITH_QWEN, with_qwen
 
 
 def check_stock_pipeline_redraws(config):
@@ -40,7 +40,11 @@ def test_the_stock_pipeline_loads_every_key_and_redraws_the_gallery(configure, f
 
 @pytest.mark.parametrize(
     ("family", "layers"),
-    [("sd1", ["conv_in", "conv1", "proj_in", "ff.net.2"]), ("flux-dev", ["x_embedder", "norm1.linear", "proj_out"])],
+    [
+        ("sd1", ["conv_in", "conv1", "proj_in", "ff.net.2"]),
+        ("flux-dev", ["x_embedder", "norm1.linear", "proj_out"]),
+        ("z-image", ["t_embedder.mlp.0", "adaLN_modulation.0", "to_v"]),
+    ],
 )
 def test_chosen_layers(configure, family, layers):
     check_stock_pipeline_redraws(configure(family, target_layers=layers, alpha=4))
@@ -84,7 +88,7 @@ ON_FAMILY |= {"pivotal": "sd1", "full": "flux-dev", "full-text": "sdxl", "lcm": 
     ("family", "recipe"),
     [
         pytest.param(family, recipe, marks=[] if ON_FAMILY.get(recipe, family) == family else pytest.mark.slow)
-        for family, recipe in product(["sd1", "sdxl", "flux-dev"], list(RECIPES)[1:])
+        for family, recipe in [*product(["sd1", "sdxl", "flux-dev"], list(RECIPES)[1:]), *product(WITH_QWEN, ["dora"])]
         if {family, recipe} not in IMPOSSIBLE
     ],
 )
@@ -97,14 +101,14 @@ def test_each_recipe_is_redrawn_by_the_stock_pipeline(configure, family, recipe)
     assert difference(redraw(stock_pipeline_with_export(trainer), sample), sample.image).max() <= 1
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(family, marks=[] if family == "anima" else pytest.mark.slow) for family in WITH_QWEN]
-)
-def test_a_fine_tune_is_a_model_of_its_own(configure, model_copy, family):
+@pytest.mark.parametrize("family", with_qwen("anima"))
+def test_a_fine_tune_is_a_model_of_its_own(configure, model_copy, capsys, family):
     trainer = finished(configure(model=(base := model_copy(family)), adapter="none", steps=2, sample_steps=2))
     (sample,), folder = trainer.validate(), trainer.export()
     assert trainer.export() == folder and not files_that_hold(str(base.parent.parent), folder)
-    for pipeline in (stock_pipeline(folder), nbkit.load_pipeline(folder)):
+    as_one_file = configure(model=trainer.export("kohya"), components_from=base)
+    assert "for ComfyUI, in its folder models/diffusion_models." in capsys.readouterr().out
+    for pipeline in (stock_pipeline(folder), nbkit.load_pipeline(folder), nbkit.load_pipeline(as_one_file)):
         assert difference(redraw(pipeline, sample), sample.image).max() <= 1
     with pytest.raises(nbkit.Error, match="is a whole fine-tuned model"):
         nbkit.load_pipeline(base, lora=folder)

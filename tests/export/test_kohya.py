@@ -1,4 +1,5 @@
 import json
+import re
 from unittest.mock import patch
 
 import pytest
@@ -14,6 +15,7 @@ from nbkit.models.single_file import FilePart
 from nbkit.models.text import clip_key
 from nbkit.models.weight_file import WeightFile
 from tests.support.checks import difference, finished, redraw, same_bits, stock_pipeline, stock_pipeline_with_export
+from tests.support.recipes import WITH_QWEN
 
 EVERY_FLUX_KIND = ["to_q", "to_v", "add_k_proj", "proj_mlp", "proj_out", "norm_out.linear", "norm1.linear", "ff.net.2"]
 
@@ -52,12 +54,12 @@ def patched(weight, lora, name):
         ("sdxl", "dora", {"adapt_convolutions": True}),
         ("flux-dev", "lora", {}),
         ("flux-schnell", "dora", {"target_layers": EVERY_FLUX_KIND}),
+        *(pytest.param(family, "dora", {"train_text_encoder": False}, marks=pytest.mark.slow) for family in WITH_QWEN),
     ],
 )
 def test_patched_weights_equal_the_merged_ones(configure, family, layers, adapter):
-    trainer = finished(
-        configure(family, adapter=adapter, alpha=3, steps=3, learning_rate=0.03, train_text_encoder=True, **layers)
-    )
+    settings = {"adapter": adapter, "alpha": 3, "steps": 3, "learning_rate": 0.03, "train_text_encoder": True}
+    trainer = finished(configure(family, **settings | layers))
     pipeline = stock_pipeline_with_export(trainer)
     pipeline.fuse_lora(components=list(pipeline.get_list_adapters()))
     pipeline.unload_lora_weights()
@@ -103,6 +105,42 @@ def test_patched_weights_equal_the_merged_ones(configure, family, layers, adapte
 def test_layers_have_the_names_that_sd_scripts_gives_them(configure, family, names):
     lora = load_file(finished(configure(family, steps=1, train_text_encoder=True)).export("kohya"))
     assert {f"{name}.lora_up.weight" for name in names} <= lora.keys()
+
+
+def layers_of(blocks, layers):
+    return {f"lora_unet_{block}_0_{layer}" for block in blocks.split() for layer in layers.split()}
+
+
+# Every default layer of a tiny model, as ComfyUI 0.29 names it.
+IN_COMFYUI = {
+    "klein": layers_of("single_blocks", "linear1 linear2")
+    | layers_of("double_blocks", "img_attn_qkv img_attn_proj img_mlp_0 img_mlp_2")
+    | layers_of("double_blocks", "txt_attn_qkv txt_attn_proj txt_mlp_0 txt_mlp_2"),
+    "z-image": layers_of(
+        "layers noise_refiner context_refiner",
+        "attention_qkv attention_out feed_forward_w1 feed_forward_w2 feed_forward_w3",
+    ),
+    "anima": layers_of("blocks", "self_attn_q_proj self_attn_k_proj self_attn_v_proj self_attn_output_proj mlp_layer1")
+    | layers_of("blocks", "cross_attn_q_proj cross_attn_k_proj cross_attn_v_proj cross_attn_output_proj mlp_layer2"),
+    "krea": layers_of(
+        "blocks txtfusion_layerwise_blocks txtfusion_refiner_blocks",
+        "attn_wq attn_wk attn_wv attn_wo attn_gate mlp_gate mlp_up mlp_down",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "version"), [("klein", "flux_2_klein_4b"), ("z-image", "z_image"), ("anima", "anima"), ("krea", "krea2")]
+)
+def test_every_layer_has_comfyuis_name_and_a_run_starts_from_both_exports(configure, tmp_path, capsys, family, version):
+    trainer = finished(config := configure(family, steps=1, alpha=3, resolution=16, sample_steps=1))
+    with safe_open(trainer.export("kohya"), "pt") as file:
+        assert {name.partition(".")[0] for name in file.offset_keys()} == IN_COMFYUI[family]
+        assert file.metadata()["ss_base_model_version"] == version
+    for format in ("kohya", "diffusers"):
+        second = nbkit.Trainer(config.replace(output=tmp_path / format, start_from=trainer.export(format)))
+        torch.testing.assert_close(second.weights(), trainer.weights())
+    assert not re.search("Forge|left out", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("family", ["sd1", "sdxl"])

@@ -88,6 +88,52 @@ def test_fused_layers_are_split_and_swapped_halves_put_back(configure, tmp_path,
     assert distance([change_of(loaded, "norm_out.linear")], [of_last[width:], of_last[:width]]) < 1e-5
 
 
+Z_QKV = [f"transformer.layers.0.attention.to_{letter}" for letter in "qkv"]
+# The names that musubi-tuner, ai-toolkit, sd-scripts and ComfyUI know, with the layers that each stands for.
+THEIR_NAMES = {
+    "klein": {
+        "diffusion_model.double_blocks.0.img_attn.qkv": [f"transformer.{layer}" for layer in QKV],
+        "lora_unet_single_blocks_0_linear1": ["transformer.single_transformer_blocks.0.attn.to_qkv_mlp_proj"],
+        "lora_unet_single_blocks_0_linear2": ["transformer.single_transformer_blocks.0.attn.to_out"],
+    },
+    "z-image": {
+        "diffusion_model.layers.0.attention.qkv": Z_QKV,
+        "lora_unet_noise_refiner_0_attention_to_out_0": ["transformer.noise_refiner.0.attention.to_out.0"],
+    },
+    "anima": {
+        "lora_unet_blocks_0_cross_attn_k_proj": ["transformer.transformer_blocks.0.attn2.to_k"],
+        "diffusion_model.blocks.0.mlp.layer1": ["transformer.transformer_blocks.0.ff.net.0.proj"],
+        "diffusion_model.llm_adapter.blocks.0.cross_attn.k_proj": ["text_conditioner.blocks.0.cross_attn.k_proj"],
+    },
+    "krea": {
+        "lora_unet_blocks_0_attn_wk": ["transformer.transformer_blocks.0.attn.to_k"],
+        "diffusion_model.txtfusion.refiner_blocks.0.mlp.up": ["transformer.text_fusion.refiner_blocks.0.ff.up"],
+        "transformer.transformer_blocks.0.attn.to_out": ["transformer.transformer_blocks.0.attn.to_out.0"],
+    },
+}
+
+
+@pytest.mark.parametrize("family", THEIR_NAMES)
+def test_the_makers_names_load_beside_a_second_file_and_start_a_run(configure, tmp_path, capsys, family):
+    config = configure(family, resolution=16, sample_steps=1)
+    opened, tensors, changes = open_model(config), {}, {}
+    for name, layers in THEIR_NAMES[family].items():
+        component, _, layer = layers[0].partition(".")
+        outputs, inputs = opened.skeleton(component).get_submodule(layer).weight.shape
+        own, change = kohya_layer(name, outputs * len(layers), inputs, rank=2, alpha=1)
+        tensors, changes = tensors | own, changes | dict(zip(layers, change.split(outputs), strict=True))
+    path = saved(tmp_path / "theirs.safetensors", tensors)
+    pipeline = nbkit.load_pipeline(config, lora=[path, path], strength=[1, -0.25])
+    weights = nbkit.Trainer(config.replace(start_from=path)).weights()
+    for name, change in changes.items():
+        component, _, layer = name.partition(".")
+        assert distance([change_of(getattr(pipeline, component), layer)], [0.75 * change]) < 1e-5
+        if component == "transformer":
+            assert distance([weights[f"{name}.lora_B.weight"] @ weights[f"{name}.lora_A.weight"]], [change]) < 1e-5
+    said = capsys.readouterr().out
+    assert ("left out: text_conditioner" in said) == (family == "anima") and "train_text_encoder" not in said
+
+
 def test_a_folder_that_peft_saved_has_its_strength(configure, tmp_path):
     settings = peft.LoraConfig(r=2, lora_alpha=6, use_rslora=True, target_modules=["to_v"], init_lora_weights=False)
     (theirs := peft.get_peft_model(stock_pipeline(configure().model).unet, settings)).save_pretrained(tmp_path / "peft")

@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import pytest
 from huggingface_hub import ModelCard
@@ -6,6 +7,7 @@ from huggingface_hub import ModelCard
 import nbkit
 from tests.support.checks import difference, files_that_hold, finished
 from tests.support.hub import OWNER, TOKEN
+from tests.support.recipes import WITH_QWEN
 
 
 @pytest.fixture
@@ -48,6 +50,51 @@ def test_the_cards_snippet_draws_the_gallery_from_a_private_repository(
     assert difference(names["image"], trainer.gallery[1].image).max() <= 1
     assert not files_that_hold(TOKEN, pushed)
     assert TOKEN not in str(capfd.readouterr())
+
+
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "needs_nbkit"),
+    [
+        ("anima", {"sample_prompts": "a toy --w 48 --n blurry"}, False),
+        ("krea", {"sample_model": "org/distilled", "adapter": "lokr", "sample_steps": None}, True),
+        slow("klein", {"sample_model": "org/distilled", "sample_steps": None}, False),
+        slow("klein", {"references": True, "sample_negative_prompt": "blurry"}, False),
+        slow("z-image", {"adapter": "dora", "sample_negative_prompt": "blurry"}, False),
+        slow("krea", {"sample_negative_prompt": "blurry"}, False),
+        slow("anima", {"adapter": "none"}, False),
+        slow("sdxl", {"adapter": "loha", "placeholders": "sks", "sampler": "ddim"}, True),
+        *(slow(family, {"components_from": "org/base"}, True) for family in WITH_QWEN),
+    ],
+)
+def test_the_snippet_suits_the_family_the_adapter_and_the_model_that_drew(
+    logged_in, configure, model, photos, tmp_path, monkeypatch, capsys, family, settings, needs_nbkit
+):
+    monkeypatch.chdir(tmp_path)
+    logged_in.folders["org/base"] = model(family)
+    settings = {"model": "org/base", "steps": 2, "sample_every": 2, "learning_rate": 0.1} | settings
+    if "sample_model" in settings:
+        logged_in.folders["org/distilled"] = model({"klein": "klein-distilled", "krea": "krea-turbo"}[family])
+    if "references" in settings:
+        settings |= {"references": shutil.copytree(photos, tmp_path / "before"), "resolution": 96}
+    if "components_from" in settings:
+        whole = finished(configure(family, adapter="none", steps=1, output=tmp_path / "whole")).export("kohya")
+        logged_in.folders["org/files"], settings["model"] = whole.parent, f"org/files/{whole.name}"
+    (trainer := finished(configure(**settings))).push("toy")
+    card = ModelCard.load(logged_in.folders[f"{OWNER}/toy"] / "README.md")
+    code = re.search(r"(?s)```python\n(.*)\n```", card.text)[1]
+    sample = next(sample for sample in trainer.gallery if sample.step == 2)
+    if sample.reference:
+        sample.reference.save("to-edit.png")
+    exec(code, names := {})
+    assert difference(names["image"], sample.image).max() <= 1
+    assert ("nbkit" in names) == needs_nbkit
+    trainer.export()
+    for text in (card.text.partition("## ")[0], capsys.readouterr().out.rpartition("Exported")[2]):
+        assert ("org/distilled" in text) == ("sample_model" in settings)
 
 
 @pytest.mark.parametrize(

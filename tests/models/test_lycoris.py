@@ -127,6 +127,13 @@ def test_comfyui_gets_the_same_update_in_fused_and_swapped_layers(configure, set
     assert distance([comfyuis_update(tensors, "lora_unet_final_layer_adaLN_modulation_1")], last.chunk(2)[::-1]) < 1e-5
 
 
+def test_a_whole_factors_alpha_does_not_reach_a_layer_whose_name_ends_alike(configure, tmp_path):
+    first = finished(config := configure("flux-dev", adapter="lokr", steps=1, alpha=5, target_layers=["proj_out"]))
+    assert {"lokr_w2", "lokr_w2_a"} <= {name.rpartition(".")[2] for name in first.weights()}
+    second = nbkit.Trainer(config.replace(output=tmp_path / "next", start_from=first.export()))
+    torch.testing.assert_close(second.weights(), first.weights())
+
+
 @pytest.mark.parametrize("rows", [6, 4], ids=["whole copies", "cut copies"])
 def test_anothers_lokr_of_a_fused_layer_loads_beside_a_lora(configure, tmp_path, rows):
     lora = finished(config := configure("flux-dev", steps=1, learning_rate=0.1)).export()

@@ -138,6 +138,46 @@ def test_fp8_files(from_file, original, model, scale_name):
         nbkit.load_pipeline(from_file("flux-dev", tensors))
 
 
+# A few tensors of each family's published file, beyond the layers that test_kohya.py names.
+PUBLISHED_KEYS = {
+    "klein": "img_in.weight time_in.in_layer.weight double_stream_modulation_img.lin.weight "
+    "single_stream_modulation.lin.weight single_blocks.0.norm.key_norm.scale final_layer.adaLN_modulation.1.weight",
+    "z-image": "x_embedder.weight cap_pad_token layers.0.attention.k_norm.weight final_layer.linear.weight",
+    "anima": "net.x_embedder.proj.1.weight net.t_embedder.1.linear_1.weight net.t_embedding_norm.weight "
+    "net.blocks.0.adaln_modulation_mlp.2.weight net.llm_adapter.blocks.0.cross_attn.q_proj.weight",
+    "krea": "first.weight tproj.1.weight txtmlp.0.scale txtfusion.projector.weight blocks.0.mod.lin "
+    "blocks.0.attn.qknorm.knorm.scale blocks.0.prenorm.scale last.modulation.lin",
+}
+
+
+@pytest.mark.parametrize("family", PUBLISHED_KEYS)
+def test_comfyuis_files_load_as_they_are_and_in_scaled_fp8(from_file, original, model, family):
+    tensors = bare_transformer(original(family)) or original(family)
+    assert set(PUBLISHED_KEYS[family].split()) <= tensors.keys()
+    stock, elsewhere = stock_pipeline(model(family)), model(family, seed=1)
+
+    def check(tensors, **tolerance):
+        loaded = nbkit.load_pipeline(from_file(family, tensors, components_from=elsewhere))
+        for name in {"transformer", "text_conditioner"} & stock.components.keys():
+            found, expected = (getattr(pipeline, name).state_dict() for pipeline in (loaded, stock))
+            torch.testing.assert_close(found, expected, **tolerance)
+
+    check(tensors, rtol=0, atol=0)
+    for key in [key for key, tensor in tensors.items() if tensor.ndim == 2 and key.endswith(".weight")]:
+        scale, layer = tensors[key].abs().max() / 448, key.removesuffix(".weight")
+        tensors |= {key: (tensors[key] / scale).to(FP8), f"{layer}.weight_scale": scale}
+        tensors[f"{layer}.comfy_quant"] = torch.tensor(list(b'{"format": "float8_e4m3fn"}'), dtype=torch.uint8)
+    check(tensors, rtol=2**-4, atol=2**-10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", PUBLISHED_KEYS)
+def test_a_transformers_file_trains_as_its_folder(from_file, uninterrupted, family):
+    settings = {"steps": 2, "adapter": "dora", "base_weights": "fp8"}
+    trainers = finished(from_file(family, **settings)), uninterrupted(family, **settings)
+    torch.testing.assert_close(*(load_file(trainer.export("kohya")) for trainer in trainers), rtol=0, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("family", "marks", "metadata", "settings", "expected"),
     [

@@ -2,6 +2,8 @@
 
 from itertools import combinations, product
 
+import pytest
+
 from nbkit.demo.tiny_models import FAMILIES
 
 WITH_QWEN = ["klein", "z-image", "anima", "krea"]
@@ -30,6 +32,11 @@ IMPOSSIBLE = [
     *({family, recipe} for family in WITH_QWEN for recipe in ("text", "text-dora", "pivotal", "full-text")),
     *({recipe, quantization} for recipe in ("full", "full-text") for quantization in ("fp8", "nf4")),
 ]
+
+
+def with_qwen(*quick):
+    """These families as parameters. The others of the four are left to `make test-all`."""
+    return [pytest.param(family, marks=[] if family in quick else pytest.mark.slow) for family in WITH_QWEN]
 
 
 def pairs(case):

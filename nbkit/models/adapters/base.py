@@ -219,6 +219,11 @@ class AdaptedLayer(nn.Module):
         self.followers: list[AdaptedLayer] = []
         self._ready: list[tuple[torch.Tensor, torch.Tensor]] = []
 
+    @property
+    def weight(self) -> torch.Tensor:
+        """The base layer's. Z-Image reads the dtype of one."""
+        return self.base_layer.weight
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self._ready and (ready := self._ready.pop())[0] is input:
             return self.adapter.finish(self, ready[1])

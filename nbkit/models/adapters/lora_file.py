@@ -204,8 +204,8 @@ def _scale(layer: str, parts: Tensors, peft_settings: Mapping[str, Mapping[str, 
 def _for_layer(layer: str, pattern: Mapping[str, Any] | None, usual: Any) -> Any:
     """peft's patterns are regular expressions for the end of a name. Most are plain names, which need no compiling."""
     for key, value in (pattern or {}).items():
-        is_plain = re.fullmatch(r"[\w.]+", key)
-        if f".{layer}".endswith(f".{key}") if is_plain else re.fullmatch(rf"(.*\.)?({key})", layer):
+        is_plain = re.fullmatch(r"\^?[\w.]+", key)
+        if f".^{layer}".endswith((f".{key}", f".^{key}")) if is_plain else re.fullmatch(rf"(.*\.)?({key})", layer):
             return value
     return usual
 

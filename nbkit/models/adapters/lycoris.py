@@ -109,7 +109,8 @@ class Lokr(_Lycoris):
     @classmethod
     def alpha_pattern(cls, tensors: TensorMap, component: str, config: Config) -> dict[str, float]:
         whole = (layer for layer in cls.layers_in(tensors, component) if f"{component}.{layer}.{SECOND}" in tensors)
-        return {} if cls.scale_of(config) == 1 else dict.fromkeys(whole, config.rank)
+        # Without the anchor, FLUX's proj_out would also stand for that of each block.
+        return {} if cls.scale_of(config) == 1 else {f"^{layer}": config.rank for layer in whole}
 
     @classmethod
     def kohya_tensors(cls, layers: Sequence[KohyaLayer], config: Config) -> Tensors:

@@ -90,7 +90,9 @@ def refuse_file(lora: LoraFile, family: Family, reason: str) -> NoReturn:
 def _places(family: Family) -> dict[str, list[_Place]]:
     """By each name that a file may give them. Fused layers are in the order of their rows."""
     places: dict[str, list[_Place]] = {}
-    for component in (family.denoiser, *(encoder.name for encoder in family.text_encoders if encoder.target_layers)):
+    # Other trainers also adapt Anima's conditioner, which reads its encoder.
+    encoders = (encoder.name for encoder in family.text_encoders if encoder.target_layers or encoder.reads)
+    for component in (family.denoiser, *encoders):
         modules = family.skeleton(component).named_modules()
         shapes = {name: layer.weight.shape for name, layer in modules if isinstance(layer, nn.Linear | nn.Conv2d)}
         # Where sd-scripts keeps diffusers' names, ComfyUI's own files still have the makers'.
@@ -110,7 +112,7 @@ def _places(family: Family) -> dict[str, list[_Place]]:
 def plain_name(name: str) -> str:
     """What all spellings of a layer's name have in common."""
     name = _DENOISER_PREFIXES.sub("", name, count=1).replace(".", "_")
-    return name.replace("lora_te1_", "lora_te_").replace("text_model_", "")
+    return name.replace("lora_te1_", "lora_te_").replace("text_model_", "").replace("to_out_0", "to_out")
 
 
 def _matrix_shape(change: Change) -> tuple[int, int]:

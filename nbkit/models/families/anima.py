@@ -152,6 +152,20 @@ class Anima(WithQwenImageVae):
         with patch.object(scheduler, "step", reporting):
             return pipeline(**arguments, output="images")[0]
 
+    def kohya_metadata(self) -> dict[str, object]:
+        return {"base_model_version": "anima", "network_module": "networks.lora_anima"}
+
+    def kohya_key(self, component: str, layer: str) -> FileKey:
+        """Its makers count the conditioner as a part of the transformer."""
+        if component == "text_conditioner":
+            return FileKey(f"lora_unet.llm_adapter.{layer}")
+        return super().kohya_key(component, layer)
+
+    def drawing_code(self, arguments: dict[str, Any], ending: str = "[0]") -> str:
+        guider = f"diffusers.ClassifierFreeGuidance({arguments.pop('guidance_scale')})"
+        call = super().drawing_code(arguments | {"output": '"images"'}, ending)
+        return f"pipeline.update_components(guider={guider})\n{call}"
+
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:
         return ANIMA if file.has_key(r"llm_adapter\.") and file.has_key(r"adaln_modulation_self_attn") else None

@@ -70,6 +70,7 @@ class Family(ABC):
     # The pipeline's `guidance_scale` that turns classifier-free guidance off.
     unguided: ClassVar[float] = 1.0
     # For the advice that follows a kohya export.
+    runs_in_forge: ClassVar[bool] = False
     runs_in_a1111: ClassVar[bool] = False
     new_tokens_caveat: ClassVar[str | None] = None
 
@@ -232,11 +233,23 @@ class Family(ABC):
         """The `ss_` entries of sd-scripts' metadata that depend on the family."""
         return {}
 
-    def single_file_code(self, location: str) -> str:
-        """For a model card: diffusers code that makes `pipeline` from a single file. `location` is a literal."""
-        return f"pipeline = diffusers.{self.pipeline_name}.from_single_file({location})"
+    def single_file_code(self, location: str) -> str | None:
+        """For a model card: any diffusers code that makes `pipeline` from a file. `location` is a literal."""
+        return (
+            None if self.has_bare_files else f"pipeline = diffusers.{self.pipeline_name}.from_single_file({location})"
+        )
+
+    def drawing_code(self, arguments: dict[str, Any], ending: str = ".images[0]") -> str:
+        """For a model card: the call of `pipeline` that makes `image`. The values of `arguments` are code."""
+        lines = "".join(f"    {name}={value},\n" for name, value in arguments.items())
+        return f"image = pipeline(\n{lines}){ending}"
 
     # The rest follows from the above.
+
+    @property
+    def has_bare_files(self) -> bool:
+        """Whether its single files come without the VAE and the text encoder."""
+        return bool(self.layout and "vae" not in self.layout.parts)
 
     @cached_property
     def identity(self) -> str:

@@ -100,6 +100,7 @@ class _RotatingAttention:
 class Flux(Family):
     title = "FLUX.1"
     pipeline_name = "FluxPipeline"
+    runs_in_forge = True
     denoiser = "transformer"
     # 512 tokens of T5 are the stock pipeline's default, for schnell too.
     text_encoders = (

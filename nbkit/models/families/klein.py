@@ -29,6 +29,7 @@ from nbkit.storage.checksummed import Tensors
 
 # The stock pipeline's choice of the encoder's layers, and its first coordinate of a reference's positions.
 _TEXT_LAYERS, _REFERENCE_TIME = (9, 18, 27), 10
+_BLOCKS_OF_4B = 5
 _TO_FLUX = {
     r"^time_guidance_embed": "time_text_embed",
     r"linear_in": "net.0.proj",
@@ -122,6 +123,15 @@ class Klein(Family):
             txt_ids=pad(torch.arange(text.shape[1], device=text.device)[:, None], (3, 0)),
         ).sample
         return to_latents(output[:, :count], noisy)
+
+    def kohya_metadata(self) -> dict[str, object]:
+        size = "9b" if self.denoiser_config["num_layers"] > _BLOCKS_OF_4B else "4b"
+        return {"base_model_version": f"flux_2_klein_{size}", "network_module": "networks.lora_flux_2"}
+
+    def drawing_code(self, arguments: dict[str, Any], ending: str = ".images[0]") -> str:
+        if negative := arguments.pop("negative_prompt", None):
+            arguments["negative_prompt_embeds"] = f"pipeline.encode_prompt({negative})[0]"
+        return super().drawing_code(arguments, ending)
 
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:

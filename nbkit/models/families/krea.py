@@ -135,6 +135,9 @@ class Krea(WithQwenImageVae):
         positions = pad(patch_positions(noisy), (1, 0, text.shape[1], 0))
         return to_latents(denoiser(to_tokens(noisy), text, timesteps / 1000, positions).sample, noisy)
 
+    def kohya_metadata(self) -> dict[str, object]:
+        return {"base_model_version": "krea2", "network_module": "networks.lora_krea2"}
+
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:
         if not file.has_key(r"(txtfusion|text_fusion)\.projector"):

@@ -82,7 +82,7 @@ class StableDiffusion(Family):
     block_lists = ("down_blocks", "mid_block", "up_blocks")
     objective = "denoising"
     overflows_fp16 = False
-    reads_long_captions = runs_in_a1111 = True
+    reads_long_captions = runs_in_forge = runs_in_a1111 = True
     samplers: ClassVar[Mapping[str, tuple[str, dict[str, Any]]]] = {
         "euler": ("EulerDiscreteScheduler", {}),
         "euler_a": ("EulerAncestralDiscreteScheduler", {}),

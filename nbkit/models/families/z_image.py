@@ -90,6 +90,9 @@ class ZImage(Family):
         outputs = denoiser(list(noisy.unsqueeze(2)), (1000 - timesteps) / 1000, list(prompt["prompt_embeds"])).sample
         return -torch.stack(outputs).squeeze(2)
 
+    def kohya_metadata(self) -> dict[str, object]:
+        return {"base_model_version": "z_image", "network_module": "networks.lora_zimage"}
+
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:
         # Lumina 2 has the same layers, without the padding tokens.
