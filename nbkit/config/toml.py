@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,12 @@ def without_keys(text: str) -> str:
     return _SECRET_VALUE.sub(r"\1...", text)
 
 
+def tidied(text: str) -> str:
+    """Undoes what a chat or a web page adds to a config: fences, indentation, and no-break spaces before a value."""
+    text = re.sub(r"(?m)^[ \t]*```\w*[ \t]*$|\ufeff", "", re.sub(r"\r\n?", "\n", text))
+    return textwrap.dedent(re.sub(r"(?m)^[^\"'=:\n]*[=:]?[ \xa0]*", lambda start: start[0].replace("\xa0", " "), text))
+
+
 class _TextLoader(yaml.SafeLoader):
     """Leaves values as text, for their readers to convert. YAML would take a trigger such as 007 for a number."""
 
@@ -100,7 +107,7 @@ def read_text(path: Path) -> str:
 
 def read_document(path: Path) -> Any:
     """Another trainer's file, without its secrets."""
-    return parse(without_keys(read_text(path)), SYNTAXES.get(path.suffix.lower(), "TOML"), str(path))
+    return parse(without_keys(tidied(read_text(path))), SYNTAXES.get(path.suffix.lower(), "TOML"), str(path))
 
 
 def read_settings(path: Path) -> dict[str, Any]:

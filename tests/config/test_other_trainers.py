@@ -184,6 +184,21 @@ def test_a_onetrainer_config():
     assert config.target_layers == ("attn2.to_q", "attn2.to_k", "attn2.to_v", "attn2.to_out.0")
 
 
+def test_a_musubi_tuner_command():
+    Path("edits.toml").write_text('[[datasets]]\nimage_directory = "toys"\nnum_repeats = 2\nresolution = [512, 512]')
+    flags = "--dit demo --dataset_config edits.toml --network_module networks.lora_zimage --max_train_epochs 2"
+    config = Config.from_command(f"python zimage_train_network.py {flags}", output="out")
+    assert_has(config, steps=12, data="toys", target_blocks=("layers",), train_text_encoder=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "name"), [(TRAINING, "a.toml"), (JOB.replace("ARCH", "flux"), "a.yaml")], ids=["toml", "yaml"]
+)
+def test_a_config_saved_from_a_chat_reads_the_same(text, name):
+    copied = text.replace(" = ", "\xa0=\xa0").replace("\n  ", "\n\xa0\xa0").replace("\n", "\r")
+    assert read(f"```text\n{copied}\n```", f"hats/{name}") == read(text, name)
+
+
 def test_overrides_win_and_steps_are_counted_from_them():
     assert_has(read(GUI, "gui.json", data="toys", batch_size=1, rank=2), data="toys", steps=9, rank=2)
     assert read(GUI, "gui.json", data=".").steps == 26  # a project folder, whose class images are no photos

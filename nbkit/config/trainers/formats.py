@@ -4,7 +4,6 @@ The schema imports this module, so it passes in what is needed of it.
 """
 
 import re
-import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 
 from nbkit.config.commands.mapping import config_from_command
 from nbkit.config.commands.shell import KOHYA_SCRIPT, TRAINING_SCRIPT, find_invocation
-from nbkit.config.toml import RUN_SETTINGS, SYNTAXES, parse, read_settings, read_text, without_keys
+from nbkit.config.toml import RUN_SETTINGS, SYNTAXES, parse, read_settings, read_text, tidied, without_keys
 from nbkit.config.trainers import ai_toolkit, kohya, kohya_gui, onetrainer
 from nbkit.config.trainers.translation import Translation, located
 from nbkit.errors import Error, some_of, suggestion
@@ -42,13 +41,13 @@ class Reader:
         if path.is_dir() or path.name == RUN_SETTINGS:
             return self._own(read_settings(path / RUN_SETTINGS if path.is_dir() else path), None), []
         text = read_text(path)
-        syntax = SYNTAXES.get(path.suffix.lower()) or _syntax_of(text)
+        syntax = SYNTAXES.get(path.suffix.lower()) or _syntax_of(tidied(text))
         if not syntax and TRAINING_SCRIPT.search(text):
             return self.command(text, path.parent)
-        return self._document(text, syntax or "TOML", str(path), path.parent)
+        return self._document(tidied(text), syntax or "TOML", str(path), path.parent)
 
     def pasted(self, text: str) -> tuple[Any, list[str]]:
-        bare = textwrap.dedent(re.sub(r"(?m)^\s*```\w*\s*$|\ufeff", "", text)).replace("\u00a0", " ")
+        bare = tidied(text.replace("\xa0", " "))
         if syntax := _syntax_of(bare):
             return self._document(bare, syntax, "The text", None)
         return self.command(text)

@@ -210,7 +210,8 @@ def read_prompts(run: Translation, keys: Keys) -> list[str]:
 
 
 def prompt_lines(text: str) -> list[str]:
-    return [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
+    lines = (" ".join(line.split()) for line in text.splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
 
 
 def _line(run: Translation, sample: Keys) -> str:

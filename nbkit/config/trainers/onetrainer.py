@@ -88,7 +88,7 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> None:
     _model(run, keys, denoiser)
     epoch = _data_and_length(run, keys)
     _adapter(run, keys)
-    _optimizer(run, keys, denoiser, epoch, clips=2 if "xl" in model_type else 1)
+    _optimizer(run, keys, denoiser, clips=2 if "xl" in model_type else 1)
     _loss(run, keys, denoiser, model_type)
     _gallery(run, keys, epoch)
     run.put_precision(keys, "train_dtype", _PRECISIONS)
@@ -202,7 +202,7 @@ def _adapter(run: Translation, keys: Keys) -> None:
         keys.reject(key, "regular expressions with commas between them")
 
 
-def _optimizer(run: Translation, keys: Keys, denoiser: Keys, epoch: int, clips: int) -> None:
+def _optimizer(run: Translation, keys: Keys, denoiser: Keys, clips: int) -> None:
     options = keys.table("optimizer")
     run.choose(options, "optimizer", "optimizer", _OPTIMIZERS, "adamw")
     run.put_optimizer_options(options, [options.get("beta1", float), options.get("beta2", float)])

@@ -38,6 +38,8 @@ class Source:
     def files(self) -> list[Path]:
         """Relative to the folder."""
         top = os.path.expanduser(self.folder)  # noqa: PTH111 (never raises)
+        if not os.path.isdir(top):  # noqa: PTH112
+            return []
         found = (Path(parent, name).relative_to(top) for parent, _, names in os.walk(top) for name in names)
         files = [file for file in found if not _NOT_A_PHOTO.fullmatch(file.as_posix())]
         # A kohya project folder also holds class images and samples.

@@ -106,7 +106,8 @@ class Translation(Findings):
         """A file that the config names. On another machine, it is most likely beside the config."""
         if not (location := keys.get(key, str, "").strip()):
             return None
-        for candidate in (located(location, self.beside), (self.beside or Path()) / PureWindowsPath(location).name):
+        name = PureWindowsPath(location).name
+        for candidate in (located(location, self.beside), str((self.beside or Path()) / name), name):
             if os.path.isfile(path := os.path.expanduser(candidate)):  # noqa: PTH111, PTH113
                 return Path(path)
         return None
