@@ -21,8 +21,9 @@ from tests.support.checks import (
     prediction_of,
     redraw,
     same_bits,
+    straight_and_resumed,
 )
-from tests.support.recipes import AXES, FLOW, RECIPES, pairwise
+from tests.support.recipes import AXES, FLOW, RECIPES, WITH_QWEN, pairwise
 from tests.support.t4 import MIXED, simulated_t4
 
 COMMAND = "train_dreambooth_lora.py --pretrained_model_name_or_path=m --instance_data_dir=d"
@@ -66,6 +67,21 @@ def test_every_pair_resumes_with_the_same_bits(configure, t4, tmp_path, case):
     resumed, straight = finished(config), finished(config.replace(output=tmp_path / "straight"))
     assert resumed.plan.device.type == "cuda" and len(resumed.validate()) == 1 and resumed.export().exists()
     assert same_bits(read_verified(resumed.save())[0], read_verified(straight.save())[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["sdxl", "flux-dev", *WITH_QWEN])
+@pytest.mark.parametrize(
+    ("adapter", "optimizer", "base_weights"), [("lokr", "adafactor", "nf4"), ("loha", "adamw_schedulefree", "fp8")]
+)
+def test_lycoris_and_the_other_optimizers_resume_and_redraw(configure, t4, family, adapter, optimizer, base_weights):
+    settings = {"adapter": adapter, "optimizer": optimizer, "base_weights": base_weights, "adapter_dropout": 0.1}
+    config = configure(family, steps=3, learning_rate=0.1, sample_steps=2, **settings)
+    straight, resumed = straight_and_resumed(config, stop_at=1)
+    assert same_bits(read_verified(resumed.save())[0], read_verified(straight.save())[0])
+    base, sample = resumed.draw("a toy", strengths=[0, 1])
+    drawn = redraw(nbkit.load_pipeline(config, resumed.export("kohya")), sample)
+    assert difference(drawn, sample.image).mean() < difference(base.image, sample.image).mean() / 4
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,9 @@ def test_adafactor_is_transformers_with_convolutions_as_matrices(configure):
             expected[name].grad = gradient.flatten(1)
         optimizer.step()
     assert same_bits({name: tensor.flatten(1) for name, tensor in trainer.weights().items()}, expected)
+    assert same_bits(load_file(path := trainer.export()), trainer.weights())
+    (sample,) = trainer.validate()
+    assert difference(redraw(nbkit.load_pipeline(config, path), sample), sample.image).max() <= 1
     state, _ = read_verified(trainer.save())
     sizes = [sum(state[name].numel() for name in state if name.startswith(part)) for part in ("optimizer", "weights")]
     assert sizes[0] < sizes[1] / 4
