@@ -220,6 +220,7 @@ class Run:
         if self.read_only:
             return
         files = {f"{SAMPLES}/{path.name}": path for paths in origin.sample_files(history).values() for path in paths}
+        files |= {f"{SAMPLES}/{path.name}": path for path in (origin.path / SAMPLES).glob("reference-*.png")}
         if with_snapshots:
             files |= {snapshot_name(step, history.lineage(step)): path for step, path in origin.snapshot_files(history)}
         for name, path in files.items():

@@ -151,7 +151,7 @@ def test_trained_on_one_picture_the_stock_sampler_draws_it(configure, model_copy
     vae = stock_pipeline(model).vae
     both = torch.cat([unscaled_latents(vae, each) for each in (image, other)]).transpose(0, 1).flatten(1)
     without_spread(model, gain=1 / both.std(dim=1).mean(), centre=both.mean(dim=1))
-    settings = {"adapter": "none", "resolution": 16, "steps": 500, "batch_size": 8, "learning_rate": 1e-2}
+    settings = {"adapter": "none", "resolution": 16, "steps": 800, "batch_size": 8, "learning_rate": 4e-3}
     settings |= {"lr_schedule": "cosine", "sample_steps": 10, "timestep_weighting": "uniform"}
     settings |= {"sample_guidance": 0 if family in ("z-image", "krea") else 1}
     trainer = finished(configure(model=model, data=folder_with(image, tmp_path / "one"), **settings))

@@ -78,6 +78,8 @@ def test_an_edits_gallery_shows_before_and_after_on_held_out_pairs_too(configure
     assert np.array_equal(usual.reference, trained.reference) and own.image.width > own.image.height
     with pytest.raises(nbkit.Error, match="must be the path of an image"):
         trainer.draw("invert it", reference=tmp_path / "missing.png")
+    branch = finished(trainer.config.replace(output=tmp_path / "branch", branch_from=trainer.config.output))
+    assert np.array_equal(nbkit.Review(branch.config.output).gallery[0].reference, trained.reference)
 
 
 def test_only_klein_takes_references(configure, references):

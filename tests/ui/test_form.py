@@ -269,3 +269,13 @@ def test_a_dataset_is_given_by_its_url_or_in_code_and_a_path_on_drive_is_suggest
 def test_no_dropdown_is_blank():
     dropdowns = [each for each in widgets_in(nbkit.Form(), with_hidden=True) if isinstance(each, ipywidgets.Dropdown)]
     assert len(dropdowns) > 20 and all(each.index is not None for each in dropdowns if each.options)
+
+
+def test_a_model_of_the_menu_says_what_it_needs_and_klein_brings_its_distilled_sibling():
+    choose(form := nbkit.Form(), "FLUX.2 klein 9B")
+    assert "draws with the distilled one" in text_of(form) and "forbids commercial use" in text_of(form)
+    assert (form.config.model, form.config.sample_model) == tuple(
+        f"black-forest-labs/FLUX.2-klein-{name}" for name in ("base-9B", "9B")
+    )
+    choose(form, "Z-Image Turbo")
+    assert form.config.sample_model is None and "forbids" not in text_of(form)
