@@ -1,6 +1,7 @@
 import pytest
 
 import nbkit
+from tests.support.pictures import encoded, halves, read, write
 
 
 def captions(photos, name, content, **settings):
