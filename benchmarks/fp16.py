@@ -52,11 +52,12 @@ def compare_encoder(name: str, model: str, folder: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a tiny FLUX whose activations pass fp16's limit")
+    parser.add_argument("model", help="a tiny model whose activations pass fp16's limit")
     parser.add_argument("photos")
-    parser.add_argument("--encoder", action="append", default=[], help="such as google/flan-t5-base")
+    parser.add_argument("--encoder", action="append", default=[], help="for FLUX.1, such as google/flan-t5-base")
+    parser.add_argument("--resolution", type=int, default=128)
     arguments = parser.parse_args()
-    usual = {"model": arguments.model, "data": arguments.photos, "prompt": PROMPT, "resolution": 128}
+    usual = {"model": arguments.model, "data": arguments.photos, "prompt": PROMPT, "resolution": arguments.resolution}
     usual |= {"max_grad_norm": 0, "sample_every": 0, "sample_steps": 1}
     with tempfile.TemporaryDirectory() as folder, cuda_autocast_rules(), events.redirected(lambda _: None):
         for number, settings in enumerate(RUNS):

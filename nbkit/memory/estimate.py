@@ -82,7 +82,7 @@ class Estimator:
                 )
             if is_kept_in_fp32(model, name, choice.activations):
                 return WIDE.itemsize
-            return (choice.storage if layer in linear else choice.activations).itemsize
+            return (choice.storage if layer in linear and choice.scales(layer) else choice.activations).itemsize
 
         return sum(item.numel() * bytes_a_number(name) for name, item in model.named_parameters())
 

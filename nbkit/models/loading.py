@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import logging
 import pickle
 import re
 import sys
@@ -28,6 +29,10 @@ from nbkit.models.source import ModelSource
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 # For every transformers model. On CUDA it would fetch kernels from the Hub, and a config can name one for attention.
 NO_REMOTE_CODE = {"trust_remote_code": False, "use_kernels": False, "attn_implementation": None}
+# FLUX.2's VAE has an entry that newer diffusers does not take, and warns of each time that it is built.
+logging.getLogger("diffusers.configuration_utils").addFilter(
+    lambda record: "{'force_upcast'" not in record.getMessage()
+)
 
 
 def component_class(source: ModelSource, component: str) -> Any:
@@ -109,7 +114,7 @@ class EmptyModel:
             self.missing.discard(name)
             return
         if isinstance(layer, nn.Linear) and attribute == "weight" and len(self._tied[name]) == 1:
-            weight = frozen_layer(weight, choice, path in self._quantizable, self._may_quantize, self._device)
+            weight = frozen_layer(path, weight, choice, path in self._quantizable, self._may_quantize, self._device)
             if isinstance(weight, QuantizedLinear):
                 self.model.set_submodule(path, weight.prepare(choice, layer.bias))
                 self.missing.discard(name)

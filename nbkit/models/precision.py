@@ -1,5 +1,6 @@
 """The one owner of dtypes: hardware, components and settings in, a plan with reasons out."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,6 +31,11 @@ class Choice:
     quantization: str | None = None
     # Whether only its matrix products, and their weights, are in fp16. See `products.py`.
     is_scaled: bool = False
+    # Matches the names of the linear layers that then stay in fp32, unless they are quantized.
+    fp32_layers: re.Pattern[str] | None = None
+
+    def scales(self, layer: str) -> bool:
+        return self.is_scaled and not (self.fp32_layers and self.fp32_layers.search(layer))
 
     @property
     def activations(self) -> torch.dtype:
@@ -94,13 +100,14 @@ class Plan:
         quantized = replace(full, quantization=base_weights, reason=f"{why}; {full.reason}")
         return replace(self, components=self.components | {component: quantized})
 
-    def with_scaled_products(self, components: Iterable[str]) -> "Plan":
+    def with_scaled_products(self, components: Iterable[str], fp32_layers: re.Pattern[str] | None) -> "Plan":
         """For a model whose activations pass fp16's limit. `components` include the denoiser."""
         if self.compute != HALF:
             return self
         scaled = dict(self.components)
         for name in components:
-            scaled[name] = replace(scaled[name], is_scaled=True, reason=f"{scaled[name].reason}; products are scaled")
+            reason = f"{scaled[name].reason}; products are scaled"
+            scaled[name] = replace(scaled[name], is_scaled=True, fp32_layers=fp32_layers, reason=reason)
         return replace(self, components=scaled, is_scaled=True)
 
     def with_fine_tuning(self, components: Iterable[str]) -> "Plan":

@@ -177,20 +177,22 @@ def dense(weight: Weight) -> torch.Tensor:
     return weight.dequantize(WIDE) if isinstance(weight, QuantizedLinear) else weight
 
 
-def frozen_layer(weight: Weight, choice: Choice, in_blocks: bool, may_quantize: bool, device: torch.device) -> Weight:
+def frozen_layer(
+    name: str, weight: Weight, choice: Choice, in_blocks: bool, may_quantize: bool, device: torch.device
+) -> Weight:
     """A linear layer's weight in the form that the plan stores. What a file has in that form stays as it is."""
     if in_blocks and isinstance(weight, QuantizedLinear) and weight.kind == choice.quantization:
         return weight.to(device)
     if in_blocks and may_quantize and choice.quantization in QUANTIZED:
         return QUANTIZED[choice.quantization].of(dense(weight.to(device)), choice)
-    return HalfLinear.of(dense(weight.to(device)), choice) if choice.is_scaled else dense(weight)
+    return HalfLinear.of(dense(weight.to(device)), choice) if choice.scales(name) else dense(weight)
 
 
 def freeze_skeleton(model: nn.Module, choice: Choice) -> None:
     """Give a model without weights the dtypes and the products of a loaded one that is not quantized."""
     nn.Module.to(model, choice.activations).requires_grad_(False)
     for name, layer in list(model.named_modules()):
-        if choice.is_scaled and isinstance(layer, nn.Linear):
+        if choice.scales(name) and isinstance(layer, nn.Linear):
             model.set_submodule(name, HalfLinear.of(layer.weight, choice).prepare(choice, layer.bias))
 
 

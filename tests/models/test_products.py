@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import nbkit
 from nbkit.models import precision
+from nbkit.models.adapters.base import AdaptedLayer
 from nbkit.models.families import open_model
 from nbkit.models.loading import load_weights
 from nbkit.models.products import frozen_linears
@@ -66,6 +67,15 @@ def test_gradients_are_within_1_percent_of_fp32s_and_closer_than_bf16s(configure
         (exact, _), (half, work), (bf16, _) = gradients_after_two_steps(config, tmp_path, "fp32", "fp16", "bf16")
     assert distance(half, exact) < min(0.01, distance(bf16, exact))
     assert work.share_in_fp16 >= 0.95
+
+
+@pytest.mark.parametrize("family", ["klein", "z-image", "anima", "krea"])
+def test_each_newer_family_meets_that_target_too(configure, model_copy, tmp_path, family):
+    config = configure(model=make_overflow(model_copy(family)), max_grad_norm=0, resolution=64)
+    with cuda_autocast_rules(), calls_to(AdaptedLayer) as calls:
+        (exact, _), (half, work), (bf16, _) = gradients_after_two_steps(config, tmp_path, "fp32", "fp16", "bf16")
+    assert distance(half, exact) < min(0.01, distance(bf16, exact)) and work.share_in_fp16 >= 0.95
+    assert max(call.output.abs().max() for call in calls) > torch.finfo(torch.float16).max
 
 
 def test_the_model_of_these_tests_does_overflow(configure, overflowing):

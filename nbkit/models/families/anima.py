@@ -4,6 +4,7 @@ diffusers has only a modular pipeline for it, which keeps the guidance scale in 
 """
 
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -84,6 +85,8 @@ class Anima(WithQwenImageVae):
     block_lists = ("transformer_blocks",)
     objective = "flow_matching"
     patch, packs_patches = 2, False
+    # Rounding in the modulation shifts every token alike, and so does not average out. These layers are small.
+    fp32_layers = re.compile(r"norm\d\.linear_|^(time_embed|patch_embed|norm_out|proj_out)")
 
     def __init__(self, source: ModelSource, config: Config) -> None:
         super().__init__(source, config)

@@ -1,6 +1,7 @@
 """What a model family declares: its components, latent space and blocks, and how to encode, predict and sample."""
 
 import inspect
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -63,6 +64,8 @@ class Family(ABC):
     takes_references: ClassVar[bool] = False
     # Whether its activations can pass fp16's limit. In fp16 its denoiser and encoders then scale their products.
     overflows_fp16: ClassVar[bool] = True
+    # The linear layers that then stay in fp32. Their weights take twice the memory.
+    fp32_layers: ClassVar[re.Pattern[str] | None] = None
     # Whether the denoiser takes several of the first encoder's windows.
     reads_long_captions: ClassVar[bool] = False
     # By their values of the setting `sampler`: diffusers' scheduler, and its options.
@@ -277,7 +280,7 @@ class Family(ABC):
         for encoder in self.text_encoders:
             if encoder.block_lists and (kind := self.quantization_in_files(encoder.name)):
                 plan = plan.quantized(encoder.name, kind, "as in its files")
-        return plan.with_scaled_products([self.denoiser, *encoders]) if self.overflows_fp16 else plan
+        return plan.with_scaled_products([self.denoiser, *encoders], self.fp32_layers) if self.overflows_fp16 else plan
 
     def _quantization_in_files(self, component: str) -> str | None:
         """A denoiser that is only partly in fp8 counts as unquantized, so that the rest is narrowed only if need be."""
