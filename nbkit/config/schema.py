@@ -336,7 +336,7 @@ class Config(BaseModel):
     target_layers: Names | None = setting(
         None,
         ADAPTER,
-        "The layers to adapt, by name suffix, as in peft's target_modules.",
+        "The layers to adapt, by name suffix, as in peft's target_modules. fc1 and fc2 are a learning CLIP's.",
         on_resume="refused",
         when=_adapts,
     )

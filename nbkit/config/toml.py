@@ -13,7 +13,7 @@ from nbkit.errors import Error
 
 # Names in a run folder. Its settings leave out `output`, so that the folder can be moved.
 RUN_SETTINGS = "nbkit.toml"
-# They show whether that file is whole.
+# They show whether that file is whole. TOML that is cut short is often still valid.
 FIRST_LINE, LAST_LINE = "# The settings last used. nbkit rewrites this file.\n", "# End of the settings.\n"
 # Generated class images, for prior preservation.
 CLASS_IMAGES = "class-images"

@@ -135,6 +135,8 @@ def _how_to_train(layers: list[str], model: Model) -> str:
     of_denoiser = [name for name in layers if name.startswith(f"{model.family.denoiser}.")]
     # What follows the number of the block. A number after `net` is within a feed-forward layer.
     endings = sorted({re.split(r"(?<!net)\.\d+\.", name.partition(".")[2])[-1] for name in of_denoiser})
+    of_encoders = {ending for encoder in model.family.text_encoders for ending in encoder.feed_forward}
+    endings += sorted(of_encoders.intersection(name.rpartition(".")[2] for name in layers))
     changes = [f"add {some_of(endings, most=20)} to target_layers"] if endings else []
     can_learn = any(encoder.target_layers for encoder in model.family.text_encoders)
     if can_learn and len(of_denoiser) < len(layers) and len(model.adapters) == 1:

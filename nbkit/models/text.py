@@ -50,6 +50,8 @@ class TextEncoder:
     special_tokens: int = 1
     # The layers that an adapter trains. Without any, the encoder always stays frozen.
     target_layers: tuple[str, ...] = ()
+    # More of its layers, which the setting `target_layers` may name.
+    feed_forward: tuple[str, ...] = ()
     # The lists of its blocks, if it is large enough for quantized files to stay quantized.
     block_lists: tuple[str, ...] = ()
     # Whether its output has no padding, and is as long as the text. Such an encoder's window is one token.
@@ -93,6 +95,7 @@ class Clip(TextEncoder):
     positions: int = 77
     special_tokens: int = 2
     target_layers: tuple[str, ...] = ("k_proj", "out_proj", "q_proj", "v_proj")
+    feed_forward: tuple[str, ...] = ("fc1", "fc2")
 
     def padded_length(self, model_config: Any) -> int:
         """Some variants, such as Long-CLIP, have more than 77 positions."""

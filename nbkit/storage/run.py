@@ -17,7 +17,7 @@ from typing import Any
 
 from nbkit import demo, runtime
 from nbkit.config import Config
-from nbkit.config.toml import CLASS_IMAGES, RUN_SETTINGS, UPLOADS, read_settings, to_toml
+from nbkit.config.toml import CLASS_IMAGES, FIRST_LINE, LAST_LINE, RUN_SETTINGS, UPLOADS, read_settings, to_toml
 from nbkit.errors import Error, label, some_of
 from nbkit.events import warning
 from nbkit.storage import drive
@@ -38,8 +38,6 @@ _KEYWORDS = {
     "class_data": [],
     "branch_from": [],
 }
-# A TOML file that is cut short is often still valid.
-_FIRST_LINE, _LAST_LINE = b"# The settings last used. nbkit rewrites this file.\n", b"# End of the settings.\n"
 
 
 @dataclass(frozen=True)
@@ -111,9 +109,6 @@ class Run:
         path = self._as_given / RUN_SETTINGS
         try:
             settings = read_settings(path)
-            content = path.read_bytes()
-            if content.startswith(_FIRST_LINE.strip()) and _LAST_LINE.strip() not in content:
-                raise Error(f"{path} is cut short. Give the settings again.")
             Config(**settings)
         except Error as error:
             if not (checkpoint := self.checkpoints.newest()):
@@ -239,7 +234,7 @@ class Run:
 
     def _write_settings(self, config: Config, may_wait: bool) -> None:
         """A new run must have a writable folder. One with progress carries on even when its drive is full."""
-        content = _FIRST_LINE + to_toml(portable_settings(config)).encode() + _LAST_LINE
+        content = (FIRST_LINE + to_toml(portable_settings(config)) + LAST_LINE).encode()
         path = self.writer.find(self.path / RUN_SETTINGS)
         # Each rewrite is another chance for a disconnect to leave Drive with an empty file.
         with suppress(OSError):

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from transformers import CLIPTextModel, T5EncoderModel
 
 import nbkit
-from tests.support.checks import calls_to, same_bits
+from tests.support.checks import calls_to, difference, finished, redraw, same_bits, stock_pipeline_with_export
 
 
 def components_changed_by_a_step(trainer):
@@ -70,3 +70,19 @@ def test_placeholders_are_whole_words_and_each_has_its_own_tokens(configure, cap
     assert [sample.prompt for sample in trainer.validate()] == ["<s0><s1>, <s2><s3> in TOKYO", "一只<s0><s1>狗"]
     trainer.export()
     assert "Write <s2><s3> for TOK2 in prompts" in capsys.readouterr().out
+
+
+def test_a_kohya_config_adapts_clips_feed_forward_layers_too(model, photos, tmp_path):
+    (file := tmp_path / "kohya.toml").write_text(
+        'network_module = "networks.lora"\nlearning_rate = 0.05\nmax_train_steps = 2\nresolution = 32\n'
+    )
+    places = {"model": model("sdxl"), "data": photos, "output": tmp_path / "run", "prompt": "sks"}
+    trainer = finished(nbkit.Config.from_file(file, sample_steps=2, **places))
+    layers = {name.partition(".")[0] for name in load_file(trainer.export("kohya")) if name.startswith("lora_te")}
+    assert {layer.rpartition("layers_")[2].partition("_")[2] for layer in layers} == {
+        *(f"self_attn_{name}_proj" for name in ("q", "k", "v", "out")),
+        *("mlp_fc1", "mlp_fc2"),
+    }
+    assert (
+        difference(redraw(stock_pipeline_with_export(trainer), sample := trainer.gallery[-1]), sample.image).max() <= 1
+    )

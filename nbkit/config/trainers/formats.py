@@ -85,6 +85,9 @@ class Reader:
         return self.config_class(**fallbacks | _with_paths_found(settings, beside) | dict(self.overrides))
 
     def _finished(self, run: Translation) -> tuple[Any, list[str]]:
+        if run["train_text_encoder"] and "target_layers" in run.settings:
+            # Each of these trainers adapts CLIP's feed-forward layers too.
+            run.settings["target_layers"] += ("fc1", "fc2")
         settings = run.settings | dict(self.overrides)
         for name in ("model", "data", "output"):
             if name not in settings and name not in self.fallbacks:

@@ -141,8 +141,6 @@ class Translation(Findings):
         """`text_encoders` has a rate for each one that learns."""
         rates = [rate for rate in text_encoders if rate]
         self.put(train_text_encoder=bool(rates))
-        if self["train_text_encoder"] and self["adapter"] != "none":
-            self.notes.append("nbkit adapts a text encoder's attention layers, and not its feed-forward layers too.")
         if len(set(rates)) > 1:
             self.refuse("A second text encoder rate", "has one rate for all text encoders", "text_encoder_lr")
         if "optimizer" in self.overrides and (denoiser >= SMALLEST_MULTIPLIER) != (self["optimizer"] == "prodigy"):

@@ -30,12 +30,16 @@ def register_adapter(kind: type[Adapter]) -> None:
 def make_trainables(family: Family, config: Config, hparams: Hyperparameters, device: torch.device) -> list[Trainable]:
     """One for the denoiser, and one for each text encoder that learns. New tokens are not among them."""
     targets: dict[str, Sequence[str]] = {family.denoiser: ()}
-    if config.train_text_encoder:
-        targets |= {encoder.name: encoder.target_layers for encoder in family.trained_encoders(config)}
+    for encoder in family.trained_encoders(config) if config.train_text_encoder else ():
+        named = [ending for ending in encoder.feed_forward if ending in hparams.target_layers]
+        targets[encoder.name] = (*encoder.target_layers, *named)
     if config.adapter == "none":
         return [WholeModel(name, family.skeleton(name)) for name in targets]
     denoiser = family.skeleton(family.denoiser)
-    targets[family.denoiser] = choose_layers(denoiser, hparams.target_layers, config.target_blocks)
+    of_encoders = {ending for encoder in family.text_encoders for ending in encoder.feed_forward}
+    if not (endings := [ending for ending in hparams.target_layers if ending not in of_encoders]):
+        raise Error(f"target_layers names no layer of the {family.denoiser}. Add some, such as to_q.")
+    targets[family.denoiser] = choose_layers(denoiser, endings, config.target_blocks)
     kind = ADAPTERS[config.adapter]
     return [kind(name, family.skeleton(name), layers, config, device) for name, layers in targets.items()]
 
