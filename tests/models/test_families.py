@@ -154,10 +154,11 @@ def test_trained_on_one_picture_the_stock_sampler_draws_it(configure, model_copy
     settings = {"adapter": "none", "resolution": 16, "steps": 800, "batch_size": 8, "learning_rate": 4e-3}
     settings |= {"lr_schedule": "cosine", "sample_steps": 10, "timestep_weighting": "uniform"}
     settings |= {"sample_guidance": 0 if family in ("z-image", "krea") else 1}
+    # Its tiny model knows only relative positions, and is slower to tell the patches apart.
+    settings |= {"steps": 3000} if family == "anima" else {}
     trainer = finished(configure(model=model, data=folder_with(image, tmp_path / "one"), **settings))
     (sample,), pipeline = trainer.validate(), with_export(trainer)
     with patch.object(pipeline.vae, "decode", side_effect=pipeline.vae.decode) as decode:
         redraw(pipeline, sample)
     drawn, mark, wrong = decode.call_args.args[0], *(unscaled_latents(pipeline.vae, each) for each in (image, other))
-    print(f"{family}: another {(drawn - mark).norm() / (wrong - mark).norm()}")
     assert (drawn - mark).norm() < 0.2 * (wrong - mark).norm()
