@@ -93,7 +93,8 @@ ON_FAMILY |= {"pivotal": "sd1", "full": "flux-dev", "full-text": "sdxl", "lcm": 
     ],
 )
 def test_each_recipe_is_redrawn_by_the_stock_pipeline(configure, family, recipe):
-    trainer = nbkit.Trainer(configure(family, steps=3, learning_rate=0.03, **RECIPES[recipe]))
+    rate = 0.1 if family in WITH_QWEN else 0.03
+    trainer = nbkit.Trainer(configure(family, steps=3, learning_rate=rate, **RECIPES[recipe]))
     (before,) = trainer.validate()
     trainer.run()
     (sample,) = trainer.validate()

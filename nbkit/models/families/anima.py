@@ -167,7 +167,7 @@ class Anima(WithQwenImageVae):
     def drawing_code(self, arguments: dict[str, Any], ending: str = "[0]") -> str:
         guider = f"diffusers.ClassifierFreeGuidance({arguments.pop('guidance_scale')})"
         call = super().drawing_code(arguments | {"output": '"images"'}, ending)
-        return f"pipeline.update_components(guider={guider})\n{call}"
+        return f"pipeline.update_components(guider={guider})\n# Anima's transformer needs torchvision.\n{call}"
 
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:
