@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from unittest.mock import patch
 
 import diffusers
@@ -158,7 +159,9 @@ def test_trained_on_one_picture_the_stock_sampler_draws_it(configure, model_copy
     settings |= {"steps": 3000} if family == "anima" else {}
     trainer = finished(configure(model=model, data=folder_with(image, tmp_path / "one"), **settings))
     (sample,), pipeline = trainer.validate(), with_export(trainer)
-    with patch.object(pipeline.vae, "decode", side_effect=pipeline.vae.decode) as decode:
-        redraw(pipeline, sample)
-    drawn, mark, wrong = decode.call_args.args[0], *(unscaled_latents(pipeline.vae, each) for each in (image, other))
-    assert (drawn - mark).norm() < 0.2 * (wrong - mark).norm()
+    mark, wrong = (unscaled_latents(pipeline.vae, each) for each in (image, other))
+    # Ten steps can mend the error of a reversed timestep. One step cannot.
+    for steps, most in ((1, 1), (10, 0.2)):
+        with patch.object(pipeline.vae, "decode", side_effect=pipeline.vae.decode) as decode:
+            redraw(pipeline, replace(sample, sample_steps=steps))
+        assert (decode.call_args.args[0] - mark).norm() < most * (wrong - mark).norm()
