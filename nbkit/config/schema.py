@@ -559,7 +559,7 @@ class Config(BaseModel):
     start_from: Location | None = setting(
         None,
         CHECKPOINTS,
-        "A LoRA file, or a diffusers checkpoint folder, that a new run starts from.",
+        "An adapter's file from any trainer, or a diffusers checkpoint folder, that a new run starts from.",
         on_resume="ignored",
         when=_adapts,
     )
