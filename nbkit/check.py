@@ -123,7 +123,7 @@ class TinyModel:
             resumed.step()
         yield _compared(_flat(resumed.weights()) - saved, update, RESUME_TOLERANCE if this_machine().is_gpu else 0)
         yield _compared(*_effects_of_the_adapter(resumed), tolerance)
-        yield _against_forecast(peak, trainer._planner.estimator.training(trainer._model.memory))
+        yield _against_forecast(peak, trainer)
 
     def _config(self, name: str, **changes: Any) -> Config:
         settings = TINY_RUN | (GPU_SIZE if this_machine().is_gpu else CPU_SIZE) | changes
@@ -140,12 +140,11 @@ def _real_cells(config: Config, row: Row) -> Iterator[Cell]:
         losses.append(trainer.step().loss)
         seconds.append(time.perf_counter() - started)
     peak = peak_of_tensors(trainer.step) - others
-    memory, estimator = trainer._model.memory, trainer._planner.estimator
-    row.weights, hparams = memory.base_weights, estimator.hparams
+    row.weights, hparams = trainer._model.memory.base_weights, trainer._planner.estimator.hparams
     speed = f"{statistics.median(seconds):.2f} s a step of {hparams.batch_size} at {hparams.resolution} px"
     yield speed, all(map(math.isfinite, losses))
     yield from [SKIPPED] * 3
-    yield _against_forecast(peak, estimator.training(memory))
+    yield _against_forecast(peak, trainer)
 
 
 def _flat(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -197,7 +196,10 @@ def _compared(values: torch.Tensor, reference: torch.Tensor, tolerance: float) -
     return "exact" if error == 0 else f"off by {error:.1%}", error <= tolerance
 
 
-def _against_forecast(peak: int, forecast: float) -> Cell:
+def _against_forecast(peak: int, trainer: Trainer) -> Cell:
+    forecast = trainer._planner.estimator.training(trainer._model.memory)
+    # The forecast leaves out the cache, which is on the host.
+    peak -= 0 if this_machine().is_gpu else trainer._encodings.bytes_in_memory
     allowed = MARGIN * peak + (WORKSPACE_BYTES if this_machine().is_gpu else 0)
     return f"{peak / 2**20:.1f} MiB ({forecast / peak - 1:+.0%})", abs(forecast - peak) <= allowed
 
@@ -215,7 +217,9 @@ def peak_of_tensors(action: Callable[[], object]) -> int:
         torch.cuda.reset_peak_memory_stats()
         action()
         return torch.cuda.max_memory_allocated()
-    tensors = (item for item in gc.get_objects() if issubclass(type(item), torch.Tensor) and not item.is_meta)
+    # Not other subclasses: what bitsandbytes compiles for a CPU leaves fake tensors behind.
+    plain = (torch.Tensor, torch.nn.Parameter)
+    tensors = (item for item in gc.get_objects() if type(item) in plain and not item.is_meta)
     before = sum({item.untyped_storage().data_ptr(): item.untyped_storage().nbytes() for item in tensors}.values())
     with AllocationTracker() as tracker:
         action()

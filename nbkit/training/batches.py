@@ -103,6 +103,11 @@ class Encodings:
             free_memory()
             self._add(encoder.name, inputs, partial(self._encode_texts, encoder, True))
 
+    @property
+    def bytes_in_memory(self) -> int:
+        held = (entry for entries in self._entries.values() for entry in entries.values() if isinstance(entry, dict))
+        return sum(tensor.nbytes for entry in held for tensor in entry.values())
+
     def latents(self, example: Example, crop: Crop) -> Tensors:
         return dict(self._entries["vae"][_image_key(example, crop)])
 
