@@ -140,7 +140,8 @@ class Draft:
     def new_run(self) -> None:
         """It keeps the base model, and nothing else."""
         self._begin_action()
-        of_model = ("model", "allow_cpu", *(name for name in Config.model_fields if about(name).group == MODEL))
+        of_model = [name for name in Config.model_fields if about(name).group == MODEL]
+        of_model += ["model", "sample_model", "allow_cpu"]
         settings = self._fresh() | {name: value for name, value in self.settings.items() if name in of_model}
         if settings["model"] != demo.NAME and "data" not in self.defaults:
             del settings["data"]
@@ -157,8 +158,12 @@ class Draft:
         config, notes = read_pasted(text, self._kept_photos() if keeps_photos else {}, self._for_presets())
         self._begin_action()
         settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
+        if config.model == self.settings.get("model") and config.adapter != "none":
+            settings.setdefault("sample_model", self.settings.get("sample_model"))
         if keeps_photos:
-            settings |= {"prompt": self.settings.get("prompt")} | settings | {"data": self.settings["data"]}
+            settings.setdefault("prompt", self.settings.get("prompt"))
+            if not config.concepts and _as_list(config.data) == self._located():
+                settings["data"] = self.settings["data"]
             notes.append("The run keeps its photos, in place of any that the text names.")
         elif settings["data"] == os.devnull:
             del settings["data"]
@@ -179,8 +184,9 @@ class Draft:
         return notes
 
     def _kept_photos(self) -> dict[str, Any]:
-        """Without concepts, which name their sources by paths that change with the run's name."""
-        return {"data": self._located(), "concepts": ()}
+        """Uploads get no concepts, which name their sources by paths that change with the run's name."""
+        has_uploads = self._located() != self._sources()
+        return {"data": self._located()} | ({"concepts": ()} if has_uploads else {})
 
     def _for_presets(self) -> dict[str, Any]:
         """A config that people share often names no model, photos or output."""

@@ -255,7 +255,7 @@ def test_the_command_line_plans_a_config(capsys):
     Path("gui.json").write_text(json.dumps(GUI | {"optimizer": "Lion", "max_resolution": "32"}))
     assert main(["plan", "gui.json"]) == 1 and "optimizer cannot be followed" in capsys.readouterr().err
     assert main(["plan", "gui.json", "--optimizer", "adamw", "--batch-size", "2"]) == 0
-    assert "make 51 steps" in capsys.readouterr().out
+    assert "has 51 steps" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -273,3 +273,44 @@ def test_the_layers_are_those_of_the_model(model, family, arch, adapted, left):
     config = read(JOB.replace("ARCH", arch), "job.yaml", model=model(family), resolution=32)
     names = " ".join(nbkit.Trainer(config).weights())
     assert adapted in names and left not in names
+
+
+MOVED = r"""
+network_dim = 8
+max_train_epochs = 1
+[[datasets]]
+  [[datasets.subsets]]
+  image_dir = 'D:\lora\img\2_zwx hat'
+  num_repeats = 2
+  class_tokens = "zwx hat"
+  [[datasets.subsets]]
+  image_dir = 'D:\lora\img\10_sks toy'
+  num_repeats = 5
+  class_tokens = "sks toy"
+  [[datasets.subsets]]
+  image_dir = 'D:\lora\reg\1_toy'
+  is_reg = true
+"""
+
+
+@pytest.mark.parametrize("data", [".", "img", ["img/10_sks toy", "img/2_zwx hat"]])
+def test_the_folders_of_a_moved_project_are_found_by_their_names(data):
+    config = read(MOVED, model="demo", output="out", data=data)
+    assert_has(config, steps=2 * (2 * 2 + 3 * 5), data=("img/2_zwx hat", "img/10_sks toy"), repeats=(2, 1))
+    assert [(each.prompt, each.class_data) for each in config.concepts] == [("zwx hat", "reg/1_toy"), ("sks toy", None)]
+
+
+@pytest.mark.parametrize(("overrides", "folder"), [({}, "reg"), ({"class_data": "reg/1_toy"}, "reg/1_toy")])
+def test_the_class_images_of_a_moved_project_are_read(overrides, folder):
+    config = read(GUI | {"train_data_dir": "D:/a/img", "reg_data_dir": "D:/a/reg"}, "gui.json", data=".", **overrides)
+    assert config.concepts[0].class_data == folder and len(nbkit.read_data(config).class_examples) == 1
+
+
+def test_class_images_that_did_not_move_with_the_photos_get_a_remark(capsys):
+    config = read(GUI | {"reg_data_dir": "D:/a/people"}, "gui.json", data="toys")
+    assert len(nbkit.read_data(config).examples) == 3 and "class folder people" in capsys.readouterr().out
+
+
+def test_a_mistyped_key_gets_a_suggestion(capsys):
+    read(TRAINING.replace("network_dim", "network_dims"))
+    assert "network_dims (did you mean network_dim?)" in capsys.readouterr().out

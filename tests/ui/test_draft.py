@@ -320,6 +320,28 @@ def test_a_pasted_config_counts_its_epochs_on_the_runs_photos_and_leaves_no_secr
     assert "0123secret" not in text_of(form) + (runs / "mine/form.json").read_text()
 
 
+def test_a_pasted_config_finds_its_folders_and_class_images_in_a_chosen_project(runs, tmp_path):
+    for folder, colour in {"img/toy": "red", "img/hat": "blue", "reg/any": "green"}.items():
+        (tmp_path / "project" / folder).mkdir(parents=True)
+        (tmp_path / "project" / folder / f"{colour}.png").write_bytes(picture(colour))
+    fill_in(form := nbkit.Form(), output="mine", data=str(tmp_path / "project"))
+    subset = '[[datasets.subsets]]\nimage_dir = "D:/{}"\nclass_tokens = "{}"\nis_reg = {}\n'.format
+    subsets = subset("img/toy", "sks", "false") + subset("img/hat", "zwx", "false") + subset("reg/any", "toy", "true")
+    paste(form, f'network_dim = 8\ndataset_config = "D:/sets.toml"\n[[datasets]]\n{subsets}')
+    assert sorted(captions_of(form.config).values()) == ["sks", "zwx"]
+    assert form.config.concepts[0].class_data == str(tmp_path / "project/reg/any")
+
+
+def test_a_new_run_and_a_pasted_preset_keep_the_model_that_draws(photos, runs):
+    base, distilled = "black-forest-labs/FLUX.2-klein-base-4B", "black-forest-labs/FLUX.2-klein-4B"
+    fill_in(form := nbkit.Form(), output="mine", model=base, data=str(photos))
+    paste(form, "rank = 8")
+    assert (form.config.rank, form.config.sample_model) == (8, distilled)
+    click(form, "New run")
+    fill_in(form, data=str(photos))
+    assert (form.config.model, form.config.sample_model) == (base, distilled)
+
+
 @pytest.mark.parametrize("name", ["", ".", "..", "a\0b", "x" * 300, "toy/inner", "a file"])
 def test_a_name_that_cannot_be_a_folder_is_refused_and_loses_nothing(runs, name):
     fill_in(form := nbkit.Form(), output="toy")

@@ -46,12 +46,12 @@ _RULES = Rules(
         noise_scheduler *_first_sample sample_start_step sampler format seed walk_seed fps shrink_video_to_frames
         switch_boundary_every diff_output_preservation_* blank_prompt_preservation_* differential_guidance_scale
         inverted_mask_prior_multiplier guidance_loss_* bypass_guidance_embedding old_lokr_format bucket_tolerance
-        is_v2 is_xl do_i2v do_audio audio_* ctrl_* match_target_res full_size_control_images
+        is_v2 is_xl do_i2v do_audio audio_* match_target_res full_size_control_images
     """,
     left_out="""
         content_or_style linear_timesteps* flip_y random_scale augment* network_weight loss_multiplier
         prompt_dropout_prob snr_gamma use_feedback eta_min d0 growth_rate network_multiplier guidance_rescale
-        attn_masking do_differential_guidance
+        attn_masking do_differential_guidance ctrl_*
     """,
     refused={
         "does not train that model": "is_* refiner_name_or_path",

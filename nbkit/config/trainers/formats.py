@@ -88,7 +88,7 @@ class Reader:
         if run["train_text_encoder"] and "target_layers" in run.settings:
             # Each of these trainers adapts CLIP's feed-forward layers too.
             run.settings["target_layers"] += ("fc1", "fc2")
-        settings = run.settings | dict(self.overrides)
+        settings = run.settings | dict(run.overrides)
         for name in ("model", "data", "output"):
             if name not in settings and name not in self.fallbacks:
                 run.problems.append(f"The config names no {name}. Add it there, or pass {name}=...")

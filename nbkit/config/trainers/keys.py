@@ -5,6 +5,7 @@ Any value could be a secret, so messages name keys and do not quote values.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
@@ -54,7 +55,8 @@ class Findings:
                     remedy = suggestion(keys.name(key), map(keys.name, keys.asked)) or " Remove it."
                     self.problems.append(f"nbkit does not know {keys.name(key)}.{remedy}")
                 else:
-                    unknown.append(keys.name(key))
+                    close = get_close_matches(key, keys.asked - keys.values.keys(), n=1, cutoff=0.9)
+                    unknown.append(keys.name(key) + (f" (did you mean {close[0]}?)" if close else ""))
         self.list("Not needed here", unneeded)
         self.list("Left out, which changes the result a little", left_out)
         self.list("Ignored, because nbkit does not know them", unknown)

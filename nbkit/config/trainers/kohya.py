@@ -36,7 +36,8 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> None:
     keys = Keys(_flattened(document), run)
     if keys.values.keys() <= {"general", "datasets"}:
         read_data(run, keys)
-        run.notes.append("This is a data set TOML, so all else has nbkit's defaults. For more, give the training TOML.")
+        remedy = "give the training TOML" if run.beside else "paste the training TOML, and this one below it"
+        run.notes.append(f"This is a data set TOML, so all else has nbkit's defaults. For more, {remedy}.")
         run.report_unread(tables.RULES)
     else:
         translate(run, keys)

@@ -15,7 +15,7 @@ from PIL import Image
 from nbkit.config.toml import read_document, read_text
 from nbkit.config.trainers.keys import Keys
 from nbkit.config.trainers.sources import Source, put_sources, side_of
-from nbkit.config.trainers.translation import Translation
+from nbkit.config.trainers.translation import Translation, located
 
 # Notebooks keep the data set TOML beside the training TOML, and name it only in their command.
 _USUAL_NAMES = ("dataset_config.toml", "dataset.toml")
@@ -37,7 +37,7 @@ def read_data(run: Translation, keys: Keys) -> tuple[list[Source], bool]:
     else:
         subsets = {keys: keys}
         sources = _repeat_folders(run, _source(run, keys, keys, run.path(keys, "train_data_dir", "data") or ""))
-        classes = [Source(folder)] if (folder := run.path(keys, "reg_data_dir", "class_data")) else []
+        classes = [Source(folder)] if (folder := _folder(run, keys, "reg_data_dir")) else []
         run.ignore(keys, "dataset_repeats")
     counted = put_sources(run, sources, classes)
     run.put(crop=_crop(run, list(subsets)))
@@ -114,12 +114,19 @@ def _data_set_toml(run: Translation, keys: Keys) -> Keys | None:
 def _subset(run: Translation, keys: Keys, dataset: Keys) -> Source:
     key = "image_directory" if "image_directory" in keys else "image_dir"
     is_replaced = "data" in run.overrides and not keys.get("is_reg", bool)
-    if not (folder := keys.get(key, str) if is_replaced else run.path(keys, key)) and not is_replaced:
+    if not (folder := _folder(run, keys, key)) and not is_replaced:
         run.problems.append(f"A data set has no {key}. Give the folder of its images.")
     repeats = keys.get("num_repeats", int, keys.get("dataset_repeats", int, 1))
     if repeats < 0:
         keys.reject("num_repeats", "0 or more")
     return replace(_source(run, keys, dataset, folder or ""), repeats=repeats, reads_subfolders=False)
+
+
+def _folder(run: Translation, keys: Keys, key: str) -> str | None:
+    """With other `data`, a folder that is not here is looked for there, and so is not reported."""
+    if "data" in run.overrides:
+        return located(folder, run.beside) if (folder := keys.get(key, str, "").strip()) else None
+    return run.path(keys, key)
 
 
 def _source(run: Translation, keys: Keys, dataset: Keys, folder: str) -> Source:

@@ -15,6 +15,7 @@ from typing import Any
 
 from nbkit.config.toml import CAPTION_SUFFIXES, REPEAT_FOLDER
 from nbkit.config.trainers.translation import Translation
+from nbkit.errors import some_of
 
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl", ".tif", ".tiff", ".heic")
 _NOT_A_PHOTO = re.compile(r".*-(mask|cond)label\.\w+|(.*/)?(\.|_controls/|__MACOSX/).*")
@@ -78,6 +79,7 @@ def put_sources(run: Translation, sources: list[Source], classes: list[Source]) 
     """Returns the sources that the run's length is counted from, or none if some cannot be counted."""
     if "data" in run.overrides:
         sources = _in_other_folders(run, sources or [Source("")])
+    classes = _classes_here(run, classes, sources)
     if not sources:
         return []
     # A folder is listed once for each resolution.
@@ -104,6 +106,14 @@ def _in_other_folders(run: Translation, sources: list[Source]) -> list[Source]:
     given = run.overrides["data"]
     given = [str(each) for each in given] if isinstance(given, list | tuple) else [str(given)]
     folders = list(dict.fromkeys(source.folder for source in sources))
+    found = list(dict.fromkeys(filter(None, (_namesake(folder, given) for folder in folders))))
+    # These two overrides refer to the sources as they were given.
+    is_fixed = "concepts" in run.overrides or isinstance(run.overrides.get("repeats"), list | tuple)
+    uses_all = all(any(Path(each).is_relative_to(top) for each in found) for top in given)
+    if len(found) == len(folders) and uses_all and not is_fixed:
+        if set(map(Path, found)) != set(map(Path, given)):
+            run.notes.append(f"Of data, the run takes the folders that the config names: {some_of(found)}.")
+        run.overrides = {**run.overrides, "data": (given := found)}
     if len(folders) == len(given):
         pairs = [(source, given[folders.index(source.folder)]) for source in sources]
     else:
@@ -111,6 +121,37 @@ def _in_other_folders(run: Translation, sources: list[Source]) -> list[Source]:
         if len(folders) > 1:
             run.notes.append(f"data replaces {len(folders)} folders, and gets the repeats and settings of the first.")
     return [replace(source, folder=folder, reads_subfolders=True) for source, folder in pairs]
+
+
+def _namesake(folder: str, tops: Sequence[str | Path]) -> str | None:
+    """Where a folder of another machine is now: in one of `tops`, or one of them. The longest match counts."""
+    path = PureWindowsPath(folder)
+    names = [name for name in path.parts if name not in (path.anchor, "..")]
+    inside = [Path(top, *names[start:]) for start in range(len(names)) for top in tops]
+    candidates = [*(Path(top) for top in tops if names and Path(top).name == names[-1]), *inside]
+    return next((str(each) for each in candidates if os.path.isdir(os.path.expanduser(each))), None)  # noqa: PTH111, PTH112
+
+
+def _classes_here(run: Translation, classes: list[Source], sources: list[Source]) -> list[Source]:
+    """If the photos have moved, their class images have most likely moved with them."""
+    if classes and run.overrides.keys() & {"concepts", "class_prompt"}:
+        run.notes.append("The config's class folder is left out. A kohya project's reg folder in data is still read.")
+        return []
+    if classes and run.overrides.get("class_data"):
+        return [replace(classes[0], folder=str(run.overrides["class_data"]))]
+    if "data" not in run.overrides:
+        return classes
+    photos = [Path(source.folder) for source in sources]
+    tops = [top for folder in photos for top in (folder, folder.parent, folder.parent.parent)]
+    here = []
+    for source in classes:
+        found = source.folder if source.files else _namesake(source.folder, tops)
+        if found and Path(found) not in tops:
+            here.append(replace(source, folder=found))
+        if not source.files:
+            where = f"is taken to be {found}" if found and Path(found) not in tops else "is not here, and is left out"
+            run.notes.append(f"The class folder {PureWindowsPath(source.folder).name} {where}. class_data sets it.")
+    return here
 
 
 def _repeats(sources: list[Source]) -> int | list[int]:
@@ -131,9 +172,9 @@ def _put_concepts(run: Translation, sources: list[Source], classes: list[Source]
         elif name not in run.overrides:
             for concept, value in zip(concepts, values, strict=True):
                 concept[name] = value
-    if classes and (run.overrides.keys() & {"concepts", "class_data", "class_prompt"}):
-        run.notes.append("The config's class images are not used.")
-    elif classes:
+    if "concepts" in run.overrides and any(len(concept) > 1 for concept in concepts):
+        run.notes.append("The settings in which the config's folders differ are left out. Set them in concepts.")
+    if classes:
         _add_classes(run, concepts, list({source.folder: source for source in classes}.values()))
     run.put(concepts=[concept for concept in concepts if len(concept) > 1])
 
@@ -175,7 +216,7 @@ def put_epochs(run: Translation, epochs: int, steps: int, sources: list[Source])
     if sources:
         run.put(steps=max(1, steps))
         samples = sum(source.samples for source in sources)
-        run.notes.append(f"{epochs} epochs of {samples} images, repeats included, make {max(1, steps)} steps.")
+        run.notes.append(f"An epoch has {samples} images, repeats included, so the run has {max(1, steps)} steps.")
     else:
         run.put(epochs=epochs)
         run.notes.append("The images cannot be counted yet, so nbkit counts the epochs its own way. Check the steps.")

@@ -119,7 +119,9 @@ class Translation(Findings):
         missing = f"The file that {keys.name(key)} names is not here"
         if "data" not in self.overrides and "data" not in self.fallbacks:
             raise Error(f"{missing}. Put it beside the config or in the current folder, or pass data=...")
-        self.notes.append(f"{missing}, so its repeats and other settings are missing. Check the number of steps.")
+        is_pasted_toml = not self.beside and key == "dataset_config" and not keys.is_strict
+        remedy = "Paste both files, that one last." if is_pasted_toml else "Check the number of steps."
+        self.notes.append(f"{missing}, so its repeats and other settings are missing. {remedy}")
         return None
 
     def put_output(self, folder: str, name: str) -> None:
