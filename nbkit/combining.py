@@ -71,7 +71,7 @@ def merge_loras(
             terms[names.setdefault(plain_name(name), name)].append(Change("lora", change.parts, change.scale * factor))
     if len(files) > 1 and all(len(each) == 1 for each in terms.values()):
         say(warning("these LoRAs have no layer in common. Check that they are for the same model."))
-    changes, loss = {name: _sum(name, each) for name, each in terms.items()}, "Nothing is lost."
+    changes, loss = {name: _sum(name, each) for name, each in terms.items()}, "It is their exact sum."
     if rank:
         changes, loss = _truncated(changes, rank)
     _write(path, changes, files, like)

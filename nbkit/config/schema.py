@@ -705,6 +705,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"The setting {name} is required. {about(name).help}"
     remedy = _REMEDIES.get(problem["type"]) or problem["msg"].replace("Input should", "It should")
     remedy = remedy.replace("Value error, w", "W")
+    if name in ("resolution", "repeats") and "," in str(problem["input"]):
+        remedy += f". For several, give a list, or --{name} once for each"
     return f"{name} cannot be {problem['input']!r}. {remedy}."
 
 

@@ -109,6 +109,10 @@ def _with_references(dataset: Dataset, location: str) -> Dataset:
     chosen = [example for example in dataset.examples if example.concept and example.concept.references == location]
     files = _images_in(location, "references", chosen)
     partners = _partners(chosen, files, "references", dataset.notes)
+    if not files and chosen[0].concept and Path(str(chosen[0].concept.data)).resolve() == Path(location).resolve():
+        raise Error(
+            f"{location} holds only the images of data. Set references to the folder of images before the edit."
+        )
     if not partners:
         raise Error(
             f"No image in {location} is named as one in data, such as {chosen[0].name}. It holds "

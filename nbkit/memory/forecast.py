@@ -123,7 +123,7 @@ def file_sizes(config: Config, hparams: Hyperparameters, family: Family, trained
     snapshot = trained_numbers * TRAINED.itemsize
     export = family.parameter_count() * TRAINED.itemsize if config.adapter == "none" else snapshot
     if hparams.sample_every is None:
-        galleries = 1 + MOST_INTERVALS
+        galleries = 1 + min(MOST_INTERVALS, hparams.steps)
     else:
         galleries = 1 + math.ceil(hparams.steps / hparams.sample_every) if hparams.sample_every else 0
     sample_bytes = galleries * samples * hparams.resolution**2 * PNG_BYTES_A_PIXEL

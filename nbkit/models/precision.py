@@ -126,7 +126,8 @@ class Plan:
             (name, choice.stored_as, dtype_name(choice.compute), choice.reason)
             for name, choice in self.components.items()
         ]
-        table = (f"  {name:<16}{storage:<8}{compute:<9}{reason}" for name, storage, compute, reason in rows)
+        width = max(16, *(len(name) + 2 for name in self.components))
+        table = (f"  {name:<{width}}{storage:<8}{compute:<9}{reason}" for name, storage, compute, reason in rows)
         return "\n".join([f"Precision on {self.hardware}:", *table])
 
 

@@ -20,7 +20,8 @@ from nbkit.training.sampling import Reference, SampleOptions
 
 # The pairs that an edit's gallery shows.
 TRAINING_PAIRS, HELD_OUT_PAIRS = 1, 2
-_FIRST_OPTION = re.compile(r"\s--(?:[whdslg]\s+-?[\d.]+(?=\s|$)|(?:n|ss)\s)", re.IGNORECASE)
+_FIRST_OPTION = re.compile(r"\s--(?:[whdslg]\s+-?[\d.]+(?=\s|$)|(?:n|ss|i|c[in]|ctrl_img(?:_\d)?)\s)", re.IGNORECASE)
+_NAMES_AN_IMAGE = re.compile(r"i|c[in]|ctrl_img(_\d)?")
 _SAMPLERS = {"k_euler": "euler", "k_euler_a": "euler_a", "dpmsolver++": "dpmpp_2m"}
 
 
@@ -81,10 +82,13 @@ class SampleRequests:
     def request(
         self, prompt: str, given: dict[str, str], seed: int, reference: Reference | None, **settings: Any
     ) -> SampleRequest:
-        """`given` are kohya's options, which `settings` outrank. An edit keeps the size of its reference."""
+        """`given` are kohya's options, which `settings` outrank. An edit's default size is its reference's."""
         given, config = dict(given), self._config
         if reference:
-            config = config.replace(sample_width=reference.image.width, sample_height=reference.image.height)
+            width, height = reference.image.size
+            config = config.replace(
+                sample_width=config.sample_width or width, sample_height=config.sample_height or height
+            )
         try:
             if "d" in given and (chosen := _number(given, "d", int)) >= 0:
                 seed = chosen % 2**62
@@ -92,8 +96,7 @@ class SampleRequests:
             options = SampleOptions.of(config, self._hparams, self._family)
         except Error as error:
             raise Error(f'The sample of "{prompt}" cannot be drawn. {error}') from None
-        notes = tuple(f"A prompt's --{name} has no effect with this model and guidance." for name in given)
-        return SampleRequest(prompt, seed, replace(options, reference=reference), notes)
+        return SampleRequest(prompt, seed, replace(options, reference=reference), tuple(map(_unfollowed, given)))
 
     def _settings_of(self, given: dict[str, str]) -> dict[str, Any]:
         """Takes those that this model can follow out of `given`."""
@@ -118,6 +121,12 @@ class SampleRequests:
             settings["sampler"] = sampler
             del given["ss"]
         return settings
+
+
+def _unfollowed(option: str) -> str:
+    if _NAMES_AN_IMAGE.fullmatch(option):
+        return f"A prompt's --{option} is left out. An edit's gallery starts from the run's own references."
+    return f"A prompt's --{option} has no effect with this model and guidance."
 
 
 def _number(given: dict[str, str], name: str, kind: type) -> Any:

@@ -48,7 +48,7 @@ def test_references_that_fit_no_image_are_refused(tmp_path):
     data = write(tmp_path / "after", {"a.png": A})
     with pytest.raises(nbkit.Error, match=r"named as one in data, such as a.png. It holds a_before.png"):
         read(data, references=write(tmp_path / "before", {"a_before.png": B}))
-    with pytest.raises(nbkit.Error, match="no other images"):
+    with pytest.raises(nbkit.Error, match="holds only the images of data"):
         read(data, references=data)
     with pytest.raises(nbkit.Error, match="no folder or zip"):
         read(data, references=tmp_path / "absent")

@@ -82,6 +82,14 @@ def test_an_edits_gallery_shows_before_and_after_on_held_out_pairs_too(configure
     assert np.array_equal(nbkit.Review(branch.config.output).gallery[0].reference, trained.reference)
 
 
+def test_an_edit_takes_the_size_that_is_set_and_no_path_into_its_prompt(configure, references, capsys):
+    settings = {"sample_prompts": ["invert it --ctrl_img D:/a.png"], "sample_width": 96, "sample_height": 32}
+    sample = nbkit.Trainer(configure("klein", references=references, steps=2, sample_every=None, **settings)).validate()
+    assert (sample[0].prompt, sample[0].image.size) == ("invert it", (96, 32))
+    said = capsys.readouterr().out
+    assert "--ctrl_img is left out" in said and "no room" not in said
+
+
 def test_only_klein_takes_references(configure, references):
     with pytest.raises(nbkit.Error, match=r"references is for FLUX\.2 klein"):
         nbkit.Trainer(configure("z-image", references=references))
