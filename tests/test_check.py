@@ -40,7 +40,7 @@ def test_the_whole_check_holds_and_asks_the_hub_for_nothing(hub, tmp_path):
     assert {(row["Model"], row["Weights"]) for row in rows_of(text)} == {
         (f"tiny {family}", weights) for family in tiny_models.FAMILIES for weights in ("full", "fp8", "nf4")
     }
-    assert "All 15 rows held" in text and not hub.requests
+    assert f"All {3 * len(tiny_models.FAMILIES)} rows held" in text and not hub.requests
 
 
 def test_on_a_t4_it_runs_in_fp16_and_names_the_card_and_the_versions(short, capsys):

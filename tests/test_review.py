@@ -26,7 +26,7 @@ def contents(path):
 
 def test_a_moved_run_is_browsed_and_exported_without_its_images_or_model(quick, model_copy, photos, tmp_path):
     trainer = finished(quick(model=(model := model_copy("sd1")), steps=2))
-    gallery, expected = trainer.gallery, contents(trainer.export(step=1))
+    gallery, expected, kohya = trainer.gallery, contents(trainer.export(step=1)), contents(trainer.export("kohya"))
     for folder in (model, photos, tmp_path / "run/exports"):
         shutil.rmtree(folder)
     before = snapshot(folder := (tmp_path / "run").rename(tmp_path / "moved"))
@@ -38,8 +38,7 @@ def test_a_moved_run_is_browsed_and_exported_without_its_images_or_model(quick, 
     path = run.export(step=1)
     assert contents(path) == expected
     assert snapshot(folder) == before | {path.relative_to(folder): path.read_bytes()}
-    with pytest.raises(nbkit.Error, match="model"):
-        run.export("kohya")
+    assert contents(run.export("kohya"))[1] == kohya[1]  # the header has the folder's name
 
 
 @pytest.mark.parametrize(

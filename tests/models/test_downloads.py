@@ -23,7 +23,7 @@ from safetensors.torch import load_file, save_file
 
 import nbkit
 from nbkit.data.reading import read_sources
-from nbkit.events import Progress, listen, redirected
+from nbkit.events import Progress, redirected
 from nbkit.trainer import Trainer
 from nbkit.training.validation import LIKENESS_MODEL
 from tests.support.checks import finished, same_bits
@@ -63,9 +63,9 @@ def unet(hub, model_copy):
 
 
 @pytest.fixture
-def events(monkeypatch):
-    monkeypatch.setattr("nbkit.events._listeners", [(events := []).append])
-    return events
+def events():
+    with redirected((events := []).append):
+        yield events
 
 
 @pytest.fixture
@@ -250,16 +250,15 @@ def test_stop_ends_a_wait_within_a_run(hub, configure, slept):
     assert not trainer.finished and sum(slept) == 2
 
 
-def test_stop_keeps_what_has_arrived(hub, unet, monkeypatch):
+def test_stop_keeps_what_has_arrived(hub, unet):
     def press_stop(event):
         if bar([event]) == [2]:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("nbkit.events._listeners", [press_stop])
-    with pytest.raises(KeyboardInterrupt):
+    with redirected(press_stop), pytest.raises(KeyboardInterrupt):
         load()
-    listen((events := []).append)
-    assert load() == unet and bar(events)[0] == 2
+    with redirected((events := []).append):
+        assert load() == unet and bar(events)[0] == 2
 
 
 def test_a_disk_without_room_is_named_before_the_download(hub, unet, monkeypatch):
@@ -271,16 +270,15 @@ def test_a_disk_without_room_is_named_before_the_download(hub, unet, monkeypatch
     assert not hub.sent[UNET]
 
 
-def test_a_disk_that_fills_is_named_and_the_download_carries_on_later(hub, unet, monkeypatch):
+def test_a_disk_that_fills_is_named_and_the_download_carries_on_later(hub, unet):
     def fill(event):
         if bar([event]) == [2]:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("nbkit.events._listeners", [fill])
-    with pytest.raises(nbkit.Error, match=r"disk is too full for org/model.*HF_HOME"):
+    with redirected(fill), pytest.raises(nbkit.Error, match=r"disk is too full for org/model.*HF_HOME"):
         load()
-    listen((events := []).append)
-    assert load() == unet and bar(events)[0] == 2
+    with redirected((events := []).append):
+        assert load() == unet and bar(events)[0] == 2
 
 
 def test_offline_a_whole_cache_serves_and_a_partial_one_blames_the_connection(hub, unet, offline, slept):
