@@ -60,8 +60,12 @@ def test_it_overrides_no_setting_and_keeps_a_runs_storage(flux):
     ("settings", "remedy"),
     [
         ({"base_weights": "full"}, 'It would fit with base_weights="fp8"\\.'),
-        ({"kept": "full"}, 'It would fit with base_weights="fp8"\\.'),
-        ({"gradient_checkpointing": False}, r"gradient_checkpointing left out, or with resolution=\d+\."),
+        pytest.param({"kept": "full"}, 'It would fit with base_weights="fp8"\\.', marks=pytest.mark.slow),
+        pytest.param(
+            {"gradient_checkpointing": False},
+            r"gradient_checkpointing left out, or with resolution=\d+\.",
+            marks=pytest.mark.slow,
+        ),
         ({"adapter": "none"}, 'It would fit with adapter="lora"\\.'),
     ],
 )

@@ -191,6 +191,7 @@ def test_run_all_ends_in_a_download_and_the_saved_notebook_needs_no_kernel(url_o
         assert not re.search("(?i)error displaying|loading widget|failed to display", notebook.page.inner_text("body"))
 
 
+@pytest.mark.slow
 def test_review_follows_the_chosen_run_and_compares_runs(url_of, work, configure):
     for name, rate in (("first", 0.01), ("second", 0.02), ("gone", 0.03)):
         nbkit.Trainer(configure(output=work / "runs" / name, steps=2, sample_every=1, learning_rate=rate)).run()
