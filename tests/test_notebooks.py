@@ -151,6 +151,7 @@ def test_a_failed_mount_stops_run_all_until_the_user_chooses_to_go_without_drive
         assert running.run("print(colab_asked)") == "['HF_TOKEN']"
 
 
+@pytest.mark.slow
 def test_the_colab_copy_has_small_cells_and_installs_only_a_whole_wheel(packed, machine, tmp_path):
     for name in NAMES:
         assert max(len(json.dumps(cell)) for cell in read(name, packed).cells) < 500_000
@@ -170,6 +171,7 @@ def test_the_colab_copy_has_small_cells_and_installs_only_a_whole_wheel(packed, 
     assert_installed(machine)
 
 
+@pytest.mark.slow
 def test_the_kaggle_copy_is_small_and_installs_the_attached_wheel(packed, machine, tmp_path):
     assert all((packed / f"kaggle/{name}.ipynb").stat().st_size < 100_000 for name in NAMES)
     (wheel,) = packed.glob("kaggle/*.whl")
