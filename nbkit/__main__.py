@@ -12,10 +12,11 @@ import nbkit
 from nbkit.config.fields import Field, fields_by_group
 from nbkit.config.schema import read_file
 from nbkit.config.toml import RUN_SETTINGS
-from nbkit.errors import suggestion
-from nbkit.events import listen
+from nbkit.config.trainers.formats import overridden
+from nbkit.errors import some_of, suggestion
+from nbkit.events import listen, warning
 from nbkit.runtime import NAMED
-from nbkit.storage.run import Run
+from nbkit.storage.run import Run, holds_a_run
 
 INTERRUPTED = 130
 _CONFIG_HELP = "A run folder, or a config of nbkit, kohya, ai-toolkit or OneTrainer. Flags override it."
@@ -97,13 +98,25 @@ def _parser() -> argparse.ArgumentParser:
 
 def _config(file: str | None, flags: dict[str, Any], **fallbacks: Any) -> nbkit.Config:
     if not file:
-        return nbkit.Config(**fallbacks | flags)
-    if not (path := Path(file)).exists():
+        return nbkit.Config(**fallbacks | _with_the_runs_own(flags))
+    # A run that has lost that file still has its settings, in its checkpoints.
+    if not (path := Path(file).expanduser()).exists() and path.name != RUN_SETTINGS:
         raise nbkit.Error(f"There is no settings file {file!r}. If that is part of a flag's value, quote the value.")
-    if path.is_dir() or path.name == RUN_SETTINGS:
-        # A run can fall back on the settings in its newest checkpoint.
-        return nbkit.Config(**Run(path if path.is_dir() else path.parent).settings() | flags)
     return read_file(path, flags, fallbacks)
+
+
+def _with_the_runs_own(flags: dict[str, Any]) -> dict[str, Any]:
+    """If `output` holds a run, the flags change its settings, and the others stay as they were."""
+    if "output" not in flags or not holds_a_run(folder := Path(flags["output"]).expanduser()):
+        return flags
+    try:
+        settings = overridden(Run(folder).settings(), flags)
+    except nbkit.Error as error:
+        print(warning(f"the run's own settings cannot be read, so only the flags count. {error}"))
+        return flags
+    if kept := [name for name in settings if name not in flags]:
+        print(f"The run keeps its {some_of(kept, most=20)}. To reset one, delete its line in {folder / RUN_SETTINGS}.")
+    return settings
 
 
 def _train(file: str | None, **flags: Any) -> int:

@@ -5,6 +5,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from nbkit import Config
 from nbkit.__main__ import main
 from nbkit.config.toml import read_settings, to_toml
 from nbkit.demo.tiny_models import FAMILIES
@@ -12,13 +13,22 @@ from nbkit.events import listen
 from tests.support.checks import finished, same_bits
 
 
-def test_flags_alone(model, photos, tmp_path):
+def test_flags_alone_start_a_run_and_then_change_only_what_they_name(model, photos, tmp_path, capsys):
     flags = ["--model", model("sd1"), "--data", photos, "--output", tmp_path / "run", "--prompt", "sks"]
     flags += ["--steps", 2, "--learning-rate", "1e-3", "--flip", "--sample-prompts", "a", "b", "--sample-steps", 2]
     assert main(["train", *map(str, flags)]) == 0
     settings = read_settings(tmp_path / "run/nbkit.toml")
     assert (settings["learning_rate"], settings["flip"], settings["sample_prompts"]) == (1e-3, True, ["a", "b"])
     assert (tmp_path / "run/exports/run-step-000002.safetensors").is_file()
+
+    assert main(["train", "--output", str(tmp_path / "run"), "--epochs", "1", "--no-flip"]) == 0
+    del settings["steps"], settings["flip"]
+    assert read_settings(tmp_path / "run/nbkit.toml") == settings | {"epochs": 1}
+    assert "keeps its model, data, prompt, learning_rate" in capsys.readouterr().out
+
+    (moved := (tmp_path / "run").rename(tmp_path / "moved")).joinpath("nbkit.toml").unlink()
+    expected = Config(**settings | {"epochs": 1, "output": moved})
+    assert Config.from_file(moved) == Config.from_file(moved / "nbkit.toml") == expected
 
 
 def test_flags_override_the_file(configure, tmp_path):

@@ -23,6 +23,8 @@ LAYERS = [
     ["network", "markup"],
     ["runtime", "events", "interrupts", "seeds", "errors"],
 ]
+# Config.from_file opens a run folder, and imports its reader only then.
+LAZY = {"nbkit.config.schema": {"nbkit.storage.run"}}
 ROOT = Path(nbkit.__file__).parent
 FILES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
@@ -39,7 +41,7 @@ def imports_of(module):
             assert not node.level, f"{module} has a relative import"
             names = (f"{node.module}.{alias.name}" for alias in node.names)
             found |= {name if name in FILES else node.module for name in names}
-    return found
+    return found - LAZY.get(module, set())
 
 
 def depth_of(module):

@@ -22,7 +22,7 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from nbkit import demo
-from nbkit.config.toml import without_keys
+from nbkit.config.toml import RUN_SETTINGS, read_settings, without_keys
 from nbkit.config.trainers.formats import Reader
 from nbkit.errors import Error, suggestion
 
@@ -585,7 +585,7 @@ class Config(BaseModel):
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> "Config":
-        """The settings in a file of nbkit, kohya, ai-toolkit or OneTrainer. Prints what it did not need."""
+        """The settings of a run folder, or in a file of nbkit or another trainer. Prints what it did not need."""
         return read_file(path, overrides, {})
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -604,7 +604,20 @@ def read_file(path: str | os.PathLike[str], overrides: Mapping[str, Any], fallba
     if not isinstance(path, str | os.PathLike) or "\n" in str(path):
         raise Error("from_file takes the path of a file. Save the config, or paste it into the form.")
     file = Path(os.path.expanduser(path))  # noqa: PTH111 (never raises)
+    folder = file if os.path.isdir(file) else file.parent if file.name == RUN_SETTINGS else None  # noqa: PTH112
+    if folder:
+        return _announced(*_masked(lambda reader: (reader.own(_settings_of_run(folder)), []), overrides, fallbacks))
     return _announced(*_masked(lambda reader: reader.file(file), overrides, fallbacks))
+
+
+def _settings_of_run(folder: Path) -> dict[str, Any]:
+    from nbkit.storage.run import Run  # which imports this module
+
+    try:
+        return Run(folder).settings()
+    except SettingsError:
+        # A file that a user wrote under that name may need the overrides to be whole.
+        return read_settings(folder / RUN_SETTINGS)
 
 
 def read_pasted(text: str, overrides: Mapping[str, Any], fallbacks: Mapping[str, Any]) -> tuple[Config, list[str]]:

@@ -99,3 +99,22 @@ def test_the_form_and_the_preview_do_not_import_torch():
 def test_settings_that_cannot_work_together(settings, message):
     with pytest.raises(nbkit.Error, match=message):
         nbkit.Config(model="m", data="d", output="o", **settings)
+
+
+def test_from_file_finds_the_uploads_of_a_moved_run(tmp_path):
+    (photos := tmp_path / "moved/uploads/photos").mkdir(parents=True)
+    (tmp_path / "moved/nbkit.toml").write_text(to_toml({"model": "demo", "data": f"{tmp_path}/run/uploads/photos"}))
+    assert nbkit.Config.from_file(tmp_path / "moved").data == str(photos)
+
+
+def test_overrides_complete_a_file_that_has_a_runs_name(tmp_path):
+    (tmp_path / "nbkit.toml").write_text("rank = 4")
+    assert nbkit.Config.from_file(tmp_path / "nbkit.toml", **REQUIRED) == nbkit.Config(**REQUIRED, rank=4)
+
+
+def test_an_override_replaces_its_rival_and_takes_its_concept_along(tmp_path):
+    saved = {"steps": 9, "sample_every": 3, "data": "/old/toys", "concepts": [{"data": "/old/toys", "flip": True}]}
+    (tmp_path / "a.toml").write_text(to_toml(REQUIRED | saved))
+    config = nbkit.Config.from_file(tmp_path / "a.toml", epochs=2, sample_epochs=1, data=["hats", "toys/"])
+    assert (config.steps, config.epochs, config.sample_every, config.sample_epochs) == (None, 2, None, 1)
+    assert [(each.data, each.flip) for each in config.concepts] == [("toys/", True)]

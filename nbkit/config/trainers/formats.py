@@ -3,6 +3,7 @@
 The schema imports this module, so it passes in what is needed of it.
 """
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 
 from nbkit.config.commands.mapping import config_from_command
 from nbkit.config.commands.shell import KOHYA_SCRIPT, TRAINING_SCRIPT, find_invocation
-from nbkit.config.toml import RUN_SETTINGS, SYNTAXES, parse, read_settings, read_text, tidied, without_keys
+from nbkit.config.toml import SYNTAXES, parse, read_text, tidied, without_keys
 from nbkit.config.trainers import ai_toolkit, kohya, kohya_gui, onetrainer
 from nbkit.config.trainers.translation import Translation, located
 from nbkit.errors import Error, some_of, suggestion
@@ -23,6 +24,8 @@ _LOCATIONS = """
     model data output vae components_from training_adapter sample_model masks references class_data start_from
     branch_from
 """.split()  # noqa: SIM905
+# Two ways to say one thing. If both are set, the first counts.
+RIVALS = (("steps", "epochs"), ("sample_every", "sample_epochs"))
 _NOT_PATHS = ("demo", "alpha", "none")
 _WHAT_IS_READ = "nbkit reads its own TOML, and the configs of sd-scripts, kohya_ss, ai-toolkit and OneTrainer."
 
@@ -38,8 +41,6 @@ class Reader:
     fallbacks: Mapping[str, Any]
 
     def file(self, path: Path) -> tuple[Any, list[str]]:
-        if path.is_dir() or path.name == RUN_SETTINGS:
-            return self._own(read_settings(path / RUN_SETTINGS if path.is_dir() else path), None), []
         text = read_text(path)
         syntax = SYNTAXES.get(path.suffix.lower()) or _syntax_of(tidied(text))
         if not syntax and TRAINING_SCRIPT.search(text):
@@ -55,7 +56,7 @@ class Reader:
     def command(self, text: str, beside: Path | None = None) -> tuple[Any, list[str]]:
         if not KOHYA_SCRIPT.fullmatch(find_invocation(text).script_name):
             config, notes = config_from_command(text, self.overrides, self.config_class, self.idle_settings)
-            return (self._own(config.model_dump(exclude_defaults=True), beside) if beside else config), notes
+            return (self.own(config.model_dump(exclude_defaults=True), beside) if beside else config), notes
         run = Translation(overrides=self.overrides, fallbacks=self.fallbacks, beside=beside)
         kohya.read_command(run, find_invocation(without_keys(text)))
         return self._finished(run)
@@ -70,9 +71,10 @@ class Reader:
                 run = Translation(overrides=self.overrides, fallbacks=self.fallbacks, beside=beside)
                 trainer.read_config(run, document)
                 return self._finished(run)
-        return self._own({str(key): value for key, value in document.items()}, beside), []
+        return self.own({str(key): value for key, value in document.items()}, beside), []
 
-    def _own(self, settings: dict[str, Any], beside: Path | None) -> Any:
+    def own(self, settings: dict[str, Any], beside: Path | None = None) -> Any:
+        """A `Config` alone, from nbkit's own settings."""
         known = self.config_class.model_fields
         unknown = [name[:60] for name in settings if name not in known]
         if len(unknown) == 1:
@@ -82,7 +84,7 @@ class Reader:
         fallbacks = {
             name: value for name, value in self.fallbacks.items() if name != "data" or "concepts" not in settings
         }
-        return self.config_class(**fallbacks | _with_paths_found(settings, beside) | dict(self.overrides))
+        return self.config_class(**fallbacks | overridden(_with_paths_found(settings, beside), self.overrides))
 
     def _finished(self, run: Translation) -> tuple[Any, list[str]]:
         if run["train_text_encoder"] and "target_layers" in run.settings:
@@ -119,6 +121,29 @@ class Reader:
             run.notes.append('nbkit trains Z-Image Turbo under an adapter. For none, pass training_adapter="none".')
         settings = {name: value for name, value in settings.items() if name not in idle}
         return self.config_class(**settings), list(dict.fromkeys(run.notes))
+
+
+def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """An override also replaces its rival, and a concept follows its folder to a new `data`."""
+    replaced = {name for pair in RIVALS if any(overrides.get(name) is not None for name in pair) for name in pair}
+    kept = {name: value for name, value in settings.items() if name not in replaced}
+    if "data" in overrides and isinstance(concepts := kept.get("concepts"), list | tuple):
+        given = overrides["data"] if isinstance(overrides["data"], list | tuple) else [overrides["data"]]
+        kept["concepts"] = [
+            each | {"data": _same_source(str(each["data"]), [*map(str, given)])}
+            if isinstance(each, dict) and "data" in each
+            else each
+            for each in concepts
+        ]
+    return kept | dict(overrides)
+
+
+def _same_source(location: str, given: list[str]) -> str:
+    """The one of `given` that is the same folder, or else the only one that has its name."""
+    paths = {each: Path(os.path.abspath(os.path.expanduser(each))) for each in (location, *given)}  # noqa: PTH100, PTH111
+    same = [each for each in given if paths[each] == paths[location]]
+    namesakes = same or [each for each in given if paths[each].name == paths[location].name]
+    return namesakes[0] if len(namesakes) == 1 else location
 
 
 def _syntax_of(text: str) -> str | None:
