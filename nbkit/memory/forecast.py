@@ -18,6 +18,7 @@ from nbkit.models.model import MemoryPlan
 from nbkit.models.precision import TRAINED
 from nbkit.runtime import GIB, MARGIN, NAMED, Machine, this_machine
 from nbkit.storage.budget import Sizes
+from nbkit.storage.pins import pinned, pins_of
 from nbkit.storage.run import run_in
 from nbkit.storage.writer import MEMORY_BYTES
 
@@ -69,7 +70,11 @@ def forecast_for(config: Config, machine_name: str | None = None) -> Forecast:
     """Reads the model's configs and the run's newest checkpoint's header, but neither weights nor images."""
     if machine_name and machine_name.upper() not in NAMED:
         raise Error(f"There is no machine called {machine_name!r}. Choose one of {', '.join(NAMED)}, or leave it out.")
-    machine = NAMED[machine_name.upper()] if machine_name else this_machine()
+    with pinned(pins_of(config)):
+        return _forecast_on(NAMED[machine_name.upper()] if machine_name else this_machine(), config)
+
+
+def _forecast_on(machine: Machine, config: Config) -> Forecast:
     family, run = open_model(config, needs_weights=False), run_in(Path(config.output).expanduser())
     plan = family.plan_for(config, machine)
     estimator = Estimator(config, family.hyperparameters(config, USUAL_IMAGES), family, plan)

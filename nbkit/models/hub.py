@@ -16,6 +16,7 @@ from nbkit import network
 from nbkit.errors import Error
 from nbkit.models.download import Download, OnBytes, file_metadata, first_bytes
 from nbkit.network import HubError, Token
+from nbkit.storage import pins
 from nbkit.storage.headers import Header
 
 _ID = r"(?P<id>\w[\w.-]*/\w[\w.-]*)"
@@ -48,20 +49,24 @@ def parse_address(name: str, revision: str | None) -> Address | None:
 class Repository:
     def __init__(self, address: Address, first_file: str) -> None:
         """Finds the commit that has `first_file`. A gated repository refuses here, which costs no download."""
-        self.repo_id, self._revision = address.repo_id, address.revision or "main"
+        self.repo_id = address.repo_id
         # Set if the Hub failed, and only the cache is used.
         self._failure: HubError | None = None
-        cached = None
+        with self._explained(first_file):
+            self.commit = pins.resolve(self.repo_id, address.revision, partial(self._commit_with, first_file))
+
+    def _commit_with(self, file: str, revision: str) -> str:
+        cached = huggingface_hub.try_to_load_from_cache(self.repo_id, file, revision=revision)
+        self._revision, self._is_cached = revision, isinstance(cached, str)
+        ask = partial(file_metadata, self.repo_id, file, revision)
         try:
-            with self._explained(first_file):
-                cached = huggingface_hub.try_to_load_from_cache(self.repo_id, first_file, revision=self._revision)
-                self._is_cached = isinstance(cached, str)
-                ask = partial(file_metadata, self.repo_id, first_file, self._revision)
-                self.commit = str(network.request(self.repo_id, ask, self._is_cached).commit_hash)
+            with self._explained(file, errors.RevisionNotFoundError):
+                return str(network.request(self.repo_id, ask, self._is_cached).commit_hash)
         except HubError as error:
             if not isinstance(cached, str):
                 raise
-            self.commit, self._failure = Path(cached).parents[first_file.count("/")].name, error
+            self._failure = error
+            return Path(cached).parents[file.count("/")].name
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -120,10 +125,10 @@ class Repository:
             return network.request(self.repo_id, partial(first_bytes, self.repo_id, name, self.commit, count))
 
     @contextmanager
-    def _explained(self, name: str) -> Iterator[None]:
+    def _explained(self, name: str, but: type[Exception] = Error) -> Iterator[None]:
         try:
             yield
-        except Error:
+        except (Error, but):
             raise
         except errors.HFValidationError:
             raise Error(f"{self.repo_id} is neither a folder here nor a Hugging Face id. Check the spelling.") from None
@@ -142,9 +147,10 @@ class Repository:
 
 
 def is_cached(name: str, revision: str | None, file: str) -> bool:
-    address = parse_address(name, revision)
-    path = address and huggingface_hub.try_to_load_from_cache(address.repo_id, file, revision=address.revision)
-    return isinstance(path, str)
+    if not (address := parse_address(name, revision)):
+        return False
+    revision = pins.pin_of(address.repo_id, address.revision) or address.revision
+    return isinstance(huggingface_hub.try_to_load_from_cache(address.repo_id, file, revision=revision), str)
 
 
 def transformers_folder(name: str) -> Path:

@@ -78,6 +78,8 @@ class Details:
     base_weights: str = "full"
     # The base model's index and configs, by file name, so that an adapter exports when that model has gone.
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The commit of each Hub repository that the run uses. See `pins.py`.
+    commits: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,13 @@ class Checkpoints:
             paths = [*self.writer.listed(CHECKPOINTS), *twins, *top]
             return [(checkpoint_id, path) for checkpoint_id, path in with_ids(paths, SUFFIX) if not path.is_dir()]
 
+    def renamed_files(self) -> list[Path]:
+        """Those in the checkpoints folder whose name no longer says what they are."""
+        with self.reading():
+            named = {path for _, path in self.files()}
+            paths = listed(self.folder / CHECKPOINTS)
+            return [path for path in paths if path.suffix == SUFFIX and path not in named and path.is_file()]
+
     def ids(self) -> list[CheckpointId]:
         """The ids of every checkpoint and receipt, newest first."""
         with self.reading():
@@ -181,11 +190,8 @@ class Checkpoints:
             ) from None
 
     def _renamed(self) -> Checkpoint | None:
-        """The furthest whole checkpoint whose name no longer says what it is."""
-        with self.reading():
-            named = {path for _, path in self.files()}
-            paths = [path for path in listed(self.folder / CHECKPOINTS) if path.suffix == SUFFIX and path.is_file()]
-        found = Checkpoints(self.writer)._verified([(None, path) for path in paths if path not in named])
+        """The furthest of the renamed files that is whole."""
+        found = Checkpoints(self.writer)._verified([(None, path) for path in self.renamed_files()])
         if not (furthest := max(found, key=lambda item: item.details.step, default=None)):
             return None
         earlier = with_ids(map(Path, furthest.details.earlier), SUFFIX)

@@ -191,6 +191,7 @@ def _later_work(store: Checkpoints, newest: Checkpoint, seen: list[CheckpointId]
 def check_changes(before: Details, now: Details, run: Path) -> Iterator[str]:
     """Raises if the run cannot carry on. Otherwise yields a note for each kind of change."""
     yield from _changed_settings(before, now, run)
+    _require_same_commit(before, now, run)
     if before.hardware != now.hardware:
         yield f"Step {before.step} ran on {before.hardware}, and the run carries on with {now.hardware}."
     yield from _changed_data(before, now)
@@ -228,6 +229,18 @@ def _changed_settings(before: Details, now: Details, run: Path) -> Iterator[str]
     if new["start_from"] and "start_from" in by_policy["ignored"]:
         remedy = f"To start from that LoRA, choose another {label('output')}."
         yield f"start_from has no effect, because the run has begun. {remedy}"
+
+
+def _require_same_commit(before: Details, now: Details, run: Path) -> None:
+    """The base model's commit changes only if the Hub has lost the pinned one, as when a history is squashed."""
+    for key, commit in before.commits.items():
+        is_the_model = f"{now.model}/".startswith(f"{key.partition('@')[0]}/")
+        if is_the_model and now.commits.get(key) != commit and before.step < now.settings["steps"]:
+            raise Error(
+                f"The run in {run} cannot carry on from step {before.step}: it learned on the commit {commit[:7]} of "
+                f"{now.model}, which cannot be had. Nothing was changed. To go on with the newest, export the run, "
+                f"and give that as start_from (or a fine-tune as model) with another {label('output')}."
+            )
 
 
 def _compared_settings(details: Details) -> dict[str, Any]:

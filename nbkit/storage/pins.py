@@ -1,0 +1,79 @@
+"""Holding a run to the Hub commits that it began on, since a branch such as `main` can move between two runtimes."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+from huggingface_hub.errors import RevisionNotFoundError
+
+from nbkit.config import Config
+from nbkit.errors import Error
+from nbkit.events import say, warning
+from nbkit.storage.headers import read_header
+from nbkit.storage.run import Run
+
+# A commit's hash, by "owner/name@revision" or "datasets/owner/name@revision".
+Commits = dict[str, str]
+
+_pins: ContextVar[Commits] = ContextVar("pins")
+
+
+@contextmanager
+def pinned(commits: Commits) -> Iterator[None]:
+    """A repository that is opened in this block is opened at its commit in `commits`, or else added to them."""
+    token = _pins.set(commits)
+    try:
+        yield
+    finally:
+        _pins.reset(token)
+
+
+def pins_of(config: Config) -> Commits:
+    """Those in force, or else those that this config's run has stored."""
+    commits = _pins.get(None)
+    return _stored_commits(config) if commits is None else commits
+
+
+def pin_of(repo: str, revision: str | None) -> str | None:
+    commit = _pins.get({}).get(_key(repo, revision))
+    # It becomes part of a URL and of a path, and a run folder may come from anyone.
+    return commit if isinstance(commit, str) and re.fullmatch(r"[0-9a-f]{40}", commit) else None
+
+
+def resolve(repo: str, revision: str | None, commit_of: Callable[[str], str]) -> str:
+    """The commit to use. `commit_of` asks the Hub for a revision's."""
+    if pin := pin_of(repo, revision):
+        with suppress(RevisionNotFoundError):
+            return commit_of(pin)
+    commit = _pins.get({})[_key(repo, revision)] = commit_of(revision or "main")
+    if pin:
+        say(warning(f"{repo} no longer has the commit {pin[:7]} that this run began on. It is now at {commit[:7]}."))
+    return commit
+
+
+def _key(repo: str, revision: str | None) -> str:
+    return f"{repo.lower()}@{revision or 'main'}"
+
+
+def _stored_commits(config: Config) -> Commits:
+    """Each checkpoint inherits them from the last, so the newest header will do, even after going back."""
+    # `find_start` reports a run that cannot be read, and `check_changes` a model whose pin was missed.
+    with suppress(Error, OSError):
+        for path in _files_of(config):
+            with suppress(Error, KeyError, ValueError, TypeError):
+                return dict(json.loads(read_header(path).metadata["nbkit"])["commits"])
+    return {}
+
+
+def _files_of(config: Config) -> Iterator[Path]:
+    """The run's own checkpoints and snapshots, and then those of the run that it branches from."""
+    for place in filter(None, (config.output, config.branch_from)):
+        if (run := Run(place)).writer.is_responsive():
+            if run.path.is_file():
+                yield run.path
+            yield from (path for _, path in run.checkpoints.files())
+            yield from run.checkpoints.renamed_files()
+            yield from (path for _, _, path in sorted(run.checkpoints.snapshots(), reverse=True))
