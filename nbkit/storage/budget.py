@@ -8,6 +8,7 @@ room for its export. It never gives up saving before the end.
 import math
 import threading
 import time
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
@@ -133,9 +134,13 @@ class Needs:
         ]
         closest = self.every or self._spacing_of(CHECKPOINTS_WHEN_SHORT)
         for content, for_export, fewest in choices:
-            for spacing in range(closest, self._spacing_of(fewest) + 1, self.every or 1):
-                if self.cost(plan := SavingPlan(content, spacing, for_export)) <= room:
-                    return plan
+            spacings = range(closest, self._spacing_of(fewest) + 1, self.every or 1)
+            # A wider spacing never costs more.
+            first = bisect_left(
+                spacings, True, key=lambda each: self.cost(SavingPlan(content, each, for_export)) <= room
+            )
+            if first < len(spacings):
+                return SavingPlan(content, spacings[first], for_export)
         # What does not fit is tried all the same, because the free space is only a hint.
         if room >= self.file_bytes[Content.ROUNDED]:
             return SavingPlan(Content.ROUNDED, self._spacing_of(2), 0, fits=False)

@@ -229,8 +229,11 @@ def learning_rates(config: Config, hparams: Hyperparameters) -> Callable[[int], 
         remedy = 'Give lr_rules such as "1:100,0.1".' if name == "piecewise_constant" else "Raise learning_rate."
         raise Error(f"The {name} schedule cannot be built ({error}). {remedy}") from None
     (factor,) = scheduler.lr_lambdas
-    if name == "piecewise_constant" and not all(factor(step) >= 0 for step in range(hparams.steps)):
-        raise Error(f"lr_rules {config.lr_rules!r} makes the learning rate negative. Give factors of 0 or more.")
+    if name == "piecewise_constant":
+        # The rate changes only at the steps that the rules name.
+        changes = [0, *(int(rule.partition(":")[2]) for rule in (config.lr_rules or "").split(",")[:-1])]
+        if not all(factor(step) >= 0 for step in changes if 0 <= step < hparams.steps):
+            raise Error(f"lr_rules {config.lr_rules!r} makes the learning rate negative. Give factors of 0 or more.")
     return lambda steps_done: hparams.learning_rate * factor(steps_done)
 
 

@@ -54,6 +54,17 @@ def test_every_plan_saves_before_the_end_and_fits_if_it_says_so(free, steps, eve
     assert plan.fits or free < 5.3 * GB
 
 
+def test_a_plan_does_not_try_every_spacing(monkeypatch):
+    def counted(needs, plan, cost=Needs.cost):
+        tried.append(plan)
+        assert len(tried) < 200
+        return cost(needs, plan)
+
+    tried = []
+    monkeypatch.setattr(Needs, "cost", counted)
+    assert needs_of_sd15(10**9).plan(int(5.3 * GB)).spacing == 10**9 // 2
+
+
 @pytest.fixture
 def config(configure, drive, monkeypatch):
     """Each reading of the clock is ten minutes later, so that only the space limits the saves."""
