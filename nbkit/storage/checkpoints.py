@@ -26,6 +26,10 @@ KEPT, KEPT_LOCALLY = 3, 2
 _RECEIPT = b"This file's name tells nbkit which trainer has the folder, and which checkpoint is the newest.\n"
 # Drive adds "Copy of " or " (1)" to the names of copies. "turn" is the lease.
 _NAME = re.compile(r"(?:Copy of )?step-(\d+)-save-(\d+)-turn-(\d+)(?: \(\d+\))*(\.\w+)(?: \(\d+\))*")
+# What `replacing_file` leaves in a run folder if its process is killed.
+_PARTIAL = re.compile(
+    rf"(checkpoints|snapshots|receipts|samples|trials|exports|cache)/\..+\.(safetensors|png|txt)\.\d+\{PARTIAL}"
+)
 
 
 @dataclass(frozen=True, order=True)
@@ -241,14 +245,15 @@ class Lease:
         for folder in (self._writer.folder, self._writer.local):
             with suppress(OSError):
                 for _, path in with_ids(listed(folder / RECEIPTS), RECEIPT_SUFFIX)[1:]:
-                    path.unlink()
+                    if _RECEIPT.startswith(path.read_bytes()):
+                        path.unlink()
 
     def _clear_partial_files(self) -> None:
         """A process that was killed in a write leaves one, which can be as large as a checkpoint."""
         for folder in (self._writer.folder, self._writer.local):
             with suppress(OSError):
                 for path in folder.glob(f"*/.*{PARTIAL}"):
-                    if path.is_file():
+                    if _PARTIAL.fullmatch(path.relative_to(folder).as_posix()) and path.is_file():
                         path.unlink()
 
 
@@ -257,17 +262,20 @@ def prune(writer: BackgroundWriter, names: list[str], resumed_from: str | None) 
 
     `names` are oldest first. Returns the names that may still exist.
     """
-    local = [path for name in names if (path := writer.local / CHECKPOINTS / name).exists()]
+    # One that was renamed or copied is the user's to keep, even if the run resumed from it.
+    own = {f"{checkpoint_id}{SUFFIX}" for checkpoint_id, _ in with_ids(map(Path, names), SUFFIX)}
+    local = [path for name in names if name in own and (path := writer.local / CHECKPOINTS / name).exists()]
     with suppress(OSError):
         for path in local[:-KEPT_LOCALLY]:
             path.unlink()
     writer.poll_uploads()
     with suppress(OSError):
-        paths = [path for name in names if (path := writer.folder / CHECKPOINTS / name).exists()]
+        paths = [path for name in names if name in own and (path := writer.folder / CHECKPOINTS / name).exists()]
         for path in set(paths) - _needed(paths, resumed_from, writer.uploads):
             path.unlink()
         if not writer.failure:
-            return [path.name for path in [*paths, *local] if path.exists()]
+            kept = {path.name for path in [*paths, *local] if path.exists()}
+            return [name for name in names if name in kept or name not in own]
     return names
 
 

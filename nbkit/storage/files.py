@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -114,17 +115,35 @@ def replacing_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Gives a folder to fill, which takes the place of `path` only once it is whole."""
+    """Gives a folder to fill, whose files go to `path` only once all are whole. What a user put there stays."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
     shutil.rmtree(partial, ignore_errors=True)
     _make_folder(partial)
     try:
         yield partial
-        if path.exists():
-            shutil.rmtree(path)
-        partial.rename(path)
+        if not path.exists():
+            partial.rename(path)
+        for file in [each for each in partial.rglob("*") if each.is_file()]:
+            _make_folder((target := path / file.relative_to(partial)).parent)
+            make_way(target, file)
+            file.replace(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def make_way(path: Path, new: Path) -> None:
+    """Sets `path` aside if it has anything that `new` lacks. A copy that Drive has cut short has not."""
+    if path.exists():
+        with new.open("rb") as file:
+            is_a_copy = all(chunk == file.read(len(chunk)) for chunk in read_chunks(path))
+        if not is_a_copy:
+            set_aside(path)
+
+
+def set_aside(path: Path) -> Path:
+    """Frees a name without losing the file that has it, which may be the user's."""
+    names = (f"{path.name}.before{f'-{number}' if number > 1 else ''}" for number in count(1))
+    return path.rename(next(aside for name in names if not (aside := path.with_name(name)).exists()))
 
 
 def _make_folder(path: Path) -> None:

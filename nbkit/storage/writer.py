@@ -17,7 +17,16 @@ from pathlib import Path
 from nbkit.errors import Error
 from nbkit.events import say, warning
 from nbkit.storage import drive
-from nbkit.storage.files import PARTIAL, cause, listed, machine_folder, read_chunks, remove_if_same, write_chunks
+from nbkit.storage.files import (
+    PARTIAL,
+    cause,
+    listed,
+    machine_folder,
+    make_way,
+    read_chunks,
+    remove_if_same,
+    write_chunks,
+)
 
 # Files that wait in the host's memory, of which Colab has 12.7 GB. Beyond this they wait on the local disk.
 MEMORY_BYTES = 2 * 2**30
@@ -228,6 +237,9 @@ class BackgroundWriter:
                 # An attempt that fails halfway would add to Drive's Trash, and part of an exported folder is useless.
                 whole = self.local.joinpath(*Path(name).parts[:2])
                 self._require_room(sum(path.stat().st_size for path in (whole, *whole.rglob("*")) if path.is_file()))
+                # Its name was chosen without sight of the run folder.
+                if name.startswith("exports/"):
+                    make_way(self._target(name), source)
                 self._write_there(name, read_chunks(source))
                 source.unlink(missing_ok=True)
         except OSError as error:
