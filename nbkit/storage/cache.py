@@ -31,6 +31,7 @@ class Cache:
         self._folder, self._local = folder, machine_folder("encoded") / digest(str(folder))
         self._encoder, self._read_only, self._wanted = encoder, read_only, set(wanted)
         self.entries: dict[str, TensorMap] = {}
+        self._sizes: dict[str, int] = {}
         for place in (self._folder, self._local):
             for path in sorted(place.glob(f"{encoder}-*.safetensors")):
                 # Its entries are then missing, and so are encoded again.
@@ -39,22 +40,24 @@ class Cache:
 
     def add(self, entries: Iterable[tuple[str, Tensors]]) -> None:
         """What was encoded before an error or a Stop is kept too."""
-        pending: Tensors = {}
-        size, is_small = 0, None
+        # Entries differ in size, so they wait in memory until the cache is complete, or has outgrown a small one.
+        files: list[Tensors] = [{}]
+        in_file, total = 0, sum(self._sizes.values())
         try:
             for key, entry in entries:
-                entry_bytes = sum(tensor.nbytes for tensor in entry.values())
-                if is_small is None:
-                    is_small = entry_bytes * len(self._wanted) <= SMALL_BYTES
-                self.entries[key] = entry
-                pending |= {f"{key}/{part}": tensor for part, tensor in entry.items()}
-                size += entry_bytes
-                if size >= FILE_BYTES:
-                    full, pending, size = pending, {}, 0
-                    self._write(full, is_small)
+                self.entries[key], self._sizes[key] = entry, sum(tensor.nbytes for tensor in entry.values())
+                files[-1] |= {f"{key}/{part}": tensor for part, tensor in entry.items()}
+                in_file, total = in_file + self._sizes[key], total + self._sizes[key]
+                if in_file >= FILE_BYTES:
+                    files.append({})
+                    in_file = 0
+                while total > SMALL_BYTES and len(files) > 1:
+                    self._write(files.pop(0), is_small=False)
         finally:
-            if pending:
-                self._write(pending, bool(is_small))
+            # If it was stopped, the missing entries count as average ones.
+            is_small = total * len(self._wanted) <= SMALL_BYTES * len(self._sizes)
+            for tensors in filter(None, files):
+                self._write(tensors, is_small)
 
     def _take(self, path: Path, in_memory: bool) -> None:
         file = ChecksummedFile(path)
@@ -64,6 +67,8 @@ class Cache:
         for key in names.keys() & self._wanted:
             entry = StoredTensors(file, f"{key}/", names[key])
             self.entries[key] = dict(entry) if in_memory else entry
+            offsets = (file.entries[name]["data_offsets"] for name in names[key])
+            self._sizes[key] = sum(end - start for start, end in offsets)
 
     def _write(self, tensors: Tensors, is_small: bool) -> None:
         if self._read_only:
