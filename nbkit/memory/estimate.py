@@ -46,13 +46,23 @@ class _Pass:
 
 
 class Estimator:
-    """Traces lazily. `windows` is the number of token windows that the longest caption takes."""
+    """Traces lazily. `windows` is the number of token windows that the longest caption takes.
+
+    `references` says that the data has references of its own, which the config does not show.
+    """
 
     def __init__(
-        self, config: Config, hparams: Hyperparameters, family: Family, plan: Plan, windows: int | None = None
+        self,
+        config: Config,
+        hparams: Hyperparameters,
+        family: Family,
+        plan: Plan,
+        windows: int | None = None,
+        references: bool = False,
     ) -> None:
         self.config, self.hparams, self.family, self.plan = config, hparams, family, plan
         self.windows = windows or (USUAL_TOKENS if family.text_encoders[0].is_ragged else 1)
+        self.references = references or has_references(config)
         self._trained_encoders = family.trained_encoders(config)
         self.frozen_encoders = [
             encoder.name for encoder in family.text_encoders if encoder not in self._trained_encoders
@@ -209,7 +219,7 @@ class Estimator:
             prompt = {name: blank(*shape, dtype=compute).requires_grad_(text_learns) for name, shape in shapes}
             noisy = blank(family.latents.channels, side, side, dtype=compute)
             extras = {"framing": blank(6), "guidance": blank()}
-            if has_references(self.config):
+            if self.references:
                 extras["reference"] = blank(family.latents.channels, side, side)
             with arithmetic, self.plan.autocast(META):
                 loss = family.predict(model, noisy, blank(), prompt, extras).sum()

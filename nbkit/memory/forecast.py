@@ -12,6 +12,7 @@ from nbkit.errors import Error
 from nbkit.events import warning
 from nbkit.memory.estimate import Estimator, state_bytes
 from nbkit.memory.planner import Planner
+from nbkit.models.download import BUFFER_BYTES
 from nbkit.models.families import open_model, open_sample_model
 from nbkit.models.families.base import Family
 from nbkit.models.model import MemoryPlan
@@ -29,6 +30,8 @@ _LIBRARIES_WITH_GPU, _LIBRARIES_WITHOUT_GPU = 2.5 * GIB, 0.7 * GIB
 # A forecast reads no images, and assumes this many.
 USUAL_IMAGES = 20
 PNG_BYTES_A_PIXEL = 2
+# The model that scores likeness is downloaded too, and stays on the CPU.
+_LIKENESS_BYTES = 90 * 10**6
 # The most intervals between galleries, if `sample_every` is left out.
 MOST_INTERVALS = 10
 
@@ -101,13 +104,16 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, drawing: Fam
     host += min(sizes.checkpoint, MEMORY_BYTES)
     is_half = {name: estimator.plan.components[name].storage.itemsize == 2 for name in family.weighted_components}
     choices = list(_choices(planner, memory))
-    if host > machine.host_memory:
-        choices.append(warning("the host's memory may run out, which ends the runtime."))
     for_training = estimator.training_adapter.file.download_bytes() if estimator.training_adapter else 0
     for_drawing = 0
     if drawing is not family:
         for_drawing = drawing.source.download_bytes({name: is_half[name] for name in (family.denoiser, "vae")})
         choices.append(f"{drawing.source.name} draws the samples, and takes the trained model's place meanwhile.")
+    download = family.source.download_bytes(is_half) + for_training + for_drawing
+    for_likeness = _LIKENESS_BYTES if estimator.config.likeness and estimator.hparams.sample_every != 0 else 0
+    host += (BUFFER_BYTES if download else 0) + for_likeness
+    if host > machine.host_memory:
+        choices.append(warning("the host's memory may run out, which ends the runtime."))
     return Forecast(
         machine=machine,
         encode=estimator.encoding(memory),
@@ -115,7 +121,7 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, drawing: Fam
         sample=estimator.sampling(memory),
         host=host,
         drive=sizes.kept,
-        download=family.source.download_bytes(is_half) + for_training + for_drawing,
+        download=download + for_likeness,
         resume_download=for_training
         + family.source.download_bytes(
             {name: half for name, half in is_half.items() if name not in ("vae", *estimator.frozen_encoders)}

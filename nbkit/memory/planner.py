@@ -191,7 +191,9 @@ class Planner:
             config = self._config.replace(**changes)
             hparams = replace(estimator.hparams, resolution=changes.get("resolution", estimator.hparams.resolution))
             plan = family.plan_for(config, self._machine)
-            other = Planner(Estimator(config, hparams, family, plan, estimator.windows), self.kept)
+            other = Planner(
+                Estimator(config, hparams, family, plan, estimator.windows, estimator.references), self.kept
+            )
             if other._can_fit(other.storages[-1], room):
                 remedies.append(changes)
         if not remedies:

@@ -29,6 +29,8 @@ from nbkit.storage.drive import free_bytes
 MB = 10**6
 # After this many seconds without a byte from Xet, plain HTTP takes over.
 XET_TIMEOUT = 30.0
+# The host memory that hf_xet may fill while it runs ahead of its reader. Newer versions take less on a small machine.
+BUFFER_BYTES = 2500 * MB
 
 # Is told the partial file, how many bytes it has, and how many it will have.
 OnBytes = Callable[[Path, int, int], None]

@@ -17,7 +17,7 @@ from nbkit.errors import Error
 from nbkit.models.download import Download, OnBytes, file_metadata, first_bytes
 from nbkit.network import HubError, Token
 from nbkit.storage import pins
-from nbkit.storage.headers import Header
+from nbkit.storage.headers import Header, Place
 
 _ID = r"(?P<id>\w[\w.-]*/\w[\w.-]*)"
 _SHORT = re.compile(rf"{_ID}(/(?P<file>.+\.(safetensors|gguf)))?")
@@ -115,7 +115,9 @@ class Repository:
                 )
             except errors.SafetensorsParsingError:
                 return None
-            return Header({key: tensor.dtype for key, tensor in parsed.tensors.items()}, parsed.metadata or {})
+            # These count from the header's end, so they give a tensor's size, and not where to read it.
+            places = {key: Place(tuple(tensor.shape), *tensor.data_offsets) for key, tensor in parsed.tensors.items()}
+            return Header({key: tensor.dtype for key, tensor in parsed.tensors.items()}, parsed.metadata or {}, places)
 
         with self._explained(name):
             return network.request(self.repo_id, parse)

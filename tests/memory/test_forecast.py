@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import nbkit
 from nbkit.__main__ import main
@@ -105,6 +106,19 @@ def test_the_command_prints_it_with_the_download_and_fetches_no_weights(model, h
     assert forecast("org/model", "T4").download == sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
     assert not any(name.endswith(".safetensors") for name in hub.downloaded)
     assert main(["plan", "--model", "demo", "--machine", "T5"]) == 1 and "T4, L4, A100" in capsys.readouterr().err
+
+
+def test_what_is_still_on_the_hub_counts_as_it_will_here_and_so_does_its_download(model, hub, tmp_path):
+    pair = {"lora_A": torch.ones(64, 32), "lora_B": torch.ones(32, 64)}
+    tensors = {f"diffusion_model.layers.0.attention.to_v.{name}.weight": matrix for name, matrix in pair.items()}
+    save_file(tensors, path := tmp_path / "assistant.safetensors")
+    hub.folders["org/assistant"] = tmp_path
+    without, here, there = (
+        forecast(model("z-image-turbo"), "T4", training_adapter=place, resolution=32)
+        for place in ("none", path, "org/assistant/assistant.safetensors")
+    )
+    assert there.train == here.train == without.train + 2 * 4096 and not hub.downloaded
+    assert (there.download, there.host) == (path.stat().st_size, here.host + 2.5e9)
 
 
 @pytest.mark.parametrize(
