@@ -235,7 +235,7 @@ def _require_same_commit(before: Details, now: Details, run: Path) -> None:
     """The base model's commit changes only if the Hub has lost the pinned one, as when a history is squashed."""
     for key, commit in before.commits.items():
         is_the_model = f"{now.model}/".startswith(f"{key.partition('@')[0]}/")
-        if is_the_model and now.commits.get(key) != commit and before.step < now.settings["steps"]:
+        if is_the_model and now.commits.get(key, commit) != commit and before.step < now.settings["steps"]:
             raise Error(
                 f"The run in {run} cannot carry on from step {before.step}: it learned on the commit {commit[:7]} of "
                 f"{now.model}, which cannot be had. Nothing was changed. To go on with the newest, export the run, "
@@ -246,7 +246,8 @@ def _require_same_commit(before: Details, now: Details, run: Path) -> None:
 def _compared_settings(details: Details) -> dict[str, Any]:
     """Of several resolutions, `settings` has only the largest."""
     sides = details.config.get("resolution")
-    return details.settings | ({"resolution": sorted(set(sides))} if isinstance(sides, list) else {})
+    settings = {name: value for name, value in details.settings.items() if name in Config.model_fields}
+    return settings | ({"resolution": sorted(set(sides))} if isinstance(sides, list) else {})
 
 
 def _plain(value: object) -> object:

@@ -10,7 +10,7 @@ from nbkit import demo
 from nbkit.config import Config
 from nbkit.config.hyperparameters import GOALS, resolutions_of
 from nbkit.data.captions import triggers_of
-from nbkit.data.dataset import Dataset, Example, with_findings
+from nbkit.data.dataset import Dataset, Example, with_findings, without_references
 from nbkit.data.images import Crop
 from nbkit.data.reading import read_sources
 from nbkit.data.sampler import Sampler, TrainingItem, Variants
@@ -35,6 +35,9 @@ PASSES = 16
 class TrainingData:
     def __init__(self, dataset: Dataset, config: Config, family: Family, drawing: Family) -> None:
         """`drawing` is the model that draws the samples."""
+        if not family.takes_references:
+            dataset = without_references(dataset, family.title)
+        self.has_references = any(example.reference for example in dataset.examples)
         self._config, placeholders = config, Placeholders(config)
         self._triggers = triggers_of(config, dataset.examples)
         self.trigger = ", ".join(self._triggers) or None
@@ -114,7 +117,13 @@ class TrainingData:
     def settings(self) -> dict[str, Any]:
         """The config with every default filled in, as a checkpoint records it."""
         config, layers = self._config, sorted(set(self.hparams.target_layers))
-        derived = {"alpha": config.alpha or config.rank, "target_layers": layers, "trigger": self.trigger}
+        derived: dict[str, Any] = {
+            "alpha": config.alpha or config.rank,
+            "target_layers": layers,
+            "trigger": self.trigger,
+        }
+        if self.has_references:
+            derived["has_references"] = True
         locations = {
             name: value for name, value in portable_settings(config).items() if name in {*LOCATIONS, "concepts"}
         }
