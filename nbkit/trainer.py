@@ -13,7 +13,7 @@ import torch
 
 from nbkit import events
 from nbkit.config import Config
-from nbkit.config.schema import idle_settings, is_remote, require_config
+from nbkit.config.schema import idle_settings, is_remote, outranked_settings, require_config
 from nbkit.data.sampler import TrainingItem
 from nbkit.errors import Error, some_of
 from nbkit.events import say, warning
@@ -31,11 +31,12 @@ from nbkit.models.model import Model
 from nbkit.models.precision import Plan
 from nbkit.models.text import Prompt
 from nbkit.models.training_adapter import distillation_notes
-from nbkit.runtime import how_to_get_a_gpu, how_to_stop, is_interactive
+from nbkit.runtime import how_to_get_a_gpu, how_to_stop, is_interactive, require_supported_gpu
 from nbkit.storage import drive
 from nbkit.storage.budget import Budget, Content
 from nbkit.storage.checkpoints import Details
 from nbkit.storage.history import StepRecord
+from nbkit.storage.pins import pinned, pins_of
 from nbkit.storage.resume import Start, find_start
 from nbkit.storage.run import Run, portable_settings
 from nbkit.storage.samples import Sample
@@ -72,19 +73,22 @@ class Trainer(Results):
     def __init__(self, config: Config) -> None:
         # Everything that can refuse the run comes before the first write and the first large download.
         require_config(config)
+        require_supported_gpu()
         self.config, self._processes = config, Processes()
         events.listen(show_event if self._processes.is_main else lambda _: None)
         self._run = Run(config.output, read_only=not self._processes.is_main)
         if is_interactive() and is_remote(config.model) and not torch.cuda.is_available():
             _require_cpu_allowed(config)
-        dataset = read_captioned(config)
-        self._family = open_model(config)
-        self._drawing_family = open_sample_model(config, self._family)
+        self._commits = pins_of(config)
+        with pinned(self._commits):
+            dataset = read_captioned(config)
+            self._family = open_model(config)
+            self._drawing_family = open_sample_model(config, self._family)
         self._data = TrainingData(dataset, config, self._family, self._drawing_family)
         self._hparams, self._samplers = self._data.hparams, [self._data.sampler]
         self._class_images = ClassImages(config, self._data, self._family, self._run)
 
-        with self._processes.main_first():
+        with pinned(self._commits), self._processes.main_first():
             start = find_start(config, self._run)
             self._build(start)
             self._resume(start)
@@ -383,7 +387,7 @@ class Trainer(Results):
         self._checkpointer.save_snapshot(self._budget.snapshot_spacing, self.finished)
         self._load(self._model)
         measure_loss = partial(self._retry_on_oom, partial(self._validator.loss, self._losses), "sampling")
-        with self._state.using(self._state.result()):
+        with pinned(self._commits), self._state.using(self._state.result()):
             samples = self._validator.validate(self._generator(self._drawing_model), measure_loss)
         if not (self._model.is_loaded or self.finished):
             started = time.monotonic()
@@ -422,7 +426,7 @@ class Trainer(Results):
         config, hparams, family, data = self.config, self._hparams, self._family, self._data
         plan = family.plan_for(config)
         plan = replace(plan, device=self._processes.own(plan.device))
-        estimator = Estimator(config, hparams, family, plan, data.most_windows)
+        estimator = Estimator(config, hparams, family, plan, data.most_windows, data.has_references)
         is_real = estimator.parameters(family.denoiser) > REAL_PARAMETERS
         if is_real and not plan.machine.is_gpu and (family.source.hub_id or is_interactive()):
             _require_cpu_allowed(config)
@@ -485,6 +489,7 @@ class Trainer(Results):
         config, model, processes = self.config, self._model, self._processes
         yield from map(warning, [*self.plan.warnings, *learning_rate_warnings(config, self._hparams)])
         yield from dict.fromkeys([*self._data.notes, *self._family.source.notes, *self._drawing_family.source.notes])
+        yield from outranked_settings(config)
         yield from distillation_notes(model.training_adapter, self._family)
         if idle := dict.fromkeys([*self._objective.unused_settings(), *idle_settings(config)]):
             yield f"These settings have no effect in this {self._family.title} run: {', '.join(idle)}."
@@ -526,6 +531,7 @@ class Trainer(Results):
             fp32_blocks=self._model.fp32_blocks,
             earlier=self._checkpointer.branch.checkpoints,
             base_weights=self._model.memory.base_weights,
+            commits=dict(self._commits),
         )
 
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import huggingface_hub
 from huggingface_hub import CommitOperationAdd, ModelCardData, errors
 
 from nbkit import network, runtime
-from nbkit.config.schema import has_references
+from nbkit.config.privacy import without_paths
 from nbkit.errors import Error
 from nbkit.events import say
 from nbkit.export.diffusers_lora import embeddings_beside
@@ -21,6 +22,7 @@ from nbkit.export.result import Result
 from nbkit.models.adapters.tokens import Placeholders, embedding_key
 from nbkit.models.families import open_sample_model
 from nbkit.models.families.base import Family
+from nbkit.storage import pins
 from nbkit.storage.run import public_name
 from nbkit.storage.samples import Sample, png_of
 
@@ -34,7 +36,7 @@ def push(result: Result, repo_id: str, private: bool) -> str:
     exports = {"diffusers": write_export(result, "diffusers", "fp32")}
     if not result.is_whole_model:
         exports["kohya"] = write_export(result, "kohya", "fp16")
-    shown = [sample for sample in result.run.samples(result.history) if sample.step in (0, result.step)]
+    shown = [_public(sample) for sample in result.run.samples(result.history) if sample.step in (0, result.step)]
     pictures = {f"gallery/step-{sample.step:06}-{number}.png": sample for number, sample in enumerate(shown)}
 
     def upload(token: network.Token) -> str:
@@ -54,6 +56,12 @@ def push(result: Result, repo_id: str, private: bool) -> str:
     result.run.writer.flush()
     say(f"Pushed step {result.step} to {url}{', which is private.' if private else ''}")
     return url
+
+
+def _public(sample: Sample) -> Sample:
+    """A sample's text may hold a path of the user's."""
+    private = ("prompt", "negative_prompt", "settings")
+    return replace(sample, **{name: without_paths(getattr(sample, name)) for name in private})
 
 
 def _files(result: Result, exports: dict[str, Path]) -> Iterator[tuple[str, Path]]:
@@ -91,7 +99,7 @@ def model_card(result: Result, repo_id: str, files: Mapping[str, str], pictures:
     source, is_whole = result.family().source, result.is_whole_model
     base = "/".join(source.hub_id.split("/")[:2]) if source.hub_id else None
     shown = {path: sample for path, sample in pictures.items() if sample.step == result.step}
-    task = "image-to-image" if has_references(result.config) else "text-to-image"
+    task = "image-to-image" if result.is_edit else "text-to-image"
     tags = [task, "diffusers", "nbkit"]
     if not is_whole:
         tags += ["lora", "template:diffusion-lora"]
@@ -155,7 +163,8 @@ def _for_other_tools(result: Result, file: str) -> Iterator[str]:
 def _snippet(result: Result, repo_id: str, file: str, sample: Sample | None) -> Iterator[str]:
     """It draws with the model that the gallery did."""
     config = result.config
-    family = open_sample_model(config, result.family(), needs_weights=False)
+    with pins.pinned(dict(result.details.commits)):
+        family = open_sample_model(config, result.family(), needs_weights=False)
     yield "import diffusers\nimport torch"
     yield from _pipeline_lines(result, family, repo_id, file)
     if sampler := sample.sampler if sample else config.sampler:
@@ -165,8 +174,8 @@ def _snippet(result: Result, repo_id: str, file: str, sample: Sample | None) -> 
         prompt, negative, seed = sample.prompt, sample.negative_prompt, sample.seed
         size, steps, guidance = sample.image.size, sample.sample_steps, sample.sample_guidance
     else:
-        prompt = Placeholders(config).expand(config.prompt or result.trigger or "")
-        negative, seed = config.sample_negative_prompt, config.seed
+        prompt = Placeholders(config).expand(without_paths(config.prompt) or result.trigger or "")
+        negative, seed = without_paths(config.sample_negative_prompt), config.seed
         side, usual = result.settings["resolution"], family.hyperparameters(config.replace(sample_model=None), 1)
         size = config.sample_width or side, config.sample_height or side
         steps, guidance = usual.sample_steps, usual.sample_guidance
@@ -176,7 +185,7 @@ def _snippet(result: Result, repo_id: str, file: str, sample: Sample | None) -> 
         arguments["negative_prompt"] = _literal(negative)
     if skipped := family.skipped_layers(config.clip_skip):
         arguments["clip_skip"] = skipped
-    if has_references(config):
+    if result.is_edit:
         arguments["image"] = 'diffusers.utils.load_image("to-edit.png")'
     yield family.drawing_code(arguments)
 
@@ -235,6 +244,8 @@ def _adapter_lines(result: Result, repo_id: str, file: str, tokens: list[str]) -
             parts = f"token={json.dumps(tokens)}, text_encoder=pipeline.{encoder.name}"
             parts += f", tokenizer=pipeline.{encoder.tokenizer}"
             yield f'pipeline.load_textual_inversion(rows["{embedding_key(encoder.name)}"], {parts})'
+            yield f'clip = getattr(pipeline.{encoder.name}, "text_model", pipeline.{encoder.name})'
+            yield f"clip.eos_token_id = pipeline.{encoder.tokenizer}.eos_token_id  # Pool at the end token, as trained."
 
 
 def _keywords(values: Mapping[str, object]) -> str:

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.config import Config
+from nbkit.config.privacy import without_paths
+from nbkit.config.schema import has_references
 from nbkit.errors import Error
 from nbkit.events import say, warning
 from nbkit.models.adapters import ADAPTERS, is_blank
@@ -24,6 +26,7 @@ from nbkit.models.precision import TRAINED
 from nbkit.storage.checkpoints import Details
 from nbkit.storage.checksummed import StoredTensors, Tensors
 from nbkit.storage.history import History
+from nbkit.storage.pins import pinned
 from nbkit.storage.run import Branch, Run, public_name
 from nbkit.training.optimizer import stored_average
 
@@ -73,7 +76,11 @@ class Result:
 
     @property
     def trigger(self) -> str | None:
-        return self.settings.get("trigger")
+        return without_paths(self.settings.get("trigger"))
+
+    @property
+    def is_edit(self) -> bool:
+        return has_references(self.config) or bool(self.settings.get("has_references"))
 
     @property
     def sample_model(self) -> str | None:
@@ -119,7 +126,8 @@ def stored_result(run: Run, details: Details, branch: Branch, step: int | None, 
     @cache
     def family() -> Family:
         try:
-            opened = open_model(config.replace(model=model) if model else config)
+            with pinned(dict(details.commits)):
+                opened = open_model(config.replace(model=model) if model else config)
         except Error as error:
             how = f"python -m nbkit export {shlex.quote(str(run.path))} --model NEW_PLACE"
             raise Error(f"This export needs the run's base model. {error} If it has moved, use: {how}") from None

@@ -13,6 +13,7 @@ import numpy as np
 from nbkit.config import Config
 from nbkit.errors import Error
 from nbkit.events import say
+from nbkit.runtime import how_to_install
 from nbkit.storage import drive
 from nbkit.storage.files import write_file
 from nbkit.storage.history import StepRecord
@@ -142,6 +143,6 @@ class Trackers:
             # A library's own message might quote a key.
             cause = str(error).rstrip(".") if isinstance(error, Error) else f"it failed with {type(error).__name__}"
             if isinstance(error, ModuleNotFoundError):
-                cause = f"it is not installed; run pip install {name}"
+                cause = f"it is not installed; run {how_to_install(name)}"
             del self._trackers[name]
             say(f"Training goes on without {name}: {cause}.")
