@@ -18,6 +18,8 @@ _PHOTOS = re.compile(r"(img|images?|train)([ _-]?(data|images))?", re.I)
 _CLASS = re.compile(r"(regs?|regulari[sz]ation)([ _-]?(data|img|images))?", re.I)
 # The kohya_ss GUI writes its samples into the project's model folder.
 _RESULTS = re.compile(r"models?|logs?|outputs?|samples?", re.I)
+# A project is looked for this many folders down.
+_DEEPEST = 32
 
 
 def split_project(files: list[File], notes: list[str]) -> tuple[list[File], list[File]]:
@@ -31,15 +33,16 @@ def split_project(files: list[File], notes: list[str]) -> tuple[list[File], list
 
 def _project_folders(names: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The folders of class images and those of results, each with a final slash. They lie beside an `img` folder."""
-    paths = {tuple(posixpath.dirname(name).split("/")) for name in names}
+    paths = {tuple(posixpath.dirname(name).split("/")[:_DEEPEST]) for name in names}
     folders = {path[:depth] for path in paths for depth in range(1, len(path) + 1)}
     beside_photos = {folder[:-1] for folder in folders if _PHOTOS.fullmatch(folder[-1])}
     with_repeats = {folder[:-1] for folder in folders if REPEAT_FOLDER.fullmatch(folder[-1])}
     projects = {folder[:-1] for folder in with_repeats if folder and _PHOTOS.fullmatch(folder[-1])}
+    beside_photos |= with_repeats
     classes = [
         folder
         for folder in folders
-        if _CLASS.fullmatch(folder[-1]) and (folder[:-1] in beside_photos | with_repeats or folder in with_repeats)
+        if _CLASS.fullmatch(folder[-1]) and (folder[:-1] in beside_photos or folder in with_repeats)
     ]
     results = [folder for folder in folders if _RESULTS.fullmatch(folder[-1]) and folder[:-1] in projects]
     return tuple("/".join(folder) + "/" for folder in classes), tuple("/".join(folder) + "/" for folder in results)
@@ -79,7 +82,7 @@ def read_class_images(files: list[File], top: str, where: str, concept: Config) 
     settings = class_settings(concept)
     found = read_files(files, top, where, settings)
     # Without its folder's words, which would count as a trigger.
-    examples = [replace(example, concept=settings, folder_words=None) for example in found.examples]
+    examples = [replace(example, concept=settings, folder_words=None, reference=None) for example in found.examples]
     untriggered = settings.model_copy(update={"prompt": None})
     return replace(found, examples=[with_templates(example, untriggered) for example in examples])
 

@@ -4,6 +4,7 @@ An example holds its image's size and digests but no pixels, so a large set is n
 """
 
 import hashlib
+import io
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
@@ -17,19 +18,21 @@ from nbkit import markup
 from nbkit.config import Config
 from nbkit.config.hyperparameters import resolutions_of
 from nbkit.data import images
-from nbkit.data.files import READ_ERRORS, File
+from nbkit.data.colours import CodePoints
+from nbkit.data.files import File
 from nbkit.data.images import Size, crop_to, frame_for
 from nbkit.errors import Error, label, some_of
 from nbkit.events import warning
 from nbkit.seeds import digest
 
 PREVIEWED, SKIPS_LISTED = 48, 20
+MOST_CAPTION_BYTES = 2**20
 MOST_ENLARGEMENT = 1.25
 MOST_CROPPED = 0.3
 PAIR_GAP, CHECKER_SIDE = 4, 8
 _SCANNED_SIDE = 256
 # Size and digests by `File.version`, so that the preview, the captioner and the trainer decode each image only once.
-_scanned: dict[Hashable, tuple[Size, str, str]] = {}
+_scanned: dict[Hashable, tuple[Size, str, str, CodePoints | None]] = {}
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Example:
     # Checksums of the file's bytes, and of its decoded pixels.
     content_digest: str = field(repr=False)
     picture_digest: str = field(repr=False)
-    # Takes the smallest acceptable side in pixels, or None for full size.
+    # Takes the smallest acceptable side in pixels, or None for full size. Raises if the file's digest has changed.
     load: Callable[[int | None], Image.Image] = field(repr=False, compare=False)
     # False if the caption is `prompt` or a folder's name.
     has_own_caption: bool = True
@@ -51,9 +54,7 @@ class Example:
     # The name of its source. Empty if the run has only one.
     source: str = ""
     warnings: tuple[str, ...] = ()
-    # Identifies it in the run's list of dropped images, where it must differ from its duplicates.
-    key: str = field(default="", repr=False, compare=False)
-    # The image that an edit starts from. It gets this one's crop.
+    # The image that an edit starts from. It gets this one's crop and flip.
     reference: "Example | None" = field(default=None, repr=False)
     load_mask: Callable[[], Image.Image] | None = field(default=None, repr=False, compare=False)
     mask_digest: str = field(default="", repr=False)
@@ -67,6 +68,8 @@ class Example:
     # The run's settings as they are for its source.
     concept: Config | None = field(default=None, repr=False, compare=False)
     file: File | None = field(default=None, repr=False, compare=False)
+    # Those that its colours are converted from, if any.
+    code_points: CodePoints | None = field(default=None, repr=False)
 
     @property
     def image(self) -> Image.Image:
@@ -174,44 +177,60 @@ def _checkered(picture: Image.Image) -> Image.Image:
     return Image.blend(picture, board.convert("RGB"), 0.7)
 
 
+def check_caption(text: str) -> str:
+    """Returns the text, or raises a ValueError if it is over the limit for a caption from any source."""
+    if len(text) > MOST_CAPTION_BYTES or len(text.encode(errors="replace")) > MOST_CAPTION_BYTES:
+        raise ValueError(f"its caption is over the limit of {MOST_CAPTION_BYTES // 2**20} MiB; shorten it")
+    return text
+
+
 def example_of(file: File, where: str) -> Example:
     """The file's example, without a caption. Raises a ValueError that says why if the file cannot be used."""
-    facts = _scanned.get(file.version) or _scan(file)
+    size, checksum, picture, code_points = facts = _scanned.get(file.version) or _scan(file)
     if file.version is not None:
         _scanned[file.version] = facts
-    return Example(file.name, None, *facts, partial(load_file, file, where), has_own_caption=False, file=file)
+    load = partial(load_file, file, checksum, where)
+    return Example(file.name, None, size, checksum, picture, load, False, file=file, code_points=code_points)
 
 
-def load_file(file: File, where: str, at_least: int | None, convert: images.Conversion | None = None) -> Image.Image:
-    """Reads a file that `example_of` has accepted."""
+def load_file(
+    file: File, checksum: str, where: str, at_least: int | None, convert: images.Conversion | None = None
+) -> Image.Image:
+    """Reads a file that `example_of` has accepted. The bytes that are decoded are the ones that were checked."""
     try:
-        return _read(file, at_least, convert)[0]
+        content = file.read(images.MOST_BYTES)
+        if hashlib.sha256(content).hexdigest() == checksum:
+            return images.read_image(io.BytesIO(content), at_least, convert)[0]
     except ValueError as error:
         raise Error(f"{file.name} was there a moment ago, in {where}, but now {error}. Run the cell again.") from None
+    # A drive with coarse times may give the new content the old version.
+    _scanned.pop(file.version, None)
+    raise Error(f"{file.name}, in {where}, has changed since it was read. Run the cell again, to use it as it is now.")
 
 
-def _scan(file: File) -> tuple[Size, str, str]:
+def _scan(file: File) -> tuple[Size, str, str, CodePoints | None]:
     if file.suffix in images.RAW_SUFFIXES:
         raise ValueError("it is a camera's raw file; export it as JPEG")
-    image, size = _read(file, _SCANNED_SIDE)
-    try:
-        with file.open() as content:
-            checksum = hashlib.file_digest(content, "sha256")
-    except READ_ERRORS as error:
-        raise ValueError(f"it cannot be read ({error})") from None
+    with file.reading() as start:
+        if not images.starts_as_image(start):
+            raise images.NotAnImageError
+    content = file.read(images.MOST_BYTES)
+    # Without the conversion from code points: it is slow, and stored runs hold images out by this digest.
+    image, size, code_points = images.decode(io.BytesIO(content), _SCANNED_SIDE)
     picture = hashlib.sha256(repr(size).encode() + image.reduce(max(1, min(image.size) // _SCANNED_SIDE)).tobytes())
-    return size, checksum.hexdigest(), picture.hexdigest()
+    return size, hashlib.sha256(content).hexdigest(), picture.hexdigest(), code_points
 
 
-def _read(file: File, at_least: int | None, convert: images.Conversion | None = None) -> tuple[Image.Image, Size]:
-    if file.size > images.MOST_BYTES:
-        fault = ValueError if file.suffix in images.SUFFIXES else images.NotAnImageError
-        raise fault(f"it has {file.size / 2**30:.1f} GiB, and the limit is {images.MOST_BYTES // 2**30}")
-    try:
-        with file.open() as content:
-            return images.read_image(content, at_least, convert)
-    except READ_ERRORS as error:
-        raise ValueError(f"it cannot be read ({getattr(error, 'strerror', None) or error})") from None
+def without_references(dataset: Dataset, model: str) -> Dataset:
+    """For a model that learns no edits."""
+    if not any(example.reference for example in dataset.examples):
+        return dataset
+    note = warning(
+        f"{model} learns no edits, so it learns the results as photos, without their references. "
+        "To learn the edit, choose FLUX.2 klein."
+    )
+    examples = [replace(example, reference=None) for example in dataset.examples]
+    return replace(dataset, examples=examples, notes=[*dataset.notes, note])
 
 
 def with_findings(dataset: Dataset, config: Config, resolution: int, size_multiple: int = 8) -> Dataset:
@@ -229,7 +248,8 @@ def with_findings(dataset: Dataset, config: Config, resolution: int, size_multip
         "duplicate": "duplicates, which are learned twice as often",
         "too small": f"too small for a resolution of {resolution}, and so blurred",
         "heavily cropped": "heavily cropped",
-        "another shape": "paired with an image of another shape, which is stretched to fit",
+        "another shape": "paired with a mask of another shape, which is stretched to fit",
+        "cropped reference": "paired with a reference of another shape, which is cropped to fit",
         "empty mask": "wholly masked out, although only what is white in a mask is learned",
     }
     if config.crop != "bucket":

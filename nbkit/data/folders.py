@@ -3,19 +3,17 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from nbkit.config import Config
 from nbkit.config.toml import decode_text
-from nbkit.data import captions, images, pairs, tables
-from nbkit.data.dataset import Dataset, Example, Skipped, example_of
-from nbkit.data.files import File, stem_of
-from nbkit.errors import some_of
+from nbkit.data import captions, edits, images, pairs, tables
+from nbkit.data.dataset import MOST_CAPTION_BYTES, Dataset, Example, Skipped, check_caption, example_of
+from nbkit.data.files import File, TooLargeError, stem_of
+from nbkit.errors import label, some_of
 from nbkit.events import tracked, warning
 
-MOST_CAPTION_BYTES = 2**20
 # kohya's folder names, such as "10_sks toy". A year, or a number such as 01, is not a repeat count.
 REPEAT_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")
 # Files that are not read, but may hold images or captions that the user expects to be.
@@ -24,22 +22,29 @@ _OTHER_CAPTIONS = {".text", ".json", ".md", ".rtf", ".doc", ".docx", ".captions"
 
 
 def read_files(files: list[File], top: str, where: str, config: Config) -> Dataset:
-    """The images among `files`, with captions and repeats. `top` names the folder that holds them all."""
-    dataset = Dataset()
-    files, masks = pairs.set_aside(files, config, dataset.notes)
+    """The images among `files`, with captions, repeats and partners. `top` names the folder that holds them all."""
+    dataset, every = Dataset(), [file for file in files if file.suffix in images.SUFFIXES]
+    files = pairs.without_given(files, config)
+    rows = _rows(files, where, config)
+    references, listed_masks, aside = _listed_partners(rows, every, dataset.notes)
+    if not references:
+        named = [row.image for each in rows.values() for row in each]
+        references, starts = edits.find_pairs([each for each in files if each.name not in aside], named, dataset.notes)
+        aside |= starts
+    files, masks = pairs.set_aside([file for file in files if file.name not in aside], config, where, dataset.notes)
     pictures = list(_pictures(files, where, dataset))
-    finder = _ImageIndex([file.name for file, _ in pictures] + [skipped.name for skipped in dataset.skipped])
-    listed = _listed_captions(files, finder, where, config, dataset.notes)
-    sidecars = _sidecars(files, finder, dataset.notes)
+    finder = _ImageIndex([file.name for file, _ in pictures] + [skipped.name for skipped in dataset.skipped], every)
+    listed = _listed_captions(rows, finder, where, config, dataset.notes)
+    sidecars = _sidecars(files, finder, references, dataset.notes)
     stems = Counter(stem_of(file.name).casefold() for file, _ in pictures)
     for file, example in pictures:
         try:
             caption, sidecar = (listed[file.name], None) if file.name in listed else _first_caption(sidecars[file.name])
+            check_caption(caption)
+            repeats, subject = _repeat_folder(file, top, needs_words=not caption and config.prompt is None)
         except ValueError as error:
             dataset.skipped.append(Skipped(file.name, str(error)))
             continue
-        folders = (REPEAT_FOLDER.fullmatch(folder) for folder in reversed([top, *file.name.split("/")[:-1]]))
-        repeats, subject = next(((int(match[1]), match[2]) for match in folders if match), (1, None))
         caption_file = sidecar.path if sidecar else None
         if file.path and not caption_file and file.name not in listed:
             is_alone = stems[stem_of(file.name).casefold()] == 1
@@ -50,28 +55,73 @@ def read_files(files: list[File], top: str, where: str, config: Config) -> Datas
                 example,
                 caption=caption or fallback,
                 has_own_caption=bool(caption),
-                repeats=repeats,
+                repeats=repeats if config.folder_repeats else 1,
                 folder_words=subject,
                 caption_file=caption_file,
             )
         )
     dataset.notes.extend(_unread(files, dataset.examples))
-    if masks and config.masks is None:
-        return pairs.with_masks(dataset, dataset.examples, masks, where)
+    if references:
+        dataset.notes.append(f"Read as the pairs of an edit, which FLUX.2 klein learns: {some_of(references, most=3)}.")
+        # The setting outranks them, and is applied later.
+        usable = {name: each for name, each in references.items() if len(each) == 1 or not config.references}
+        dataset = pairs.with_references(dataset, usable, where)
+    if (masks or listed_masks) and config.masks is None:
+        dataset.notes.append('Only what is white in the masks is learned. To learn whole images, set masks to "none".')
+        return pairs.with_masks(dataset, dataset.examples, masks, where, listed_masks)
     return dataset
 
 
 def captions_for(names: list[str], files: list[File], where: str, config: Config, notes: list[str]) -> dict[str, str]:
     """What `files` say about images of these names that are elsewhere. A caption file outranks a table."""
-    index = _ImageIndex(names)
-    found = _listed_captions(files, index, where, config, notes) if any(map(tables.is_table, files)) else {}
-    for name, sidecars in _sidecars(files, index, notes).items():
-        with suppress(ValueError):
-            found[name] = _first_caption(sidecars)[0] or found.get(name, "")
+    index, found = _ImageIndex(names), {}
+    rows = _rows(files, where, config)
+    listed = _listed_captions(rows, index, where, config, notes) if rows else {}
+    sidecars = _sidecars(files, index, filter(edits.is_result, names), notes)
+    for name in dict.fromkeys([*listed, *sidecars]):
+        try:
+            found[name] = check_caption(_first_caption(sidecars[name])[0] or listed.get(name, ""))
+        except ValueError as error:
+            notes.append(warning(f"{name} keeps the caption that it had, because {error}."))
     return found
 
 
+def read_caption_file(file: File) -> str:
+    """Its cleaned lines, or a ValueError with the cause and the remedy."""
+    try:
+        content = file.read(MOST_CAPTION_BYTES)
+    except TooLargeError:
+        raise ValueError(f"it is over a caption's limit of {MOST_CAPTION_BYTES // 2**20} MiB; shorten it") from None
+    try:
+        return captions.clean_lines(decode_text(content))
+    except ValueError:
+        raise ValueError("it cannot be read as text; save it as plain UTF-8") from None
+
+
+def _repeat_folder(file: File, top: str, needs_words: bool) -> tuple[int, str | None]:
+    """The number and the words of the nearest one. Words in an unknown code page are never learned."""
+    folders = (REPEAT_FOLDER.fullmatch(folder) for folder in reversed([top, *file.name.split("/")[:-1]]))
+    if not (match := next(filter(None, folders), None)):
+        return 1, None
+    if not file.stored_name or _is_western(match[2]):
+        return int(match[1]), match[2]
+    if needs_words:
+        raise ValueError(
+            "its only caption is its folder's name, which is in an unknown encoding and not in UTF-8; "
+            f"set {label('prompt')}, or give it a .txt caption"
+        )
+    return int(match[1]), None
+
+
+def _is_western(words: str) -> bool:
+    """Another script, read in a Western code page, gives symbols, or more accents than plain letters."""
+    others = re.findall(r"[^\x00-\x7f]", words)
+    return all("À" <= each <= "ÿ" for each in others) and len(others) <= len(re.findall("[a-z]", words))
+
+
 def _unread(files: list[File], examples: list[Example]) -> Iterator[str]:
+    if guessed := [file.name for file in files if file.stored_name and file.suffix in images.SUFFIXES]:
+        yield f"These names may be shown wrongly, because their encoding is not UTF-8: {some_of(guessed, most=3)}."
     if archives := [file.name for file in files if file.suffix in _ARCHIVES]:
         yield f"Not read: {some_of(archives, most=3)}. Give a zip or a Parquet file as data."
     stems = {stem_of(example.name).casefold(): example for example in examples}
@@ -91,12 +141,18 @@ def _unread(files: list[File], examples: list[Example]) -> Iterator[str]:
 class _ImageIndex:
     """Finds images by name or by stem: an exact match if there is one, and otherwise a loose one."""
 
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, names: list[str], files: Sequence[File] = ()) -> None:
+        """A table may name any of `files` in another code page than was guessed."""
         self._found: dict[tuple[str, str], list[str]] = defaultdict(list)
+        others = {file.name: file.other_names for file in files}
         for name in names:
-            for kind, key in (("name", name), ("stem", stem_of(name))):
-                self._found[kind, key].append(name)
-                self._found[f"loose {kind}", _loose(key)].append(name)
+            for kind, key_of in (("name", str), ("stem", stem_of)):
+                self._found[kind, key_of(name)].append(name)
+                for key in {_loose(key_of(each)) for each in (name, *others.get(name, ()))}:
+                    self._found[f"loose {kind}", key].append(name)
+
+    def named(self, name: str) -> list[str]:
+        return self.find("name", name) or self.find("stem", name)
 
     def find(self, kind: str, key: str) -> list[str]:
         return self._found.get((kind, key)) or self._found.get((f"loose {kind}", _loose(key)), [])
@@ -116,17 +172,54 @@ def _pictures(files: list[File], where: str, dataset: Dataset) -> Iterator[tuple
                 dataset.skipped.append(Skipped(file.name, str(error)))
 
 
+def _rows(files: list[File], where: str, config: Config) -> dict[str, list[tables.Row]]:
+    return {table.name: tables.read_rows(table, config, where) for table in filter(tables.is_table, files)}
+
+
+def _listed_partners(
+    rows: dict[str, list[tables.Row]], pictures: list[File], notes: list[str]
+) -> tuple[dict[str, list[File]], dict[str, list[File]], set[str]]:
+    """The references and the masks that tables name, by image, and the names of those that have no row of their own."""
+    by_name = {file.name: file for file in pictures}
+    index = _ImageIndex([*by_name], pictures)
+    partners: dict[str, dict[str, list[File]]] = {"references": {}, "masks": {}}
+    aside, learned = set[str](), set[str]()
+    for table, table_rows in rows.items():
+        learned.update(name for row in table_rows for name in index.named(row.image))
+        for kind, by_image in partners.items():
+            listed, absent = dict[str, list[File]](), []
+            for row in table_rows:
+                own = index.named(row.image)
+                # A column such as `source` may hold other words than names.
+                cells = [cell for cell in getattr(row, kind) if _is_image_name(cell) or not _is_image_name(row.image)]
+                found = {cell: index.named(cell)[:1] for cell in cells}
+                lost = [cell for cell, each in found.items() if not each and _is_image_name(cell)]
+                others = [name for each in found.values() for name in each if name not in own]
+                if lost or others:
+                    listed |= dict.fromkeys(own, [] if lost else [by_name[name] for name in others])
+                absent += lost
+                aside.update(others)
+            if absent:
+                notes.append(warning(f"{table} names {kind} that are not there: {some_of(absent, most=3)}."))
+            if any(listed.values()):
+                by_image |= listed
+    return partners["references"], partners["masks"], aside - learned
+
+
+def _is_image_name(name: str) -> bool:
+    return posixpath.splitext(name)[1].lower() in images.SUFFIXES
+
+
 def _listed_captions(
-    files: list[File], names: _ImageIndex, where: str, config: Config, notes: list[str]
+    by_table: dict[str, list[tables.Row]], names: _ImageIndex, where: str, config: Config, notes: list[str]
 ) -> dict[str, str]:
     """The tables' captions by image name. Warns of unused rows, since `prompt` would silently replace them."""
     listed: dict[str, str] = {}
-    for table in filter(tables.is_table, files):
-        rows = tables.read_captions(table, config, where)
+    for table, rows in by_table.items():
         first_caption: dict[str, str] = {}
         absent, twice = [], []
-        for name, caption in rows:
-            found = names.find("name", name) or names.find("stem", name)
+        for name, caption, _, _ in rows:
+            found = names.named(name)
             if not found:
                 absent.append(name)
             if first_caption.setdefault(name, caption) != caption:
@@ -134,40 +227,46 @@ def _listed_captions(
             if caption:
                 listed |= dict.fromkeys(found, caption)
         if not rows:
-            notes.append(warning(f"{table.name} is not used. It needs a heading with file_name and text, and rows."))
+            notes.append(warning(f"{table} is not used. It needs a heading with file_name and text, and rows."))
         if absent:
-            notes.append(warning(f"{table.name} has captions for files that are not there: {some_of(absent, most=3)}."))
+            notes.append(warning(f"{table} has captions for files that are not there: {some_of(absent, most=3)}."))
         if twice:
-            notes.append(warning(f"{table.name} has several captions for {some_of(twice, most=3)}. The last is used."))
-    if config.caption_column and not any(map(tables.is_table, files)):
+            notes.append(warning(f"{table} has several captions for {some_of(twice, most=3)}. The last is used."))
+    if config.caption_column and not by_table:
         notes.append(f"caption_column has no effect on {where}, which has no metadata.jsonl or metadata.csv.")
     return listed
 
 
-def _sidecars(files: list[File], names: _ImageIndex, notes: list[str]) -> dict[str, list[File]]:
-    """Each image's caption files, the preferred one first: toy.jpg.txt, then toy.txt, then toy.caption."""
-    by_name: dict[str, list[File]] = defaultdict(list)
-    by_stem: dict[str, list[File]] = defaultdict(list)
+def _sidecars(files: list[File], names: _ImageIndex, results: Iterable[str], notes: list[str]) -> dict[str, list[File]]:
+    """Each image's caption files, the preferred one first: toy.jpg.txt, then toy.txt, then toy.caption.
+
+    After its own, the result of an edit takes its pair's: for x_end.png, x.txt or x_start.txt.
+    """
+    with_root: dict[str, list[str]] = defaultdict(list)
+    for name in results:
+        with_root[edits.root_of(name)].append(name)
+    ranked: list[tuple[int, str, File]] = []
     orphans = []
     for file in (file for suffix in captions.SUFFIXES for file in files if file.suffix == suffix):
-        whole, stems = names.find("name", stem_of(file.name)), names.find("stem", stem_of(file.name))
-        for name in whole or stems:
-            (by_name if whole else by_stem)[name].append(file)
-        if not (whole or stems or tables.is_misnamed_table(file)):
+        stem = stem_of(file.name)
+        matches = names.find("name", stem), names.find("stem", stem), with_root.get(edits.root_of(file.name), [])
+        rank = next((rank for rank, found in enumerate(matches) if found), 0)
+        ranked += [(rank, name, file) for name in matches[rank]]
+        if not (any(matches) or tables.is_misnamed_table(file)):
             orphans.append(file.name)
     if orphans:
         notes.append(warning(f"captions without an image: {some_of(orphans)}."))
-    for name, found in by_stem.items():
-        by_name[name] += found
+    by_name: dict[str, list[File]] = defaultdict(list)
+    for _, name, file in sorted(ranked, key=lambda match: match[0]):
+        by_name[name].append(file)
     return by_name
 
 
 def _first_caption(sidecars: list[File]) -> tuple[str, File | None]:
     for file in sidecars:
         try:
-            if caption := captions.clean_lines(decode_text(file.read(MOST_CAPTION_BYTES))):
+            if caption := read_caption_file(file):
                 return caption, file
-        except ValueError:
-            name = posixpath.basename(file.name)
-            raise ValueError(f"its caption file, {name}, cannot be read as text; save that as plain UTF-8") from None
+        except ValueError as error:
+            raise ValueError(f"its caption file, {posixpath.basename(file.name)}, cannot be used: {error}") from None
     return "", None

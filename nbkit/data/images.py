@@ -4,13 +4,15 @@ import io
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageChops, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
+
+from nbkit.data import colours
 
 pillow_heif.register_heif_opener()
 
@@ -22,6 +24,10 @@ MOST_PIXELS = 250_000_000
 MOST_BYTES = 2**30
 # ComfyUI stores its whole workflow in a PNG, as text.
 MOST_TEXT_BYTES = 2**26
+# Editing tools round a size to their grid, which changes its shape by about this much.
+MOST_STRETCH = 1.03
+# An image that is more times as long as it is wide, or as its crop, is a strip.
+LONGEST_SHAPE = 16
 
 # Refused, because Pillow would read the embedded thumbnail of some of them as the photo.
 RAW_SUFFIXES = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}
@@ -46,35 +52,67 @@ _UPRIGHT = {
 class NotAnImageError(ValueError):
     """The file does not start like any supported image format."""
 
+    def __str__(self) -> str:
+        return "it is empty, damaged or in an unknown format; copy it again, or save it as JPEG or PNG"
+
+
+class Decoded(NamedTuple):
+    # Upright.
+    image: Image.Image
+    # Its full size.
+    size: Size
+    # What is left to do to make it sRGB.
+    code_points: colours.CodePoints | None
+
+
+def starts_as_image(file: IO[bytes]) -> bool:
+    """Reads only the signature, so that a video among the photos costs nothing."""
+    Image.init()
+    start = file.read(16)
+    return any(accepts(start) for name in _FORMATS if name in Image.OPEN and (accepts := Image.OPEN[name][1]))
+
 
 def read_image(
     file: IO[bytes], at_least: int | None = None, convert: Conversion | None = None
 ) -> tuple[Image.Image, Size]:
-    """The upright sRGB picture and its full size, or a ValueError that says why there is none.
+    """The upright sRGB picture and its full size, or a ValueError that says why there is none, and what to do.
 
     With `at_least`, a JPEG may be decoded at a smaller size, down to that side, which is several times faster.
     `convert` takes the place of the conversion to sRGB.
     """
+    image, size, code_points = decode(file, at_least, convert)
+    return (colours.to_srgb(image, code_points) if code_points and not convert else image), size
+
+
+def decode(file: IO[bytes], at_least: int | None = None, convert: Conversion | None = None) -> Decoded:
+    """As `read_image`, but with any code points not yet applied."""
     try:
+        header = file.read(colours.HEADER_BYTES)
+        file.seek(0)
         with _opened(file) as stored:
             width, height = stored.size
             if width * height > MOST_PIXELS:
-                raise ValueError(f"it has {width} x {height} pixels, and the limit is {MOST_PIXELS // 10**6} million")
+                raise Image.DecompressionBombError
             is_draft = at_least and stored.format in ("JPEG", "MPO") and stored.draft(None, (at_least, at_least))
             stored.load()
-            orientation = _orientation(stored)
+            orientation, code_points = _orientation(stored), colours.code_points_of(stored, header)
             image = (convert or _as_srgb)(stored)
     except UnidentifiedImageError:
-        raise NotAnImageError("it is empty, damaged or in an unknown format; save it as JPEG or PNG") from None
+        raise NotAnImageError from None
+    except Image.DecompressionBombError:
+        limit = MOST_PIXELS // 10**6
+        raise ValueError(f"it has {width} x {height} pixels, and the limit is {limit} million; scale it down") from None
     except Exception as error:  # Each decoder has its own exceptions for a damaged file.
-        raise ValueError(f"it cannot be read ({str(error).strip() or type(error).__name__})") from None
+        raise ValueError(
+            f"it is cut short or damaged ({str(error).strip() or type(error).__name__}); "
+            "copy or upload it again from the original, or remove it"
+        ) from None
     if orientation in _UPRIGHT:
         image = image.transpose(_UPRIGHT[orientation])
     # A stale orientation or profile would be applied again by whatever saves the picture.
     image.info = {}
-    if not is_draft:
-        return image, image.size
-    return image, ((height, width) if orientation >= 5 else (width, height))
+    size = ((height, width) if orientation >= 5 else (width, height)) if is_draft else image.size
+    return Decoded(image, size, code_points)
 
 
 @contextmanager
@@ -154,11 +192,50 @@ class Crop:
     top: int
     flipped: bool
 
+    def for_partner(self, original: Size) -> "Crop":
+        """The crop of an image that goes with this one. Another shape is scaled to cover `size`, and cut likewise."""
+        if have_one_shape(original, self.original):
+            return self
+        middle = crop_to(original, self.size, self.flipped)
+        left, top = (
+            round(start * (other - side) / (own - side)) if own > side else (other - side) // 2
+            for start, own, other, side in zip(
+                (self.left, self.top), self.resized, middle.resized, self.size, strict=True
+            )
+        )
+        return replace(middle, left=left, top=top)
+
     def apply(self, image: Image.Image) -> Image.Image:
-        image = image.resize(self.resized, Image.Resampling.LANCZOS)
-        if self.flipped:
+        """Takes the image at any scale, or its partner."""
+        crop = self.for_partner(image.size)
+        if math.prod(crop.resized) > max(LONGEST_SHAPE * math.prod(crop.size), math.prod(image.size)):
+            return crop._cut_first(image)
+        image = image.resize(crop.resized, Image.Resampling.LANCZOS)
+        if crop.flipped:
             image = ImageOps.mirror(image)
-        return image.crop((self.left, self.top, self.left + self.size[0], self.top + self.size[1]))
+        return image.crop((crop.left, crop.top, crop.left + crop.size[0], crop.top + crop.size[1]))
+
+    def _cut_first(self, image: Image.Image) -> Image.Image:
+        """A whole strip could take gigabytes once enlarged. This rounds a little differently, so photos avoid it."""
+        corner = np.array([self.resized[0] - self.left - self.size[0] if self.flipped else self.left, self.top])
+        start, end = (point * image.size / self.resized for point in (corner, corner + self.size))
+        # Pillow holds a box in single precision, so it must be near the origin. The filter reaches three pixels out.
+        first, last = np.maximum(np.floor(start) - 4, 0), np.minimum(np.ceil(end) + 4, image.size)
+        part = image.crop((*first, *last))
+        part = part.resize(self.size, Image.Resampling.LANCZOS, box=(*(start - first), *(end - first)))
+        return ImageOps.mirror(part) if self.flipped else part
+
+
+def have_one_shape(one: Size, other: Size) -> bool:
+    ratio = (one[0] / one[1]) / (other[0] / other[1])
+    return max(ratio, 1 / ratio) <= MOST_STRETCH
+
+
+def without_ends(image: Image.Image) -> Image.Image:
+    """The middle of a strip, for a model whose own processor would scale all of it. Any other image stays whole."""
+    width, height = (min(side, LONGEST_SHAPE * min(image.size)) for side in image.size)
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height))
 
 
 def frame_for(original: Size, crop: str, resolution: int, size_multiple: int) -> Size:

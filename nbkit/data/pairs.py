@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from nbkit.config import Config
-from nbkit.data import captions, images
+from nbkit.data import captions, edits, images
 from nbkit.data.dataset import Dataset, Example, Skipped, example_of, load_file
 from nbkit.data.files import File, folder_files, stem_of, zip_files
 from nbkit.errors import Error, some_of
@@ -27,31 +27,47 @@ _ENDINGS = {
     "masks": re.compile(r"[-_.](masklabel|mask)$"),
     "references": re.compile(rf"[-_.](condlabel|{_CONTROL_WORDS})$"),
 }
-# Editing tools round a size to their grid, which changes its shape by about this much.
-MOST_STRETCH = 1.03
 # Label maps, of zeros and ones, are darker than this throughout.
 DARKEST_MASK = 16
-# A mask's darkest and brightest value, by `File.version` and by how it is read.
-_ranges: dict[Hashable, tuple[int, int]] = {}
+# By a file's digest, and by how it is read as a mask.
+_histograms: dict[tuple[str, images.Conversion], list[int]] = {}
 
 
-def set_aside(files: list[File], config: Config, notes: list[str]) -> tuple[list[File], list[File]]:
-    """The files of a source without its masks and control images, and its -masklabel files."""
-    source, given = Path(str(config.data)).expanduser().resolve(), _partner_locations(config)
-    inside = [path for path in given if source in path.parents]
+def without_given(files: list[File], config: Config) -> list[File]:
+    """The files of a source, without any folder or zip in it that `masks` or `references` names."""
+    source = Path(str(config.data)).expanduser().resolve()
+    inside = [path for path in _partner_locations(config) if source in path.parents]
     # With a slash, so that a folder's name matches whole. A zip matches by itself.
     prefixes = tuple(f"{path.relative_to(source).as_posix()}/" for path in inside if path.exists())
-    files = [file for file in files if not f"{file.name}/".startswith(prefixes)]
+    return [file for file in files if not f"{file.name}/".startswith(prefixes)]
+
+
+def set_aside(files: list[File], config: Config, where: str, notes: list[str]) -> tuple[list[File], list[File]]:
+    """The files of a source without its masks and control images, and the masks among those."""
     masks = [file for file in files if _MASK_LABEL.fullmatch(file.name) and file.suffix in images.SUFFIXES]
-    controls = {file.name for file in files if _CONTROL.fullmatch(file.name)}
-    controls |= _in_partner_folders(files) | (_named_as_partners(files) - {file.name for file in masks})
-    if controls and source not in given:
+    aside = {file.name for file in files if _CONTROL.fullmatch(file.name)}
+    aside |= _in_partner_folders(files) | _named_as_partners(files) | {file.name for file in masks}
+    if not masks and config.masks is None:
+        masks = [file for file in files if file.name in aside and _is_mask(file, where)]
+    controls = aside - {file.name for file in masks}
+    if controls and Path(str(config.data)).expanduser().resolve() not in _partner_locations(config):
         notes.append(
             f"Not learned, because they look like masks or control images: {some_of(sorted(controls), most=3)}. "
             "To use them, set masks or references to their folder. If they are photos, rename them."
         )
-    aside = controls | {file.name for file in masks}
     return [file for file in files if file.name not in aside], masks
+
+
+def _is_mask(file: File, where: str) -> bool:
+    """It must have some white. Outside a folder of masks, a_mask.jpg could be a photo, so it must have few greys."""
+    in_folder = (folder := _PARTNER_FOLDER.match(file.name)) and folder[2].lower().startswith("mask")
+    if file.suffix not in images.SUFFIXES or not (in_folder or _ENDINGS["masks"].search(stem_of(file.name).lower())):
+        return False
+    try:
+        counts = _histogram(example_of(file, where), images.as_mask, where)
+    except ValueError:
+        return True  # Its image is then skipped, with the reason.
+    return any(counts[DARKEST_MASK:]) and bool(in_folder or sum(counts[32:-32]) < sum(counts) / 2)
 
 
 def _partner_locations(config: Config) -> list[Path]:
@@ -65,6 +81,7 @@ def _named_as_partners(files: list[File]) -> set[str]:
     """Such as a_mask.png beside a.jpg. With a caption file, it is a photo of someone in a mask."""
     pictures = [file for file in files if file.suffix in images.SUFFIXES]
     names = {name.casefold() for file in pictures for name in (file.name, stem_of(file.name))}
+    names |= {edits.root_of(file.name) for file in pictures}
     captioned = {stem_of(file.name).casefold() for file in files if file.suffix in captions.SUFFIXES}
     found = set()
     for file in pictures:
@@ -82,12 +99,12 @@ def _in_partner_folders(files: list[File]) -> set[str]:
         if file.suffix in images.SUFFIXES:
             folders[match[0] if (match := _PARTNER_FOLDER.match(file.name)) else ""].append(file)
     photos = {posixpath.basename(stem_of(file.name)).casefold() for file in folders.pop("", [])}
-    partners = tuple(
+    partners = {
         folder
         for folder, held in folders.items()
         if sum(posixpath.basename(_partner_stem(file)) in photos for file in held) > len(held) / 2
-    )
-    return {file.name for file in files if file.name.startswith(partners)}
+    }
+    return {file.name for file in files if (match := _PARTNER_FOLDER.match(file.name)) and match[0] in partners}
 
 
 def with_partners(dataset: Dataset) -> Dataset:
@@ -109,34 +126,61 @@ def _with_references(dataset: Dataset, location: str) -> Dataset:
     chosen = [example for example in dataset.examples if example.concept and example.concept.references == location]
     files = _images_in(location, "references", chosen)
     partners = _partners(chosen, files, "references", dataset.notes)
-    if not files and chosen[0].concept and Path(str(chosen[0].concept.data)).resolve() == Path(location).resolve():
-        raise Error(
-            f"{location} holds only the images of data. Set references to the folder of images before the edit."
-        )
-    if not partners:
+    if not partners and not any(example.reference for example in chosen):
+        if not files and chosen[0].concept and Path(str(chosen[0].concept.data)).resolve() == Path(location).resolve():
+            raise Error(
+                f"{location} holds only the images of data. Set references to the folder of images before the edit."
+            )
         raise Error(
             f"No image in {location} is named as one in data, such as {chosen[0].name}. It holds "
             f"{some_of(file.name for file in files) or 'no other images'}. Give each pair the same name."
         )
+    chosen = [example for example in chosen if example.label in partners or not example.reference]
+    paired = with_references(dataset, {each.label: partners.get(each.label, []) for each in chosen}, location)
+    if not paired.examples:
+        raise Error("\n".join([f"No image has a usable reference in {location}.", *map(str, paired.skipped[-5:])]))
+    return paired
+
+
+def with_references(dataset: Dataset, references: dict[str, list[File]], where: str) -> Dataset:
+    """`references` are by label. An image that is listed with none, or with several, is skipped."""
 
     def paired(example: Example) -> Example:
-        if not (file := partners.get(example.label)):
-            raise ValueError(f"there is no reference of that name in {location}")
-        reference = _partner_example(file, "reference", location)
-        return replace(example, reference=reference, faults=example.faults + _stretch(example, reference, "reference"))
+        if not (files := references[example.label]):
+            raise ValueError(f"there is no reference of that name in {where}; add one, or remove the image")
+        if len(files) > 1:
+            raise ValueError(
+                f"it has several references ({some_of(file.name for file in files)}), and an edit is learned from "
+                "one; keep one, or join them side by side in one image"
+            )
+        return with_reference(example, files[0], where)
 
+    chosen = [example for example in dataset.examples if example.label in references]
     return _changed(dataset, chosen, paired, "Reading references")
 
 
-def with_masks(dataset: Dataset, chosen: list[Example], files: list[File], where: str) -> Dataset:
-    partners = _partners(chosen, files, "masks", dataset.notes)
+def with_reference(example: Example, file: File, where: str) -> Example:
+    reference = _partner_example(file, "reference", where)
+    faults = [fault for fault in example.faults if fault[0] != "cropped reference"]
+    faults += [("cropped reference", detail) for detail in _other_shape(example, reference, "reference")]
+    return replace(example, reference=reference, faults=tuple(faults))
+
+
+def with_masks(
+    dataset: Dataset, chosen: list[Example], files: list[File], where: str, listed: dict[str, list[File]] | None = None
+) -> Dataset:
+    """`listed` has those that a table names, by label."""
+    partners = _partners(chosen, files, "masks", dataset.notes) | {
+        label: each for label, each in (listed or {}).items() if each
+    }
     if bare := [example.label for example in chosen if example.label not in partners]:
         dataset.notes.append(warning(f"without a mask, and so learned whole: {some_of(bare)}."))
 
     def masked(example: Example) -> Example:
-        mask = _partner_example(file := partners[example.label], "mask", where)
-        example = replace(example, faults=example.faults + _stretch(example, mask, "mask"))
-        return _masked(example, file, images.as_mask, f"mask {mask.content_digest}", where)
+        mask = _partner_example(partners[example.label][0], "mask", where)
+        faults = tuple(("another shape", detail) for detail in _other_shape(example, mask, "mask"))
+        example = replace(example, faults=example.faults + faults)
+        return _masked(example, mask, images.as_mask, f"mask {mask.content_digest}", where)
 
     return _changed(dataset, [example for example in chosen if example.label in partners], masked, "Reading masks")
 
@@ -145,8 +189,8 @@ def _with_alpha(dataset: Dataset, chosen: list[Example]) -> Dataset:
     opaque = []
 
     def masked(example: Example) -> Example:
-        if example.file and _range_of(example.file, images.alpha_of, "data")[0] < 255:
-            return _masked(example, example.file, images.alpha_of, "alpha", "data")
+        if example.file and any(_histogram(example, images.alpha_of, "data")[:255]):
+            return _masked(example, example, images.alpha_of, "alpha", "data")
         opaque.append(example.label)
         return example
 
@@ -156,20 +200,24 @@ def _with_alpha(dataset: Dataset, chosen: list[Example]) -> Dataset:
     return dataset
 
 
-def _masked(example: Example, file: File, convert: images.Conversion, checksum: str, where: str) -> Example:
+def _masked(example: Example, mask: Example, convert: images.Conversion, checksum: str, where: str) -> Example:
     def load() -> Image.Image:
-        return load_file(file, where, None, convert).resize(example.size, Image.Resampling.BILINEAR)
+        return _load(mask, convert, where, None).resize(example.size, Image.Resampling.BILINEAR)
 
-    is_black = _range_of(file, convert, where)[1] < DARKEST_MASK
+    is_black = not any(_histogram(mask, convert, where)[DARKEST_MASK:])
     faults = example.faults + ((("empty mask", "it has no white"),) if is_black else ())
     return replace(example, load_mask=load, mask_digest=checksum, faults=faults)
 
 
-def _range_of(file: File, convert: images.Conversion, where: str) -> tuple[int, int]:
-    if file.version is None or (file.version, convert) not in _ranges:
-        values = [value for value, count in enumerate(load_file(file, where, 256, convert).histogram()) if count]
-        _ranges[file.version, convert] = values[0], values[-1]
-    return _ranges[file.version, convert]
+def _load(mask: Example, convert: images.Conversion, where: str, at_least: int | None) -> Image.Image:
+    assert mask.file
+    return load_file(mask.file, mask.content_digest, where, at_least, convert)
+
+
+def _histogram(mask: Example, convert: images.Conversion, where: str) -> list[int]:
+    if (key := (mask.content_digest, convert)) not in _histograms:
+        _histograms[key] = _load(mask, convert, where, 256).histogram()
+    return _histograms[key]
 
 
 def _changed(dataset: Dataset, chosen: list[Example], change: Callable[[Example], Example], task: str) -> Dataset:
@@ -191,14 +239,13 @@ def _partner_example(file: File, kind: str, where: str) -> Example:
         raise ValueError(f"its {kind}, {file.name}, cannot be used: {error}") from None
 
 
-def _stretch(example: Example, partner: Example, kind: str) -> tuple[tuple[str, str], ...]:
-    ratio = (example.size[0] / example.size[1]) / (partner.size[0] / partner.size[1])
+def _other_shape(example: Example, partner: Example, kind: str) -> list[str]:
     detail = "its {} is {} x {}, and it is {} x {}".format(kind, *partner.size, *example.size)
-    return (("another shape", detail),) if max(ratio, 1 / ratio) > MOST_STRETCH else ()
+    return [] if images.have_one_shape(example.size, partner.size) else [detail]
 
 
 def _images_in(location: str, setting: str, examples: Sequence[Example]) -> list[File]:
-    """Without the photos themselves, which may be in that folder too."""
+    """Without the photos themselves and the references that they have, which may be in that folder too."""
     path = Path(location).expanduser().absolute()
     if path.is_dir():
         files = folder_files(path)
@@ -210,7 +257,8 @@ def _images_in(location: str, setting: str, examples: Sequence[Example]) -> list
             f"There is no folder or zip at {path}. Set {setting} to one{others}; if it is on Google Drive, "
             "connect Drive first."
         )
-    photos = {_identity(example.file) for example in examples if example.file}
+    known = (each for example in examples for each in (example, example.reference))
+    photos = {_identity(each.file) for each in known if each and each.file}
     return [file for file in files if file.suffix in images.SUFFIXES and _identity(file) not in photos]
 
 
@@ -218,7 +266,7 @@ def _identity(file: File) -> Hashable:
     return file.path.resolve() if file.path else file.version
 
 
-def _partners(examples: Sequence[Example], files: list[File], kind: str, notes: list[str]) -> dict[str, File]:
+def _partners(examples: Sequence[Example], files: list[File], kind: str, notes: list[str]) -> dict[str, list[File]]:
     """By label. The same path outranks the same name in another subfolder, which counts only if it is unambiguous."""
     by_path: dict[str, list[File]] = defaultdict(list)
     by_name: dict[str, list[File]] = defaultdict(list)
@@ -237,13 +285,39 @@ def _partners(examples: Sequence[Example], files: list[File], kind: str, notes: 
         if not candidates and namesakes[name] == len(by_name[name]) == 1:
             candidates = by_name[name]
         if candidates:
-            found[example.label] = max(candidates, key=partial(_likeness, example))
-    used = {file.name for file in found.values()}
+            found[example.label] = [max(candidates, key=partial(_likeness, example))]
+    used = {file.name for (file,) in found.values()}
     # Masks and references may share a folder.
     (other,) = (ending for setting, ending in _ENDINGS.items() if setting != kind)
-    used |= {file.name for file in files if other.search(stem_of(file.name).casefold())}
-    if unused := [file.name for file in files if file.name not in used]:
-        notes.append(warning(f"{kind} without an image: {some_of(unused)}."))
+    spare = [file for file in files if file.name not in used and not other.search(stem_of(file.name).casefold())]
+    for label, akin in _akin(examples, spare, kind).items():
+        if label not in found:
+            found[label] = akin if kind == "references" else akin[:1]
+            used.update(file.name for file in found[label])
+    if unused := [file for file in spare if file.name not in used]:
+        notes.append(warning(f"{kind} without an image: {some_of(file.name for file in unused)}."))
+    if kind == "references" and (several := _akin(examples, unused, kind)):
+        notes.append(
+            warning(f"several references for {some_of(several)}. Only the one of the same name is used for each.")
+        )
+    return found
+
+
+def _akin(examples: Sequence[Example], files: Iterable[File], kind: str) -> dict[str, list[File]]:
+    """By label, the files that fit one image alone but for a role or a number: a_start for a_end, a_0 for a."""
+    owners: dict[str, set[str]] = defaultdict(set)
+    for example in examples:
+        for root in map(edits.root_of, (example.name, example.label)):
+            owners[root].add(example.label)
+            owners[f"/{posixpath.basename(root)}"].add(example.label)
+    found: dict[str, list[File]] = defaultdict(list)
+    for file in files:
+        roots = [_ENDINGS[kind].sub("", edits.root_of(file.name))]
+        if kind == "references":
+            roots.append(edits.NUMBERED.sub("", roots[0]))
+            roots += [f"/{posixpath.basename(root)}" for root in roots]
+        if len(labels := next(filter(None, map(owners.get, roots)), set[str]())) == 1:
+            found[min(labels)].append(file)
     return found
 
 

@@ -16,17 +16,18 @@ from typing import IO, Any
 import datasets
 from datasets.naming import camelcase_to_snakecase
 from datasets.utils.file_utils import xopen
-from huggingface_hub import get_hf_file_metadata, hf_hub_url
+from huggingface_hub import dataset_info, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from nbkit import network
 from nbkit.config import Config
-from nbkit.data.captions import clean_lines, one_line
-from nbkit.data.dataset import Dataset, Skipped, example_of
+from nbkit.data import pairs, tables
+from nbkit.data.dataset import Dataset, Skipped, check_caption, example_of
 from nbkit.data.files import File, plain_name
-from nbkit.data.tables import USUAL_CAPTIONS, USUAL_IMAGES, choose_column, list_columns, unclear_column
+from nbkit.data.tables import choose_column, list_columns, unclear_column
 from nbkit.errors import Error
 from nbkit.events import tracked, warning
+from nbkit.storage import pins
 
 
 def read_parquet(paths: list[Path], where: str, config: Config) -> Dataset:
@@ -40,7 +41,8 @@ def read_parquet(paths: list[Path], where: str, config: Config) -> Dataset:
 def read_hub_dataset(repo_id: str, config: Config) -> Dataset:
     """`datasets` 4 and later run no code that comes with a dataset."""
     try:
-        splits = _load(repo_id, config.data_subset)
+        with pins.pinned(pins.pins_of(config)):
+            splits = _load(repo_id, config.data_subset)
     except Error:
         raise
     except Exception as error:  # Those of `datasets`, and of each format's reader.
@@ -58,53 +60,79 @@ def read_hub_dataset(repo_id: str, config: Config) -> Dataset:
 
 def _load(repo_id: str, subset: str | None) -> Any:
     owner, _, name = repo_id.partition("/")
+    repo = f"datasets/{repo_id}"
     is_cached = Path(datasets.config.HF_DATASETS_CACHE, f"{owner}___{camelcase_to_snakecase(name)}").is_dir()
 
     def load(token: network.Token) -> Any:
         # `datasets` hides why a request failed, so check access first. Not with the README, which is never gated.
         with suppress(RemoteEntryNotFoundError):
             get_hf_file_metadata(hf_hub_url(repo_id, ".gitattributes", repo_type="dataset"), token=token)
-        return datasets.load_dataset(repo_id, subset, token=token)
+        commit = pins.resolve(repo, None, lambda each: str(dataset_info(repo_id, revision=each, token=token).sha))
+        return datasets.load_dataset(repo_id, subset, revision=commit, token=token)
 
     try:
-        return network.request(f"datasets/{repo_id}", load, is_cached)
+        return network.request(repo, load, is_cached)
     except network.HubError:
         if is_cached:
             with suppress(Exception):
-                return datasets.load_dataset(repo_id, subset, token=False)
+                return datasets.load_dataset(repo_id, subset, revision=pins.pin_of(repo, None), token=False)
         raise
 
 
 def _examples(rows: Any, where: str, config: Config) -> Dataset:
     dataset = Dataset()
-    image_column = _image_column(rows, where, config)
-    if isinstance(rows.features[image_column], datasets.Image):
-        # Decoded by nbkit, so that they get the same orientation and colour handling as files.
-        rows = rows.cast_column(image_column, datasets.Image(decode=False))
-    cells, caption_at = rows.select_columns(image_column), _captions(rows, where, config, dataset.notes)
+    candidates = [name for name, feature in rows.features.items() if _holds_images(feature)]
+    image_column = _image_column(rows, candidates, where, config)
+    starts = [name for name in candidates if name != image_column and tables.REFERENCE_COLUMN.fullmatch(name)]
+    # If the chosen column is itself what an edit starts from, the others are not its references.
+    starts = [] if tables.REFERENCE_COLUMN.fullmatch(image_column) else starts
+    if starts:
+        dataset.notes.append(f"Read as the pairs of an edit, which FLUX.2 klein learns, starting from {starts[0]}.")
+    if starts[1:]:
+        dataset.notes.append(warning(f"an edit is learned from one reference, so not from {list_columns(starts[1:])}."))
+    file_at = _files(rows, image_column)
+    reference_at = _files(rows, starts[0]) if starts else lambda _: None
+    caption_at = _captions(rows, where, config, dataset.notes)
     for number in tracked("Reading images", range(len(rows))):
-        cell = _cell(cells, number)
-        stored_name = posixpath.basename(plain_name((cell["path"] or "").partition("::")[0])).lstrip(".")
-        name = f"row-{number}/{stored_name}" if stored_name else f"row-{number}"
-        file = File(name, len(cell["bytes"] or b""), partial(_open, cells, number), (rows._fingerprint, name))
+        file = file_at(number) or File(f"row-{number}", 0, io.BytesIO)
         try:
-            example, caption = example_of(file, where), caption_at(number)
+            example, caption = example_of(file, where), check_caption(caption_at(number))
+            if reference := reference_at(number):
+                example = pairs.with_reference(example, reference, where)
             dataset.examples.append(replace(example, caption=caption or config.prompt, has_own_caption=bool(caption)))
         except ValueError as error:
-            dataset.skipped.append(Skipped(name, str(error)))
+            dataset.skipped.append(Skipped(file.name, str(error)))
     return dataset
 
 
-def _image_column(rows: Any, where: str, config: Config) -> str:
-    def holds_images(feature: Any) -> bool:
-        is_bytes = getattr(feature, "dtype", None) in ("binary", "large_binary")
-        return isinstance(feature, datasets.Image) or is_bytes or (isinstance(feature, dict) and "bytes" in feature)
+def _files(rows: Any, column: str) -> Callable[[int], File | None]:
+    """The file in each row of a column of images, or None where a row has none."""
+    if isinstance(rows.features[column], datasets.Image):
+        # Decoded by nbkit, so that they get the same orientation and colour handling as files.
+        rows = rows.cast_column(column, datasets.Image(decode=False))
+    cells = rows.select_columns(column)
 
-    candidates = [name for name, feature in rows.features.items() if holds_images(feature)]
+    def file_at(number: int) -> File | None:
+        cell = _cell(cells, number)
+        stored_name = posixpath.basename(plain_name((cell["path"] or "").partition("::")[0])).lstrip(".")
+        name = f"row-{number}/{stored_name}" if stored_name else f"row-{number}"
+        file = File(name, len(cell["bytes"] or b""), partial(_open, cells, number), (rows._fingerprint, column, name))
+        return file if cell["bytes"] or cell["path"] else None
+
+    return file_at
+
+
+def _holds_images(feature: Any) -> bool:
+    is_bytes = getattr(feature, "dtype", None) in ("binary", "large_binary")
+    return isinstance(feature, datasets.Image) or is_bytes or (isinstance(feature, dict) and "bytes" in feature)
+
+
+def _image_column(rows: Any, candidates: list[str], where: str, config: Config) -> str:
     if not candidates:
         raise Error(f"No column of {where} holds images: it has {list_columns(rows.column_names)}. Choose other data.")
     among = rows.column_names if config.image_column else candidates
-    column = choose_column("image_column", config.image_column, USUAL_IMAGES, among, where)
+    usual = tables.USUAL_IMAGES + tables.USUAL_IMAGES_OF_EDITS
+    column = choose_column("image_column", config.image_column, usual, among, where)
     if column is None and len(candidates) > 1:
         raise Error(unclear_column("image_column", "images", candidates, where))
     if column and column not in candidates:
@@ -119,7 +147,8 @@ def _captions(rows: Any, where: str, config: Config, notes: list[str]) -> Callab
 
     candidates = [name for name, feature in rows.features.items() if holds_text(feature)]
     among = rows.column_names if config.caption_column else candidates
-    column = choose_column("caption_column", config.caption_column, USUAL_CAPTIONS, among, where)
+    usual = tables.USUAL_CAPTIONS + tables.USUAL_CAPTIONS_OF_EDITS
+    column = choose_column("caption_column", config.caption_column, usual, among, where)
     if column is None:
         if candidates:
             notes.append(warning(unclear_column("caption_column", "captions", candidates, where)))
@@ -138,8 +167,7 @@ def _captions(rows: Any, where: str, config: Config, notes: list[str]) -> Callab
         items = cell if is_list else [cell]
         # -1 is a ClassLabel's "no label".
         values = [value for value in items or [] if value not in (None, -1)]
-        texts = [labels[value] for value in values] if labels else values
-        return one_line(", ".join(texts)) if are_tags else clean_lines("\n".join(texts if takes_all else texts[:1]))
+        return tables.joined_captions([labels[value] for value in values] if labels else values, column, config)
 
     return caption_at
 
@@ -155,7 +183,9 @@ def _open(cells: Any, number: int) -> IO[bytes]:
         return io.BytesIO(cell["bytes"] or b"")
     # A path within a downloaded archive has the form zip://name::archive.
     if "://" in cell["path"].rpartition("::")[2]:
-        raise OSError("the row has only a link to it, which is not followed")
+        raise ValueError(
+            "the row has only a link to it, which is not followed; download the images, and give their folder"
+        )
     return xopen(cell["path"], "rb")
 
 

@@ -15,9 +15,12 @@ from nbkit.config.hyperparameters import Hyperparameters, resolutions_of
 from nbkit.data.dataset import Example
 from nbkit.data.images import Crop, Size, crop_to, frame_for
 from nbkit.data.templates import variants_of
+from nbkit.errors import Error
 from nbkit.seeds import derive_seed
 
 T = TypeVar("T")
+# A pass over the examples is shuffled in memory.
+MOST_SAMPLES = 10**7
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,11 @@ class Sampler:
         ]
         # Only the ratios of the repeats matter here, and a shorter pass spreads each image more evenly.
         common = math.gcd(*(example.repeats for example in examples))
+        if (samples := sum(variants.example.repeats // common for variants in self.variants)) > MOST_SAMPLES:
+            raise Error(
+                f"With their repeats the images make {samples:,} samples, and the limit is {MOST_SAMPLES:,}. "
+                "Lower repeats, or the numbers in the folders' names."
+            )
         self._pass = [variants for variants in self.variants for _ in range(variants.example.repeats // common)]
         self._latest_epoch: tuple[int, list[Variants]] = (-1, [])
 

@@ -1,32 +1,54 @@
 """Captions from a metadata table beside the images, and the choice of columns in any table or dataset."""
 
 import csv
-import io
 import json
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from nbkit.config import Config
 from nbkit.config.toml import decode_text
 from nbkit.data import images
-from nbkit.data.captions import clean_lines
+from nbkit.data.captions import clean_lines, one_line
+from nbkit.data.dataset import MOST_CAPTION_BYTES, check_caption
 from nbkit.data.files import File, plain_name
 from nbkit.errors import Error, some_of, suggestion
 
 USUAL_IMAGES = ("file_name", "filename", "file name", "image", "img", "jpg", "png", "file", "path", "image_path")
+USUAL_IMAGES_OF_EDITS = ("edited_image", "target_image", "output_image", "target", "output", "after")
 USUAL_CAPTIONS = ("text", "caption", "captions", "prompt", "txt", "description", "tags")
-NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv")
-MOST_BYTES = 512 * 2**20
+USUAL_CAPTIONS_OF_EDITS = ("edit_prompt", "instruction", "edit_instruction")
+NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.json")
+MOST_BYTES, MOST_LINES = 512 * 2**20, 5_000_000
+# DiffSynth's edit_image and kontext_images, musubi-tuner's control_path_0, and those of diffusers' examples.
+_REFERENCE_WORDS = "edit|kontext|control|cond|conditioning|ref|reference|source|src|input|original|before|start"
+REFERENCE_COLUMN, MASK_COLUMN = (
+    re.compile(rf"\s*({words})([_ ](image|img))?([_ ](path|file|file_?name))?s?([_ ]?\d+)?\s*", re.I)
+    for words in (_REFERENCE_WORDS, "mask")
+)
 _SUFFIXES = {".jsonl", ".json1", ".jsonll", ".jsnol", ".ndjson", ".csv", ".tsv", ".xls", ".xlsx", ".ods", ".numbers"}
 # The last three are those of sd-scripts' fine-tuning guide.
 _USUAL_STEMS = ("metadata", "captions", "meta_cap", "meta_clean", "meta_lat")
 _DELIMITERS = ",;\t"
 # A table that was copied from a chat has Markdown fences around it.
-_CODE_FENCE = re.compile(r"\A\s*```\w*|(?<=[\r\n])```\s*\Z")
+_CODE_FENCE = re.compile(r"\s*```\w*\s*")
+_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+")
+# No longer text is a file's name, or a table's heading.
+_LONGEST_NAME, _LONGEST_HEADING = 4096, 2**16
+
+
+class Row(NamedTuple):
+    """Its paths are within the source."""
+
+    image: str
+    # Cleaned, unless it is over the limit.
+    caption: str
+    references: list[str]
+    masks: list[str]
 
 
 def choose_column(
@@ -74,48 +96,103 @@ def is_misnamed_table(file: File) -> bool:
 
 
 def read_captions(table: File, config: Config, source: str) -> list[tuple[str, str]]:
-    """Each image's path within the source, and its caption. Empty for another tool's file of the same name."""
+    """Each image's path and its caption. Raises if one is over the limit."""
+    captions = []
+    for row in read_rows(table, config, source):
+        try:
+            captions.append((row.image, check_caption(row.caption)))
+        except ValueError as error:
+            raise Error(f"The row for {row.image} in {source}/{table.name} cannot be used: {error}.") from None
+    return captions
+
+
+def read_rows(table: File, config: Config, source: str) -> list[Row]:
+    """Empty for another tool's file of the same name."""
     where = f"{source}/{table.name}"
     try:
-        text = _CODE_FENCE.sub("", decode_text(table.read(MOST_BYTES)))
-        rows = _json_rows(text) if table.suffix == ".jsonl" else _csv_rows(text, config)
+        text = decode_text(table.read(MOST_BYTES))
+        if max(text.count("\n"), text.count("\r")) > MOST_LINES:
+            raise ValueError(f"it has more lines than the limit of {MOST_LINES:,}")
+        rows = _json_rows(text) if "json" in table.suffix else _csv_rows(text, config)
     except ValueError as error:
+        if table.suffix == ".json":
+            return []
         raise Error(f"Cannot read {where}: {error}. Fix it, or move it out of the folder.") from None
-    names = list(dict.fromkeys(name for row in rows for name in row if name))
-    if not _known_columns(names, config):
+    names = list(dict.fromkeys(name for row in rows for name in row if name and len(name) <= _LONGEST_NAME))
+    if _known_columns(names, config) < (2 if table.suffix == ".json" else 1):
         return []
-    image = choose_column("image_column", config.image_column, USUAL_IMAGES, names, where)
-    caption = choose_column("caption_column", config.caption_column, USUAL_CAPTIONS, names, where)
+    image = choose_column("image_column", config.image_column, USUAL_IMAGES + USUAL_IMAGES_OF_EDITS, names, where)
+    usual = USUAL_CAPTIONS + USUAL_CAPTIONS_OF_EDITS
+    caption = choose_column("caption_column", config.caption_column, usual, names, where)
     if image is None:
         raise Error(unclear_column("image_column", "images' names", names, where))
     if caption is None:
         raise Error(unclear_column("caption_column", "captions", names, where))
-    if any(not isinstance(row.get(caption), str | None) for row in rows):
-        raise Error(f"The column {caption!r} of {where} is not all text. Give each image one caption.")
     folder = posixpath.dirname(table.name)
+
+    def path_of(cell: object) -> str:
+        return plain_name(posixpath.join(folder, str(cell).strip()[:_LONGEST_NAME]))
+
+    def paths_in(row: dict[str, Any], columns: set[str]) -> list[str]:
+        cells = (cell for name in row if name in columns for cell in _as_list(row[name]) if isinstance(cell, str))
+        return [path_of(cell) for cell in cells if cell.strip() and "://" not in cell]
+
+    def caption_in(row: dict[str, Any]) -> str:
+        texts = _as_list(row.get(caption))
+        if not all(isinstance(text, str) for text in texts):
+            raise Error(f"The column {caption!r} of {where} is not all text. Give each image one caption.")
+        return joined_captions(texts, caption, config, isinstance(row.get(caption), list))
+
+    references, masks = (
+        set(filter(pattern.fullmatch, names)) - {image, caption} for pattern in (REFERENCE_COLUMN, MASK_COLUMN)
+    )
     return [
-        (plain_name(posixpath.join(folder, str(row[image]).strip())), clean_lines(row.get(caption) or ""))
+        Row(path_of(row[image]), caption_in(row), paths_in(row, references), paths_in(row, masks))
         for row in rows
-        if row.get(image)
+        if row.get(image) not in (None, "")
     ]
+
+
+def joined_captions(texts: list[str], column: str, config: Config, is_list: bool = True) -> str:
+    """One cell's captions or tags as one text. It is cleaned, unless it is over the limit."""
+    are_tags = _plain(column) == "tags"
+    text = ", ".join(texts) if are_tags else "\n".join(texts if config.caption_lines == "random" else texts[:1])
+    if len(text) > MOST_CAPTION_BYTES:
+        return text[: MOST_CAPTION_BYTES + 1]
+    return one_line(text) if are_tags and is_list else clean_lines(text)
+
+
+def _as_list(cell: Any) -> list[Any]:
+    return cell if isinstance(cell, list) else [] if cell is None else [cell]
 
 
 def _known_columns(cells: list[str], config: Config) -> int:
     """How many of the image column and the caption column are named in `cells`: 0, 1 or 2."""
     plain = set(map(_plain, cells))
-    kinds = ((config.image_column, *USUAL_IMAGES), (config.caption_column, *USUAL_CAPTIONS))
-    return sum(any(name.lower() in plain for name in names if name) for names in kinds)
+    kinds = (config.image_column, *USUAL_IMAGES), (config.caption_column, *USUAL_CAPTIONS, *USUAL_CAPTIONS_OF_EDITS)
+    has_image, has_caption = (any(name.lower() in plain for name in names if name) for names in kinds)
+    # Alone, a word such as "output" does not make a table of captions.
+    return has_caption + (has_image or (has_caption and not plain.isdisjoint(USUAL_IMAGES_OF_EDITS)))
+
+
+def _lines(text: str) -> Iterator[str]:
+    """With their ends. A code fence is an empty line."""
+    return ("\n" if _CODE_FENCE.fullmatch(line[0]) else line[0] for line in _LINE.finditer(text))
 
 
 def _json_rows(text: str) -> list[dict[str, Any]]:
     # Also accept one JSON list of all the rows, as json.dump writes it.
-    with suppress(ValueError, RecursionError):
-        if isinstance(whole := json.loads(text), list) and all(isinstance(row, dict) for row in whole):
-            return whole
+    if next(filter(str.strip, _lines(text)), "").lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            whole = json.loads("".join(_lines(text)))
+            if all(isinstance(row, dict) for row in whole):
+                return whole
     rows = []
-    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+    for number, line in enumerate(_lines(text), start=1):
+        if line.isspace():
+            continue
         try:
-            row = json.loads(line) if line.strip() else {}
+            row = json.loads(line)
         except json.JSONDecodeError as error:
             fault = f"{error.msg.lower().removesuffix(' at')} at character {error.pos + 1}"
             raise ValueError(f"line {number} is not a JSON object ({fault})") from None
@@ -132,15 +209,15 @@ def _csv_rows(text: str, config: Config) -> list[dict[str, Any]]:
 
     The header and its delimiter are found by the column names, because csv.Sniffer is misled by titles and captions.
     """
-    lines = io.StringIO(text, newline=None).readlines()
-    known = [_known_columns(re.split(f'[{_DELIMITERS}"]', line), config) for line in lines[:10]]
+    first = [line[:_LONGEST_HEADING] for line in islice(_lines(text), 10)]
+    known = [_known_columns(re.split(f'[{_DELIMITERS}"]', line), config) for line in first]
     if not any(known):
         return []
     # A title such as "Captions" matches one column name, and the real header matches both.
     above = known.index(max(known))
-    delimiter = max(_DELIMITERS, key=lines[above].count)
-    reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows, lines_read = [], above
+    delimiter = max(_DELIMITERS, key=first[above].count)
+    reader = csv.reader(islice(_lines(text), above, None), delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows, lines_read, usual_limit = [], above, csv.field_size_limit(MOST_BYTES)
     try:
         heading = next(reader)
         while heading and not heading[-1]:
@@ -150,7 +227,10 @@ def _csv_rows(text: str, config: Config) -> list[dict[str, Any]]:
             lines_read = above + reader.line_num
             if any(cells[len(heading) :]):
                 raise ValueError(f"line {lines_read} has more cells than the heading; put captions in double quotes")
-            rows.append(dict(zip(heading, cells, strict=False)))
+            if any(cells):
+                rows.append(dict(zip(heading, cells, strict=False)))
     except csv.Error:
         raise ValueError(f"a double quote after line {lines_read} is not closed, or not doubled") from None
+    finally:
+        csv.field_size_limit(usual_limit)
     return [dict.fromkeys(heading), *rows]

@@ -5,8 +5,11 @@ head ||| tags ||| tail   only the tags in the middle are shuffled or dropped (sd
 sky;;;cloud              two tags that move as one (sd-scripts)
 {red|blue}               one of the choices, if `wildcards` is on; {{ and }} are braces (sd-scripts)
 several lines            a caption each, if `caption_lines` is "random" (OneTrainer, sd-scripts)
+
+A caption that is one JSON object or list has no lines, choices or tags.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,13 +18,13 @@ from random import Random
 
 from nbkit.config import Config
 from nbkit.data.captions import TRIGGER_PLACEHOLDER, has_word, one_line, shuffle_tags, tags_of, trigger_of, with_word
-from nbkit.data.dataset import Example
-from nbkit.errors import some_of
+from nbkit.data.dataset import Example, check_caption
+from nbkit.errors import Error, some_of
 from nbkit.events import warning
 
 KEEP, GROUP = "|||", ";;;"
 _WILDCARD = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
-_CHOICE = re.compile(r"\{[^{}]*\|[^{}]*\}")
+_CHOICE = re.compile(r"\{[^{}|]*+\|[^{}]*+\}")
 
 
 def with_trigger(text: str, trigger: str | None) -> str:
@@ -34,7 +37,11 @@ def with_templates(example: Example, config: Config) -> Example:
     """Takes an example whose `caption` is as it was written, and leaves plain text there."""
     if (written := example.caption) is None:
         return example
-    if example.has_own_caption and config.caption_lines == "join":
+    try:
+        check_caption(written)
+    except ValueError as error:
+        raise Error(f"{example.label} cannot be learned: {error}.") from None
+    if (example.has_own_caption and config.caption_lines == "join") or _is_json(written):
         written = one_line(written)
     trigger = _given_trigger(example, config)
     lines = [with_trigger(line, trigger) for line in (written.split("\n") if example.has_own_caption else [written])]
@@ -43,6 +50,13 @@ def with_templates(example: Example, config: Config) -> Example:
     first = "".join(choices[0] for choices in _pieces(lines[0])) if config.wildcards else lines[0]
     caption = _plain(first if first == lines[0] else one_line(first))
     return replace(example, caption=caption, written_caption=written, templates=() if lines == [caption] else (*lines,))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        return text.startswith(("{", "[")) and bool(json.loads(text, strict=False))
+    except (ValueError, RecursionError):
+        return False
 
 
 def _given_trigger(example: Example, config: Config) -> str | None:
@@ -61,6 +75,8 @@ def variants_of(example: Example, config: Config, random: Random) -> list[str]:
 
 def _pieces(line: str) -> list[list[str]]:
     """The choices for each stretch of the line. Plain text has one."""
+    if _is_json(line):
+        return [[line]]
     return [
         [piece] if number % 2 == 0 else [piece[0]] if piece in ("{{", "}}") else piece[1:-1].split("|")
         for number, piece in enumerate(_WILDCARD.split(line))
@@ -79,7 +95,7 @@ def _chosen(line: str, count: int, random: Random) -> list[str]:
 
 
 def _with_tags_varied(text: str, config: Config, random: Random) -> str:
-    if not (config.shuffle_tags or config.tag_dropout):
+    if not (config.shuffle_tags or config.tag_dropout) or _is_json(text):
         return text
     if KEEP in text:
         head, loose, tail = map(tags_of, [*text.split(KEEP, 2), ""][:3])
@@ -103,12 +119,13 @@ def caption_notes(examples: Sequence[Example], config: Config) -> Iterator[str]:
     for example in examples:
         own, text = example.concept or config, example.caption or ""
         trigger = _given_trigger(example, own)
+        is_plain = not _is_json(text)
         doubts = {
             'the lines of each caption are joined for {}. If each line is a caption, set caption_lines to "random".': (
-                example.has_own_caption and "\n" in text and own.caption_lines == "join"
+                is_plain and example.has_own_caption and "\n" in text and own.caption_lines == "join"
             ),
             "choices in braces are learned as they stand in the captions of {}. To pick one, turn wildcards on.": (
-                _CHOICE.search(text) and not own.wildcards
+                is_plain and _CHOICE.search(text) and not own.wildcards
             ),
             "there is no trigger to put into the captions of {}. Set trigger.": (
                 (own.add_trigger or TRIGGER_PLACEHOLDER.search(text)) and not trigger

@@ -265,4 +265,4 @@ def _joined(parts: Sequence[TensorMap]) -> Tensors:
 
 
 def _image_key(example: Example, crop: Crop) -> str:
-    return digest(example.content_digest, astuple(crop))
+    return digest(example.content_digest, astuple(crop.for_partner(example.size)), *example.code_points or ())

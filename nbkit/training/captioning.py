@@ -11,6 +11,7 @@ import transformers
 from nbkit.config import Config
 from nbkit.data.captions import keep_captions, one_line, shared_trigger, trigger_of
 from nbkit.data.dataset import Example
+from nbkit.data.images import without_ends
 from nbkit.data.reading import read_sources
 from nbkit.errors import Error
 from nbkit.events import advance, say, tracked
@@ -18,6 +19,7 @@ from nbkit.models.hub import transformers_folder
 from nbkit.models.loading import NO_REMOTE_CODE, free_memory, quiet_transformers, without_progress_bars
 from nbkit.models.model import unload_models
 from nbkit.models.precision import captioner_dtype
+from nbkit.runtime import require_supported_gpu
 from nbkit.training.tagging import USUAL_TAGGER, Tagger, is_tagger
 
 # Both are ungated, under Apache 2.0, and need no code of their own. The larger, of 2.2 billion weights, fits a T4 in
@@ -67,6 +69,7 @@ def write_missing_captions(config: Config, model: str | None) -> None:
 def _load_captioner(name: str) -> "Tagger | _Captioner":
     if is_tagger(name):
         return Tagger(name)
+    require_supported_gpu()
     folder = transformers_folder(name)
     advance("Loading the captioner", 0, None)
     captioner = _Captioner(name, folder)
@@ -95,7 +98,7 @@ class _Captioner:
 
     @torch.no_grad()
     def describe(self, example: Example) -> str:
-        image = example.load(SIDE)
+        image = without_ends(example.load(SIDE))
         image.thumbnail((SIDE, SIDE))
         content = [{"type": "image"}, {"type": "text", "text": INSTRUCTION}]
         # Split into tiles, an image takes seventeen times the tokens, which one sentence does not need.

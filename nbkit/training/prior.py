@@ -24,7 +24,7 @@ from nbkit.models.families.base import Family
 from nbkit.runtime import how_to_stop
 from nbkit.seeds import derive_seed, digest
 from nbkit.storage.drive import require_connected
-from nbkit.storage.files import write_file
+from nbkit.storage.files import set_aside, write_file, writing
 from nbkit.storage.run import Run
 from nbkit.training.data import TrainingData
 from nbkit.training.sampling import NotFiniteError, SampleGenerator, SampleOptions
@@ -167,5 +167,17 @@ class _ClassFolder:
                 raise Error(f"Cannot draw class images: {error}") from None
             (text := PngInfo()).add_text(_PROMPT_KEY, self.prompt)
             image.save(content := io.BytesIO(), "PNG", pnginfo=text)
+            if self._concept.class_data and _may_be_the_users(self._folder / name):
+                with writing(self._folder / name):
+                    set_aside(self._folder / name)
             write_file(self._folder / name, content.getvalue())
             advance("Drawing class images", done, self.wanted)
+
+
+def _may_be_the_users(path: Path) -> bool:
+    """A picture that nbkit drew has its prompt right after the PNG's header."""
+    try:
+        with path.open("rb") as file:
+            return bool(start := file.read(64)) and _PROMPT_KEY.encode() not in start
+    except OSError:
+        return path.exists()

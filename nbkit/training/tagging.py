@@ -10,8 +10,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from nbkit.data.dataset import Example
+from nbkit.data.images import without_ends
 from nbkit.errors import Error
 from nbkit.models.hub import Address, Repository
+from nbkit.runtime import how_to_install
 
 USUAL_TAGGER = "SmilingWolf/wd-swinv2-tagger-v3"
 WEIGHTS, TAGS = "model.onnx", "selected_tags.csv"
@@ -51,7 +53,7 @@ class Tagger:
 
     def describe(self, example: Example) -> str:
         """The likeliest tag comes first."""
-        probabilities = self._probabilities(example.load(self._side))
+        probabilities = self._probabilities(without_ends(example.load(self._side)))
         found = []
         for number in np.argsort(-probabilities, kind="stable"):
             tag, category = self._tags[number]
@@ -72,7 +74,8 @@ def _import_onnxruntime() -> ModuleType:
     try:
         import onnxruntime
     except ImportError:
-        raise Error("A WD14 tagger needs onnxruntime. Run `pip install onnxruntime`, and try again.") from None
+        command = how_to_install("onnxruntime")
+        raise Error(f"A WD14 tagger needs onnxruntime. Run `{command}`, and try again.") from None
     return onnxruntime
 
 

@@ -13,6 +13,7 @@ from PIL import Image
 
 from nbkit.config import Config
 from nbkit.data.dataset import Example
+from nbkit.data.images import without_ends
 from nbkit.data.sampler import TrainingItem
 from nbkit.errors import Error
 from nbkit.events import advance, say, tracked, warning
@@ -55,6 +56,8 @@ class Validator:
         self.step_seconds: deque[float] = deque(maxlen=50)
         # What it takes to get the trained model back, after another has drawn the samples.
         self.reload_seconds = 0.0
+        # The step of the last gallery that gave no sample, and the seconds that it took. It counts as a gallery.
+        self.failed = (0, 0.0)
         files = run.sample_files(history) if history else {}
         # Every sample so far, with a tiny image.
         self.measured = [sample for paths in files.values() for sample in read_samples(paths, largest=1)]
@@ -76,7 +79,7 @@ class Validator:
         if every:
             return step % every == 0
         interval = self._affordable_interval()
-        since = step - (self.latest[0].step if self.latest else 0)
+        since = step - max(self.latest[0].step if self.latest else 0, self.failed[0])
         return since >= interval and total - step >= interval
 
     def _affordable_interval(self) -> float:
@@ -85,7 +88,7 @@ class Validator:
             return math.inf
         total = self._data.hparams.steps
         budget = total * self.seconds_a_step * SHARE_OF_TIME / (1 - SHARE_OF_TIME)
-        cost = sum(sample.seconds for sample in self.latest) + self.reload_seconds
+        cost = max(sum(sample.seconds for sample in self.latest) + self.reload_seconds, self.failed[1])
         intervals = min(MOST_INTERVALS, budget // cost - 1) if cost else MOST_INTERVALS
         return total // max(1, intervals)
 
@@ -195,5 +198,5 @@ class Likeness:
 
     @torch.no_grad()
     def _embedding(self, image: Image.Image) -> torch.Tensor:
-        pooled = self._model(**self._processor(images=image, return_tensors="pt")).pooler_output[0]
+        pooled = self._model(**self._processor(images=without_ends(image), return_tensors="pt")).pooler_output[0]
         return torch.nn.functional.normalize(pooled, dim=0)

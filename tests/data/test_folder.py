@@ -1,8 +1,14 @@
+from contextlib import suppress
+from operator import attrgetter
+
 import pytest
+from diffusers.models.autoencoders.vae import Encoder
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 import nbkit
 from nbkit.events import WarningText
-from tests.support.pictures import halves, read
+from tests.support.checks import finished, same_bits
+from tests.support.pictures import encoded, halves, png_header, read, write, zipped
 
 
 def test_captions_come_from_files_and_otherwise_from_the_prompt(tmp_path):
@@ -29,7 +35,7 @@ def test_another_languages_code_page_is_not_learned_as_gibberish(photos, text, e
     data = read(photos)
     assert data.examples[0].caption == "« été… » ———— “ação”"
     assert [str(skipped) for skipped in data.skipped] == [
-        "Skipped 0.png: its caption file, 0.txt, cannot be read as text; save that as plain UTF-8."
+        "Skipped 0.png: its caption file, 0.txt, cannot be used: it cannot be read as text; save it as plain UTF-8."
     ]
 
 
@@ -59,7 +65,7 @@ def test_broken_files_are_skipped_with_a_reason_and_litter_is_ignored(photos):
     reasons = {skipped.name: skipped.reason for skipped in data.skipped}
     assert reasons.keys() == {"empty.png", "half.png", "3.png"}
     assert "empty" in reasons["empty.png"]
-    assert "truncated" in reasons["half.png"]
+    assert "truncated" in reasons["half.png"] and "copy or upload it again" in reasons["half.png"]
     assert "caption" in reasons["3.png"]
 
 
@@ -80,6 +86,46 @@ def test_an_image_that_vanishes_is_named(photos):
     (photos / "0.png").unlink()
     with pytest.raises(nbkit.Error, match=r"0\.png was there"):
         _ = first.image
+
+
+def test_every_skipped_file_gets_a_remedy(photos):
+    jpeg, heic, webp = (encoded(halves(), format) for format in ("JPEG", "HEIF", "WEBP"))
+    files = {"cut.jpg": jpeg[:-200], "head.jpg": jpeg[:50], "cut.heic": heic[:-40], "cut.webp": webp[:-40]}
+    write(photos, files | {"bomb.png": png_header(60_000, 60_000), "logo.svg": "<svg/>"})
+    (photos / "link.png").symlink_to(photos / "gone")
+    with (photos / "0.png").open("ab") as file:
+        file.truncate(2**30 + 1)
+    remedies = {skipped.name: skipped.reason.rpartition("; ")[2].split()[0] for skipped in read(photos).skipped}
+    others = {"logo.svg": "copy", "bomb.png": "scale", "link.png": "put", "0.png": "make"}
+    assert remedies == dict.fromkeys(files, "copy") | others
+
+
+@pytest.mark.parametrize("pack", [write, zipped])
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [("a_end.png", "image"), ("a_end-masklabel.png", "mask"), ("a_start.png", "reference.image")],
+)
+def test_a_file_that_changes_after_it_was_read_is_not_loaded(tmp_path, pack, name, load):
+    files = {each: encoded(halves()) for each in ("a_end.png", "a_end-masklabel.png", "a_start.png")}
+    (example,) = read(data := pack(tmp_path / "set.zip", files)).examples
+    before = attrgetter(load)(example)
+    pack(data, files | {name: encoded(halves(9).rotate(180))})
+    with suppress(nbkit.Error):  # A zip may still have the old bytes in its buffer.
+        assert attrgetter(load)(example) == before
+    assert attrgetter(load)(read(data).examples[0]) != before
+
+
+def test_a_photo_that_is_edited_before_it_is_encoded_leaves_no_trace(configure, photos, straight_weights):
+    original = (photos / "3.png").read_bytes()
+
+    def edit(vae, _):
+        if isinstance(vae, Encoder):
+            halves().save(photos / "3.png")
+
+    with register_module_forward_pre_hook(edit), pytest.raises(nbkit.Error, match=r"3\.png, in .* has changed"):
+        nbkit.Trainer(configure())
+    (photos / "3.png").write_bytes(original)
+    assert same_bits(finished(configure()).weights(), straight_weights())
 
 
 def test_a_run_inside_its_own_data_does_not_train_on_its_gallery(configure, photos):

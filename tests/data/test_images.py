@@ -1,7 +1,10 @@
+from random import Random
+
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
+from nbkit.data.images import crop_to
 from tests.support.pictures import (
     BLUE,
     RED,
@@ -133,6 +136,60 @@ def test_a_large_sideways_jpeg_has_its_full_size(tmp_path):
 )
 def test_colours_come_out_as_a_viewer_shows_them(tmp_path, content, colours):
     assert_shows(only_image(tmp_path, content()), *colours)
+
+
+def with_code_points(colour, format, primaries, transfer):
+    image = Image.new("RGB", (96, 64), colour)
+    if format == "HEIF":
+        return encoded(image, format, quality=95, color_primaries=primaries, transfer_characteristics=transfer)
+    if format == "AVIF":
+        usual, told = (b"colrnclx" + bytes([0, one, 0, two]) for one, two in [(1, 13), (primaries, transfer)])
+        return encoded(image, format, quality=95).replace(usual, told)
+    (chunks := PngImagePlugin.PngInfo()).add(b"cICP", bytes([primaries, transfer, 0, 1]))
+    return encoded(image, pnginfo=chunks)
+
+
+@pytest.mark.parametrize("format", ["HEIF", "AVIF", "PNG"])
+@pytest.mark.parametrize(
+    ("primaries", "transfer", "stored", "shown"),
+    [
+        (12, 13, (234, 51, 35), (255, 0, 0)),
+        (12, 13, (180, 110, 70), (192, 106, 60)),
+        (9, 13, (180, 110, 70), (212, 97, 60)),
+        (11, 13, (128, 128, 128), (128, 128, 128)),
+        (1, 8, (46, 46, 46), (118, 118, 118)),
+        # BT.2408 puts an 18% grey card at 38% of either signal, and at 26 of white's 203 cd/m².
+        (9, 16, (97, 97, 97), (101, 101, 101)),
+        (9, 18, (97, 97, 97), (101, 101, 101)),
+        (9, 16, (255, 255, 255), WHITE),
+    ],
+)
+def test_wide_and_hdr_colours_become_srgb(tmp_path, format, primaries, transfer, stored, shown):
+    within = 1 if format == "PNG" and shown != (255, 0, 0) else 8
+    assert_shows(only_image(tmp_path, with_code_points(stored, format, primaries, transfer)), shown, shown, within)
+
+
+def test_srgbs_code_points_change_nothing_and_others_leave_the_held_out_images_as_they_were(tmp_path):
+    files = {f"{primaries}.png": with_code_points(RED, "PNG", primaries, 1) for primaries in (1, 12)}
+    usual, wide = read(write(tmp_path, files)).examples
+    assert usual.image.getpixel((0, 0)) == RED != wide.image.getpixel((0, 0))
+    assert usual.picture_digest == wide.picture_digest
+
+
+@pytest.mark.parametrize("flipped", [False, True])
+@pytest.mark.parametrize(("size", "within"), [((96, 64), 0), ((20, 200), 0), ((900, 7), 1), ((3, 500), 1)])
+def test_a_crop_is_that_of_the_whole_image_scaled(size, within, flipped):
+    image = Image.frombytes("RGB", size, Random(0).randbytes(3 * size[0] * size[1]))
+    crop = crop_to(size, (64, 48), flipped, Random(1))
+    whole = np.asarray(image.resize(crop.resized, Image.Resampling.LANCZOS), int)[:, :: -1 if flipped else 1]
+    expected = whole[crop.top : crop.top + 48, crop.left : crop.left + 64]
+    assert np.abs(np.asarray(crop.apply(image)) - expected).mean() <= within / 2
+
+
+def test_a_strip_is_cut_before_it_is_enlarged():
+    """Enlarged whole, it would take 4 TB."""
+    strip = halves().crop((0, 32, 96, 33)).resize((10**6, 1))
+    assert crop_to(strip.size, (1024, 1024), False, Random(1)).apply(strip).getcolors() == [(2**20, RED)]
 
 
 @pytest.mark.parametrize("name", ["download", "photo.jpg_large", "photo.dat"])

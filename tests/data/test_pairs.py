@@ -35,7 +35,7 @@ def test_references_are_paired_by_name_and_those_without_a_partner_are_reported(
     assert_shows(dataset.examples[0].reference.image)
     assert "Skipped 10_x/c.png: there is no reference of that name" in str(dataset)
     assert "references without an image: d.png." in str(dataset)
-    assert "stretched to fit: 10_x/b.png (its reference is 64 x 64, and it is 96 x 64)." in str(dataset)
+    assert "cropped to fit: 10_x/b.png (its reference is 64 x 64, and it is 96 x 64)." in str(dataset)
 
 
 def test_namesakes_in_subfolders_never_get_each_others_reference(tmp_path):
@@ -46,8 +46,8 @@ def test_namesakes_in_subfolders_never_get_each_others_reference(tmp_path):
 
 def test_references_that_fit_no_image_are_refused(tmp_path):
     data = write(tmp_path / "after", {"a.png": A})
-    with pytest.raises(nbkit.Error, match=r"named as one in data, such as a.png. It holds a_before.png"):
-        read(data, references=write(tmp_path / "before", {"a_before.png": B}))
+    with pytest.raises(nbkit.Error, match=r"named as one in data, such as a.png. It holds b_before.png"):
+        read(data, references=write(tmp_path / "before", {"b_before.png": B}))
     with pytest.raises(nbkit.Error, match="holds only the images of data"):
         read(data, references=data)
     with pytest.raises(nbkit.Error, match="no folder or zip"):
@@ -59,13 +59,16 @@ def test_references_that_fit_no_image_are_refused(tmp_path):
     [
         ("set/a-masklabel.png", MASK, None),
         ("set/A-MaskLabel.PNG", encoded(left_half("1")), None),
+        ("set/Masks/a.png", MASK, None),
+        ("set/a_mask.png", MASK, None),
+        ("set/a.jpg.mask.png", MASK, None),
         ("set/cut/a.png", encoded(left_half(size=(48, 32))), "set/cut"),
         ("masks/a_mask.png", encoded(left_half("RGB", "red", "black")), "masks"),
         ("masks/a.jpg.png", encoded(left_half("RGBA", "white", (255, 255, 255, 0))), "masks"),
         ("masks/a.png", encoded(left_half("I;16", 65535)), "masks"),
         ("masks/a.png", encoded(left_half().rotate(180), exif=oriented(3)), "masks"),
     ],
-    ids=["label", "one bit", "inside", "red", "transparent", "16 bits", "turned"],
+    ids=["label", "one bit", "folder", "ending", "second suffix", "inside", "red", "transparent", "16 bits", "turned"],
 )
 def test_a_mask_is_read_and_is_no_photo(tmp_path, name, content, masks):
     write(tmp_path, {"set/a.jpg": encoded(halves(), "JPEG"), name: content})
@@ -95,11 +98,32 @@ def test_doubtful_masks_are_reported(tmp_path):
     assert "masks without an image: gone-masklabel.png." in report
 
 
-@pytest.mark.parametrize("name", ["_controls/a.depth.png", "a-condlabel.png", "Masks/a.png", "control_images/a.jpg"])
+@pytest.mark.parametrize("name", ["_controls/a.depth.png", "a-condlabel.png", "a_mask.jpg", "control_images/a.jpg"])
 def test_a_control_image_is_named_and_not_learned(tmp_path, name):
     dataset = read(zipped(tmp_path / "set.zip", {"a.png": A, name: B}))
     assert [example.name for example in dataset.examples] == ["a.png"]
     assert f"control images: {name}." in str(dataset)
+
+
+@pytest.mark.parametrize(
+    ("photo", "mask"), [("{}/1", "{}/masks/1"), ("{}/images/1", "{}/masks/1"), ("images/{}/1", "masks/{}/1_mask")]
+)
+def test_namesakes_get_their_own_masks_from_a_folder_in_the_data(tmp_path, photo, mask):
+    files = {photo.format("cat"): A, mask.format("cat"): MASK, photo.format("dog"): B}
+    files[mask.format("dog")] = encoded(left_half(on=0, off=255))
+    cat, dog = read(zipped(tmp_path / "set.zip", {f"{name}.png": each for name, each in files.items()})).examples
+    assert [each.mask.getpixel((10, 32)) for each in (cat, dog)] == [255, 0]
+
+
+def test_a_mask_without_white_is_not_used_unless_it_is_asked_for(tmp_path):
+    dataset = read(write(tmp_path, {"a.png": A, "masks/a.png": encoded(left_half(on=1))}))
+    assert dataset.examples[0].mask is None and "control images: masks/a.png." in str(dataset)
+
+
+def test_a_tables_mask_column_names_masks(tmp_path):
+    files = {"a.png": A, "cut.png": MASK, "metadata.csv": "image,text,mask_path\na.png,a toy,cut.png"}
+    (example,) = read(write(tmp_path, files)).examples
+    assert_masks_the_right_half(example)
 
 
 def test_photos_of_masks_are_photos(tmp_path):
@@ -120,7 +144,7 @@ def test_a_png_with_megabytes_of_text_is_read(tmp_path):
     assert_shows(example.image)
 
 
-@pytest.mark.parametrize("name", ["a_mask.png", "a.jpg.mask.png", "A-depth.png", "a_canny.png", "a_control.png"])
+@pytest.mark.parametrize("name", ["A-depth.png", "a_canny.png", "a_control.png"])
 def test_an_image_named_as_anothers_mask_is_no_photo_unless_it_has_a_caption(tmp_path, name):
     dataset = read(write(tmp_path, {"a.jpg": encoded(halves(), "JPEG"), name: MASK, "gas_mask.png": B}))
     assert [example.name for example in dataset.examples] == ["a.jpg", "gas_mask.png"]

@@ -1,4 +1,7 @@
+import os
+import struct
 import zipfile
+import zlib
 from collections import Counter
 
 import datasets
@@ -70,12 +73,56 @@ def test_names_in_a_zip_as_each_system_writes_them(tmp_path):
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == [archive]
 
 
+def in_code_page(path, files, code_page, with_unicode=False):
+    """A zip as Windows writes it, or else the folder that unzip makes of that."""
+    if path.suffix != ".zip":
+        return write(path, {os.fsdecode(name.encode(code_page)): content for name, content in files.items()})
+    stand_ins = {f"<{number}>".ljust(len(name.encode(code_page)), "~"): name for number, name in enumerate(files)}
+    with zipfile.ZipFile(path, "w") as archive:
+        for stand_in, name in stand_ins.items():
+            entry, field = zipfile.ZipInfo(stand_in), struct.pack("<BI", 1, zlib.crc32(name.encode(code_page)))
+            if with_unicode:
+                entry.extra = struct.pack("<HH", 0x7075, len(field + name.encode())) + field + name.encode()
+            archive.writestr(entry, files[name])
+    for stand_in, name in stand_ins.items():
+        path.write_bytes(path.read_bytes().replace(stand_in.encode(), name.encode(code_page)))
+    return path
+
+
+@pytest.mark.parametrize("source", ["set.zip", "set"])
+@pytest.mark.parametrize(("word", "code_page"), [("红色玩具", "gbk"), ("表", "cp932"), ("игрушка", "cp866")])
+def test_names_in_a_code_page_are_never_learned_as_gibberish(tmp_path, source, word, code_page):
+    files = {f"3_{word}/{stem}.png": PNG[number] for number, stem in enumerate([word, f"{word}2", f"{word}3"])}
+    files |= {f"3_{word}/{word}.txt": "[trigger] own", f"3_{word}/metadata.csv": f"image,text\n{word}2.png,listed"}
+    data = read(path := in_code_page(tmp_path / source, files, code_page))
+    assert [(each.caption, each.repeats) for each in data.examples] == [("own", 3), ("listed", 3)]
+    assert "unknown encoding and not in UTF-8; set prompt" in data.skipped[0].reason
+    assert read(path, prompt="a toy").examples[2].caption == "a toy"
+
+
+def test_names_in_a_code_page_that_can_be_known(tmp_path):
+    western = in_code_page(tmp_path / "a.zip", {"3_bébé/a.png": PNG[0]}, "cp850")
+    told = in_code_page(tmp_path / "b.zip", {"3_玩具/正面.png": PNG[0]}, "gbk", with_unicode=True)
+    assert summary(read(western)) + summary(read(told)) == [("a.png", "bébé", 3), ("正面.png", "玩具", 3)]
+
+
+def test_folder_repeats_can_be_turned_off(tmp_path):
+    assert summary(read(write(tmp_path, {"12_side/a.png": PNG[0]}), folder_repeats=False))[0][1:] == ("side", 1)
+
+
+def test_repeats_past_the_limit_are_refused(configure, photos, tmp_path):
+    many = write(tmp_path / "many", {"999_toy/a.png": PNG[0], "999_toy/b.png": PNG[1]})
+    with pytest.raises(nbkit.Error, match=r"limit is 10,000,000\. Lower repeats"):
+        nbkit.Trainer(configure(data=[photos, many], repeats=[1, 10_000]))
+
+
 def test_a_damaged_entry_is_skipped_and_a_cut_zip_is_refused(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "photos.zip", "w") as archive:
         archive.writestr("a.png", PNG[0])
         archive.writestr("b.png", PNG[1])
     path.write_bytes(path.read_bytes().replace(PNG[1], PNG[1][:-1] + b"!"))
-    assert [skipped.name for skipped in read(path).skipped] == ["b.png"]
+    (skipped,) = read(path).skipped
+    assert skipped.name == "b.png" and skipped.reason.endswith("make or upload the zip again")
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(nbkit.Error, match="not a whole zip"):
         read(path)
@@ -156,6 +203,13 @@ def test_parquet(parquet, columns, settings, first):
 def test_a_wrong_column_lists_the_right_ones(parquet, settings, message):
     with pytest.raises(nbkit.Error, match=message):
         read(parquet(text=["a"] * 3, score=[1] * 3), **settings)
+
+
+def test_rows_hold_edits_and_have_the_limit_on_captions(parquet):
+    starts = [{"bytes": PNG[2], "path": "start.png"}] * 3
+    data = read(parquet(image="edited_image", original_image=starts, edit_prompt=["snow", "a" * 2**20 + "a", ""]))
+    assert [(each.caption, each.reference.name) for each in data.examples] == [("snow", "row-0/start.png")]
+    assert "limit of 1 MiB" in data.skipped[0].reason
 
 
 def test_a_cut_parquet_file(parquet):

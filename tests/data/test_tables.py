@@ -24,6 +24,8 @@ def captions(photos, name, content, **settings):
         ("metadata.csv", '```csv\nfile_name,text\n2.png,"café, red"\n```\n'),
         ("metadata.jsonl", '```jsonl\n{"file_name": "2.png", "text": "café, red"}\n```\n'),
         ("metadata.jsonl", '[\n  {"file_name": "2.png",\n   "text": "café, red"}\n]\n'),
+        ("metadata.json", '[{"image": "2.png", "prompt": ["café, red", "second"]}]'),
+        ("metadata.jsonl", '{"file_name": "2.png", "tags": ["café", "red"]}'),
         ("metadata.tsv", 'file_name\ttext\n2.png\t"cafe\u0301,\nred"'),
         ("metadata.csv", "file_name\ttext\r2.png\tcafé, red\r".encode("utf-16")),
     ],
@@ -56,6 +58,23 @@ def test_a_named_column(photos):
 
 def test_another_tools_table_is_left_alone(photos):
     assert captions(photos, "metadata.csv", "camera,lens\nx,y")[1] == "fallback"
+    assert captions(photos, "metadata.json", '{\n"description": "my album"\n}')[1] == "fallback"
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("a.txt", "%s"), ("metadata.csv", "file_name,text\na.png,%s"), ("metadata.jsonl", '{"image": "a", "text": "%s"}')],
+)
+def test_a_caption_has_one_limit_wherever_it_is(tmp_path, name, layout):
+    write(tmp_path, {"a.png": encoded(halves()), "b.png": encoded(halves(1))})
+    assert len(read(write(tmp_path, {name: layout % ("a" * 2**20)})).examples[0].caption) == 2**20
+    (skipped,) = read(write(tmp_path, {name: layout % ("é" * 2**19 + "a")})).skipped
+    assert skipped.name == "a.png" and skipped.reason.endswith("limit of 1 MiB; shorten it")
+
+
+def test_a_table_with_too_many_lines_is_refused(photos):
+    with pytest.raises(nbkit.Error, match="more lines than the limit of 5,000,000"):
+        captions(photos, "metadata.jsonl", "\n" * 5_000_001)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +89,7 @@ def test_another_tools_table_is_left_alone(photos):
         ("metadata.jsonl", '{"text": "a"},', None, r"line 1 is not a JSON object \(extra data at character 14\)"),
         ("metadata.jsonl", '["a"]', None, "line 1 is not a JSON object"),
         ("metadata.csv", "file_name,text\n1.png,игрушка".encode("cp1251"), None, "metadata.csv: .* save it as UTF-8"),
-        ("metadata.jsonl", '{"file_name": "1.png", "text": ["a"]}', None, "not all text"),
+        ("metadata.jsonl", '{"file_name": "1.png", "text": {"a": 1}}', None, "not all text"),
     ],
 )
 def test_a_table_that_cannot_be_used_is_explained(photos, name, content, column, message):

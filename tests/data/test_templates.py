@@ -68,6 +68,19 @@ def test_a_caption_that_may_not_mean_what_it_should_is_reported(captioned, text,
     assert warning in str(dataset)
 
 
+@pytest.mark.parametrize("settings", [{}, {"caption_lines": "random", "wildcards": True, "shuffle_tags": True}])
+def test_a_json_caption_is_learned_whole(trained_on, captioned, settings):
+    text = json.dumps({"scene": "red|blue", "light": {"from": "left", "kind": "sun|lamp"}}, indent=2)
+    assert set(trained_on(text, **settings)) == {" ".join(text.split())}
+    assert "WARNING" not in str(captioned(text, **settings))
+
+
+def test_an_unclosed_wildcard_at_the_limit_is_plain_text(captioned):
+    """In quadratic time, this would not end."""
+    text = "{" + "a|" * 500_000
+    assert captioned(text).examples[0].caption == captioned(text, wildcards=True).examples[0].caption == text
+
+
 def test_only_the_tags_between_the_separators_move(trained_on):
     seen = trained_on("sks, toy ||| a, b;;;c ||| best, last", shuffle_tags=True, keep_tags=0, variants=16)
     assert set(seen) == {"sks, toy, a, b, c, best, last", "sks, toy, b, c, a, best, last"}

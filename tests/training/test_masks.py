@@ -81,6 +81,14 @@ def test_unmasked_weight_scales_the_outside_and_an_image_without_a_mask_counts_w
     assert shares[masked][given[masked] > 100].unique().tolist() == shares[1 - masked].unique().tolist() == [1]
 
 
+def test_a_reference_of_another_shape_is_cropped_and_not_stretched(configure, tmp_path, marked_latents, subject):
+    square = subject.crop((16, 0, 80, 64))
+    data = write(tmp_path / "set", {"a_end.png": encoded(square), "a_start.png": encoded(subject)})
+    given, _ = inputs_and_gradients(configure("klein", data=data, flip=True, batch_size=4, resolution=64))
+    image, reference = given.chunk(2, dim=1)
+    assert (image > 100).any() and torch.equal(image > 100, reference > 100)
+
+
 def test_a_reference_gets_the_crop_and_the_flip_of_its_image(configure, tmp_path, marked_latents, subject):
     before = write(tmp_path / "before", {"a.png": encoded(subject.point(lambda value: 255 - value))})
     data = write(tmp_path / "after", {"a.png": encoded(subject)})

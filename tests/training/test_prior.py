@@ -20,6 +20,12 @@ def pictures_drawn_by_opening(config):
     return len(calls) - 1  # one is the preflight's
 
 
+def test_a_users_file_with_a_drawn_images_name_is_kept(configure, tmp_path):
+    folder = write(tmp_path / "class", {"class-00000.png": (half := encoded(halves())[:80])})
+    nbkit.Trainer(configure(class_data=folder, **PRIOR | {"class_images": 1}))
+    assert (folder / "class-00000.png.before").read_bytes() == half
+
+
 def test_drawing_carries_on_after_stop_and_damage_and_is_reused(configure, tmp_path, capsys):
     nbkit.Trainer(configure(class_data=tmp_path / "straight", **PRIOR))
     config = configure(class_data=(folder := tmp_path / "class"), **PRIOR)
