@@ -5,6 +5,9 @@ A LoRA's thin products add straight into the layer's output, which spares two pa
 Scaled products run an fp32 model's arithmetic in fp16. Each row of the input is divided by a power of two, multiplied
 in fp16, and scaled back in fp32; the backward pass does likewise. The scale comes from the row's norm and the weight's,
 whose product bounds every output, so a linear layer cannot overflow. It is exact, and never leaves the device.
+
+Attention is scaled head by head. A T4's kernel rounds the scores' gradients to fp16, and among thousands of keys they
+are tiny. So the output's gradient is made as large as a bound on every result of the backward pass allows.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,8 +25,10 @@ from nbkit.models.precision import HALF, WIDE
 
 # Upper bounds of a scaled row's norm and of its outputs, within a factor of 2. The rest of the range is the adapter's.
 _INPUT_NORM, _OUTPUT = 2.0**8, 2.0**13
-# The same for attention's values and their gradients, which its backward pass multiplies and sums.
-_ATTENTION_VALUE = 2.0
+# The same for the norm of a head's largest value, and for every result of attention's backward pass.
+_VALUE_NORM, _ATTENTION_GRADIENT = 2.0**7, 30000.0
+# Keys are multiplied by this, where they have room, and queries divided.
+_KEY_GAIN = 2.0**4
 # Below this, the squares that make a norm vanish in fp32, and the norm would bound nothing.
 _SMALLEST_NORM = 2.0**-56
 _EXPONENT_BITS = 0x7F800000
@@ -180,7 +185,7 @@ def _summed_over_rows(wide: torch.Tensor, thin: torch.Tensor) -> torch.Tensor:
 
 
 def scale_attention(denoiser: nn.Module) -> None:
-    """Run its attention kernels in fp16. Queries and keys must fit that as they are, as normalised ones do."""
+    """Run its attention kernels in fp16. Queries and keys must be of about the size that normalised ones are."""
 
     def scaled(forward: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(forward)
@@ -203,30 +208,43 @@ class _ScaledAttention(TorchFunctionMode):
             return func(*args, **kwargs or {})
         given = dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)) | (kwargs or {})
         scales: dict[str, torch.Tensor] = {}
-        query, *others = _IntoAttention.apply(given.pop("query"), given.pop("key"), given.pop("value"), scales)
+        query, *others = given.pop("query"), given.pop("key"), given.pop("value")
         if given.pop("enable_gqa", False):
             # A T4's fused kernel takes no shared heads, and the fallback builds the whole attention matrix.
             others = [each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in others]
         if (mask := given.get("attn_mask")) is not None and mask.is_floating_point():
             given["attn_mask"] = mask.clamp(min=torch.finfo(HALF).min).to(HALF)
-        return _OutOfAttention.apply(func(query, *others, **given), scales)
-
-
-def _narrowed_by_sample(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return _narrowed(tensor, _norm(tensor, tuple(range(1, tensor.ndim)), torch.inf) / _ATTENTION_VALUE)
+        softmax_scale = given.get("scale") or query.shape[-1] ** -0.5
+        inputs = _IntoAttention.apply(query, *others, softmax_scale, scales)
+        return _OutOfAttention.apply(func(*inputs, **given), scales)
 
 
 class _IntoAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scales: dict) -> Any:
+    def forward(
+        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, softmax_scale: float, scales: dict
+    ) -> Any:
         ctx.scales = scales
-        value, scales["value"] = _narrowed_by_sample(value)
-        return query.to(HALF), key.to(HALF), value
+        largest_key, largest_value = _norm(key, (-2, -1), torch.inf), _norm(value, -1).amax(-2, keepdim=True)
+        value, scales["value"] = _narrowed(value, largest_value / _VALUE_NORM)
+        # Larger keys and smaller queries give the same scores, and leave more room for the keys' gradients.
+        key, scales["key"] = _narrowed(key, (largest_key / _OUTPUT).clamp(min=1 / _KEY_GAIN))
+        query = torch.mul(query, scales["key"], out=torch.empty_like(query, dtype=HALF))
+        if any(ctx.needs_input_grad):
+            # A query whose output has a gradient of norm 1 gives its scores gradients that sum to at most the largest
+            # value's norm, none over half of it. These times the keys are its own gradient.
+            scores = largest_value / scales["value"]
+            scales["per query"] = scores * (largest_key / scales["key"] * softmax_scale).clamp(min=0.5)
+            # It adds them, times itself, to the keys' gradients, and at most 1 to a value's.
+            largest_query = _norm(query, (-2, -1), torch.inf)
+            scales["summed"] = (scores * largest_query * (softmax_scale / 2)).clamp(min=1)
+        return query, key, value
 
     @staticmethod
     def backward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Any:
-        both = ctx.scales["gradient"] * ctx.scales["value"]
-        return query * both, key * both, value * ctx.scales["gradient"], None
+        scales = ctx.scales
+        both = scales["gradient"] * scales["value"]
+        return query * (both * scales["key"]), key * (both / scales["key"]), value * scales["gradient"], None, None
 
 
 class _OutOfAttention(torch.autograd.Function):
@@ -237,7 +255,12 @@ class _OutOfAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        gradient, ctx.scales["gradient"] = _narrowed_by_sample(gradient)
+        scales, norms = ctx.scales, _norm(gradient, -1)
+        # Every query may attend to the same key.
+        bound = torch.maximum(
+            norms.amax(-2, keepdim=True) * scales["per query"], norms.sum(-2, keepdim=True) * scales["summed"]
+        )
+        gradient, scales["gradient"] = _narrowed(gradient, bound / _ATTENTION_GRADIENT)
         return gradient, None
 
 

@@ -13,7 +13,7 @@ from nbkit.models import precision
 from nbkit.models.adapters.base import AdaptedLayer
 from nbkit.models.families import open_model
 from nbkit.models.loading import load_weights
-from nbkit.models.products import frozen_linears
+from nbkit.models.products import frozen_linears, scale_attention
 from nbkit.models.quantization import Fp8Linear, HalfLinear
 from nbkit.storage.checksummed import read_verified
 from tests.support.autocast import cuda_autocast_rules
@@ -30,7 +30,7 @@ from tests.support.checks import (
 )
 from tests.support.overflowing import make_overflow
 from tests.support.products import MatrixWork
-from tests.support.t4 import simulated_t4
+from tests.support.t4 import RoundedAttention, simulated_t4
 
 SCALED = precision.Choice(torch.float16, torch.float16, "", is_scaled=True)
 
@@ -108,6 +108,44 @@ def test_no_size_of_input_gradient_or_weight_overflows_a_layer(input_power, grad
 def test_values_too_small_to_square_stay_finite(size):
     layer = HalfLinear.of(torch.ones(8, 64), SCALED).prepare(SCALED, None)
     assert layer(torch.full((1, 64), size)).abs().max() <= 65 * size
+
+
+class Attention(torch.nn.Module):
+    processor = None
+
+    def forward(self, *inputs):
+        return torch.nn.functional.scaled_dot_product_attention(*inputs, enable_gqa=True)
+
+
+def attention_gradients(query, key, value, gradient):
+    """In scaled fp16 as a T4 rounds them, and in fp32."""
+    scale_attention(scaled := Attention())
+    leaves = [each.requires_grad_() for each in (query, key, value)]
+    with RoundedAttention() as kernel:
+        found, exact = (torch.autograd.grad(layer(*leaves), leaves, gradient) for layer in (scaled, Attention()))
+    assert kernel.calls == 1
+    return found, exact
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e6])
+def test_a_few_large_values_and_gradients_do_not_make_attention_underflow(size):
+    query, key, value, gradient = torch.randn(4, 1, 2, 1024, 16, generator=torch.Generator().manual_seed(0))
+    # In the first head, one of each is 300 times the rest. The second head is far smaller.
+    value[0, 0, 0, 0] = gradient[0, 0, 1, 1] = 300
+    gradient[0, 1] /= 10**4
+    for found, exact in zip(*attention_gradients(query, key, value * size, gradient * size), strict=True):
+        assert all(distance([found[0, head].double()], [exact[0, head].double()]) < 0.001 for head in (0, 1))
+
+
+@pytest.mark.parametrize(
+    ("queries", "query_size", "key_size"), [(4096, 8, 0), (4096, 0, 0), (1, 0, 10**5), (1, 900, 0)]
+)
+def test_attention_does_not_overflow_when_every_query_pulls_the_same_way(queries, query_size, key_size):
+    """The worst case: two keys share all the attention, and have opposite values that lie along every gradient."""
+    signs = torch.tensor([1.0, -1.0]).view(1, 1, 2, 1).expand(1, 1, 2, 128)
+    query, gradient = (torch.full((1, 2, queries, 128), each) for each in (query_size * 1.0, 1.99))
+    found, exact = attention_gradients(query, signs * key_size, signs * 1.99, gradient)
+    assert distance(found, exact) < 0.002
 
 
 def test_on_a_t4_it_is_the_default_from_training_to_the_pipeline(configure, overflowing, tmp_path):

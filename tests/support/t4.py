@@ -183,6 +183,23 @@ class _Calls(TorchFunctionMode):
             gpu.destination, gpu.is_working = before
 
 
+class RoundedAttention(TorchDispatchMode):
+    """The backward pass of the card's fp16 attention, which rounds to fp16 between its matmuls. A CPU's does not."""
+
+    calls = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func is not aten._scaled_dot_product_flash_attention_for_cpu_backward.default or args[0].dtype != torch.half:
+            return func(*args, **kwargs)
+        self.calls += 1
+        grad, query, key, value, output = (each.float() for each in args[:5])
+        scale, mask = kwargs.get("scale") or query.shape[-1] ** -0.5, kwargs.get("attn_mask")
+        weights = (query @ key.mT * scale + (0 if mask is None else mask)).softmax(-1).half().float()
+        grad_scores = (weights * (grad @ value.mT - (grad * output).sum(-1, keepdim=True)) * scale).half().float()
+        return (grad_scores @ key).half(), (grad_scores.mT @ query).half(), (weights.mT @ grad).half()
+
+
 def _named(device):
     return CUDA if type(device) is int else device
 
