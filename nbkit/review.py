@@ -9,13 +9,13 @@ from nbkit.config import Config
 from nbkit.errors import Error
 from nbkit.events import say, warning
 from nbkit.export.result import Result, stored_result
+from nbkit.storage.history import History
 from nbkit.storage.run import Run
 from nbkit.trainer import Trainer
 from nbkit.ui import parts
 from nbkit.ui.comparison import RunChooser, trained_runs
-from nbkit.ui.display import show_event
+from nbkit.ui.display import announce_run, show_event
 from nbkit.ui.drive import runs_folder
-from nbkit.ui.figures import settings_table
 from nbkit.ui.gallery import Results, RunGallery
 
 _SHORT_DEMO = {"model": demo.NAME, "data": demo.NAME, "steps": 120, "sample_every": 30}
@@ -34,7 +34,7 @@ class Review(Results, parts.Shown):
             raise Error(f"A run's folder is needed here, not a {type(folder).__name__}.")
         events.listen(show_event)
         self._runs_folder = runs_folder()
-        self._chooser = RunChooser(self._runs_folder, self._choose)
+        self._chooser = RunChooser(self._runs_folder, self._choose, opened_with=folder)
         if folder:
             self._open(self._located(folder))
         else:
@@ -55,11 +55,19 @@ class Review(Results, parts.Shown):
         """Every sample of the run."""
         return RunGallery.of(self._run, self._branch, self.config, self)
 
+    @property
+    def _history(self) -> History:
+        return self._branch.history
+
     def _version(self) -> Hashable:
         return self._run.path, self._details.lineage
 
     def _static_html(self) -> str:
-        return markup.notice(repr(self), markup.GOOD) + markup.folded("Settings", settings_table(self._details.config))
+        return markup.text("Run this cell to open and compare runs.", markup.MUTED)
+
+    def _display(self) -> None:
+        self._chooser.saved.show()
+        super()._display()
 
     def _result(self, step: int | None) -> Result:
         return stored_result(self._run, self._details, self._branch, step)
@@ -89,7 +97,8 @@ class Review(Results, parts.Shown):
         details, branch = (run := Run(folder)).latest()
         self.config = Config(**details.config, output=run.path)
         self._run, self._details, self._branch = run, details, branch
-        self._chooser.show(run.path, repr(self))
+        self._chooser.show(run.path, repr(self), details.config)
+        announce_run(run.path, branch.history)
 
     def _demo(self) -> Path:
         say("There is no run to open, so this trains a short one on the demo.")

@@ -35,7 +35,7 @@ from nbkit.runtime import how_to_get_a_gpu, how_to_stop, is_interactive, require
 from nbkit.storage import drive
 from nbkit.storage.budget import Budget, Content
 from nbkit.storage.checkpoints import Details
-from nbkit.storage.history import StepRecord
+from nbkit.storage.history import History, StepRecord
 from nbkit.storage.pins import pinned, pins_of
 from nbkit.storage.resume import Start, find_start
 from nbkit.storage.run import Run, portable_settings
@@ -53,8 +53,8 @@ from nbkit.training.sample_requests import split_options
 from nbkit.training.sampling import SampleGenerator
 from nbkit.training.state import TrainState, Update
 from nbkit.training.validation import STEPS_TIMED, Validator
-from nbkit.ui.dashboard import RunReturned, SamplesDrawn, Status
-from nbkit.ui.display import show_event
+from nbkit.ui.dashboard import RunChosen, RunReturned, SamplesDrawn, Status
+from nbkit.ui.display import announce_run, show_event
 from nbkit.ui.gallery import Gallery, Results, RunGallery, trainers
 from nbkit.ui.trackers import Trackers
 
@@ -77,6 +77,7 @@ class Trainer(Results):
         self.config, self._processes = config, Processes()
         events.listen(show_event if self._processes.is_main else lambda _: None)
         self._run = Run(config.output, read_only=not self._processes.is_main)
+        events.emit(RunChosen(self._run.path))
         if is_interactive() and is_remote(config.model) and not torch.cuda.is_available():
             _require_cpu_allowed(config)
         self._commits = pins_of(config)
@@ -104,6 +105,7 @@ class Trainer(Results):
             if start.is_fork:
                 self._checkpointer.save(self._budget)
         trainers[self._run.path] = self
+        announce_run(self._run.path, self._state.history)
         if not self.finished:
             self._budget.announce()
 
@@ -227,6 +229,7 @@ class Trainer(Results):
         if steps is not None and (not isinstance(steps, int) or steps < 0):
             raise Error(f"steps cannot be {steps!r}. Give a whole number of further steps, or leave it out.")
         end = self._hparams.steps if steps is None else min(self._hparams.steps, self.global_step + steps)
+        events.emit(RunChosen(self._run.path))
         with pausable():
             try:
                 self._train_and_save(end)
@@ -237,6 +240,7 @@ class Trainer(Results):
                 self._emit_status()
                 events.emit(RunReturned())
                 self._trackers.close()
+                announce_run(self._run.path, self._state.history)
 
     @without_traceback()
     def save(self) -> Path:
@@ -368,6 +372,10 @@ class Trainer(Results):
         self._run.writer.flush()
         return Gallery(samples)
 
+    @property
+    def _history(self) -> History:
+        return self._state.history
+
     def _version(self) -> Hashable:
         return id(self), self.global_step, len(self._validator.measured)
 
@@ -396,19 +404,24 @@ class Trainer(Results):
         return samples
 
     def _sample_if_due(self) -> None:
+        if not self._validator.is_due():
+            return
+        started, samples = time.monotonic(), []
         try:
-            if self._validator.is_due():
-                if samples := self._validate():
-                    events.emit(SamplesDrawn(self.global_step))
-                    self._trackers.log_gallery(samples)
-                self._emit_status()
+            if samples := self._validate():
+                events.emit(SamplesDrawn(self.global_step))
+                self._trackers.log_gallery(samples)
+            self._emit_status()
         except Stopped:
             # The next step stops too, and together with any other processes.
             if stop_pressed_twice():
                 raise
+            return
         except (Error, OSError) as error:
             # The VAE is read for each gallery, and may be on a drive that has dropped.
             say(warning(f"the gallery of step {self.global_step} is left out. {error}"))
+        if not samples:
+            self._validator.failed = self.global_step, time.monotonic() - started
 
     def _generator(self, model: Model) -> SampleGenerator:
         return SampleGenerator(model, self._planner, self._encodings, self._data.prompter)

@@ -3,25 +3,33 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-
-import ipywidgets as widgets
+from typing import Any
 
 from nbkit import markup
 from nbkit.config import Config
 from nbkit.errors import Error
 from nbkit.storage.run import Run, RunSummary, summaries_of
-from nbkit.ui import parts
+from nbkit.ui import parts, widgets
 from nbkit.ui.draft import describe, known_folders
 from nbkit.ui.feedback import LABELS
-from nbkit.ui.figures import COLOURS, chart, chart_row, columns_of_samples, setting_as_text, smoothed_losses
+from nbkit.ui.figures import (
+    COLOURS,
+    chart,
+    chart_row,
+    columns_of_samples,
+    setting_as_text,
+    settings_table,
+    smoothed_losses,
+)
 from nbkit.ui.suggestion import likenesses, suggest, validation_losses
 
 
 class RunChooser:
-    def __init__(self, runs_folder: Path, choose: Callable[[str], None]) -> None:
+    def __init__(self, runs_folder: Path, choose: Callable[[str], None], opened_with: object) -> None:
         """`choose` is given a run's folder, or what was typed."""
         self._runs_folder, self._choose, self._shown = runs_folder, choose, runs_folder
         self._others: list[Path] = []
+        self._key, self.saved, self._settings = ("review", (runs_folder, str(opened_with))), parts.Static(), ""
         self._state, self._message, self._comparison = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._open, self._compare = widgets.Dropdown(), widgets.Dropdown()
         typed = widgets.Text(placeholder="or type any run's folder, and press Enter", continuous_update=False)
@@ -30,9 +38,10 @@ class RunChooser:
             parts.when_chosen(entry, partial(self._acting, choose))
         parts.when_chosen(self._compare, partial(self._acting, self._add))
         rows = parts.row(self._open, typed), parts.row(self._compare, self._stop)
-        self.widget = parts.panel(self._state, *rows, self._message, self._comparison)
+        self.widget = parts.panel(self._state, *rows, self._message, self._comparison, key=self._key)
 
-    def show(self, folder: Path, state: str) -> None:
+    def show(self, folder: Path, state: str, settings: dict[str, Any]) -> None:
+        self._settings = markup.folded("Settings", settings_table(settings))
         self._shown, self._state.value = folder, markup.notice(state, markup.GOOD)
         self._compare_with([])
 
@@ -49,6 +58,7 @@ class RunChooser:
     def _compare_with(self, others: list[Path]) -> None:
         self._comparison.value = side_by_side([self._shown, *others]) if others else ""
         self._others = others
+        self.saved.set(parts.saved_copy(self._key, self._state.value + self._settings + self._comparison.value))
         parts.set_visible(self._stop, bool(others))
         self._list_runs()
 

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -44,6 +45,13 @@ class Status:
 
 
 @dataclass(frozen=True)
+class RunChosen:
+    """The events that follow are about this run."""
+
+    folder: Path
+
+
+@dataclass(frozen=True)
 class SamplesDrawn:
     step: int
 
@@ -69,6 +77,9 @@ class Dashboard:
             case Message(lines, is_detail):
                 (self._details if is_detail else self._lines).extend(lines)
             case Status():
+                # Another trainer has other curves, even at the same step.
+                if self._status and self._status.branch is not event.branch:
+                    self._charts = _Charts(self._charts.seconds)
                 self._status, self.is_training, self.task = event, True, None
             case RunReturned():
                 self.is_training, self.task = False, None
@@ -152,8 +163,8 @@ class Dashboard:
 class _Charts:
     """Drawing them takes far longer than the rest of the page, so they are redrawn less often."""
 
-    def __init__(self) -> None:
-        self.html, self.seconds = "", 0.0
+    def __init__(self, seconds: float = 0.0) -> None:
+        self.html, self.seconds = "", seconds
         # The step and the loss at which the smoothed curve ends, so that the number and the curve never disagree.
         self.smoothed_loss: tuple[int, float] | None = None
         self._drawn: tuple[int, int, int] | None = None

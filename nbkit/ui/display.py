@@ -1,21 +1,26 @@
-"""Where events are shown: in a terminal as lines and one bar, or in a notebook as one dashboard for each cell."""
+"""Where events are shown: in a terminal as lines and a bar, or in a notebook as a dashboard for each cell and run."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from nbkit.events import Message, Progress
 from nbkit.runtime import notebook_shell
+from nbkit.storage.history import History
 from nbkit.storage.run import Branch
-from nbkit.ui.dashboard import Dashboard, RunReturned, SamplesDrawn, Status
+from nbkit.ui.dashboard import Dashboard, RunChosen, RunReturned, SamplesDrawn, Status
+from nbkit.ui.live import LiveOutput
 
 SECONDS_BETWEEN_UPDATES = 1.0
 # Slow updates come less often, to stay within this share of the time.
 SHARE_OF_TIME = 0.002
 
 Show = Callable[[Dashboard], None]
+# Views that are told which run the notebook has turned to, and how far that has come.
+run_listeners: dict[Hashable, Callable[[Path, History], None]] = {}
 
 
 class Terminal:
@@ -88,36 +93,31 @@ class Page:
             self._due = now + max(SECONDS_BETWEEN_UPDATES, cost / SHARE_OF_TIME)
 
 
-class _CellDisplay:
-    """Plain HTML and no widget, so a saved notebook still shows it."""
-
-    def __init__(self) -> None:
-        self._handle = None
-
-    def __call__(self, dashboard: Dashboard) -> None:
-        from IPython.display import display
-
-        content = {"text/html": dashboard.html(), "text/plain": dashboard.text()}
-        if self._handle is None:
-            self._handle = display(content, raw=True, display_id=True)
-        else:
-            self._handle.update(content, raw=True)
-
-
 class _Display:
     """One for the process, so that a trainer which was made in one cell reports to the cell that uses it."""
 
     def __init__(self) -> None:
-        self._terminal, self._page = Terminal(), Page(_CellDisplay())
+        self._terminal = Terminal()
         self._cell: str | None = None
+        # This cell's, by run folder. What comes before any run is chosen joins the first run's page.
+        self._pages: dict[Path, Page] = {}
+        self._page = _new_page()
 
     def __call__(self, event: object) -> None:
         if notebook_shell() is None:
             self._terminal(event)
             return
         if self._cell != running_cell():
-            self._cell, self._page = running_cell(), Page(_CellDisplay())
-        self._page(event)
+            self._cell, self._page, self._pages = running_cell(), _new_page(), {}
+        if isinstance(event, RunChosen):
+            self._page = self._pages.setdefault(event.folder, _new_page() if self._pages else self._page)
+        else:
+            self._page(event)
+
+
+def _new_page() -> Page:
+    output = LiveOutput()
+    return Page(lambda dashboard: output.show(dashboard.html(), dashboard.text(), not dashboard.is_training))
 
 
 show_event = _Display()
@@ -127,3 +127,8 @@ def running_cell() -> str | None:
     """Names one execution of one cell."""
     shell = notebook_shell()
     return shell.parent_header.get("header", {}).get("msg_id") if shell else None
+
+
+def announce_run(folder: Path, history: History) -> None:
+    for listener in list(run_listeners.values()):
+        listener(folder, history)

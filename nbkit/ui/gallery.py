@@ -29,6 +29,13 @@ from nbkit.ui.suggestion import Suggestion, suggest
 MOST_COLUMNS = 6
 
 
+class DownloadedStep(int):
+    """What `download()` returns. It knows its run, because a notebook keeps it while the user turns to another."""
+
+    folder: Path
+    lineage: str
+
+
 class Gallery(tuple[Sample, ...]):
     """Iterate over it for the samples; a notebook shows it as pictures."""
 
@@ -93,10 +100,20 @@ class RunGallery(Gallery):
         return owner.gallery if owner and owner._version() != self._version else None
 
     def result_at(self, step: int) -> Result:
-        if self.trainer:
-            return self.trainer._result(step)
+        if trainer := self.trainer:
+            self.require_step_in(trainer._history, step)
+            return trainer._result(step)
         details, branch = (run := Run(self.folder)).latest()
+        self.require_step_in(branch.history, step)
         return stored_result(run, details, branch, step)
+
+    def require_step_in(self, history: History, step: int) -> None:
+        """Since this gallery was made, the run may have gone back and reached other weights under the same number."""
+        if history.lineage(step) != self.branch.history.lineage(step):
+            raise Error(
+                f"{self.folder.name} has gone back or begun again, and no longer has the step {step} that was shown. "
+                "Open the run again, and choose a step."
+            )
 
     def _repr_html_(self) -> str:
         steps, suggested = len(self.branch.history), self.suggested
@@ -119,9 +136,15 @@ class RunGallery(Gallery):
 class Results(ABC):
     """The exports of a run."""
 
+    _run: Run
+
     @property
     @abstractmethod
     def gallery(self) -> RunGallery: ...
+
+    @property
+    @abstractmethod
+    def _history(self) -> History: ...
 
     @abstractmethod
     def _result(self, step: int | None) -> Result:
@@ -142,6 +165,15 @@ class Results(ABC):
     @without_traceback()
     def push(self, repo_id: str, *, step: int | None = None, private: bool = True) -> str:
         """Export, upload that to the Hugging Face Hub with a model card, and return the repository's URL."""
+        if isinstance(step, DownloadedStep) and (step.folder, step.lineage) != (
+            self._run.path,
+            self._history.lineage(step),
+        ):
+            origin = step.folder if step.folder != self._run.path else "a branch that the run has left"
+            raise Error(
+                f"Nothing was published: step {step} is left over from the download of {origin}, and this is "
+                f"{self._run.path}. Run the Download cell again, or give the step as a plain number."
+            )
         return push(self._result(step), repo_id, private)
 
     @without_traceback()
@@ -166,10 +198,12 @@ class Results(ABC):
         result = self._result(step)
         files = export_for_download(result)
         if notebook_shell():
-            from nbkit.ui.download import show_downloads
+            from nbkit.ui.download import DownloadSection
 
-            show_downloads(result, files)
-        return result.step
+            DownloadSection(result, files).show()
+        downloaded = DownloadedStep(result.step)
+        downloaded.folder, downloaded.lineage = result.run.path, result.lineage
+        return downloaded
 
 
 # The newest trainer of each run folder, in this process.
