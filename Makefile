@@ -1,13 +1,15 @@
 PYTHON ?= python3
-# Colab runs Python 3.13. Take pyenv's if there is one; otherwise uv finds or fetches it.
-COLAB_PYTHON ?= $(or $(lastword $(wildcard $(shell pyenv root 2>/dev/null)/versions/3.13.*/bin/python)),3.13)
+# Take pyenv's if there is one; otherwise uv finds or fetches it.
+python = $(or $(lastword $(wildcard $(shell pyenv root 2>/dev/null)/versions/$(1).*/bin/python)),$(1))
+COLAB_PYTHON ?= $(call python,3.13)
+KAGGLE_PYTHON ?= $(call python,3.12)
 BIN := .venv/bin
 PYTEST := -m pytest -q -n 2 --dist worksteal $(ARGS)
 TEST_TOOLS := pip $(shell grep -E '^(pytest|hypothesis|playwright)' .ci/dev-pins.txt)
 # Compiling every installed module takes minutes, so Python compiles those that are used, and must keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-colab test-newest test-gpu lint colab colab-pins docs demo-model
+.PHONY: demo test test-all test-colab test-kaggle test-newest test-gpu lint colab colab-pins docs demo-model
 
 demo: .venv/ready
 	rm -rf build/demo
@@ -22,14 +24,20 @@ test-all: .venv/ready
 test-colab: .venv-colab/ready
 	.venv-colab/bin/python $(PYTEST) -m "not slow"
 
+test-kaggle: .venv-kaggle/ready
+	.venv-kaggle/bin/python $(PYTEST) -m "not slow"
+
 test-newest: .venv-newest/ready
 	.venv-newest/bin/python $(PYTEST) -m "not slow"
 
 # Colab cannot make a venv, and its torch is the one built for its GPU. So this adds what is missing to the Python at
-# hand, and collects only the files that have GPU tests, since the others need more packages.
+# hand, and collects only the files that have GPU tests, since the others need more packages. Its kernel has imported
+# Pillow and numpy, so those stay too.
+PRINT_HELD := from importlib.metadata import distributions; \
+	print(*(f"{d.name}=={d.version}" for name in ("torch", "pillow", "numpy") for d in [*distributions(name=name)][:1]))
 test-gpu:
-	torch=$$($(PYTHON) -c 'from importlib.metadata import version; print(version("torch"))') && \
-		$(PYTHON) -m pip install --quiet "torch==$$torch" -r requirements.txt pytest hypothesis
+	held=$$($(PYTHON) -c '$(PRINT_HELD)') && \
+		$(PYTHON) -m pip install --quiet $$held -r requirements.txt pytest hypothesis
 	$(PYTHON) -m pytest -q -m gpu $(ARGS) $$(grep -rl --include='test_*.py' pytest.mark.gpu tests)
 
 lint: .venv/ready
@@ -56,10 +64,15 @@ demo-model: .venv/ready
 	$(BIN)/pip install --quiet --no-compile -r .ci/dev-pins.txt -r requirements.txt
 	touch $@
 
-# Resolving both lists together also proves that Colab meets requirements.txt.
+# Resolving both lists together also proves that Colab and Kaggle meet requirements.txt.
 .venv-colab/ready: requirements.txt .ci/colab-pins.txt | .venv/ready
 	$(BIN)/uv venv --quiet --clear --python $(COLAB_PYTHON) .venv-colab
 	$(BIN)/uv pip install --quiet --python .venv-colab -r .ci/colab-pins.txt -r requirements.txt $(TEST_TOOLS)
+	touch $@
+
+.venv-kaggle/ready: requirements.txt .ci/kaggle-pins.txt | .venv/ready
+	$(BIN)/uv venv --quiet --clear --python $(KAGGLE_PYTHON) .venv-kaggle
+	$(BIN)/uv pip install --quiet --python .venv-kaggle -r .ci/kaggle-pins.txt -r requirements.txt $(TEST_TOOLS)
 	touch $@
 
 # No library is pinned here. Delete the folder to take up later releases.

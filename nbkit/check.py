@@ -29,7 +29,7 @@ from nbkit.memory.forecast import forecast_for
 from nbkit.memory.trace import AllocationTracker
 from nbkit.models.model import unload_models
 from nbkit.models.precision import dtype_name, make_plan
-from nbkit.runtime import GIB, MARGIN, this_machine
+from nbkit.runtime import GIB, MARGIN, require_supported_gpu, this_machine
 from nbkit.trainer import Trainer
 
 COLUMNS = ("Model", "Weights", "Training", "Gradients", "Resume", "Export", "Peak (forecast)")
@@ -63,6 +63,7 @@ class Row:
 
 def check(model: str | None) -> bool:
     """Prints the table, and progress to stderr. Returns whether something ran and all of it passed."""
+    require_supported_gpu()
     started, rows = time.monotonic(), []
     # Trainers collect garbage often. This spares them a walk through every imported module.
     gc.freeze()
@@ -71,7 +72,7 @@ def check(model: str | None) -> bool:
         real = None if model is None else Config(model=model, data=demo.NAME, output=folder / "real", allow_cpu=True)
         if real:
             forecast_for(real)  # a mistyped name is refused before the wait
-        for family in tiny_models.FAMILIES:
+        for family in filter(tiny_models.is_installed, tiny_models.FAMILIES):
             tiny = TinyModel(family, folder / family)
             with events.redirected(lambda _: None):
                 rows += [_filled(Row(f"tiny {family}", weights), tiny.cells(weights)) for weights in TOLERANCES]
@@ -235,6 +236,7 @@ def _report(rows: list[Row], seconds: float) -> str:
     for row in rows:
         if row.error:
             errors.setdefault(row.error, []).append(f"{row.model} ({row.weights})")
+    lacking = ", ".join(family for family in tiny_models.FAMILIES if not tiny_models.is_installed(family))
     failed = sum(not row.passed for row in rows)
     verdict = f"FAILED: {failed} of {len(rows)} rows" if failed else f"All {len(rows)} rows held"
     return "\n\n".join(
@@ -242,6 +244,7 @@ def _report(rows: list[Row], seconds: float) -> str:
             _machine_and_versions(),
             "\n".join(lines),
             *(f"{', '.join(names)}: {error}" for error, names in errors.items()),
+            *([f"Left out, because this release of diffusers lacks them: {lacking}."] if lacking else []),
             f"{verdict if rows else 'FAILED: nothing ran'}, in {seconds:.0f} s.",
         ]
     )

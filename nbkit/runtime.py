@@ -4,15 +4,19 @@ Importing this does not import torch.
 """
 
 import os
+import re
 import shutil
 import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import Any
 
 import psutil
+
+from nbkit.errors import Error
 
 GIB = 2**30
 # The share of the memory that a plan leaves for CUDA itself, for workspaces and for gaps between tensors.
@@ -63,6 +67,22 @@ def this_machine() -> Machine:
     memory = torch.cuda.get_device_properties(torch.device("cuda")).total_memory
     # is_bf16_supported() is also true where bf16 is only emulated, as on a T4.
     return Machine(torch.cuda.get_device_name(), True, memory, host, torch.cuda.get_device_capability() >= (8, 0))
+
+
+def require_supported_gpu() -> None:
+    """Newer builds of torch have dropped old GPUs, such as Kaggle's P100, and say so only at the first kernel."""
+    import torch
+
+    # Every build has kernels for a T4, whose capability is 7.5.
+    if not torch.cuda.is_available() or (capability := torch.cuda.get_device_capability()) >= (7, 5):
+        return
+    built_for = (divmod(int(number), 10) for number in re.findall(r"_(\d+)", " ".join(torch.cuda.get_arch_list())))
+    if not any(each <= capability for each in built_for):
+        remedy = "Install a build of torch that has, or set CUDA_VISIBLE_DEVICES to nothing to use the CPU."
+        raise Error(
+            f"This GPU, a {torch.cuda.get_device_name()}, is too old for torch {torch.__version__}, which has no "
+            f"kernels for it. {how_to_get_a_gpu() if is_kaggle() or is_colab() else remedy}"
+        )
 
 
 def gpu_without_bf16() -> str | None:
@@ -138,3 +158,24 @@ def how_to_get_a_gpu() -> str:
         return "Choose Settings > Accelerator > GPU T4, and press Run all."
     menu = "Runtime > Change runtime type > T4 GPU, and press Run all."
     return f"Choose {menu}" if is_colab() else f"Colab lends one for free: open this there, choose {menu}"
+
+
+def how_to_install(package: str) -> str:
+    """The command. In a notebook it holds every other version, since a library that changes under a kernel breaks."""
+    if notebook_shell() is None:
+        return f"pip install {package}"
+    with tempfile.NamedTemporaryFile("w", prefix="installed-", suffix=".txt", delete=False) as file:
+        for name in {each.name for each in metadata.distributions() if each.name}:
+            # pip refuses a whole file for one version that Debian made up.
+            if re.fullmatch(r"\d+(\.\d+)*((a|b|rc)\d+)?(\.(post|dev)\d+)*(\+[\w.]+)?", held := metadata.version(name)):
+                print(f"{name}=={held}", file=file)
+    return f'%pip install {package} -c "{file.name}"'
+
+
+def too_old(library: str, needed_by: str) -> Error:
+    """For a model that the installed release of a library does not have."""
+    if is_kaggle():
+        remedy = "Choose another model, or open this notebook in Colab, which has a newer release."
+    else:
+        remedy = f"Choose another model, or upgrade {library} before it is imported."
+    return Error(f"{needed_by} needs a newer {library} than {metadata.version(library)}, which is here. {remedy}")

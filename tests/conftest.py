@@ -71,7 +71,13 @@ def model(tmp_path_factory):
     """The folder of a tiny model, by family. Tests that change it use `model_copy`."""
     from nbkit.demo import tiny_models
 
-    return cache(lambda family, seed=0: tiny_models.build(family, tmp_path_factory.mktemp(family), seed))
+    @cache
+    def build(family, seed=0):
+        if not tiny_models.is_installed(family):
+            pytest.skip(f"this release of diffusers has no {family}")
+        return tiny_models.build(family, tmp_path_factory.mktemp(family), seed)
+
+    return build
 
 
 @pytest.fixture(scope="session")

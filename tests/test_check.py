@@ -37,10 +37,11 @@ def rows_of(text):
 @pytest.mark.slow
 def test_the_whole_check_holds_and_asks_the_hub_for_nothing(hub, tmp_path):
     text = subprocess.check_output([sys.executable, "-m", "nbkit", "check"], text=True)
+    families = list(filter(tiny_models.is_installed, tiny_models.FAMILIES))
     assert {(row["Model"], row["Weights"]) for row in rows_of(text)} == {
-        (f"tiny {family}", weights) for family in tiny_models.FAMILIES for weights in ("full", "fp8", "nf4")
+        (f"tiny {family}", weights) for family in families for weights in ("full", "fp8", "nf4")
     }
-    assert f"All {3 * len(tiny_models.FAMILIES)} rows held" in text and not hub.requests
+    assert f"All {3 * len(families)} rows held" in text and not hub.requests
 
 
 def test_on_a_t4_it_runs_in_fp16_and_names_the_card_and_the_versions(short, capsys):

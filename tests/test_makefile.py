@@ -52,7 +52,7 @@ def test_gpu_tests_start_on_colabs_python_and_fail_if_all_are_skipped(make, tmp_
     result = make("test-gpu")
     assert ("1 passed" if has_gpu else "No GPU test passed") in result.stdout
     assert (result.returncode == 0) == has_gpu
-    assert f"torch=={version('torch')}" in (tmp_path / "pip.log").read_text().split()
+    assert {f"{name}=={version(name)}" for name in ("torch", "pillow")} <= {*(tmp_path / "pip.log").read_text().split()}
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", " \n\n  "), ("utf-16", "\r\n")])

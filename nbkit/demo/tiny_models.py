@@ -15,6 +15,12 @@ from nbkit.models.loading import without_progress_bars
 FAMILIES = ["sd1", "sd2", "sdxl", "flux-dev", "flux-schnell", "klein", "z-image", "anima", "krea"]
 BETAS: dict[str, Any] = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 CLIP_WIDTH, SECOND_WIDTH, QWEN_WIDTH = 16, 24, 8
+_NEWEST_PIPELINES = {"anima": "AnimaModularPipeline", "krea": "Krea2Pipeline"}
+
+
+def is_installed(family: str) -> bool:
+    """Whether this release of diffusers has the family."""
+    return all(name in dir(diffusers) for start, name in _NEWEST_PIPELINES.items() if family.startswith(start))
 
 
 def build(family: str, folder: Path, seed: int = 0) -> Path:

@@ -36,6 +36,12 @@ def ignore_broken_xformers() -> None:
             import_utils._xformers_available = False
 
 
+def hide_outdated_torchao_from_diffusers() -> None:
+    """diffusers quantizes only with torchao 0.15 or later. Beside Colab's 0.10, its 0.41.0 can import no model."""
+    if import_utils.is_torchao_version("<", "0.15"):
+        import_utils._torchao_available = False
+
+
 def ignore_outdated_torchao() -> None:
     """peft 0.20 refuses to add any adapter beside Colab's torchao 0.10."""
     check = import_module("peft.import_utils").is_torchao_available
@@ -50,3 +56,4 @@ def ignore_outdated_torchao() -> None:
 quiet_optional_kernels()
 import_bitsandbytes_without_hub_kernels()
 ignore_broken_xformers()
+hide_outdated_torchao_from_diffusers()

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import nbkit
+from nbkit.demo.tiny_models import is_installed
 from nbkit.storage.checkpoints import with_ids
 
 DENOISERS = (
@@ -24,7 +25,7 @@ DENOISERS = (
     diffusers.Flux2Transformer2DModel,
     diffusers.ZImageTransformer2DModel,
     diffusers.CosmosTransformer3DModel,
-    diffusers.Krea2Transformer2DModel,
+    *([diffusers.Krea2Transformer2DModel] if is_installed("krea") else []),
 )
 
 
