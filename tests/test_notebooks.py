@@ -7,16 +7,21 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import nbformat
+import pillow_heif
 import pytest
 from nbclient.exceptions import CellExecutionError, DeadKernelError
+from PIL import Image
 from safetensors.torch import load_file
 
 import nbkit
 from tests.support.checks import finished, same_bits
 from tests.support.kernels import (
     NAMES,
+    NOT_PREINSTALLED,
     OFFLINE_PIP,
     PROJECT,
     GitHub,
@@ -27,6 +32,7 @@ from tests.support.kernels import (
     private_repository,
     read,
     up_to,
+    write_wheel,
 )
 from tests.support.t4 import simulated_t4
 
@@ -111,9 +117,11 @@ class TestInACheckout:
         assert "Before training" in shown["gallery"] and "Step 3" in shown["gallery"]
         exports = tmp_path / "runs" / DEMO_RUNS[name] / "exports"
         assert len(list(exports.glob(f"{DEMO_RUNS[name]}-step-000003*"))) == 2
+        assert "no Drive to flush" in shown["flush"]
 
         shutil.rmtree(exports)
-        assert "Step 3" in running.run_all(read("review"))["gallery"]
+        shown = running.run_all(read("review"))
+        assert "Step 3" in shown["gallery"] and "no Drive to flush" in shown["flush"]
         assert len(list(exports.glob(f"{DEMO_RUNS[name]}-step-000003*"))) == 2
 
     def test_stop_pauses_and_a_second_run_all_carries_on(self, running):
@@ -230,6 +238,33 @@ def test_it_never_installs_by_name_and_the_published_copy_installs_its_own_commi
     assert_installed(machine)
 
 
+def test_no_install_replaces_what_the_kernel_has_imported_nor_anything_else_without_need(checkout, machine, tmp_path):
+    wheels = tmp_path / "wheels"
+    write_wheel(wheels, "pillow", 99)
+    for name, needs in {"plugin": "library>=2", "other": "pillow>=99", "extra": "pillow>=99"}.items():
+        write_wheel(wheels, name, 1)
+        write_wheel(wheels, name, 2, needs)
+    write_wheel(wheels, "library", 2)
+    shutil.unpack_archive(write_wheel(wheels, "library", 1), machine.packages, "zip")
+    shutil.unpack_archive(write_wheel(tmp_path, "debian", "1.1build1"), machine.packages, "zip")
+
+    def set_up_that_needs(*requirements):
+        (checkout / "requirements.txt").write_text("\n".join(requirements))
+        running.run("sys.path[:] = path; sys.modules.pop('nbkit', None)")
+        return up_to(read("train_lora"), "set-up")
+
+    first = "import PIL.Image, sys; path = list(sys.path)"
+    with kernel(checkout / "notebooks", first, machine.python, PIP_FIND_LINKS=wheels) as running:
+        running.run_all(set_up_that_needs("plugin>=1"))
+        assert machine.installed() == {"debian": "1.1build1", "library": "1", "plugin": "1"}
+        running.run_all(set_up_that_needs("other>=1", "library>=2"))
+        assert machine.installed() == (before := {"debian": "1.1build1", "library": "2", "plugin": "1", "other": "1"})
+        assert re.search(r"(?s)a library that is in use.*pillow>=99", error_of(running, set_up_that_needs("extra>=2")))
+        assert machine.installed() == before
+        running.run(running.run("from nbkit.runtime import how_to_install; print(how_to_install('extra'))"))
+        assert machine.installed() == before | {"extra": "1"}
+
+
 def check_cell(model=""):
     notebook = edit(read("train_lora"), "CHECK = False", "CHECK = True")
     return up_to(edit(notebook, 'CHECK_MODEL = ""', f"CHECK_MODEL = {model!r}"), "check")
@@ -287,50 +322,87 @@ def test_untouched_it_runs_its_whole_demo(checkout, name, steps):
         assert "finished at step 400" in shown["widgets"]
 
 
+def as_from_a_phone(photos, folder):
+    """HEIC and WebP files in turn, with no captions."""
+    folder.mkdir()
+    for number, file in enumerate(file for file in sorted(photos.iterdir()) if file.suffix != ".txt"):
+        with Image.open(file) as photo:
+            if number % 2:
+                photo.save(folder / f"{number:03}.webp")
+            else:
+                pillow_heif.from_pillow(photo).save(folder / f"{number:03}.heic")
+    return folder
+
+
 @pytest.mark.slow
 def test_the_published_notebook_is_killed_on_a_t4_and_a_new_runtime_finishes_its_run(tmp_path, hub, model, photos):
-    """Set NBKIT_TEST_PHOTOS to train on a folder of your own."""
+    """It installs from the package index. Set NBKIT_TEST_PHOTOS to train on a folder of your own."""
     github = GitHub(tmp_path / "github")
     github.run_workflow().check_returncode()
     hub.folders["someone/sdxl"] = model("sdxl")
     mount = tmp_path / "drive"
-    run = mount / "MyDrive/nbkit/toy"
-    data = shutil.copytree(os.environ.get("NBKIT_TEST_PHOTOS", photos), mount / "MyDrive/photos")
-    settings = {"model": "someone/sdxl", "data": str(data), "prompt": "a photo of sks toy", "resolution": 32}
-    settings |= {"steps": 12, "checkpoint_every": 2, "sample_every": 6, "sample_steps": 2}
+    run, flushed = (top / "MyDrive/nbkit/toy" for top in (mount, tmp_path / "flushed"))
+    data = as_from_a_phone(Path(os.environ.get("NBKIT_TEST_PHOTOS", photos)), tmp_path / "phone")
+    archive = shutil.make_archive(data, "zip", data)
+    settings = {"model": "someone/sdxl", "prompt": "a photo of sks toy", "resolution": 32}
+    settings |= {"steps": 8, "checkpoint_every": 2, "sample_every": 4, "sample_steps": 2}
+
+    def published(name="train_lora"):
+        return nbformat.reads(github.published(f"{name}.ipynb"), 4)
+
+    def new_runtime(machine):
+        """Only Drive outlives the one before. Colab's kernel has imported Pillow before the first cell."""
+        home = Path(tempfile.mkdtemp(dir=tmp_path))
+        caches = {"HF_HOME": home, "HF_HUB_CACHE": home / "hub", "XDG_CACHE_HOME": home, "TMPDIR": home}
+        return machine.kernel(f"import PIL.Image; {colab(mount)}", has_index=True, **caches)
 
     def on_a_t4(then=""):
-        notebook = edit(nbformat.reads(github.published("train_lora.ipynb"), 4), "STEP = None", "STEP = 12")
+        notebook = published()
         cell = nbformat.v4.new_code_cell(f"from tests.support import colab; colab.pretend_t4(); {then}")
         notebook.cells.insert([cell.id for cell in notebook.cells].index("set-up") + 1, cell)
         return notebook
 
-    def new_runtime(name):
-        """Only Drive outlives the one before."""
-        machine, home = Machine(tmp_path / name), tmp_path / name / "home"
-        caches = {"HF_HOME": home, "HF_HUB_CACHE": home / "hub", "XDG_CACHE_HOME": home, "TMPDIR": home}
-        home.mkdir()
-        return machine.kernel(colab(mount), **caches)
-
-    doomed = on_a_t4(f"colab.die_in_a_step_once_there_is({str(run)!r}, 'checkpoints/step-000004-*')")
-    with new_runtime("first") as running, pytest.raises(DeadKernelError):
-        running.run_all(edit(doomed, "nbkit.Form(", f"nbkit.Form(output='toy', **{settings!r}"))
+    first, second = (Machine(tmp_path / name, without=NOT_PREINSTALLED) for name in ("first", "second"))
+    with new_runtime(first) as running:
+        running.run_all(up_to(published(), "settings"))
+        assert first.installed().keys() == {"nbkit", *NOT_PREINSTALLED}
+        running.run(f"""
+from tests.support.widgets import fill_in, upload
+upload(form, [("photos.zip", Path({archive!r}).read_bytes())])
+fill_in(form, output="toy", **{settings!r})
+""")
+        running.run_all(up_to(published(), "data"))
+        running.run("""
+import ipywidgets
+from nbkit.ui.preview import Preview
+from tests.support.widgets import widgets_in
+shown = list(widgets_in(Preview._newest))
+[each for each in shown if isinstance(each, ipywidgets.Textarea)][1].value = "sks toy on a shelf"
+[each for each in shown if getattr(each, "description", "") == "Drop"][2].click()
+""")
+        with pytest.raises(DeadKernelError):
+            running.run_all(on_a_t4(f"colab.die_in_a_step_once_there_is({str(run)!r}, 'checkpoints/step-000004-*')"))
     assert not (run / "exports").exists()
 
-    with new_runtime("second") as running:
+    with new_runtime(second) as running:
         shown = running.run_all(on_a_t4())
         assert running.run("print(nbkit.__file__)").startswith(f"{tmp_path}/second/environment/")
         assert running.run("import torch; print(torch.cuda.max_memory_allocated() > 0)") == "True"
-    assert 2 <= int(re.search(r"carries on from step (\d+) of 12", shown["train"])[1]) < 12
-    assert "step 12 of 12, finished" in shown["train"]
-    assert "Before training" in shown["gallery"] and "Step 12" in shown["gallery"]
-    assert (run / "exports/toy-step-000012-kohya-fp16.safetensors").is_file()
+        assert 2 <= int(re.search(r"carries on from step (\d+) of 8", shown["train"])[1]) < 8
+        assert "step 8 of 8, finished" in shown["train"] and "You can close this tab" in shown["flush"]
+        assert "Before training" in shown["gallery"] and "Step 8" in shown["gallery"]
+        assert len(list(flushed.glob("exports/toy-step-*.safetensors"))) == 2
+        # Drive is still there for the buttons.
+        last = Path(running.run("print(trainer.export())"))
+
+    (data / "001.txt").write_text("sks toy on a shelf")
+    (data / "002.heic").unlink()
     with simulated_t4():
-        uninterrupted = finished(nbkit.Config(**settings, goal="subject", output=tmp_path / "uninterrupted")).export()
-    assert same_bits(load_file(run / "exports/toy-step-000012.safetensors"), load_file(uninterrupted))
+        config = nbkit.Config(**settings, data=data, goal="subject", output=tmp_path / "uninterrupted")
+        uninterrupted = load_file(finished(config).export())
+    assert last.parent == run / "exports" and same_bits(load_file(last), uninterrupted)
 
     shutil.rmtree(run / "exports")
-    with new_runtime("without-a-gpu") as running:
-        review = edit(nbformat.reads(github.published("review.ipynb"), 4), "STEP = None", "STEP = 12")
-        assert "Step 12" in running.run_all(review)["gallery"]
-    assert same_bits(load_file(run / "exports/toy-step-000012.safetensors"), load_file(uninterrupted))
+    with new_runtime(second) as running:  # without a GPU
+        assert "Step 8" in running.run_all(edit(published("review"), "STEP = None", "STEP = 8"))["gallery"]
+    assert same_bits(load_file(flushed / "exports" / last.name), uninterrupted)

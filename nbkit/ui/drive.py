@@ -10,6 +10,8 @@ from nbkit.storage import drive
 from nbkit.storage.writer import all_writers, writer_of
 
 _KAGGLE_WORKING = Path("/kaggle/working")
+# Whether the user has chosen that. Otherwise a Drive that is missing at the end has dropped, and may lack files.
+_goes_without_drive = False
 
 
 def connect_drive(*, mount: Literal["try", "require", "skip"] = "try") -> Path:
@@ -17,6 +19,7 @@ def connect_drive(*, mount: Literal["try", "require", "skip"] = "try") -> Path:
 
     If Colab cannot mount it, "try" warns and "require" raises. "skip" does not ask for it.
     """
+    global _goes_without_drive
     if mount not in ("try", "require", "skip"):
         raise Error(f'mount is {mount!r}. It must be "try", "require" or "skip".')
     if mount == "try":
@@ -26,6 +29,7 @@ def connect_drive(*, mount: Literal["try", "require", "skip"] = "try") -> Path:
             _mount_or_raise()
         else:
             print("WARNING: Drive is not connected, so runs will be lost when this runtime ends.")
+    _goes_without_drive = mount == "skip" and runtime.is_colab() and not drive.is_mounted()
     print(f"Runs are kept in {runs_folder()}")
     if runtime.is_kaggle():
         print(_what_kaggle_keeps())
@@ -33,13 +37,16 @@ def connect_drive(*, mount: Literal["try", "require", "skip"] = "try") -> Path:
 
 
 def flush_drive() -> None:
-    """Wait until Google Drive has uploaded everything. That unmounts it, so do it last."""
+    """Wait until Google Drive has uploaded everything. Colab unmounts it for that, and this mounts it again."""
     if not runtime.is_colab():
         print("This is not Colab, so there is no Drive to flush.")
         if runtime.is_kaggle():
             print(_what_kaggle_keeps())
         return
     if not drive.is_mounted():
+        if _goes_without_drive:
+            print("WARNING: Drive is not connected, so download your exports before this runtime ends.")
+            return
         raise Error("Drive is not connected, so nothing can be flushed. Run nbkit.connect_drive() first.")
     from google.colab import drive as colab_drive
 
@@ -58,7 +65,15 @@ def flush_drive() -> None:
         colab_drive.flush_and_unmount()
     except Exception as error:  # It has no exception class of its own.
         raise Error(f"Drive did not finish uploading ({error}). Keep this tab open, and run this cell again.") from None
-    print("Drive has everything, and is now unmounted. You can close this tab.")
+    print("Drive has everything. You can close this tab.", flush=True)
+    # The form, the gallery and the download buttons all work on Drive.
+    try:
+        _mount()
+    except Exception as error:  # It has no exception class of its own.
+        print(
+            f"Drive did not connect again ({error}). Nothing is lost, and your exports are at drive.google.com. "
+            "To go on here, press Run all."
+        )
 
 
 def runs_folder() -> Path:

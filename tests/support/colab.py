@@ -1,6 +1,7 @@
 """Stand-ins for Colab and Kaggle, for a notebook's kernel to call before its first cell. nbkit may not be installed."""
 
 import os
+import shutil
 import signal
 import sys
 from contextlib import ExitStack
@@ -16,7 +17,10 @@ _until_the_kernel_ends = ExitStack()
 
 
 def pretend_colab(mount, failure=None):
-    """Drive is the folder `mount`, which is away until it is mounted. With a `failure`, mounting raises that."""
+    """Drive is the folder `mount`, which is away until it is mounted. With a `failure`, mounting raises that.
+
+    The folder "flushed" beside it has what was there at the last flush.
+    """
     mount = Path(mount)
     away = mount.with_name("unmounted")
     if mount.exists():
@@ -31,6 +35,10 @@ def pretend_colab(mount, failure=None):
             (away / "MyDrive").mkdir(parents=True, exist_ok=True)
             away.rename(mount)
 
+    def flush_and_unmount():
+        shutil.copytree(mount, mount.with_name("flushed"), dirs_exist_ok=True)
+        mount.rename(away)
+
     def get_secret(name):
         asked.append(name)
         if name not in secrets:
@@ -40,7 +48,7 @@ def pretend_colab(mount, failure=None):
     if not find_spec("google"):
         sys.modules["google"] = module_from_spec(ModuleSpec("google", None, is_package=True))
     _add_module("google.colab")
-    _add_module("google.colab.drive", mount=mount_drive, flush_and_unmount=lambda: mount.rename(away))
+    _add_module("google.colab.drive", mount=mount_drive, flush_and_unmount=flush_and_unmount)
     # huggingface_hub catches these by name.
     _add_module("google.colab.errors", Error=LookupError)
     _add_module("google.colab.userdata", get=get_secret, SecretNotFoundError=KeyError, NotebookAccessError=OSError)

@@ -6,8 +6,10 @@ import site
 import subprocess
 import sys
 import venv
+import zipfile
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib import metadata
 from pathlib import Path
 from threading import Thread
 
@@ -19,6 +21,21 @@ PROJECT = Path(__file__).parents[2]
 NAMES = ("train_lora", "finetune", "distill_lcm", "review")
 # pip reads the last of these the wrong way round: 0 turns isolation off.
 OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_NO_CACHE_DIR": "1", "PIP_RETRIES": "0", "PIP_NO_BUILD_ISOLATION": "0"}
+# What requirements.txt has, and neither Colab nor Kaggle starts with.
+NOT_PREINSTALLED = ("bitsandbytes", "gguf", "pillow-heif", "prodigyopt", "schedulefree")
+
+
+def write_wheel(folder, name, version, *requirements):
+    """Of one empty module."""
+    folder.mkdir(exist_ok=True)
+    needs = "".join(f"Requires-Dist: {requirement}\n" for requirement in requirements)
+    info = f"{name}-{version}.dist-info"
+    with zipfile.ZipFile(path := folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}.py", "")
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{info}/RECORD", "".join(f"{file},,\n" for file in [*wheel.namelist(), f"{info}/RECORD"]))
+    return path
 
 
 def copy_checkout(folder):
@@ -87,15 +104,25 @@ def private_repository():
 class Machine:
     """A folder outside any checkout, and a new environment with the libraries and these helpers, but no nbkit."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, without=()):
         self.folder, self.python = folder / "working", folder / "environment/bin/python"
         (self.folder / "nbkit").mkdir(parents=True)  # must not be mistaken for the package
         venv.create(folder / "environment", symlinks=True)
         self.packages = next(folder.glob("environment/lib/*/site-packages"))
-        (self.packages / "libraries.pth").write_text(site.getsitepackages()[0])
+        # Outside the environment, where pip removes nothing.
+        (libraries := folder / "libraries").mkdir()
+        hidden = {file.parts[0] for name in without for file in metadata.files(name)}
+        for entry in Path(site.getsitepackages()[0]).iterdir():
+            if entry.name not in hidden:
+                (libraries / entry.name).symlink_to(entry)
+        (self.packages / "libraries.pth").write_text(str(libraries))
         (self.packages / "tests").mkdir()
         (self.packages / "tests/__init__.py").touch()  # or IPython 7's own folder of tests is found first
         (self.packages / "tests/support").symlink_to(PROJECT / "tests/support")
+
+    def installed(self):
+        """What pip has added, or put in front of a library."""
+        return {each.name.replace("_", "-"): each.version for each in metadata.distributions(path=[str(self.packages)])}
 
     def kernel(self, first="", **variables):
         return kernel(self.folder, first, self.python, **variables)
@@ -117,15 +144,18 @@ def up_to(notebook, last):
 
 
 @contextmanager
-def kernel(folder, first="", python=sys.executable, **variables):
-    """A kernel in `folder` that has run the code `first`."""
+def kernel(folder, first="", python=sys.executable, has_index=False, **variables):
+    """A kernel in `folder` that has run the code `first`. Its pip reaches the package index only if it `has_index`."""
     manager = AsyncKernelManager(kernel_name="python3")
     manager.kernel_spec.argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     client = Kernel(nbformat.v4.new_notebook(), km=manager, timeout=900)
-    # No request leaves this machine, by a proxy either.
-    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    environment = dict(os.environ)
+    if not has_index:
+        # No request leaves this machine, by a proxy either.
+        environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        environment |= OFFLINE_PIP
     environment.pop("PYTHONPATH", None)
-    environment |= OFFLINE_PIP | {name: str(value) for name, value in variables.items()}
+    environment |= {name: str(value) for name, value in variables.items()}
     with client.setup_kernel(cwd=folder, env=environment, cleanup_kc=True):
         client.run(first)
         yield client

@@ -1,3 +1,4 @@
+import re
 import sys
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from nbkit.storage import writer
 def colab(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(drive_paths, "MOUNT", tmp_path / "drive")
+    monkeypatch.setattr("nbkit.ui.drive._goes_without_drive", False)
 
     def install(**functions):
         monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace(drive=SimpleNamespace(**functions)))
@@ -101,7 +103,7 @@ def test_the_tab_can_be_closed_only_once_drive_has_everything(
     colab, drive, configure, monkeypatch, capsys, kernel_restarted
 ):
     at_the_flush = []
-    colab(flush_and_unmount=lambda: at_the_flush.extend(drive.top.glob("run/checkpoints/*")))
+    colab(mount=lambda where: None, flush_and_unmount=lambda: at_the_flush.extend(drive.top.glob("run/checkpoints/*")))
     trainer = nbkit.Trainer(configure(output=drive.top / "run"))
     drive.fail("full")
     trainer.run()
@@ -113,6 +115,33 @@ def test_the_tab_can_be_closed_only_once_drive_has_everything(
     drive.recover()
     nbkit.flush_drive()
     assert len(at_the_flush) == 1 and "You can close this tab" in capsys.readouterr().out
+
+
+def test_a_paused_run_carries_on_and_exports_after_a_flush(colab, drive, configure):
+    colab(flush_and_unmount=lambda: drive.fail("unmounted"), mount=lambda where: drive.recover())
+    (trainer := nbkit.Trainer(configure(output=drive.top / "run", steps=2))).run(steps=1)
+    nbkit.flush_drive()
+    trainer.run()
+    nbkit.flush_drive()
+    assert trainer.export().is_relative_to(drive.top) and nbkit.Review(drive.top / "run").global_step == 2
+
+
+def test_a_drive_that_does_not_come_back_after_a_flush_has_lost_nothing(colab, drive, capsys):
+    def mount(where):
+        raise ValueError("mount failed")
+
+    colab(flush_and_unmount=lambda: drive.fail("unmounted"), mount=mount)
+    nbkit.flush_drive()
+    assert re.search(r"(?s)You can close this tab.*mount failed.*press Run all", capsys.readouterr().out)
+    with pytest.raises(nbkit.Error, match="nothing can be flushed"):
+        nbkit.flush_drive()
+
+
+def test_who_goes_without_drive_is_told_to_download_and_not_stopped(colab, capsys):
+    colab()
+    nbkit.connect_drive(mount="skip")
+    nbkit.flush_drive()
+    assert "download your exports" in capsys.readouterr().out
 
 
 def test_a_flush_that_fails_says_to_wait(colab, drive):
