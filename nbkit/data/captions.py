@@ -8,17 +8,17 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from nbkit.config import Config
 from nbkit.config.toml import RUN_CAPTIONS, decode_text
-from nbkit.data.dataset import Example
+from nbkit.data.dataset import MOST_CAPTION_BYTES, Example, check_caption
 from nbkit.errors import Error
-from nbkit.storage.drive import require_connected
 from nbkit.storage.files import write_file
+from nbkit.storage.inputs import folder_of, list_files, read_list
 
 # Caption file suffixes, most preferred first.
 SUFFIXES = (".txt", ".caption", ".cap", ".tags")
@@ -29,7 +29,8 @@ _LEAD_IN = re.compile(r"(an? )?(\w+ )?(photo|photograph|picture|image|portrait|d
 def one_line(text: str) -> str:
     # Concatenated files can have a byte-order mark inside, and JSON can hold unpaired surrogates.
     text = re.sub("[\ufeff\ud800-\udfff]", "", text)
-    return unicodedata.normalize("NFC", " ".join(text.split()))
+    # In pieces, because normalizing a run of combining marks takes quadratic time.
+    return re.sub(r"\S{1,1000}", lambda word: unicodedata.normalize("NFC", word[0]), " ".join(text.split()))
 
 
 def clean_lines(text: str) -> str:
@@ -99,29 +100,19 @@ def triggers_of(config: Config, examples: Sequence[Example]) -> list[str]:
 
 
 def run_captions(config: Config) -> dict[str, dict[str, Any]]:
-    """The rows of the run's captions file, by image digest."""
-    return {key: row for run in run_folders(config) for key, row in _rows_in(run / RUN_CAPTIONS).items()}
+    """The rows of the run's captions file, by image digest. An uploaded one that waits for its photo has none."""
+    return {key: row for path in list_files(config, RUN_CAPTIONS) for key, row in _rows_in(path).items()}
 
 
-def run_folders(config: Config) -> list[Path]:
-    """The folders whose captions and dropped images count: that of any run it branched from, and then its own."""
-    own = Path(config.output).expanduser().absolute()
-    if not config.branch_from:
-        return [own]
-    origin = Path(config.branch_from).expanduser()
-    return [origin.parent.parent if origin.suffix == ".safetensors" else origin, own]
+def is_typed(row: dict[str, Any]) -> bool:
+    return not (row.get("only_if_missing") or row.get("uploaded"))
 
 
 def _rows_in(path: Path) -> dict[str, dict[str, Any]]:
     try:
-        rows = [json.loads(line) for line in decode_text(path.read_bytes()).split("\n") if line.strip()]
-        return {row["sha256"]: row | {"text": clean_lines(row["text"])} for row in rows}
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except OSError as error:
-        require_connected(path)
-        raise Error(f"Cannot read {path}: {error.strerror}. Reconnect its drive, and try again.") from None
-    except (ValueError, KeyError, TypeError):
+        rows = [json.loads(line) for line in decode_text(read_list(path)).split("\n") if line.strip()]
+        return {row["sha256"] or row["name"]: row | {"text": clean_lines(row["text"])} for row in rows}
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise Error(f"{path} is damaged. Fix it, or delete it to do without the captions in it.") from None
 
 
@@ -130,6 +121,10 @@ def keep_captions(config: Config, captions: Sequence[tuple[Example, str]], overw
     rows = run_captions(config)
     before = dict(rows)
     for example, text in captions:
+        try:
+            check_caption(text)
+        except ValueError as error:
+            raise Error(f"Nothing was saved for {example.label}: {error}.") from None
         if not overwrite and (_has_text(example.caption_file) or rows.get(example.content_digest, {}).get("text")):
             continue
         # Kaggle's inputs, and folders that others share, are read-only.
@@ -144,22 +139,19 @@ def keep_captions(config: Config, captions: Sequence[tuple[Example, str]], overw
                 "only_if_missing": not overwrite,
             }
     if rows != before:
-        _write_rows(run_folders(config)[-1], rows.values())
+        write_rows(folder_of(config), rows.values())
 
 
-def forget_captions(run: Path, is_replaced: Callable[[str], bool]) -> None:
-    """Removes the run's captions of the images whose names pass the test."""
-    rows = _rows_in(run / RUN_CAPTIONS).values()
-    if len(kept := [row for row in rows if not is_replaced(row.get("name", ""))]) < len(rows):
-        _write_rows(run, kept)
-
-
-def _write_rows(run: Path, rows: Iterable[dict[str, Any]]) -> None:
+def write_rows(run: Path, rows: Iterable[dict[str, Any]]) -> None:
     write_file(run / RUN_CAPTIONS, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
 
 
 def _has_text(path: Path | None) -> bool:
     try:
-        return bool(path and path.exists() and one_line(decode_text(path.read_bytes())))
+        return bool(
+            path
+            and path.exists()
+            and (path.stat().st_size > MOST_CAPTION_BYTES or one_line(decode_text(path.read_bytes())))
+        )
     except (OSError, ValueError):
         return True

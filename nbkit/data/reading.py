@@ -15,7 +15,7 @@ from PIL import Image
 from nbkit import demo
 from nbkit.config.schema import Config, require_config
 from nbkit.config.toml import UPLOADED_CAPTIONS
-from nbkit.data import captions, images, pairs, uploads
+from nbkit.data import captions, drops, images, pairs
 from nbkit.data.classes import brought_class_images, split_project
 from nbkit.data.concepts import concepts_of
 from nbkit.data.dataset import Dataset, Example, with_findings
@@ -24,6 +24,9 @@ from nbkit.data.folders import captions_for, read_files
 from nbkit.data.templates import caption_notes, with_templates
 from nbkit.demo import pictures
 from nbkit.errors import Error, label, some_of
+from nbkit.events import warning
+from nbkit.storage.inputs import is_upload, list_files
+from nbkit.storage.missing import remedy_for
 
 DEMO_IMAGES, DEMO_CONFETTI = 6, 128
 _HUB_DATASET = re.compile(r"(?:https://(?:huggingface\.co|hf\.co)/datasets/)?(\w[\w.-]*/\w[\w.-]*?)/?")
@@ -55,9 +58,8 @@ def read_sources(config: Config) -> Dataset:
         if names.count(names[number]) > 1:
             source += f" #{number + 1}"
         for example in part.examples:
-            key = f"{names[number]}/{example.name} {example.content_digest[:12]}"
             repeats = example.repeats * concept.repeats
-            whole.examples.append(replace(example, source=source, repeats=repeats, key=key, concept=concept))
+            whole.examples.append(replace(example, source=source, repeats=repeats, concept=concept))
         whole.skipped.extend(replace(skipped, source=source) for skipped in part.skipped + classes.skipped)
         # Several concepts may share their class images.
         known = {example.content_digest for example in whole.class_examples}
@@ -76,28 +78,32 @@ def read_sources(config: Config) -> Dataset:
 
 
 def _with_the_runs_changes(dataset: Dataset, config: Config) -> Dataset:
-    """Applies the captions that were uploaded to the run, then those that were typed, and the dropped images."""
-    changed = replace(dataset, examples=[], dropped=[])
-    uploaded, written, dropped = (
-        _uploaded_captions(dataset, config),
-        captions.run_captions(config),
-        uploads.dropped_keys(config),
-    )
+    """Applies the captions that were typed or uploaded for the run, and sets its dropped images apart."""
+    by_name, rows, examples = _captions_kept_by_name(dataset, config), captions.run_captions(config), []
     for example in dataset.examples:
-        if caption := uploaded.get(example.name) or uploaded.get(posixpath.basename(example.name)):
+        caption = by_name.get(example.name) or by_name.get(posixpath.basename(example.name))
+        if caption and not is_upload(str(example.concept and example.concept.data)):
             example = replace(example, caption=caption, has_own_caption=True)
-        row = written.get(example.content_digest)
+        row = rows.get(example.content_digest)
         if row and not (example.has_own_caption and row.get("only_if_missing")):
-            prompt = (example.concept or config).prompt
-            example = replace(example, caption=row["text"] or prompt, has_own_caption=bool(row["text"]))
-        (changed.dropped if example.key in dropped else changed.examples).append(example)
-    return changed
+            example = with_caption(example, row["text"], config)
+        examples.append(example)
+    if waiting := [row["name"] for row in rows.values() if not row["sha256"]]:
+        dataset.notes.append(warning(f"uploaded captions without an image: {some_of(waiting)}."))
+    kept, dropped = drops.split(examples, config)
+    return replace(dataset, examples=kept, dropped=dropped)
 
 
-def _uploaded_captions(dataset: Dataset, config: Config) -> dict[str, str]:
-    """By an image's name, with or without its folder."""
-    folders = [folder for run in captions.run_folders(config) if (folder := run / UPLOADED_CAPTIONS).is_dir()]
-    if not folders:
+def with_caption(example: Example, text: str, config: Config) -> Example:
+    """An empty one gives way to the prompt."""
+    prompt = (example.concept or config).prompt
+    fallback = example.folder_words if prompt is None else prompt
+    return replace(example, caption=text or fallback, has_own_caption=bool(text))
+
+
+def _captions_kept_by_name(dataset: Dataset, config: Config) -> dict[str, str]:
+    """Earlier releases kept uploaded caption files in the run, and knew their images only by name."""
+    if not (folders := list_files(config, UPLOADED_CAPTIONS)):
         return {}
     files = [*{file.name: file for folder in folders for file in folder_files(folder)}.values()]
     names = {name for each in dataset.examples for name in (each.name, posixpath.basename(each.name))}
@@ -134,9 +140,7 @@ def _read_source(location: str, config: Config) -> tuple[Dataset, list[File]]:
     elif "://" in location:
         raise Error(f"{label('data')} is a link, {location}. Download it, and give the folder or the zip.")
     else:
-        raise Error(
-            f"There is no folder at {path}. Check {label('data')}; if it is on Google Drive, connect Drive first."
-        )
+        raise Error(f"There is no folder at {location}, which {label('data')} names. {remedy_for(location)}")
 
     if not dataset.examples:
         heading = f"No usable image in {where}."

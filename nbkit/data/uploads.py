@@ -1,131 +1,139 @@
-"""The photos and captions that are uploaded to a run, and the list of photos that it drops.
+"""Checks what is uploaded, and stores it."""
 
-All of it is kept in the run folder, so that no file of the user's, and no other run, is changed.
-"""
-
-import filecmp
-import json
+import hashlib
 import posixpath
 import re
+import secrets
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable
 from functools import partial
 from itertools import count
 from pathlib import Path
 
-from nbkit.config import Config
-from nbkit.config.toml import DROPPED, UPLOADED_CAPTIONS, UPLOADED_PHOTOS, UPLOADS, decode_text
+from nbkit.config.toml import UPLOADS
 from nbkit.data import captions, images, tables
-from nbkit.data.dataset import Example, example_of
-from nbkit.data.files import READ_ERRORS, File, zip_files
+from nbkit.data.dataset import example_of
+from nbkit.data.files import READ_ERRORS, File, folder_files, zip_files
 from nbkit.errors import Error
-from nbkit.storage.files import CHUNK_BYTES, cause, read_chunks, write_chunks, write_file, writing
+from nbkit.storage.files import listed, read_chunks, replacing_folder, write_chunks, writing
+from nbkit.storage.inputs import ID_LENGTH
+
+# Of a file's name. With a number and the marks of a partial file, it must stay within 255.
+_MOST_NAME_BYTES = 200
+
+
+def is_zip(name: str) -> bool:
+    return name.lower().endswith(".zip")
 
 
 def is_caption_file(name: str) -> bool:
-    return Path(name).suffix.lower() in captions.SUFFIXES or name.lower() in tables.NAMES
+    return Path(name).suffix.lower() in captions.SUFFIXES or posixpath.basename(name).lower() in tables.NAMES
 
 
-def check_upload(name: str, content: Path) -> bool:
-    """Raises if the file cannot be used. Returns whether it brings photos."""
+def check_upload(name: str, content: Path) -> dict[str, str]:
+    """Raises if the file cannot be used. Returns the names of the photos that it brings, by their digests."""
     try:
-        if name.lower().endswith(".zip"):
+        if is_zip(name):
             return _check_zip(name, content)
-        file = _as_file(name, content)
         if is_caption_file(name):
-            decode_text(file.read(tables.MOST_BYTES))
-            return False
-        example_of(file, "the upload")
-        return True
+            return {}
+        return {example_of(as_file(name, content), "the upload").content_digest: _plain(name)}
     except ValueError as error:
         if isinstance(error, images.NotAnImageError) and Path(name).suffix.lower() not in images.SUFFIXES:
             raise Error(f"{name} was not kept: it is not a photo, a zip, a .txt caption or a metadata.csv.") from None
         raise Error(f"{name} was not kept: {error}.") from None
 
 
-def keep_photos(run: Path, name: str, content: Path) -> tuple[str, str]:
-    """Keeps an image or a zip. Returns the source that holds it, within the run folder, and the name that it got."""
-    plain = Path(_plain(name))
-    if plain.suffix.lower() == ".zip":
-        _copy(content, run / UPLOADS / plain)
-        return f"{UPLOADS}/{plain}", plain.name
-    # Phones give different photos the same name, so a second one is numbered.
-    names = (f"{plain.stem} ({number}){plain.suffix}" if number > 1 else plain for number in count(1))
-    with writing(folder := run / UPLOADED_PHOTOS):
-        free = (folder / each for each in names)
-        path = next(path for path in free if not path.exists() or filecmp.cmp(path, content, shallow=False))
-        _copy(content, path)
-    return UPLOADED_PHOTOS, path.name
-
-
-def keep_caption_files(run: Path, name: str, content: Path, config: Config, kept_as: Mapping[str, str]) -> None:
-    """Keeps a caption file, a table, or those in a zip. They replace the typed captions of their images.
-
-    `kept_as` has the names that the photos of the same upload got, which their caption files follow.
-    """
-    stems = {_plain(given).casefold(): kept for given, kept in kept_as.items()}
-    stems |= {Path(given).stem: Path(kept).stem for given, kept in stems.items()}
-    for file in zip_files(content)[1] if name.lower().endswith(".zip") else [_as_file(name, content)]:
-        if not is_caption_file(plain := _plain(posixpath.basename(file.name))):
-            continue
-        if tables.is_table(file):
-            named = {posixpath.basename(image) for image, _ in tables.read_captions(file, config, "the upload")}
-        else:
-            stem = stems.get(Path(plain).stem.casefold(), Path(plain).stem)
-            named, plain = {stem}, stem + Path(plain).suffix
-        write_file(run / UPLOADED_CAPTIONS / plain, file.read(tables.MOST_BYTES))
-        captions.forget_captions(run, partial(_is_named, {each.casefold() for each in named}))
-
-
-def dropped_keys(config: Config) -> set[str]:
-    for path in (run / DROPPED for run in reversed(captions.run_folders(config))):
-        try:
-            return set(json.loads(path.read_bytes()))
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        except OSError as error:
-            raise Error(f"Cannot read {path}: {cause(error)}. Reconnect its drive, and try again.") from None
-        except (ValueError, TypeError):
-            raise Error(f"{path} is damaged. Delete it, which brings back every photo that was dropped.") from None
-    return set()
-
-
-def set_dropped(config: Config, example: Example, is_dropped: bool) -> None:
-    keys = dropped_keys(config) | {example.key} if is_dropped else dropped_keys(config) - {example.key}
-    write_file(captions.run_folders(config)[-1] / DROPPED, json.dumps(sorted(keys), indent=0).encode())
-
-
-def _check_zip(name: str, content: Path) -> bool:
+def _check_zip(name: str, content: Path) -> dict[str, str]:
     try:
-        files = zip_files(content)[1]
-        for file in files:
-            with file.open() as entry:
-                while entry.read(CHUNK_BYTES):  # zipfile verifies an entry when it reaches the end
-                    pass
+        top, files = zip_files(content)
+        digests = [_digest(file) for file in files]  # zipfile verifies an entry when it reaches the end
     except Error as error:
         raise Error(str(error).replace(str(content), name)) from None
     except READ_ERRORS:
         raise ValueError("it is a damaged zip; make it again") from None
-    has_photos = any(file.suffix in images.SUFFIXES for file in files)
-    if not has_photos and not any(is_caption_file(posixpath.basename(file.name)) for file in files):
+    photos = {
+        digest: posixpath.join(Path(_plain(name)).stem, top, file.name)
+        for digest, file in zip(digests, files, strict=True)
+        if file.suffix in images.SUFFIXES
+    }
+    if not photos and not any(is_caption_file(file.name) for file in files):
         raise ValueError("it holds no photo and no caption")
-    return has_photos
+    return photos
 
 
-def _is_named(names: set[str], image: str) -> bool:
-    name = posixpath.basename(image).casefold()
-    return name in names or posixpath.splitext(name)[0] in names
+def store(runs: Path, name: str, content: Path) -> Path:
+    """Keeps a file in a folder named for its bytes, so that no other can replace it, and the same one is kept once."""
+    with writing(runs / UPLOADS):
+        digest = _digest(as_file(name, content))
+        folder, name = runs / UPLOADS / digest[:ID_LENGTH], _plain(name)
+        # Drive may have left an earlier copy empty.
+        earlier = (
+            path for path in listed(folder) if path.is_file() and path.suffix.lower() == Path(name).suffix.lower()
+        )
+        if path := next((path for path in earlier if _digest(as_file(name, path)) == digest), None):
+            return path
+        write_chunks(folder / name, read_chunks(content))
+    return folder / name
+
+
+def new_album(runs: Path) -> Path:
+    """A folder for photos that come one by one."""
+    return runs / UPLOADS / secrets.token_hex(ID_LENGTH // 2) / "photos"
+
+
+def add_to_album(album: Path, name: str, content: Path) -> str:
+    """Returns the name that the photo got. Phones give different photos the same name, so a second one is numbered."""
+    plain = Path(_plain(name))
+    names = (f"{plain.stem} ({number}){plain.suffix}" if number > 1 else plain.name for number in count(1))
+    with writing(album):
+        # By stem, since a.jpg and a.png would share a.txt.
+        taken = {path.stem.casefold() for path in listed(album)}
+        kept_as = next(each for each in names if Path(each).stem.casefold() not in taken)
+        write_chunks(album / kept_as, read_chunks(content))
+    return kept_as
+
+
+def is_among(uploads: Iterable[Path], name: str, content: Path) -> bool:
+    """Whether a photo is in one of these albums, or a zip holds the same files as one of these zips."""
+    try:
+        if is_zip(name):
+            given = _entries(content)
+            return any(_entries(path) == given for path in uploads if is_zip(path.name) and path.is_file())
+        given_file = as_file(name, content)
+        files = (file for path in uploads if path.is_dir() for file in folder_files(path))
+        return any(file.size == given_file.size and _digest(file) == _digest(given_file) for file in files)
+    except (Error, *READ_ERRORS):  # then the earlier copy is of no use
+        return False
+
+
+def unpacked(runs: Path, archive: Path) -> Path:
+    """For a config that names the folders within a zip."""
+    top, files = zip_files(kept := store(runs, archive.name, archive))
+    if not (folder := kept.parent / _plain(top or kept.stem)).is_dir():
+        with writing(folder), replacing_folder(folder) as filling:
+            for file in files:
+                with file.open() as entry:
+                    write_chunks(filling / file.name, iter(partial(entry.read, 2**20), b""))
+    return folder
+
+
+def _entries(archive: Path) -> list[tuple[str, str]]:
+    top, files = zip_files(archive)
+    return [(posixpath.join(top, file.name), _digest(file)) for file in files]
+
+
+def _digest(file: File) -> str:
+    with file.open() as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def _plain(name: str) -> str:
     """Whatever the browser sends is a file's name, and never a path."""
-    return re.sub(r"[\x00-\x1f/\\]", "_", unicodedata.normalize("NFC", name)).lstrip(".") or "_"
+    plain = re.sub(r"[\x00-\x1f/\\\ud800-\udfff]", "_", unicodedata.normalize("NFC", name)).lstrip(".~ ") or "_"
+    stem, suffix = posixpath.splitext(plain)
+    return stem.encode()[:_MOST_NAME_BYTES].decode(errors="ignore") + suffix
 
 
-def _as_file(name: str, content: Path) -> File:
+def as_file(name: str, content: Path) -> File:
     return File(_plain(name), content.stat().st_size, partial(content.open, "rb"))
-
-
-def _copy(content: Path, path: Path) -> None:
-    with writing(path):
-        write_chunks(path, read_chunks(content))

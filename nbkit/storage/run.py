@@ -5,26 +5,26 @@ Its settings are in `nbkit.toml`, and in every checkpoint for when that file is 
 
 import io
 import json
-import os
 import re
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from nbkit import demo, runtime
 from nbkit.config import Config
-from nbkit.config.toml import CLASS_IMAGES, FIRST_LINE, LAST_LINE, RUN_SETTINGS, UPLOADS, read_settings, to_toml
+from nbkit.config.privacy import without_paths
+from nbkit.config.toml import CLASS_IMAGES, FIRST_LINE, LAST_LINE, RUN_SETTINGS, read_settings, to_toml
 from nbkit.errors import Error, label, some_of
 from nbkit.events import warning
 from nbkit.storage import drive
 from nbkit.storage.checkpoints import CHECKPOINTS, SUFFIX, Checkpoint, Checkpoints, Details, snapshot_name, with_ids
-from nbkit.storage.files import listed, write_file, writing
+from nbkit.storage.files import listed, set_aside, write_file, writing
 from nbkit.storage.headers import read_header
 from nbkit.storage.history import History
+from nbkit.storage.inputs import copy_lists, holds_a_run, upload_at
 from nbkit.storage.samples import SAMPLES, Sample, png_of, read_samples, reference_file, sample_name
 from nbkit.storage.writer import writer_of
 
@@ -38,6 +38,7 @@ _KEYWORDS = {
     "class_data": [],
     "branch_from": [],
 }
+_SIZE_AN_EPOCH = ("data", "repeats", "concepts", "resolution", "batch_size", "accumulation", "class_images", "held_out")
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,25 @@ class RunSummary:
     def is_demo(self) -> bool:
         return is_demo(self.config.model_dump())
 
+    def steps_with(self, config: Config) -> int | None:
+        """The run's length under these settings. None if only a trainer can tell, by counting the images."""
+        if config.steps:
+            return config.steps
+        now, steps = portable_settings(config), self.settings.get("steps")
+        if not steps or self.given.get("steps") or bool(config.epochs) != bool(self.given.get("epochs")):
+            return None
+        if not config.epochs:
+            return steps if config.goal == self.given.get("goal") else None
+        if any(now.get(name) != self.given.get(name) for name in _SIZE_AN_EPOCH):
+            return None
+        return steps // self.given["epochs"] * config.epochs
+
     def __str__(self) -> str:
-        steps = self.config.steps or self.settings.get("steps")
         if not self.step:
             return f"{self.folder.name} (not begun)"
-        if self.step >= (steps or 0):
+        if not (steps := self.steps_with(self.config)):
+            return f"{self.folder.name} (step {self.step})"
+        if self.step >= steps:
             return f"{self.folder.name} (finished)"
         return f"{self.folder.name} (step {self.step} of {steps})"
 
@@ -115,7 +130,7 @@ class Run:
                 raise
             print(f"The settings of {checkpoint.path.name} are used, because {RUN_SETTINGS} cannot be: {error}")
             settings = checkpoint.details.config | {"output": str(self._as_given)}
-        return _with_moved_uploads(settings, self._as_given)
+        return with_moved_uploads(settings, self._as_given)
 
     def summary(self) -> RunSummary:
         config = Config(**self.settings()).replace(output=self._as_given)
@@ -161,17 +176,16 @@ class Run:
     def snapshot_files(self, history: History) -> list[tuple[int, Path]]:
         """The step and the path of each snapshot on this history's lineage."""
         snapshots = self.checkpoints.snapshots()
-        return [(step, path) for step, lineage, path in snapshots if lineage == history.lineage(step)]
+        return [(step, path) for step, lineage, path in snapshots if history.passed_through(step, lineage)]
 
     def sample_files(self, history: History, folder: str = SAMPLES) -> dict[int, list[Path]]:
         """The pictures on this history's lineage, by step, in order."""
         found: dict[int, list[Path]] = {}
-        lineage_at = cache(history.lineage)
         self.writer.is_responsive()
         with suppress(OSError):
             for path in self.writer.listed(folder):
                 match = re.fullmatch(r"step-(\d+)-(\w+)-.*\.png", path.name)
-                if match and match[2] == lineage_at(int(match[1])):
+                if match and history.passed_through(int(match[1]), match[2]):
                     found.setdefault(int(match[1]), []).append(path)
         return dict(sorted(found.items()))
 
@@ -198,6 +212,10 @@ class Run:
                 )
             )
         self.writer.submit(self.writer.retry_unsent)
+        if config.branch_from:
+            # A run with progress carries on even when its drive is full.
+            with suppress(Error) if has_progress else nullcontext():
+                copy_lists(config, self.path)
         self._write_settings(config, may_wait=existed and has_progress)
         return notes
 
@@ -240,6 +258,9 @@ class Run:
         with suppress(OSError):
             if path and path.read_bytes() == content:
                 return
+            # One that does not begin as nbkit's do is the user's own.
+            if path and not FIRST_LINE.encode().startswith(path.read_bytes()[: len(FIRST_LINE)]):
+                set_aside(path)
         if may_wait:
             self.writer.send(RUN_SETTINGS, content)
         else:
@@ -248,10 +269,6 @@ class Run:
 
 def is_demo(settings: dict[str, Any]) -> bool:
     return all(settings.get(name) in (demo.NAME, [demo.NAME]) for name in ("model", "data"))
-
-
-def holds_a_run(folder: Path) -> bool:
-    return any(os.path.exists(folder / name) for name in (RUN_SETTINGS, CHECKPOINTS))  # noqa: PTH110 (never raises)
 
 
 def run_in(folder: Path) -> RunSummary | None:
@@ -269,7 +286,7 @@ def summaries_of(folders: Iterable[Path]) -> list[RunSummary]:
 
 def on_lineage(candidates: list[Checkpoint], history: History) -> list[Checkpoint]:
     """Those that this history passed through."""
-    return [item for item in candidates if item.details.lineage == history.lineage(item.details.step)]
+    return [item for item in candidates if history.passed_through(item.details.step, item.details.lineage)]
 
 
 def no_such_step(folder: Path, step: object, steps: list[int], remedy: str) -> Error:
@@ -280,15 +297,15 @@ def no_such_step(folder: Path, step: object, steps: list[int], remedy: str) -> E
 def portable_settings(config: Config) -> dict[str, Any]:
     """The given settings with absolute paths, valid in any working directory and wherever the run is moved."""
     settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
-    return _with_locations(settings, _absolute)
+    return with_locations(settings, _absolute)
 
 
-def _with_locations(settings: dict[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
+def with_locations(settings: dict[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
     """Applies `change` to the name and the value of each location, those of concepts included."""
     changed = dict(settings)
     for name, value in settings.items():
         if name == "concepts" and isinstance(value, list):
-            changed[name] = [_with_locations(each, change) if isinstance(each, dict) else each for each in value]
+            changed[name] = [with_locations(each, change) if isinstance(each, dict) else each for each in value]
         elif name in LOCATIONS and value:
             changed[name] = change(name, value) if isinstance(value, str) else [change(name, each) for each in value]
     return changed
@@ -312,20 +329,14 @@ def shareable(settings: dict[str, Any]) -> dict[str, Any]:
     if concepts := kept.get("concepts"):
         kept["concepts"] = [*map(shareable, concepts)]
     models = ("model", "vae", "training_adapter", "sample_model")
-    return kept | {name: public_name(value) for name in models if (value := settings.get(name))}
+    return without_paths(kept) | {name: public_name(value) for name in models if (value := settings.get(name))}
 
 
 def public_name(location: str) -> str:
-    """Stored settings have absolute paths, so anything else is a hub id or a URL."""
-    return Path(location).name if Path(location).is_absolute() else location
+    """A hub id or a URL as it is, and of a path only the last name."""
+    is_local = location.startswith(("/", ".", "~", "file:")) or "\\" in location or PureWindowsPath(location).drive
+    return PureWindowsPath(location).name if is_local else location
 
 
-def _with_moved_uploads(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Uploads are within the run folder, and so move with it."""
-
-    def found(_setting: str, location: str) -> str:
-        _, is_upload, name = Path(location).as_posix().rpartition(f"/{UPLOADS}/")
-        here = folder.absolute() / UPLOADS / name
-        return str(here) if is_upload and here.exists() and not Path(location).exists() else location
-
-    return _with_locations(settings, found)
+def with_moved_uploads(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    return with_locations(settings, lambda _, location: upload_at(location, folder))

@@ -1,46 +1,51 @@
 """The run that the notebook shows, and what was entered for it. The form, its uploads and the preview share one.
 
-Everything that is entered goes to that run's folder at once, and the runs folder records which run is shown. A folder
-that a trainer has used is never moved: renaming such a run copies its inputs into a new one.
+Everything that is entered is stored at once, and the runs folder records which run is shown. Uploads stay where they
+were first put, so renaming a run only carries its lists to another folder. One that a trainer has used keeps its own.
 """
 
 import json
 import os
-import re
 import shutil
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum, auto
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from nbkit import demo
 from nbkit.config import Config
 from nbkit.config.schema import MODEL, SettingsError, about, is_remote, read_pasted, sources_of
-from nbkit.config.toml import (
-    DROPPED,
-    FORM_EDITS,
-    RUN_CAPTIONS,
-    UPLOADED_PHOTOS,
-    UPLOADS,
-    read_settings,
-)
-from nbkit.data.captions import keep_captions
+from nbkit.config.toml import DROPPED, FORM_EDITS, RUN_CAPTIONS, UPLOADS, read_settings
+from nbkit.data import captions, drops, uploads
+from nbkit.data.dataset import Example
 from nbkit.data.reading import read_sources
-from nbkit.data.uploads import keep_caption_files, keep_photos, set_dropped
-from nbkit.errors import Error
+from nbkit.data.uploaded_captions import keep_uploaded, read_captions, waiting_captions
+from nbkit.errors import Error, some_of
 from nbkit.storage import drive
-from nbkit.storage.files import cause, listed, write_file, writing
-from nbkit.storage.run import holds_a_run, is_demo, portable_settings, run_in, summaries_of
-from nbkit.ui.feedback import DATASETS_URL, Feedback, exists, feedback_on
+from nbkit.storage.files import cause, remove_if_same, write_file, writing
+from nbkit.storage.inputs import copy_lists, exists, holds_a_run, is_upload
+from nbkit.storage.run import is_demo, portable_settings, run_in, summaries_of, with_locations, with_moved_uploads
+from nbkit.ui.feedback import DATASETS_URL, Feedback, feedback_on
+from nbkit.ui.sources import as_list, as_named, with_source
 
 # In the runs folder: the run that each kind of form shows, and the runs that are outside this folder.
 SHOWN = "shown.json"
-# All that the user gives a run, beside its settings.
-_INPUTS = (UPLOADS, RUN_CAPTIONS, DROPPED)
-# The settings that a new run does not take from the one before it.
+# What a run holds of the user's, beside its settings. Only earlier releases kept uploads there.
+_INPUTS = (RUN_CAPTIONS, DROPPED, UPLOADS)
+# The settings that a new run does not take from the one before it, and those that new photos do not either.
 _OF_ONE_RUN = ("back_to_step", "branch_from")
+_OF_ONE_SUBJECT: tuple[str, ...] = (
+    "data",
+    "repeats",
+    "concepts",
+    "references",
+    "image_column",
+    "caption_column",
+    "data_subset",
+)
+_OF_ONE_SUBJECT += ("trigger", "placeholders", "sample_prompts", "class_prompt", "class_data", "start_from")
 
 
 class Change(Enum):
@@ -60,6 +65,8 @@ class Draft:
         self.notice = self.failure = ""
         # After photos have begun a new run: the run that was shown, and its edits.
         self._left: tuple[Path, dict[str, Any]] | None = None
+        # Where loose photos go. Once a trainer has used it, it must not change.
+        self._album: Path | None = None
         self._import_format_1()
         self._load(self._first_folder())
 
@@ -70,7 +77,7 @@ class Draft:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As they are shown: uploads are relative to the run folder, and numbers may still be text."""
+        """As they are shown: numbers may still be text."""
         merged = (self._stored if self._run or self._edits else self._fresh()) | self._edits
         return {name: value for name, value in merged.items() if value is not None}
 
@@ -90,6 +97,8 @@ class Draft:
             raise SettingsError(list(self.feedback.mistakes.items()))
         if self.folder != self._demo:
             self._save()
+        if waiting_captions(self.feedback.config):  # their photos' folder may have been typed since
+            self._match_captions({}, {})
         return self.feedback.config
 
     def other_runs(self) -> dict[str, Path]:
@@ -117,6 +126,8 @@ class Draft:
     def rename(self, name: str) -> None:
         self._begin_action()
         folder = self._folder_called(name)
+        if _has_slash(name) and not _is_taken(folder):
+            raise Error(f"A Run name cannot have a slash. Try {_flat(name)}, or give a whole path that starts with /.")
         if folder == self.folder:
             self._notify(Change.SETTING)
         elif not (_is_taken(folder) or folder == self._demo):
@@ -154,16 +165,14 @@ class Draft:
         """A command or a config. The run keeps its name and its photos, and if it has begun, a new one is made."""
         self._catch_up()
         is_own = self.folder != self._demo and not self.has_begun
-        keeps_photos = is_own and self._sources() not in ([], [demo.NAME])
-        config, notes = read_pasted(text, self._kept_photos() if keeps_photos else {}, self._for_presets())
+        photos = [each for each in self._sources() if each not in (demo.NAME, *self._missing())] if is_own else []
+        config, notes = self._pasted_for(text, photos) if photos else read_pasted(text, {}, self._for_presets())
         self._begin_action()
-        settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
+        settings = _settings_of(config)
         if config.model == self.settings.get("model") and config.adapter != "none":
             settings.setdefault("sample_model", self.settings.get("sample_model"))
-        if keeps_photos:
+        if photos:
             settings.setdefault("prompt", self.settings.get("prompt"))
-            if not config.concepts and _as_list(config.data) == self._located():
-                settings["data"] = self.settings["data"]
             notes.append("The run keeps its photos, in place of any that the text names.")
         elif settings["data"] == os.devnull:
             del settings["data"]
@@ -175,7 +184,7 @@ class Draft:
             self._save()
             notes.append(f"The run keeps its name, {self.name}.")
         else:
-            folder = self._folder_called(config.output)
+            folder = self._folder_called(_flat(config.output))
             if drive.is_mounted() and not drive.is_on_drive(folder):
                 folder = self._runs_folder / folder.name
             self._start(self._free_folder(folder), settings)
@@ -183,59 +192,95 @@ class Draft:
         self._notify(Change.OPENED)
         return notes
 
-    def _kept_photos(self) -> dict[str, Any]:
-        """Uploads get no concepts, which name their sources by paths that change with the run's name."""
-        has_uploads = self._located() != self._sources()
-        return {"data": self._located()} | ({"concepts": ()} if has_uploads else {})
+    def _pasted_for(self, text: str, photos: list[str]) -> tuple[Config, list[str]]:
+        """The text's settings, with these photos in place of its own folders."""
+        named, notes = None, list[str]()
+        with suppress(Error):  # what it names may be on another machine
+            named, notes = read_pasted(text, {}, self._for_presets())
+        if named and named.data != os.devnull:
+            photos = as_named(photos, _settings_of(named), self._runs_folder)
+        try:
+            return read_pasted(text, {"data": photos}, self._for_presets())
+        except Error:
+            if not named:
+                raise
+        # nbkit's own configs tie settings to folders by their paths.
+        settings, left = _settings_of(named), [location for location, _ in sources_of(named)]
+        for source in photos:
+            changes, places = with_source(settings, Path(source), left, self._runs_folder)
+            settings |= changes
+            left = [each for each in left if each in settings["data"] and each not in places]
+        return Config(**settings, output=named.output), notes
 
     def _for_presets(self) -> dict[str, Any]:
         """A config that people share often names no model, photos or output."""
         return {"model": self.settings.get("model", demo.NAME), "data": os.devnull, "output": "my-run"}
 
     def upload_photos(self, name: str, content: Path) -> str:
-        """An image or a zip. Returns the name that it is kept under."""
+        """An image or a zip. Returns what the user should know of it, if anything."""
+        kept = uploads.store(self._runs_folder, name, content) if uploads.is_zip(name) else None
+        self._catch_up()
+        own = [Path(each) for each in self._sources() if is_upload(each)]
+        if uploads.is_among(own, name, content):
+            self._notify(Change.PHOTOS)
+            return f"{self.name} already has {name}."
+        if kept:
+            self._prepare_for_photos()
+            is_namesake = any(Path(each).name == kept.name for each in self._sources() if exists(each))
+            self._add_source(kept)
+            both = f"The run now has two zips called {kept.name}. To leave one out, delete its line under Photos."
+            return both if is_namesake else ""
+        if self.has_begun or self._album not in own or str(self._album) in self._known_sources():
+            self._album = None
+        album = self._album or uploads.new_album(self._runs_folder)
+        kept_as = uploads.add_to_album(album, name, content)
         self._prepare_for_photos()
-        source, kept_as = keep_photos(self.folder, name, content)
-        self._add_source(source)
-        return kept_as
+        self._album = album
+        self._add_source(album)
+        return f"{name} is kept as {kept_as}." if kept_as != name else ""
 
-    def upload_captions(self, name: str, content: Path, kept_as: Mapping[str, str]) -> None:
-        """`kept_as` has the names that the photos of the same upload got."""
+    def store_captions(self, name: str, content: Path) -> dict[str, str]:
+        """Returns what the file says, for `add_captions`."""
+        texts = read_captions(name, content, self._config_for_photos())
+        uploads.store(self._runs_folder, name, content)
+        return texts
+
+    def add_captions(self, texts: Mapping[str, str], arrived: Mapping[str, str]) -> list[str]:
+        """`arrived` has the photos of the same upload. Returns a note for each caption that is not used."""
+        self._catch_up()
         if self.folder == self._demo:
             self._move_to(self._free_folder())
-        keep_caption_files(self.folder, name, content, self._config_for_photos(), kept_as)
-        if self.has_begun:
+        notes = self._match_captions(texts, arrived)
+        if self.has_begun and texts:
             self.notice = f"These captions are for the photos of {self.name}. For new photos, upload those first."
         self._save()
         self._notify(Change.PHOTOS)
+        return notes
 
     def add_folder(self, location: Path) -> None:
-        self._prepare_for_photos()
-        self._add_source(str(location))
+        if str(location) not in self._sources():
+            self._prepare_for_photos()
+            self._add_source(location)
+            self.notice = " ".join([self.notice, *self._match_captions({}, {})]).strip()
+        self._notify(Change.PHOTOS)
 
     def add_to_previous(self) -> None:
-        """Give the photos that began this run, as the preview has them, to the run before it. Remove this one."""
+        """Give the photos that began this run, as the preview has them, to the run before it."""
+        self._catch_up()
         if not self._left or self._run:
             raise Error("This run has changed since, so upload the photos again in the other run.")
         (previous, edits), new, sources = self._left, self.folder, self._sources()
-        given = read_sources(self._config_for_photos())
-        for file in (*listed(new / UPLOADED_PHOTOS), *listed(new / UPLOADS)):
-            if file.is_file():
-                keep_photos(previous, file.name, file)
+        config = self._config_for_photos()
+        rows, dropped = captions.run_captions(config), drops.read_drops(config)
         self._begin_action()
         self._load(previous)
-        self._edit(**edits)
-        self._edit(data=list(dict.fromkeys([*self._sources(), *sources])))
-        self._save()
         try:
-            captioned = (each for each in (*given.examples, *given.dropped) if each.has_own_caption)
-            keep_captions(config := self._config_for_photos(), [(each, each.caption or "") for each in captioned], True)
-            dropped = {each.content_digest for each in given.dropped}
-            for example in read_sources(config).examples if dropped else ():
-                if example.content_digest in dropped:
-                    set_dropped(config, example, is_dropped=True)
+            self._edit(**edits)
+            self._give_lists(previous, rows, dropped)
+            for source in sources:
+                self._add_source(Path(source))
             if not self.failure:
-                shutil.rmtree(new, ignore_errors=True)
+                _remove(new, FORM_EDITS, RUN_CAPTIONS, DROPPED)
         finally:
             self._notify(Change.OPENED)
 
@@ -245,12 +290,17 @@ class Draft:
         if self.folder == self._demo:
             self._move_to(self._free_folder())
         elif self.has_begun:
-            left, edits = self.folder, self._edits
-            dropped = ("data", "repeats", *_OF_ONE_RUN)
-            self._start(
-                self._free_folder(), {name: item for name, item in self.settings.items() if name not in dropped}
-            )
-            _forget_edits(left)
+            left, edits, settings, config = self.folder, self._edits, self.settings, self._config_for_photos()
+            # If some of the photos are the same, so is what was typed and dropped.
+            rows = captions.run_captions(config)
+            rows = {key: row for key, row in rows.items() if captions.is_typed(row) or not row["sha256"]}
+            dropped = drops.read_drops(config)
+            if settings.get("masks") not in ("alpha", "none"):
+                settings.pop("masks", None)
+            left_out = (*_OF_ONE_SUBJECT, *_OF_ONE_RUN)
+            self._start(self._free_folder(), {name: item for name, item in settings.items() if name not in left_out})
+            self._give_lists(self.folder, rows, {digest: [] for digest, kept in dropped.items() if not kept})
+            _remove(left, FORM_EDITS)
             self._left = left, edits
             self.notice = (
                 f"{left.name} has already trained, so it stays as it was trained, and these photos begin a new run, "
@@ -258,41 +308,76 @@ class Draft:
             )
             self._notify(Change.OPENED)
 
-    def _add_source(self, source: str) -> None:
-        self._edit(data=list(dict.fromkeys([*(each for each in self._sources() if each != demo.NAME), source])))
+    def _give_lists(self, folder: Path, rows: dict[str, dict[str, Any]], dropped: drops.Drops) -> None:
+        config = self._config_for_photos()
+        if rows:
+            captions.write_rows(folder, (captions.run_captions(config) | rows).values())
+        if dropped:
+            drops.write_drops(folder, drops.read_drops(config, self._examples()) | dropped)
+
+    def _add_source(self, source: Path) -> None:
+        """It takes the place of folders that are not there, such as a pasted config's."""
+        if str(source) not in self._sources():
+            missing = [] if self.has_begun else self._missing()
+            changes, places = with_source(self.settings, source, missing, self._runs_folder)
+            self._edit(**changes)
+            if gone := [each for each in missing if each not in changes["data"]] or [*places]:
+                self.notice = f"These photos take the place of {some_of(gone)}, which this machine does not have."
         self._save()
         self._notify(Change.PHOTOS)
 
+    def _match_captions(self, texts: Mapping[str, str], arrived: Mapping[str, str]) -> list[str]:
+        config = self._config_for_photos()
+        return keep_uploaded(config, texts, self._examples(), arrived) if texts or waiting_captions(config) else []
+
+    def _examples(self) -> list[Example]:
+        """Those of each source that can be read, dropped or not."""
+        config, examples = self._config_for_photos(), list[Example]()
+        with suppress(Error):
+            dataset = read_sources(config)
+            return [*dataset.examples, *dataset.dropped]
+        for source, _ in sources_of(config):
+            with suppress(Error):
+                dataset = read_sources(config.replace(data=source, repeats=1, concepts=()))
+                examples += [*dataset.examples, *dataset.dropped]
+        return examples
+
     def _config_for_photos(self) -> Config:
-        """It reads the run's photos even while another setting has a mistake."""
-        return self._feedback().config or Config(model=demo.NAME, data=self._located() or demo.NAME, output=self.folder)
+        """It reads the run's photos and lists even while another setting has a mistake."""
+        photos = [each for each in self._sources() if each not in self._missing()] or demo.NAME
+        origin = self.settings.get("branch_from")
+        return self._feedback().config or Config(model=demo.NAME, data=photos, output=self.folder, branch_from=origin)
 
     def _move_to(self, folder: Path) -> None:
-        """The edits and the inputs follow the name. A run that a trainer has used also keeps its own inputs."""
+        """The edits and the lists follow the name. A run that a trainer has used also keeps its own lists."""
         old, is_copy, settings = self.folder, holds_a_run(self.folder), self.settings
         drive.require_connected(folder)
         if is_copy:
             settings = {name: value for name, value in settings.items() if name not in _OF_ONE_RUN}
+            self._album = None
         if "data" in settings:
             settings["data"] = _with_urls(self._sources(), only=self._known_sources())
-        present = [name for name in _INPUTS if exists(old / name)]
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            _write_json(folder / FORM_EDITS, settings)
-            for name in present:
-                if is_copy:
-                    (shutil.copytree if name == UPLOADS else shutil.copyfile)(old / name, folder / name)
-                else:
-                    shutil.move(old / name, folder / name)
+        # Earlier releases kept uploads within the run.
+        within = f"{old}/{UPLOADS}/", f"{folder}/{UPLOADS}/"
+        _write_json(folder / FORM_EDITS, with_locations(settings, lambda _, location: location.replace(*within)))
+        try:
+            with writing(folder):
+                if exists(old / UPLOADS):
+                    shutil.copytree(old / UPLOADS, folder / UPLOADS)
+            config = self._config_for_photos()
+            copy_lists(config if is_copy else config.replace(branch_from=None), folder)
+        except Error:
+            _remove(folder, FORM_EDITS)
+            raise
         if is_copy and old != self._demo:
             self.notice = (
                 f"{folder.name} is a new run, with the settings and photos shown. {old.name} stays as it was trained."
             )
         self._load(folder)
         self._remember_shown()
-        _forget_edits(old)
-        with suppress(OSError):
-            old.rmdir()
+        if not is_copy and exists(old / UPLOADS):
+            remove_if_same(old / UPLOADS, folder / UPLOADS)
+        _remove(old, FORM_EDITS, *(() if is_copy else (RUN_CAPTIONS, DROPPED)))
         self._notify(Change.RENAMED)
 
     def _start(self, folder: Path, settings: dict[str, Any]) -> None:
@@ -309,7 +394,7 @@ class Draft:
             raise Error(f"{self.name} stays open, because what you entered for it is not saved. {self.failure}")
 
     def _load(self, folder: Path) -> None:
-        self._edits = _read_json(folder / FORM_EDITS)
+        self._edits = with_moved_uploads(_read_json(folder / FORM_EDITS), folder)
         self.folder, self.failure = folder, ""
         self._read_run()
         self.feedback = self._feedback()
@@ -320,12 +405,7 @@ class Draft:
         if not self._run:
             return
         stored = self._run.config
-        self._stored = stored.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
-        own = f"{self.folder}/{UPLOADS}/"
-        sources = [
-            f"{UPLOADS}/{each.removeprefix(own)}" if each.startswith(own) else each for each, _ in sources_of(stored)
-        ]
-        self._stored["data"] = sources
+        self._stored = _settings_of(stored) | {"data": as_list(stored.data)}
         if self._edits and (config := self._feedback().config):
             now, then = portable_settings(config), portable_settings(stored)
             if applied := {name for name in self._edits if now.get(name) == then.get(name)}:
@@ -350,7 +430,7 @@ class Draft:
         if self._edits:
             _write_json(self.folder / FORM_EDITS, self._edits)
         else:
-            _forget_edits(self.folder)
+            _remove(self.folder, FORM_EDITS)
 
     def _remember_shown(self) -> None:
         record = _read_json(self._runs_folder / SHOWN)
@@ -368,7 +448,7 @@ class Draft:
             return folder
         if shown:
             self.notice = f"The run that was open, {shown}, is no longer there."
-        elif "output" in self.defaults and _is_taken(folder := self._folder_called(self.defaults["output"])):
+        elif "output" in self.defaults and _is_taken(folder := self._default_folder()):
             return folder
         # The plain form can make a run of any kind, so it has to reopen any.
         runs = summaries_of(known_folders(self._runs_folder))
@@ -376,8 +456,12 @@ class Draft:
         if folder_of_own := next(own, None):
             return folder_of_own
         if "output" in self.defaults:
-            return self._folder_called(self.defaults["output"])
+            return self._default_folder()
         return self._demo if is_demo(self._fresh()) else self._free_folder()
+
+    def _default_folder(self) -> Path:
+        folder = self._folder_called(name := self.defaults["output"])
+        return folder if _is_taken(folder) else self._folder_called(_flat(name))
 
     def _import_format_1(self) -> None:
         """There, the one run that had not begun had its settings in a file of the runs folder."""
@@ -386,9 +470,7 @@ class Draft:
             settings = read_settings(path)
             self.folder = self._folder_called(settings.pop("output"))
             if not (holds_a_run(self.folder) or exists(self.folder / FORM_EDITS)):
-                sources = [settings["data"]] if isinstance(settings["data"], str) else settings["data"]
-                sources = [each.replace(f"{self.folder}/{UPLOADS}/", f"{UPLOADS}/") for each in _with_urls(sources)]
-                _write_json(self.folder / FORM_EDITS, settings | {"data": sources})
+                _write_json(self.folder / FORM_EDITS, settings | {"data": _with_urls(as_list(settings["data"]))})
                 runs = summaries_of(known_folders(self._runs_folder))
                 if all(run.is_demo or run.trained_at < path.stat().st_mtime for run in runs):
                     self._remember_shown()
@@ -399,10 +481,7 @@ class Draft:
         return {name: value for name, value in settings.items() if value is not None and name != "output"}
 
     def _feedback(self) -> Feedback:
-        settings = self.settings | {"output": str(self.folder)}
-        if "data" in settings:
-            settings["data"] = self._located()
-        return feedback_on(settings, self._run, self._known_sources())
+        return feedback_on(self.settings | {"output": str(self.folder)}, self._run, self._known_sources())
 
     def _notify(self, change: Change) -> None:
         self.feedback = self._feedback()
@@ -419,14 +498,16 @@ class Draft:
             self._read_run()
 
     def _sources(self) -> list[str]:
-        return _as_list(self.settings.get("data"))
+        return as_list(self.settings.get("data"))
 
-    def _located(self) -> list[str]:
-        is_upload = re.compile(f"{UPLOADS}/[^/]+").fullmatch
-        return [str(self.folder / each) if is_upload(each) and not exists(each) else each for each in self._sources()]
+    def _missing(self) -> list[str]:
+        """The sources that lead nowhere. One on a Drive that is away may come back."""
+        known = [each for each in self._known_sources() if is_remote(each)]
+        local = (each for each in self._sources() if each not in (demo.NAME, *known) and "://" not in each)
+        return [each for each in local if not (exists(each) or drive.is_cut_off(Path(each)))]
 
     def _known_sources(self) -> list[str]:
-        return [*_as_list(self._stored.get("data")), *_as_list(self.defaults.get("data"))]
+        return [*as_list(self._stored.get("data")), *as_list(self.defaults.get("data"))]
 
     def _has_inputs(self) -> bool:
         return any(exists(self.folder / name) for name in _INPUTS)
@@ -435,7 +516,8 @@ class Draft:
         if not name.strip():
             raise Error("A run needs a Run name.")
         folder = Path(os.path.normpath(self._runs_folder / os.path.expanduser(name)))  # noqa: PTH111 (never raises)
-        is_nested = any(_is_taken(parent) for parent in folder.parents)
+        is_nested = any(holds_a_run(parent) or exists(parent / FORM_EDITS) for parent in folder.parents)
+        is_nested |= folder.is_relative_to(self._runs_folder / UPLOADS) and not _is_taken(folder)
         if "\0" in name or self._runs_folder.is_relative_to(folder) or is_nested or os.path.isfile(folder):  # noqa: PTH113
             raise Error(f"{name} cannot be a run's folder. Give a plain Run name, such as my-toy.")
         return folder
@@ -486,19 +568,32 @@ def _is_taken(folder: Path) -> bool:
     return holds_a_run(folder) or any(exists(folder / name) for name in (FORM_EDITS, *_INPUTS))
 
 
-def _as_list(sources: str | Sequence[str] | None) -> list[str]:
-    return [sources] if isinstance(sources, str) else list(sources or ())
+def _settings_of(config: Config) -> dict[str, Any]:
+    return config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
+
+
+def _has_slash(name: str) -> bool:
+    """Whether a name that is no path would make a folder within a folder."""
+    return not name.startswith(("/", "./", "../", "~")) and len(PureWindowsPath(name).parts) > 1
+
+
+def _flat(name: str) -> str:
+    path = PureWindowsPath(name)
+    return (path.name if path.drive else "-".join(path.parts)) if _has_slash(name) else name
 
 
 def _with_urls(sources: list[str], only: Collection[str] | None = None) -> list[str]:
     """Spells datasets' ids as URLs, which the form cannot take for mistyped paths."""
-    ids = {each for each in sources if is_remote(each) and "://" not in each and not each.startswith(f"{UPLOADS}/")}
+    ids = {each for each in sources if is_remote(each) and "://" not in each}
     return [DATASETS_URL + each if each in ids and (only is None or each in only) else each for each in sources]
 
 
-def _forget_edits(folder: Path) -> None:
+def _remove(folder: Path, *names: str) -> None:
+    """Only for the form's own files, once another folder holds what they say. The folder goes if that empties it."""
     with suppress(OSError):
-        (folder / FORM_EDITS).unlink()
+        for name in names:
+            (folder / name).unlink(missing_ok=True)
+        folder.rmdir()
 
 
 def _read_json(path: Path) -> dict[str, Any]:

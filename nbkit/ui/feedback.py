@@ -1,7 +1,6 @@
 """What the form says of its settings: mistakes, cautions, and what Run all would do."""
 
 import json
-import os
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +9,10 @@ from typing import Any
 from nbkit import demo, markup, runtime
 from nbkit.config import Config
 from nbkit.config.hyperparameters import GOALS
-from nbkit.config.schema import FLOW, SD, SettingsError, about, is_remote, sources_of
-from nbkit.storage import drive
+from nbkit.config.schema import FLOW, RIVALS, SD, SettingsError, about, is_remote, sources_of
+from nbkit.data.captions import has_word, trigger_of
+from nbkit.storage.inputs import exists
+from nbkit.storage.missing import remedy_for
 from nbkit.storage.run import RunSummary, portable_settings
 
 # The labels of the form's first view. Every other setting is labelled with its name.
@@ -47,7 +48,8 @@ def feedback_on(settings: dict[str, Any], run: RunSummary | None, known_sources:
         return feedback
     feedback.config = config
     feedback.refusals = dict(_refusals(config, run)) if run and run.step else {}
-    feedback.state = _state(config, run, feedback.refusals)
+    state, colour = _state(config, run, feedback.refusals)
+    feedback.state = " ".join([state, *dict(_outranked(config)).values()]), colour
     return feedback
 
 
@@ -66,14 +68,18 @@ def applies(name: str, config: Config) -> bool:
 def _state(config: Config, run: RunSummary | None, refusals: dict[str, str]) -> tuple[str, str]:
     if not run or not run.step:
         return f"A new run, kept in {config.output}.", markup.ACCENT
-    name, steps = run.folder.name, config.steps or run.settings["steps"]
+    name, steps = run.folder.name, run.steps_with(config)
     if refusals:
         remedy = "Set that back, or change the Run name to begin a new run."
         return f"{name} cannot carry on from step {run.step} with another {_labels(refusals)}. {remedy}", markup.BAD
+    length = steps or (f"{config.epochs} epochs" if config.epochs else "the model's usual number")
     if _goes_back(config, run):
-        return f"{name}: going back to step {config.back_to_step} of {steps}.", markup.CAUTION
+        return f"{name}: going back to step {config.back_to_step} of {length}.", markup.CAUTION
+    if not steps:
+        return f"{name}: resuming at step {run.step} of {length}, if that many are not done yet.", markup.GOOD
     if run.step >= steps:
-        return f"{name}: finished at step {run.step}. Raise steps, or press New run.", markup.GOOD
+        setting = "epochs" if config.epochs and not config.steps else "steps"
+        return f"{name}: finished at step {run.step}. Raise {setting}, or press New run.", markup.GOOD
     return f"{name}: resuming at step {run.step} of {steps}.", markup.GOOD
 
 
@@ -107,29 +113,33 @@ def _cautions(config: Config, run: RunSummary | None) -> Iterator[tuple[str, str
         yield "data", "These are the demo's mushrooms. Upload your own photos."
     if is_remote(config.model) and not (config.allow_cpu or runtime.seems_to_have_a_gpu()):
         yield "model", f"There is no GPU here. {runtime.how_to_get_a_gpu()}"
+    yield from _outranked(config)
     if not config.prompt and not config.lcm and sources != [demo.NAME]:
         yield "prompt", 'Without one, every photo needs a caption of its own. Write one such as "a photo of sks toy".'
     if run and run.step and not _same(config.data, run.config.data):
         yield "data", "This run began with other images. For a new subject, change the Run name."
     if run and run.step and config.prompt != run.given.get("prompt"):
         yield "prompt", "The steps so far learned another prompt. For a new subject, change the Run name."
+    trigger, prompts = trigger_of(config, []), config.sample_prompts
+    if trigger and prompts and not any(has_word(each, trigger) or "[" in each for each in prompts):
+        yield "prompt", f'No sample prompt has "{trigger}". See sample_prompts, under More settings.'
     for name, location in [("model", config.model), *(("data", source) for source in sources)]:
         if location != demo.NAME and not is_remote(location) and not exists(location):
-            yield name, f"There is nothing at {location}."
+            yield name, f"There is nothing at {location}. {remedy_for(location)}"
+
+
+def _outranked(config: Config) -> Iterator[tuple[str, str]]:
+    for first, second in RIVALS:
+        if getattr(config, first) is not None and getattr(config, second):
+            yield second, f"{second} is ignored, because {first} is also set. Empty one of them."
 
 
 def _mistyped_sources(config: Config, known: Collection[str]) -> Iterator[tuple[str, str]]:
     """A folder such as Pictures/toy looks just like a dataset's id, so in the form a dataset needs its URL."""
     for location, _ in sources_of(config):
         if is_remote(location) and "://" not in location and location not in known:
-            on_drive = drive.MOUNT / "MyDrive" / location.rpartition("MyDrive/")[2]
-            remedy = f"Did you mean {on_drive}?" if exists(on_drive) else "Check the path, or use the button beside it."
-            yield "data", f"There is no folder at {location}. {remedy} For a dataset, give its URL: {DATASETS_URL}…"
-
-
-def exists(location: str | Path) -> bool:
-    """Unlike Path's methods, these never raise, whatever was typed."""
-    return os.path.exists(os.path.expanduser(location))  # noqa: PTH110, PTH111
+            remedy = f"{remedy_for(location)} For a dataset, give its URL: {DATASETS_URL}…"
+            yield "data", f"There is no folder at {location}. {remedy}"
 
 
 def _in_the_forms_words(name: str, message: str, settings: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Two ways to give the form photos: uploading them, and pointing at them."""
 
 import base64
+import itertools
 import json
 import tempfile
 from collections.abc import Callable, Iterator
@@ -18,8 +19,10 @@ from nbkit.storage.files import cause, listed, writing
 from nbkit.ui import parts
 from nbkit.ui.draft import Draft
 
+MOST_NOTES = 20
 # FileUpload sends all files in one message, and Jupyter drops the connection at 10 MiB, which is three photos. This
-# sends them piece by piece through a hidden text box, which the kernel empties to ask for the next.
+# sends them piece by piece through a hidden text box, and the kernel answers in its placeholder. The script watches
+# that, because a hidden tab's timers fire as seldom as once a minute.
 _SEND = """
 (async () => {
   const pipe = this.closest('.nbkit-upload').querySelector('textarea'), piece = 2 ** 19;
@@ -30,10 +33,12 @@ _SEND = """
       const reader = new FileReader();
       await new Promise(done => { reader.onloadend = done; reader.readAsDataURL(file.slice(at, at + piece)); });
       const data = reader.error ? null : reader.result.split('base64,')[1] || '';
+      const answered = new Promise(done => new MutationObserver((_, watch) => done(watch.disconnect()))
+        .observe(pipe, {attributeFilter: ['placeholder']}));
       pipe.value = JSON.stringify({name: file.name, size: file.size, at, data, number, count: files.length});
       pipe.dispatchEvent(new Event('input', {bubbles: true}));
-      while (pipe.value[0] == '{' && pipe.isConnected) await new Promise(done => setTimeout(done, 10));
-      if (pipe.value) return;
+      await answered;
+      if (pipe.placeholder.startsWith('stop')) return;
     }
   } finally { this.disabled = false; this.value = ''; }
 })()
@@ -48,10 +53,12 @@ _CHOOSER = (
 class Uploader:
     def __init__(self, draft: Draft, message: widgets.HTML) -> None:
         self._draft, self._message = draft, message
-        # Of the current upload. Captions wait for its end, because its photos may begin a new run or get other names.
+        # Of the current upload. Captions wait for its end, because its photos have the first claim on them.
         self._refusals: list[str] = []
+        self._notes: list[str] = []
         self._captions: list[tuple[str, Path]] = []
-        self._kept_as: dict[str, str] = {}
+        self._arrived: dict[str, str] = {}
+        self._answers = itertools.count()
         self._scratch = tempfile.TemporaryDirectory(prefix="nbkit-upload-")
         self._pipe = widgets.Textarea().add_class("nbkit-hidden").add_class("nbkit-pipe")
         self._pipe.observe(self._receive, "value")
@@ -67,7 +74,8 @@ class Uploader:
                 self._keep_captions()
                 self._message.value = markup.notice(str(error), markup.BAD)
             finally:
-                self._pipe.value = reply
+                with self._pipe.hold_sync():
+                    self._pipe.value, self._pipe.placeholder = reply, f"{reply} {next(self._answers)}"
 
     def _take(self, name: str, size: int, at: int, data: str | None, number: int, count: int) -> None:
         part = Path(self._scratch.name, "part")
@@ -77,11 +85,12 @@ class Uploader:
             file.write(base64.b64decode(data))
             received = file.tell()
         if not number and not at:
-            self._refusals, self._captions, self._kept_as = [], [], {}
+            self._refusals, self._notes, self._captions, self._arrived = [], [], [], {}
         if received >= size:
             with self._noting_refusal():
-                if check_upload(name, part):
-                    self._kept_as[name] = self._draft.upload_photos(name, part)
+                if photos := check_upload(name, part):
+                    self._notes.append(self._draft.upload_photos(name, part))
+                    self._arrived |= photos
                 else:
                     self._captions.append((name, part.replace(part.with_name(str(number)))))
             if number + 1 == count:
@@ -90,17 +99,20 @@ class Uploader:
             bar = markup.bar((number + received / max(1, size)) / count, markup.ACCENT, 4)
             html = markup.text(f"Uploading {name} ({number + 1} of {count})", markup.MUTED) + bar
         elif kept := count - len(self._refusals):
-            html = markup.notice(f"Uploaded {kept} {'files' if kept > 1 else 'file'}, kept with the run.", markup.GOOD)
-            renamed = ((given, kept_as) for given, kept_as in self._kept_as.items() if given != kept_as)
-            html += "".join(markup.text(f"{given} is kept as {kept_as}.") for given, kept_as in renamed)
+            html = markup.notice(f"Uploaded {kept} {'files' if kept > 1 else 'file'}.", markup.GOOD)
+            html += "".join(markup.notice(note, markup.CAUTION) for note in _first([*filter(None, self._notes)]))
         else:
             html = ""
-        self._message.value = html + "".join(markup.notice(refusal, markup.BAD) for refusal in self._refusals)
+        self._message.value = html + "".join(markup.notice(refusal, markup.BAD) for refusal in _first(self._refusals))
 
     def _keep_captions(self) -> None:
+        texts: dict[str, str] = {}
         while self._captions:
             with self._noting_refusal():
-                self._draft.upload_captions(*self._captions.pop(0), self._kept_as)
+                texts |= self._draft.store_captions(*self._captions.pop(0))
+        if texts or self._arrived:
+            with self._noting_refusal():
+                self._notes += self._draft.add_captions(texts, self._arrived)
 
     @contextmanager
     def _noting_refusal(self) -> Iterator[None]:
@@ -108,6 +120,10 @@ class Uploader:
             yield
         except Error as error:
             self._refusals.append(str(error))
+
+
+def _first(notes: list[str]) -> list[str]:
+    return notes if len(notes) <= MOST_NOTES else [*notes[:MOST_NOTES], f"There are {len(notes) - MOST_NOTES} more."]
 
 
 class FolderPicker:

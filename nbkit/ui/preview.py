@@ -16,11 +16,12 @@ import ipywidgets as widgets
 from nbkit import markup
 from nbkit.config import Config
 from nbkit.data import reading
-from nbkit.data.captions import keep_captions, one_line, with_word, with_word_replaced
+from nbkit.data.captions import clean_lines, keep_captions, one_line, with_word, with_word_replaced
 from nbkit.data.dataset import Dataset, Example, as_learned
+from nbkit.data.drops import set_dropped
 from nbkit.data.images import frame_for
 from nbkit.data.reading import likely_resolution
-from nbkit.data.uploads import set_dropped
+from nbkit.data.templates import with_templates
 from nbkit.errors import Error
 from nbkit.ui import parts
 from nbkit.ui.draft import Change, draft_showing
@@ -53,20 +54,36 @@ class Preview:
         self._show(dataset, config)
 
     def recaption(self, example: Example, text: str) -> None:
-        self._change(lambda: keep_captions(self._config, [(example, text)], overwrite=True))
+        """Called at each key, so the data is read again only if the summary will change."""
+        self._write(lambda: keep_captions(self._config, [(example, text)], overwrite=True))
+        if example.has_own_caption != bool(text := clean_lines(text)):
+            return self._show(reading.read_data(self._config), self._config)
+        for place, each in enumerate(self._examples):
+            if each.content_digest == example.content_digest:
+                captioned = reading.with_caption(each, text, self._config)
+                self._examples[place] = with_templates(captioned, each.concept or self._config)
+        parts.set_visible(self._undo, False)
+        self._turn(0)
 
     def drop(self, example: Example, is_dropped: bool) -> None:
-        self._change(lambda: set_dropped(self._config, example, is_dropped))
+        self._change(lambda: set_dropped(self._config, self._examples, example, is_dropped))
 
     def _change(self, write: Callable[[], None]) -> None:
+        self._write(write)
+        self._show(reading.read_data(self._config), self._config)
+
+    def _write(self, write: Callable[[], None]) -> None:
         if self._is_outdated:
             raise Error("That was not saved, because the form has changed. Show its photos, and try again.")
         write()
         self._before_bulk_edit = []
-        self._show(reading.read_data(self._config), self._config)
+        # Shift+Enter can run the cell again before the last keys arrive.
+        newest = Preview._newest
+        if newest and newest is not self and newest._config.output == self._config.output and not newest._is_outdated:
+            newest._change(lambda: None)
 
     def _show(self, dataset: Dataset, config: Config) -> None:
-        self._config, self._dropped = config, {example.key for example in dataset.dropped}
+        self._config, self._dropped = config, {example.label for example in dataset.dropped}
         # A photo keeps its place when it is dropped.
         self._examples = sorted(
             [*dataset.examples, *dataset.dropped], key=lambda each: (each.source, _in_order(each.name))
@@ -88,7 +105,7 @@ class Preview:
         for place, card in enumerate(self._cards):
             parts.set_visible(card.widget, place < len(page))
             if place < len(page):
-                card.show(page[place], self._config, page[place].key in self._dropped)
+                card.show(page[place], self._config, page[place].label in self._dropped)
 
     def _form_changed(self, change: Change) -> None:
         assert self._draft
@@ -156,27 +173,30 @@ class Preview:
 
 class _Card:
     def __init__(self, preview: Preview) -> None:
-        self._preview, self._is_dropped = preview, False
+        self._preview, self._is_dropped, self._shown_digest = preview, False, ""
         self._example: Example | None = None
         self._drawn: Hashable = None
         self._picture, self._warnings, self._message = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        # Kept on leaving the box, and not at each key: a file that keeps changing may never reach Drive.
-        self._caption = widgets.Textarea(rows=3, continuous_update=False).add_class("nbkit-labelled")
+        # Kept at each key, because Shift+Enter runs the cell and removes the box without leaving it.
+        self._caption = widgets.Textarea(rows=3).add_class("nbkit-labelled")
         self._caption.observe(self._edited, "value")
         self._drop = parts.button("Drop", self._toggle, self._message)
         self.widget = widgets.VBox([self._picture, self._caption, parts.row(self._drop), self._warnings, self._message])
 
     def show(self, example: Example, config: Config, is_dropped: bool) -> None:
         self._example = None
-        self._caption.value = example.written_caption if example.has_own_caption else ""
+        # Spaces and empty lines that are being typed must stay.
+        caption = example.written_caption if example.has_own_caption else ""
+        if one_line(self._caption.value) != one_line(caption) or self._shown_digest != example.content_digest:
+            self._caption.value = caption
         self._caption.placeholder = "No caption" if example.has_own_caption else example.caption or "No caption"
-        self._example, self._is_dropped = example, is_dropped
+        self._example, self._is_dropped, self._shown_digest = example, is_dropped, example.content_digest
         self._drop.description = "Bring back" if is_dropped else "Drop"
         parts.mark(self.widget, "dropped", is_dropped)
         warnings = ["Dropped: the run will not learn it."] if is_dropped else example.warnings
         self._warnings.value = "".join(markup.notice(warning, markup.CAUTION) for warning in warnings)
         self._message.value = ""
-        drawn = example.key, example.label, *example.partner_digests, config.crop, likely_resolution(config)
+        drawn = example.content_digest, example.label, *example.partner_digests, config.crop, likely_resolution(config)
         if self._drawn != drawn:
             self._drawn, self._picture.value = drawn, _picture_of(example, config)
 

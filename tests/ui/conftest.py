@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 
 from nbkit.storage import drive
+from nbkit.storage.run import Run
 from tests.support.widgets import restart
 
 
@@ -18,3 +21,14 @@ def single_clicks(monkeypatch):
     monkeypatch.setattr("nbkit.ui.parts.DOUBLE_CLICK_SECONDS", 0)
     yield
     restart()
+
+
+@pytest.fixture
+def pretend_to_train(shared_run):
+    """Leaves in the run folder what a trainer would, without the wait."""
+
+    def train(config):
+        (run := Run(config.output)).open_for_writing(config, existed=True, has_progress=False)
+        shutil.copytree(shared_run(until=3)[0] / "checkpoints", run.path / "checkpoints", dirs_exist_ok=True)
+
+    return train

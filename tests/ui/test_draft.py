@@ -1,10 +1,9 @@
-"""What the form shows is what Run all trains; all that is entered stays with that run; and no other run changes."""
+"""What the preview shows is what Run all trains; no byte that was given is gone; and no other run changes."""
 
 import copy
-import io
+import hashlib
 import os
 import shutil
-import zipfile
 from dataclasses import dataclass, field
 from random import Random
 
@@ -13,87 +12,40 @@ import pytest
 
 import nbkit
 from nbkit.storage.headers import read_header
-from nbkit.storage.run import Run
-from nbkit.ui.preview import Preview
 from tests.support.checks import snapshot
+from tests.support.forms import captions_of, card_of, open_run, paste, preview_of, type_caption, zipped
 from tests.support.widgets import choose, click, fill_in, inputs_of, picture, restart, text_of, upload, widgets_in
 
 pytestmark = pytest.mark.usefixtures("runs")
 COMMAND = "python train_dreambooth_lora.py --pretrained_model_name_or_path=demo --instance_data_dir={} --output_dir={}"
 
 
-def zipped(files):
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return content.getvalue()
-
-
-def captions_of(config):
-    return {example.name: example.caption for example in nbkit.read_data(config).examples}
-
-
-def paste(form, command):
-    (box,) = (each for each in widgets_in(form) if "accelerate" in getattr(each, "placeholder", ""))
-    box.value = command
-    click(form, "Fill in the form")
-
-
-def open_run(form, name):
-    dropdowns = (each for each in widgets_in(form) if isinstance(each, ipywidgets.Dropdown))
-    (label,) = (text for each in dropdowns for text in each._options_labels if text.startswith(f"{name} ("))
-    choose(form, label)
-
-
-def card_of(preview, name):
-    (card,) = (
-        card
-        for card in preview._cards
-        if card._example and card._example.name == name and card.widget in widgets_in(preview)
-    )
-    return card.widget
-
-
-def type_caption(preview, name, text):
-    (box,) = (each for each in widgets_in(card_of(preview, name)) if isinstance(each, ipywidgets.Textarea))
-    box.value = text
-
-
-def preview_of(form):
-    return Preview(nbkit.read_data(form.config), form.config)
-
-
-@pytest.fixture
-def pretend_to_train(shared_run):
-    """Leaves in the run folder what a trainer would, without the wait."""
-
-    def train(config):
-        (run := Run(config.output)).open_for_writing(config, existed=True, has_progress=False)
-        shutil.copytree(shared_run(until=3)[0] / "checkpoints", run.path / "checkpoints", dirs_exist_ok=True)
-
-    return train
-
-
 @dataclass
 class Expected:
     prompt: str | None = None
     steps: int | None = None
-    # Each photo's own caption, or None.
+    # The photos, by their digests, with the line under Photos that each came on.
     photos: dict = field(default_factory=dict)
+    typed: dict = field(default_factory=dict)
+    uploaded: dict = field(default_factory=dict)
     dropped: set = field(default_factory=set)
     # The run as it was last trained, if it has been.
     trained: "Expected | None" = None
 
     def forget_edits(self):
-        self.prompt, self.steps = self.trained.prompt, self.trained.steps
+        self.prompt, self.steps, self.photos = self.trained.prompt, self.trained.steps, dict(self.trained.photos)
+
+
+def digest_of(content):
+    return hashlib.sha256(content).hexdigest()
 
 
 class User:
-    """Acts on a form at random, and keeps its own account of what each run should hold."""
+    """Acts on a form at random, and keeps its own account of what each run should hold. Names clash on purpose."""
 
     def __init__(self, seed, runs, train):
         self.random, self.runs, self.pretend_to_train, self.count = Random(seed), runs, train, 0
-        self.form, self.expected, self.touched = nbkit.Form(), {}, set()
+        self.form, self.expected, self.given, self.zips = nbkit.Form(), {}, set(), {}
         fill_in(self.form, output="first", prompt="a prompt")
         self.shown, self.expected["first"] = "first", Expected("a prompt")
         self.upload_photo()
@@ -102,44 +54,107 @@ class User:
     def run(self):
         return self.expected[self.shown]
 
+    @property
+    def lines(self):
+        return inputs_of(self.form)["data"].value.split("\n")
+
     def fresh(self, kind):
         self.count += 1
         return f"{kind}{self.count}"
+
+    def fresh_photo(self):
+        self.count += 1
+        self.given.add(content := picture((self.count, 0, 0)))
+        return self.random.choice(["00.png", "01.png"]), content
+
+    def give(self, *files):
+        self.given.update(content for _, content in files)
+        upload(self.form, files)
+
+    def any_card(self):
+        preview = preview_of(self.form)
+        return self.random.choice([card for card in preview._cards if card.widget in widgets_in(preview)])
 
     def follow_into_a_new_run(self, expected):
         name = inputs_of(self.form)["output"].value
         assert name not in self.expected
         self.shown, self.expected[name] = name, expected
 
+    def got_photo(self, content):
+        if (before := self.run).trained:
+            self.follow_into_a_new_run(Expected(before.prompt, before.steps))
+            before.forget_edits()
+        (example,) = (
+            each for each in nbkit.read_data(self.form.config).examples if each.content_digest == digest_of(content)
+        )
+        self.run.photos[example.content_digest] = example.concept.data
+
     def type(self):
         self.run.prompt, self.run.steps = self.fresh("prompt "), self.random.randrange(10, 99)
         fill_in(self.form, prompt=self.run.prompt, steps=str(self.run.steps))
 
-    def upload_photo(self, in_a_zip=False):
-        name, content = self.fresh("photo") + ".png", picture((self.count, 0, 0))
-        upload(self.form, [(f"{name}.zip", zipped({name: content})) if in_a_zip else (name, content)])
-        if (before := self.run).trained:
-            self.follow_into_a_new_run(Expected(before.prompt, before.steps))
-            before.forget_edits()
-        self.run.photos[name] = None
+    def upload_photo(self):
+        self.give(photo := self.fresh_photo())
+        self.got_photo(photo[1])
+
+    def upload_photo_and_caption(self):
+        (name, content), caption = self.fresh_photo(), self.fresh("uploaded ")
+        self.give((name.replace(".png", ".txt"), caption.encode()), (name, content))
+        self.got_photo(content)
+        self.run.uploaded[digest_of(content)] = caption
 
     def upload_zip(self):
-        self.upload_photo(in_a_zip=True)
+        name, content = self.fresh_photo()
+        self.give(("photos.zip", archive := zipped({name: content})))
+        self.got_photo(content)
+        self.zips[digest_of(content)] = archive
+
+    def upload_a_zip_again(self):
+        for digest in sorted(self.zips.keys() & self.run.photos.keys())[:1]:
+            self.give(("photos (1).zip", self.zips[digest]))
+
+    def add_to_the_trained_run(self):
+        self.train()
+        before, photos = self.shown, dict(self.run.photos)
+        self.upload_photo_and_caption()
+        self.edit_caption()
+        self.put_a_file_in_the_run()
+        click(self.form, "Add them to that run instead")
+        new, self.shown = self.expected.pop(self.shown), before
+        self.run.photos, self.run.typed = photos | new.photos, self.run.typed | new.typed
+
+    def put_a_file_in_the_run(self):
+        (self.runs / self.shown / self.fresh("own")).write_bytes(self.fresh_photo()[1])
+
+    def replace_the_photos(self):
+        if not self.run.trained:
+            fill_in(self.form, data="")
+            self.run.photos = {}
+            self.upload_photo()
+
+    def remove_a_line(self):
+        gone, *others = self.random.sample(self.lines, len(self.lines))
+        if others:
+            fill_in(self.form, data="\n".join(others))
+            self.run.photos = {digest: line for digest, line in self.run.photos.items() if line != gone}
 
     def upload_caption(self):
-        name = self.random.choice(sorted(self.run.photos))
-        self.run.photos[name] = self.fresh("uploaded ")
-        upload(self.form, [(name.replace(".png", ".txt"), self.run.photos[name].encode())])
+        example, caption = self.any_card()._example, self.fresh("uploaded ")
+        dataset = nbkit.read_data(self.form.config)
+        self.give((example.name.replace(".png", ".txt"), caption.encode()))
+        if [each.name for each in (*dataset.examples, *dataset.dropped)].count(example.name) == 1:
+            self.run.uploaded[example.content_digest] = caption
+        else:
+            assert "could be for" in text_of(self.form)
 
     def edit_caption(self):
-        name = self.random.choice(sorted(self.run.photos))
-        self.run.photos[name] = self.fresh("typed ")
-        type_caption(preview_of(self.form), name, self.run.photos[name])
+        card = self.any_card()
+        self.run.typed[card._example.content_digest] = card._caption.value = self.fresh("typed ")
 
     def drop_or_bring_back(self):
-        name = self.random.choice(sorted(self.run.photos))
-        click(card_of(preview_of(self.form), name), "Bring back" if name in self.run.dropped else "Drop")
-        self.run.dropped ^= {name}
+        digest = (card := self.any_card())._example.content_digest
+        click(card.widget, "Bring back" if digest in self.run.dropped else "Drop")
+        self.run.dropped ^= {digest}
 
     def rename(self):
         old = self.shown
@@ -165,17 +180,28 @@ class User:
         self.upload_photo()
 
     def paste(self):
-        (folder := self.runs.parent / self.fresh("pasted")).mkdir()
-        (folder / "pasted.png").write_bytes(picture((self.count, 9, 9)))
         taken = self.random.choice(sorted(self.expected))
-        paste(self.form, COMMAND.format(folder, taken) + " --instance_prompt=pasted --max_train_steps=7")
+        paste(self.form, COMMAND.format("/no/such/folder", taken) + " --instance_prompt=pasted --max_train_steps=7")
         if self.run.trained:
-            self.follow_into_a_new_run(Expected(photos={"pasted.png": None}))
+            self.follow_into_a_new_run(Expected())
+            self.upload_zip()
         self.run.prompt, self.run.steps = "pasted", 7
 
     def train(self):
         self.pretend_to_train(self.form.config)
-        self.run.trained = Expected(self.run.prompt, self.run.steps)
+        self.run.trained = Expected(self.run.prompt, self.run.steps, dict(self.run.photos))
+
+    def branch_and_move_the_origin(self):
+        self.train()
+        origin, name = self.runs / self.shown, self.fresh("branch")
+        self.pretend_to_train(self.form.config.replace(output=self.runs / name, branch_from=origin))
+        self.expected[name] = copy.deepcopy(self.run)
+        self.expected[moved := self.fresh("moved")] = self.expected.pop(self.shown)
+        origin.rename(self.runs / moved)
+        self.restart()
+        if inputs_of(self.form)["output"].value != name:
+            open_run(self.form, name)
+        self.shown = name
 
     def restart(self):
         restart()
@@ -186,26 +212,42 @@ class User:
         assert shown["output"].value == self.shown and config.output == str(self.runs / self.shown)
         assert (config.prompt, config.steps) == (run.prompt, run.steps)
         assert (shown["prompt"].value, shown["steps"].value) == (run.prompt or "", str(run.steps or ""))
-        assert captions_of(config) == {
-            name: own or run.prompt for name, own in run.photos.items() if name not in run.dropped
-        }
+        captions = {digest: (run.uploaded | run.typed).get(digest, run.prompt) for digest in run.photos}
+        expected = sorted((digest, caption) for digest, caption in captions.items() if digest not in run.dropped)
+        assert sorted((each.content_digest, each.caption) for each in nbkit.read_data(config).examples) == expected
+        preview = preview_of(self.form)
+        cards = [
+            card for card in preview._cards if card.widget in widgets_in(preview) and "Drop" in inputs_of(card.widget)
+        ]
+        previewed = [(card._example.content_digest, card._caption.value or run.prompt) for card in cards]
+        assert len(run.photos) > len(preview._cards) or sorted(previewed) == expected
+
+    def check_bytes(self):
+        kept = [path.read_bytes() for path in self.runs.parent.rglob("*") if path.is_file()]
+        for content in self.given:
+            # A zip made by `zipped` is not compressed.
+            assert sum(content in each for each in kept if content == each or each.startswith(b"PK")) == 1
 
     def files(self):
         return {name: snapshot(self.runs / name) for name in self.expected}
 
 
-ACTIONS = "type upload_photo upload_zip upload_caption edit_caption drop_or_bring_back rename rename_to_a_taken_name"
-ACTIONS += " switch switch new_run paste train train restart"
+ACTIONS = """
+    type upload_photo upload_photo_and_caption upload_zip upload_a_zip_again upload_caption edit_caption remove_a_line
+    drop_or_bring_back replace_the_photos put_a_file_in_the_run add_to_the_trained_run rename rename_to_a_taken_name
+    switch switch new_run paste train branch_and_move_the_origin restart
+""".split()  # noqa: SIM905
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 24))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 24))])
 def test_the_rule_holds_through_random_use(runs, pretend_to_train, seed):
     user, done = User(seed, runs, pretend_to_train), []
-    for action in user.random.choices(ACTIONS.split(), k=40):
+    for action in user.random.sample(ACTIONS * 2, k=2 * len(ACTIONS)):
         done.append(action)
         was_shown, before = user.shown, user.files()
         getattr(user, action)()
         user.check()
+        user.check_bytes()
         after = user.files()
         for name in before.keys() & after.keys():
             # The edits of a run that has begun go along into the new run that is made from it.
@@ -269,7 +311,7 @@ def test_uploads_and_a_chosen_folder_add_to_each_other(photos, monkeypatch):
     assert sorted(captions_of(form.config)) == [*(f"{number}.png" for number in range(5)), "first.png", "last.png"]
 
 
-def test_a_zip_replaces_its_namesake_and_what_cannot_be_used_is_refused_by_name(runs):
+def test_a_zip_joins_its_namesake_and_what_cannot_be_used_is_refused_by_name(runs):
     upload(form := nbkit.Form(), [("toy.zip", zipped({"a.png": picture("red")}))])
     whole = zipped({"b.png": picture("blue")})
     damaged = whole.replace(b"IDAT", b"idat")
@@ -279,7 +321,9 @@ def test_a_zip_replaces_its_namesake_and_what_cannot_be_used_is_refused_by_name(
     assert all(name in text_of(form) for name in bad) and "Uploaded 1 file" in text_of(form)
     assert "nbkit-upload-" not in text_of(form) and sorted(captions_of(form.config)) == ["a.png", "good.png"]
     upload(form, [("toy.zip", whole)])
-    assert sorted(captions_of(form.config)) == ["b.png", "good.png"]
+    assert sorted(captions_of(form.config)) == ["a.png", "b.png", "good.png"] and "two zips called toy.zip" in text_of(
+        form
+    )
 
 
 @pytest.mark.parametrize(
@@ -295,11 +339,11 @@ def test_a_zip_replaces_its_namesake_and_what_cannot_be_used_is_refused_by_name(
 def test_captions_are_uploaded_alone_for_a_folder_that_stays_untouched(photos, file):
     before = snapshot(photos)
     fill_in(form := nbkit.Form(), data=str(photos), prompt="a toy")
-    type_caption(preview_of(form), "2.png", "typed earlier")
+    upload(form, [("2.txt", b"uploaded earlier")])
     upload(form, [file])
     assert captions_of(form.config)["2.png"] == "café" and snapshot(photos) == before
     upload(form, [("nobody.txt", b"lost")])
-    assert "captions without an image: nobody.txt" in str(nbkit.read_data(form.config))
+    assert "captions without an image: nobody" in str(nbkit.read_data(form.config))
 
 
 def test_a_pasted_command_keeps_the_name_and_the_photos_and_says_so(photos, runs):
@@ -342,7 +386,9 @@ def test_a_new_run_and_a_pasted_preset_keep_the_model_that_draws(photos, runs):
     assert (form.config.model, form.config.sample_model) == (base, distilled)
 
 
-@pytest.mark.parametrize("name", ["", ".", "..", "a\0b", "x" * 300, "toy/inner", "a file"])
+@pytest.mark.parametrize(
+    "name", ["", ".", "..", "a\0b", "x" * 300, "toy/inner", "my toy/v2", r"my\v2", "uploads", "a file"]
+)
 def test_a_name_that_cannot_be_a_folder_is_refused_and_loses_nothing(runs, name):
     fill_in(form := nbkit.Form(), output="toy")
     upload(form, [("a.png", picture("red"))])
@@ -406,8 +452,8 @@ def test_photos_that_are_added_to_the_old_run_bring_their_captions_and_stay_drop
     type_caption(preview := preview_of(form), "b.png", "typed")
     click(card_of(preview, "c.png"), "Drop")
     click(form, "Add them to that run instead")
-    assert captions_of(form.config) == {"a.png": "red", "a (2).png": "green", "b.png": "typed"}
-    assert [folder.name for folder in runs.iterdir() if folder.is_dir()] == ["old"]
+    assert [example.caption for example in nbkit.read_data(form.config).examples] == ["red", "green", "typed"]
+    assert sorted(folder.name for folder in runs.iterdir() if folder.is_dir()) == ["old", "uploads"]
 
 
 def test_a_prompt_that_taught_nothing_changes_neither_the_trigger_nor_the_suggestion(configure, runs):

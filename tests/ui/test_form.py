@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import ipywidgets
 import pytest
@@ -131,19 +132,24 @@ def test_a_run_whose_settings_file_is_damaged_opens_from_its_checkpoint(configur
 
 
 def test_uploads_leave_the_demo_and_go_with_the_runs_name(photos, runs):
-    first, second = (photos / "0.png").read_bytes(), (photos / "1.png").read_bytes()
+    first, second, third = picture("red"), picture("green"), picture("blue")
     archive = shutil.make_archive(photos.parent / "more", "zip", photos)
     form = nbkit.Form()
-    upload(form, [("a.png", first), ("a.png", second), ("a.png", first), ("a.txt", b"old"), ("a.txt", b"new")], 999)
-    upload(form, [("../../b.png", first), ("More.ZIP", (photos.parent / archive).read_bytes())])
+    upload(form, [("a.png", first), ("a.png", second), ("a.png", first)], 999)
+    upload(form, [("a.txt", b"old"), ("a.txt", b"new")])
+    upload(form, [("../../b.png", third), ("More.ZIP", (photos.parent / archive).read_bytes())])
     assert inputs_of(form)["output"].value == "my-run" and "Uploaded 2 files" in text_of(form)
 
     fill_in(form, output="toy")
-    assert form.config.data == (str(runs / "toy/uploads/photos"), str(runs / "toy/uploads/More.ZIP"))
-    kept = {path.name: path.read_bytes() for path in (runs / "toy/uploads/photos").iterdir()}
-    assert kept == {"a.png": first, "a (2).png": second, "_.._b.png": first}
+    album, kept_zip = map(Path, form.config.data)
+    assert album.parents[1] == kept_zip.parents[1] == runs / "uploads" and kept_zip.name == "More.ZIP"
+    assert {path.name: path.read_bytes() for path in album.iterdir()} == {
+        "a.png": first,
+        "a (2).png": second,
+        "_.._b.png": third,
+    }
     assert nbkit.read_data(form.config).examples[2].caption == "new"
-    assert [path.name for path in runs.iterdir() if path.is_dir()] == ["toy"]
+    assert sorted(path.name for path in runs.iterdir() if path.is_dir()) == ["toy", "uploads"]
     assert len(nbkit.read_data(form.config).examples) == 8
 
 

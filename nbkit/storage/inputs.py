@@ -1,0 +1,87 @@
+"""Where a user's inputs are kept.
+
+An upload is stored once, beside the runs, in `uploads/<id>/`, and is never moved, replaced or deleted. A run only has
+lists: `data` names its uploads, and two files hold its captions and its dropped photos, both by image digest.
+"""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from nbkit.config import Config
+from nbkit.config.toml import DROPPED, RUN_CAPTIONS, RUN_SETTINGS, UPLOADED_CAPTIONS, UPLOADS, read_settings
+from nbkit.errors import Error
+from nbkit.storage.checkpoints import CHECKPOINTS
+from nbkit.storage.drive import require_connected
+from nbkit.storage.files import cause, listed, write_file
+
+ID_LENGTH = 12
+_UPLOAD = re.compile(rf"(.*/)?{UPLOADS}/[0-9a-f]{{{ID_LENGTH}}}/.+")
+
+
+def is_upload(location: str) -> bool:
+    return bool(_UPLOAD.fullmatch(location))
+
+
+def exists(location: str | Path) -> bool:
+    """Unlike Path's methods, these never raise, whatever was typed."""
+    return os.path.exists(os.path.expanduser(location))  # noqa: PTH110, PTH111
+
+
+def holds_a_run(folder: Path) -> bool:
+    return any(exists(folder / name) for name in (RUN_SETTINGS, CHECKPOINTS))
+
+
+def upload_at(location: str, run: Path) -> str:
+    """Where an upload is after a move: beside the run, or within it, where earlier releases kept them."""
+    if f"/{UPLOADS}/" not in f"/{location}" or exists(location):
+        return location
+    names = (f"/{location}"[each.start() + 1 :] for each in re.finditer(f"/{UPLOADS}(?=/)", f"/{location}"))
+    places = (top / name for name in names for top in (run.absolute(), run.absolute().parent))
+    return next((str(place) for place in places if exists(place)), location)
+
+
+def folder_of(config: Config) -> Path:
+    return Path(config.output).expanduser().absolute()
+
+
+def list_files(config: Config, name: str) -> list[Path]:
+    """The files of this name that count for the run, its own last. A branch reads its origin's until it has a copy."""
+    files: list[Path] = []
+    folder, origin, seen = folder_of(config), config.branch_from, set[Path]()
+    while folder not in seen:
+        seen.add(folder)
+        require_connected(folder)
+        if exists(folder / name):
+            files.insert(0, folder / name)
+            if holds_a_run(folder):
+                break
+        if origin:
+            path, origin = Path(origin).expanduser().absolute(), None
+            folder = path.parent.parent if path.suffix == ".safetensors" else path
+            with suppress(Error):
+                origin = read_settings(folder / RUN_SETTINGS).get("branch_from")
+    return files
+
+
+def read_list(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {cause(error)}. Reconnect its drive, and try again.") from None
+
+
+def copy_lists(config: Config, folder: Path) -> None:
+    """Gives `folder` the lists that count for `config`."""
+    # A branch gets empty ones too, so that later edits of its origin stay there.
+    lists = {RUN_CAPTIONS: b"", DROPPED: b"{}"} if config.branch_from else {}
+    if files := list_files(config, RUN_CAPTIONS):
+        lists[RUN_CAPTIONS] = b"\n".join(map(read_list, files))
+    if files := list_files(config, DROPPED):
+        lists[DROPPED] = read_list(files[-1])
+    for earlier in list_files(config, UPLOADED_CAPTIONS):
+        lists |= {f"{UPLOADED_CAPTIONS}/{path.name}": read_list(path) for path in listed(earlier) if path.is_file()}
+    for name, content in lists.items():
+        if not exists(folder / name) or read_list(folder / name) != content:
+            write_file(folder / name, content)

@@ -1,0 +1,51 @@
+"""What to say of a path that leads nowhere."""
+
+import os
+import re
+from difflib import get_close_matches
+from pathlib import Path, PureWindowsPath
+
+from nbkit import runtime
+from nbkit.config.toml import UPLOADS
+from nbkit.errors import some_of
+from nbkit.storage import drive
+from nbkit.storage.files import listed
+from nbkit.storage.inputs import exists, is_upload
+
+
+def remedy_for(location: str) -> str:
+    path = Path(os.path.expanduser(location)).absolute()  # noqa: PTH111 (never raises)
+    if drive.is_cut_off(path):
+        return "Connect Drive first, with nbkit.connect_drive()."
+    if is_upload(location):
+        place = f"{UPLOADS}/{location.rpartition(f'{UPLOADS}/')[2]}"
+        return f"Uploads are kept beside the runs. Put {place} in the folder that holds this run, or upload it again."
+    if meant := _meant(path, location):
+        return f"Did you mean {meant}?"
+    if PureWindowsPath(location).drive or (runtime.is_colab() and location.startswith(("/Users/", "/home/"))):
+        return "That looks like a path on another computer. Upload its files, or put them on Drive."
+    there = next(folder for folder in path.parents if exists(folder))
+    return f"Check the path: {there} holds {some_of(_names_in(there), most=8) or 'nothing'}."
+
+
+def _meant(path: Path, location: str) -> Path | None:
+    """The same path on Drive, or one that is spelled nearly the same."""
+    within = re.sub(r"^(.*My ?Drive/|/content/(drive/)?|/)", "", location)
+    if within and exists(on_drive := drive.MOUNT / "MyDrive" / within):
+        return on_drive
+    meant = Path(path.anchor)
+    for part in path.parts[1:]:
+        if not exists(meant / part):
+            names = {name.casefold(): name for name in _names_in(meant)}
+            if not (close := get_close_matches(part.casefold(), names, 1, 0.75)):
+                return None
+            part = names[close[0]]
+        meant /= part
+    return meant
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return [path.name for path in listed(folder) if not path.name.startswith(".")]
+    except OSError:
+        return []
