@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import nbkit
 from nbkit.config.fields import Field, fields_by_group
-from nbkit.config.schema import read_file
+from nbkit.config.schema import outranked_settings, read_file
 from nbkit.config.toml import RUN_SETTINGS
 from nbkit.config.trainers.formats import overridden
 from nbkit.errors import some_of, suggestion
@@ -24,7 +24,7 @@ _CONFIG_HELP = "A run folder, or a config of nbkit, kohya, ai-toolkit or OneTrai
 _OF_DATA = (
     *("model", "resolution", "crop", "repeats", "concepts", "masks", "references", "image_column", "data_subset"),
     *("prompt", "trigger", "add_trigger", "caption_column", "caption_lines", "wildcards"),
-    *("class_prompt", "class_data", "class_images"),
+    *("class_prompt", "class_data", "class_images", "folder_repeats"),
 )
 
 
@@ -131,7 +131,8 @@ def _train(file: str | None, **flags: Any) -> int:
 def _plan(file: str | None, machine: str | None, **flags: Any) -> int:
     from nbkit.memory.forecast import forecast_for
 
-    print(forecast_for(_config(file, flags, data="none", output=os.devnull), machine))
+    config = _config(file, flags, data="none", output=os.devnull)
+    print(forecast_for(config, machine), *outranked_settings(config), sep="\n")
     return 0
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from nbkit.config.schema import Config, about
+from nbkit.config.schema import MOST_CHARACTERS, MOST_IMAGES_A_STEP, MOST_ITEMS, MOST_PROMPTS, Config, about
 
 _LIMITS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
@@ -38,20 +38,28 @@ def _field(name: str, schema: dict[str, Any]) -> Field:
         help=about(name).help,
         kind=schema["type"],
         choices=(schema["const"],) if "const" in schema else tuple(schema.get("enum", ())),
-        limits=tuple(f"{sign} {schema[key]:g}" for key, sign in _LIMITS.items() if key in schema),
+        limits=tuple(f"{sign} {_number(schema[key])}" for key, sign in _LIMITS.items() if key in schema),
         required=declared.is_required(),
         default=None if declared.is_required() else declared.default,
         takes_several=any(each["type"] == "array" for each in (schema, *alternatives)),
     )
 
 
-_INTRODUCTION = """\
+def _number(limit: float) -> str:
+    return f"{limit:,}" if isinstance(limit, int) and 10_000 <= limit < 10**9 else f"{limit:g}"
+
+
+_INTRODUCTION = f"""\
 # Settings
 
 Each setting is an argument of `nbkit.Config`, a line of a TOML file, a field of the form, and a flag of
 `python -m nbkit train` (`--learning-rate 1e-4`). Where no default is shown and the meaning names none, it
 [depends on the model](models.md#defaults). "If changed" says what another value does to
 [a run that has begun](run-folder.md#changes-between-cells).
+
+A text has at most {MOST_CHARACTERS:,} characters, a list {MOST_ITEMS:,} items, and `sample_prompts` {MOST_PROMPTS:,}.
+`batch_size` times `accumulation` is at most {MOST_IMAGES_A_STEP:,}. The limit of `steps` holds for those that `epochs`
+makes too.
 
 `make docs` generates this page from `nbkit/config/schema.py`.
 """

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, fields, replace
 
-from nbkit.config.schema import Config
+from nbkit.config.schema import MOST_STEPS, Config
+from nbkit.errors import Error
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,12 @@ class Hyperparameters:
         samples = max(images, config.class_images if config.class_prompt else 0)
         samples *= len(resolutions_of(config, self.resolution))
         epoch = math.ceil(samples / ((config.batch_size or self.batch_size) * config.accumulation))
-        if config.epochs:
+        if config.epochs and not config.steps:
+            if config.epochs * epoch > MOST_STEPS:
+                raise Error(
+                    f"{config.epochs:,} epochs of {epoch:,} steps are more than the {MOST_STEPS:,} steps that a run "
+                    "can have. Lower epochs or repeats."
+                )
             hparams = replace(hparams, steps=config.epochs * epoch)
         if config.sample_epochs:
             hparams = replace(hparams, sample_every=config.sample_epochs * epoch)

@@ -2,7 +2,8 @@
 
 import os
 import re
-import tomllib
+import reprlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,12 +23,19 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from nbkit import demo
-from nbkit.config.toml import RUN_SETTINGS, read_settings, without_keys
-from nbkit.config.trainers.formats import Reader
-from nbkit.errors import Error, suggestion
+from nbkit.config.toml import RUN_SETTINGS, parse, read_settings, without_keys
+from nbkit.config.trainers.formats import RIVALS, Reader
+from nbkit.errors import Error, label, suggestion
+from nbkit.events import warning
 
 # The values of the setting `adapter`. An adapter defined outside the package appends its name.
 ADAPTER_NAMES = ["lora", "dora", "lokr", "loha", "none"]
+
+MOST_STEPS, MOST_IMAGES_A_STEP, MOST_CLASS_IMAGES = 10_000_000, 65_536, 100_000
+# Of any text and any list, and of the gallery's prompts.
+MOST_CHARACTERS, MOST_ITEMS, MOST_PROMPTS = 20_000, 10_000, 1000
+# A number that sizes nothing, such as an interval that stands for "never", only has to fit in 64 bits.
+_LARGEST = 2**63
 
 Policy = Literal["applies", "refused", "ignored"]
 Kind = Literal["SD and SDXL", "Flow models"]
@@ -63,6 +71,8 @@ def setting(
 
 
 def _path_as_text(value: object) -> object:
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("write it without the NUL character, which no path has")
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -99,8 +109,8 @@ def _table(value: object) -> object:
     if not isinstance(value, str):
         return value
     try:
-        return tomllib.loads(f"table = {{{value.strip().removeprefix('{').removesuffix('}')}}}")["table"]
-    except tomllib.TOMLDecodeError:
+        return parse(f"table = {{{value.strip().removeprefix('{').removesuffix('}')}}}", "TOML", "It")["table"]
+    except Error:
         raise ValueError('write it as in data = "toys", trigger = "sks toy", repeats = 2') from None
 
 
@@ -148,7 +158,7 @@ class Concept(BaseModel):
     references: Location | None = None
     class_prompt: Name | None = None
     class_data: Location | None = None
-    class_images: Annotated[int, Field(ge=1)] | None = None
+    class_images: Annotated[int, Field(ge=1, le=MOST_CLASS_IMAGES)] | None = None
 
 
 Concepts = Annotated[tuple[Annotated[Concept, BeforeValidator(_table)], ...], OneOrMany]
@@ -215,7 +225,7 @@ class Config(BaseModel):
     goal: Literal["subject", "character", "style"] | None = setting(
         None, BASICS, "A preset for steps, target_layers and sample_prompts.", when=lambda config: not config.lcm
     )
-    steps: int | None = setting(None, BASICS, "Optimizer steps in the whole run.", ge=1)
+    steps: int | None = setting(None, BASICS, "Optimizer steps in the whole run.", ge=1, le=MOST_STEPS)
 
     resolution: Sides | None = setting(
         None, DATA, "The side, in pixels, of a square training image. With several, an epoch shows each image at each."
@@ -225,8 +235,9 @@ class Config(BaseModel):
     )
     flip: bool = setting(False, DATA, "Mirror images half of the time.")
     variants: int = setting(4, DATA, "How many random crops and tag orders are cached per image.", ge=1, le=64)
-    epochs: int | None = setting(None, DATA, "The run's length in epochs, if steps is left out.", ge=1)
+    epochs: int | None = setting(None, DATA, "The run's length in epochs, if steps is left out.", ge=1, le=MOST_STEPS)
     repeats: Counts = setting(1, DATA, "How often an epoch shows each image: one number, or one for each of data.")
+    folder_repeats: bool = setting(True, DATA, "Multiply repeats by the number in a folder's name, such as 10_toy.")
     concepts: Concepts = setting(
         (), DATA, 'Settings that differ for a source of data, such as data = "toys", trigger = "sks toy", repeats = 2.'
     )
@@ -234,11 +245,14 @@ class Config(BaseModel):
         None,
         DATA,
         'A folder of masks, named as the images; "alpha" for their transparency; or "none". '
-        "If left out, any -masklabel files beside the images.",
+        "If left out, any masks that are in data.",
     )
     unmasked_weight: float = setting(0.0, DATA, "The weight of the loss outside a mask.", ge=0, le=1)
     references: Location | None = setting(
-        None, DATA, "FLUX.2 klein: a folder of the images that an edit starts from, named as those in data."
+        None,
+        DATA,
+        "FLUX.2 klein: a folder of the images that an edit starts from, named as those in data. "
+        "If left out, any pairs that are in data.",
     )
     image_column: Name | None = setting(None, DATA, "The column of a table or dataset that has the images.")
     data_subset: Name | None = setting(None, DATA, "The subset (configuration) of a Hugging Face dataset.")
@@ -402,16 +416,21 @@ class Config(BaseModel):
 
     class_prompt: Name | None = setting(None, PRIOR, 'Turns on prior preservation for this class, such as "a toy".')
     class_images: int = setting(
-        100, PRIOR, "How many class images to use. Missing ones are generated.", when=_keeps_prior, ge=1
+        100,
+        PRIOR,
+        "How many class images to use. Missing ones are generated.",
+        when=_keeps_prior,
+        ge=1,
+        le=MOST_CLASS_IMAGES,
     )
     class_data: Location | None = setting(
         None, PRIOR, "The folder of class images. In the run folder if left out.", when=_keeps_prior
     )
     prior_weight: float = setting(1.0, PRIOR, "The weight of the class images' loss.", when=_keeps_prior, ge=0)
 
-    batch_size: int | None = setting(None, OPTIMIZER, "The most images in one pass through the model.", ge=1)
+    batch_size: int | None = setting(None, OPTIMIZER, "The most images in one pass through the model.", ge=1, le=4096)
     accumulation: int = setting(
-        1, OPTIMIZER, "Gradient accumulation: batches per step, summed over all processes.", ge=1
+        1, OPTIMIZER, "Gradient accumulation: batches per step, summed over all processes.", ge=1, le=MOST_IMAGES_A_STEP
     )
     optimizer: Literal["adamw", "adamw8bit", "prodigy", "adafactor", "adamw_schedulefree"] = setting(
         "adamw",
@@ -565,6 +584,8 @@ class Config(BaseModel):
     )
 
     def __init__(self, **settings: Any) -> None:
+        if too_large := [(name, fault) for name, value in settings.items() if (fault := _too_large(name, value))]:
+            raise SettingsError(too_large)
         if "data" not in settings and (sources := _sources_in(settings.get("concepts"))):
             settings["data"] = sources
         try:
@@ -573,7 +594,9 @@ class Config(BaseModel):
             # One bad item also fails its whole list; the first complaint about a setting is the useful one.
             problems = {problem["loc"][:1]: problem for problem in reversed(_most_useful_first(error))}
             raise SettingsError([(str(name), _explain(item)) for (name,), item in reversed(problems.items())]) from None
-        if found := list(_conflicts(self)):
+        # Again, for the numbers and tables that were given as text.
+        too_large = [(name, fault) for name, value in self if (fault := _too_large(name, value))]
+        if found := too_large or list(_conflicts(self)):
             raise SettingsError(found)
 
     @classmethod
@@ -644,6 +667,22 @@ def _masked(
     raise Error(message)
 
 
+def _too_large(name: str, value: object, depth: int = 0) -> str | None:
+    """What is wrong with a value that would be slow even to check or to quote."""
+    if isinstance(value, str) and len(value) > MOST_CHARACTERS:
+        return f"{name} has a text of {len(value):,} characters, and the limit is {MOST_CHARACTERS:,}. Shorten it."
+    if isinstance(value, int) and abs(value) > _LARGEST:
+        return f"{name} is too large a number. Give a smaller one."
+    if isinstance(value, Concept | dict):
+        value = [*dict(value).values()]
+    # The deepest values are those of a concept, in its list.
+    if not isinstance(value, list | tuple) or depth > 1:
+        return None
+    if len(value) > (most := MOST_PROMPTS if name == "sample_prompts" else MOST_ITEMS):
+        return f"{name} has {len(value):,} items, and the limit is {most:,}. Give fewer."
+    return next(filter(None, (_too_large(name, each, depth + 1) for each in value)), None)
+
+
 def _sources_in(concepts: object) -> list[str]:
     try:
         return [concept.data for concept in TypeAdapter(Concepts).validate_python(concepts or ())]
@@ -677,11 +716,16 @@ def _conflicts(config: Config) -> Iterator[tuple[str, str]]:
             "repeats",
             f"repeats has {len(config.repeats)} numbers, and data has {sources}. Give one for each, or one for all.",
         )
-    named = [concept.data for concept in config.concepts]
-    for location in dict.fromkeys(named):
-        if location not in ((config.data,) if isinstance(config.data, str) else config.data):
+    if (images := (config.batch_size or 1) * config.accumulation) > MOST_IMAGES_A_STEP:
+        yield (
+            "accumulation",
+            f"batch_size x accumulation is {images:,} images a step. Lower it to {MOST_IMAGES_A_STEP:,} or less.",
+        )
+    in_data = {config.data} if isinstance(config.data, str) else set(config.data)
+    for location, count in Counter(concept.data for concept in config.concepts).items():
+        if location not in in_data:
             yield "concepts", f"concepts has settings for {location}, which is not in data. Add it, or drop them."
-        elif named.count(location) > 1:
+        elif count > 1:
             yield "concepts", f"concepts names {location} twice. Give each source once."
     if config.branch_from and config.start_from:
         yield "start_from", "branch_from and start_from both say where the run starts. Give one."
@@ -699,6 +743,9 @@ def _most_useful_first(error: ValidationError) -> list[Any]:
 
 _REMEDIES = dict.fromkeys(("int_parsing", "int_from_float"), "Give a whole number")
 _REMEDIES["float_parsing"] = "Give a number, such as 0.5 or 1e-4"
+_BRIEF = reprlib.Repr()
+# Long enough for a token to be seen whole, and masked.
+_BRIEF.maxstring, _BRIEF.maxlevel = 200, 1
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
@@ -718,9 +765,10 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"The setting {name} is required. {about(name).help}"
     remedy = _REMEDIES.get(problem["type"]) or problem["msg"].replace("Input should", "It should")
     remedy = remedy.replace("Value error, w", "W")
-    if name in ("resolution", "repeats") and "," in str(problem["input"]):
+    shown = _BRIEF.repr(problem["input"])
+    if name in ("resolution", "repeats") and "," in shown:
         remedy += f". For several, give a list, or --{name} once for each"
-    return f"{name} cannot be {problem['input']!r}. {remedy}."
+    return f"{name} cannot be {shown}. {remedy}."
 
 
 def require_config(config: object) -> None:
@@ -742,6 +790,18 @@ def has_references(config: Config) -> bool:
 def idle_settings(config: Config) -> list[str]:
     """The settings that were given but have no effect with the others."""
     return [name for name in config.model_dump(exclude_defaults=True) if not about(name).when(config)]
+
+
+def outranked_settings(config: Config) -> list[str]:
+    """A warning for each setting that gives way to another. It is no error, because stored runs may have both."""
+    return [
+        warning(
+            f"{label(second)} ({getattr(config, second)}) is ignored, because {label(first)} "
+            f"({getattr(config, first)}) is also set. Leave one of them out."
+        )
+        for first, second in RIVALS
+        if getattr(config, first) is not None and getattr(config, second)
+    ]
 
 
 def about(name: str) -> About:

@@ -23,9 +23,10 @@ RUN_CAPTIONS = "captions.jsonl"
 DROPPED = "dropped.json"
 # What was typed into the form, and has not been trained with yet.
 FORM_EDITS = "form.json"
-# Zips uploaded through the form, and within that, the loose images and captions.
+# Beside the runs: what was uploaded through the form.
 UPLOADS = "uploads"
-UPLOADED_PHOTOS, UPLOADED_CAPTIONS = f"{UPLOADS}/photos", f"{UPLOADS}/captions"
+# In a run: the caption files that earlier releases kept by name.
+UPLOADED_CAPTIONS = f"{UPLOADS}/captions"
 
 # In the order of preference.
 CAPTION_SUFFIXES = (".txt", ".caption", ".cap", ".tags")
@@ -33,7 +34,12 @@ CAPTION_SUFFIXES = (".txt", ".caption", ".cap", ".tags")
 REPEAT_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")
 
 SYNTAXES = {".toml": "TOML", ".json": "JSON", ".yaml": "YAML", ".yml": "YAML"}
-_MOST_BYTES = 2**23
+# A large config, of OneTrainer with a hundred concepts, has 0.5 MB and 30,000 values, 7 levels deep.
+MOST_BYTES, MOST_VALUES, MOST_LEVELS = 2_000_000, 100_000, 32
+# tomllib takes quadratic time and memory for a key of many parts.
+_LONG_TOML_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{2 * MOST_LEVELS}}}"""
+)
 _SECRET = r"(?:wandb_api_key|huggingface_token)"
 _SECRET_VALUE = re.compile(rf"""((?:--{_SECRET}[ \t]|{_SECRET}["']?[ \t]*[=:])[ \t]*["']?)\w[\w-]{{5,}}""", re.I)
 
@@ -79,8 +85,18 @@ def parse(text: str, syntax: str, name: str) -> Any:
     """`name` is what an error calls the text. No error quotes a line, which could hold a secret."""
     try:
         if syntax == "YAML":
-            return yaml.load(text, _TextLoader)
-        return json.loads(text) if syntax == "JSON" else tomllib.loads(text)
+            _require_small_yaml(text, name)
+            document = yaml.load(text, _TextLoader)
+        elif syntax == "JSON":
+            document = json.loads(text)
+        elif _LONG_TOML_KEY.search(text):
+            raise _too_deep(name)
+        else:
+            document = tomllib.loads(text)
+        _require_small(document, name)
+        return document
+    except RecursionError:
+        raise _too_deep(name) from None
     except tomllib.TOMLDecodeError as error:
         raise Error(
             f"{name} is not valid TOML: {error}. Write one `name = value` a line, with text in straight quotes "
@@ -88,17 +104,68 @@ def parse(text: str, syntax: str, name: str) -> Any:
         ) from None
     except json.JSONDecodeError as error:
         place = f" at line {error.lineno}. Check its commas, quotes and backslashes"
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}. Indent with spaces, and put Windows paths in single quotes" if mark else ""
     raise Error(f"{name} is not valid {syntax}{place}.")
 
 
+def _too_deep(name: str) -> Error:
+    return Error(f"{name} is nested more than {MOST_LEVELS} levels deep, which no config is. Check its brackets.")
+
+
+def _require_small(document: Any, name: str) -> None:
+    level, count = [document], 0
+    for _ in range(MOST_LEVELS + 1):
+        tables = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        if not (level := [value for values in tables for value in values]):
+            return
+        if (count := count + len(level)) > MOST_VALUES:
+            raise Error(f"{name} has more than {MOST_VALUES:,} values, which is too many for settings. Give a config.")
+    raise _too_deep(name)
+
+
+def _require_small_yaml(text: str, name: str) -> None:
+    """An alias repeats what its anchor marks, so a few nested ones stand for billions of values. This only counts."""
+    values = characters = 0
+    # The size of what each anchor marks, or None until it has ended.
+    marked: dict[str | None, tuple[int, int] | None] = {}
+    opened: list[tuple[str | None, int, int]] = []
+    for event in yaml.parse(text, _TextLoader):
+        if isinstance(event, yaml.AliasEvent):
+            if not (size := marked.get(event.anchor, (1, 0))):
+                raise Error(f"{name} has an alias that refers to itself, within what its anchor marks. Write it out.")
+            values, characters = values + size[0], characters + size[1]
+        elif isinstance(event, yaml.ScalarEvent):
+            marked[event.anchor] = 1, len(event.value)
+            values, characters = values + 1, characters + len(event.value)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            marked[event.anchor] = None
+            opened.append((event.anchor, values, characters))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before, characters_before = opened.pop()
+            marked[anchor] = values - values_before, characters - characters_before
+        if len(opened) > MOST_LEVELS:
+            raise _too_deep(name)
+        if values > MOST_VALUES or characters > MOST_BYTES:
+            raise Error(
+                f"{name} is too large for settings: with any aliases written out, it has more than "
+                f"{MOST_VALUES:,} values or {MOST_BYTES // 10**6} MB. Give a config."
+            )
+
+
+def require_short(length: int, name: str) -> None:
+    if length > MOST_BYTES:
+        raise Error(f"{name} is too large to hold settings: the limit is {MOST_BYTES // 10**6} MB. Give a config.")
+
+
 def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise Error(f"{path} is too large to hold settings. Give a config file or a run folder.")
-        return decode_text(path.read_bytes())
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        require_short(len(content), str(path))
+        return decode_text(content)
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Give a config file or a run folder.") from None
     except ValueError:

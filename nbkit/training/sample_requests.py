@@ -12,6 +12,7 @@ from typing import Any
 
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.config.privacy import without_paths
 from nbkit.data.images import crop_to, nearest_bucket, read_image
 from nbkit.data.sampler import Variants
 from nbkit.errors import Error
@@ -20,8 +21,13 @@ from nbkit.training.sampling import Reference, SampleOptions
 
 # The pairs that an edit's gallery shows.
 TRAINING_PAIRS, HELD_OUT_PAIRS = 1, 2
-_FIRST_OPTION = re.compile(r"\s--(?:[whdslg]\s+-?[\d.]+(?=\s|$)|(?:n|ss|i|c[in]|ctrl_img(?:_\d)?)\s)", re.IGNORECASE)
-_NAMES_AN_IMAGE = re.compile(r"i|c[in]|ctrl_img(_\d)?")
+_NAMES_AN_IMAGE = re.compile(r"[ai]|[ce]i|cn|ref|ctrl_img(?:_\d)?")
+_TAKES_A_NUMBER = r"[whdslgmf]|seed|steps|cfg|network_multiplier|gr|fs|ctr|rcfg|frames|num_frames|fps|ctrl_idx"
+_FIRST_OPTION = re.compile(
+    rf"\s--(?:(?:{_TAKES_A_NUMBER})\s+-?[\d.]+(?=\s|$)|(?:n|n2|p2|ss|{_NAMES_AN_IMAGE.pattern})\s)", re.IGNORECASE
+)
+# ai-toolkit also spells some out.
+_LETTERS = {"seed": "d", "steps": "s", "cfg": "l"}
 _SAMPLERS = {"k_euler": "euler", "k_euler_a": "euler_a", "dpmsolver++": "dpmpp_2m"}
 
 
@@ -35,23 +41,27 @@ class SampleRequest:
 
 
 def split_options(text: str) -> tuple[str, dict[str, str]]:
-    """The prompt, and its options by their letters. A text with none that kohya knows is all prompt."""
+    """The prompt, and its options by their letters. A text with none that a trainer knows is all prompt."""
     if not _FIRST_OPTION.search(text):
         return text, {}
-    prompt, *options = re.split(r"\s+--(?=[A-Za-z])", text)
+    prompt, *options = re.split(r"\s--(?=[A-Za-z])", text)
     pairs = (re.split(r"\s+", f"{option} ", maxsplit=1) for option in options)
-    return prompt.strip(), {name.lower(): value.strip() for name, value in pairs}
+    return prompt.strip(), {_LETTERS.get(name.lower(), name.lower()): value.strip() for name, value in pairs}
 
 
 class SampleRequests:
     """`family` and `hparams` are those of the model that draws."""
 
     def __init__(self, config: Config, hparams: Hyperparameters, family: Family) -> None:
-        self._config, self._hparams, self._family = config, hparams, family
+        # Each request copies the config, which must not cost as much as all of its prompts.
+        self._config, self._hparams, self._family = config.replace(sample_prompts=()), hparams, family
         self.gallery: list[SampleRequest] = []
 
     def add(self, prompt: str, given: dict[str, str], reference: Reference | None = None) -> None:
-        first = self.request(prompt, given, self._config.seed + len(self.gallery), reference)
+        first = self.request(without_paths(prompt), given, self._config.seed + len(self.gallery), reference)
+        if first.prompt != prompt:
+            note = f'"{prompt}" is drawn without its path, since samples get passed on. No file is read for a prompt.'
+            first = replace(first, notes=(*first.notes, note))
         self.gallery += [replace(first, seed=first.seed + number) for number in range(self._config.samples_per_prompt)]
 
     def add_edits(
@@ -92,7 +102,9 @@ class SampleRequests:
         try:
             if "d" in given and (chosen := _number(given, "d", int)) >= 0:
                 seed = chosen % 2**62
-            config = config.replace(**self._settings_of(given) | settings)
+            settings = self._settings_of(given) | settings
+            negative = settings.pop("sample_negative_prompt", config.sample_negative_prompt)
+            config = config.replace(**settings, sample_negative_prompt=without_paths(negative) or None)
             options = SampleOptions.of(config, self._hparams, self._family)
         except Error as error:
             raise Error(f'The sample of "{prompt}" cannot be drawn. {error}') from None

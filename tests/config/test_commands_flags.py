@@ -40,6 +40,8 @@ def test_a_whole_command(capsys):
     assert config == Config(
         variant="fp16",
         held_out=0,
+        folder_repeats=False,
+        masks="none",
         model="org/base",
         data="birds",
         output="sd-model-finetuned-lora",

@@ -21,6 +21,7 @@ REQUIRED = {"model": "demo", "data": "demo", "output": "run"}
         ({"learning_rate": float("nan")}, "learning_rate cannot be nan"),
         ({"precision": "fp8"}, "precision cannot be 'fp8'.*'fp16'"),
         ({"output": " "}, "output cannot be ' '"),
+        ({"data": "a\0"}, "without the NUL character"),
         ({"target_layers": []}, "target_layers cannot be"),
         ({"steps": 1.5, "seed": -1}, "steps cannot be 1.5.*\nseed cannot be -1"),
     ],
@@ -61,6 +62,12 @@ def test_toml_in_an_unknown_encoding_is_refused(tmp_path, encoding):
     (tmp_path / "a.toml").write_bytes('prompt = "игрушка"'.encode(encoding))
     with pytest.raises(nbkit.Error, match="Save it again as UTF-8"):
         read_settings(tmp_path / "a.toml")
+
+
+def test_no_break_spaces_stay_only_in_paths(tmp_path):
+    (tmp_path / "a.toml").write_text(to_toml(REQUIRED | {"data": "a\xa0b", "prompt": "sks\xa0toy"}), "utf-8")
+    config = nbkit.Config.from_file(tmp_path / "a.toml")
+    assert (config.data, config.prompt) == ("a\xa0b", "sks toy")
 
 
 def test_an_adapter_name_can_be_registered():
@@ -118,3 +125,9 @@ def test_an_override_replaces_its_rival_and_takes_its_concept_along(tmp_path):
     config = nbkit.Config.from_file(tmp_path / "a.toml", epochs=2, sample_epochs=1, data=["hats", "toys/"])
     assert (config.steps, config.epochs, config.sample_every, config.sample_epochs) == (None, 2, None, 1)
     assert [(each.data, each.flip) for each in config.concepts] == [("toys/", True)]
+
+
+def test_a_setting_that_gives_way_to_another_gets_a_warning(configure, capsys):
+    nbkit.Trainer(configure(steps=2, epochs=3, sample_every=0, sample_epochs=1))
+    told = capsys.readouterr().out
+    assert "epochs (3) is ignored, because steps (2)" in told and "sample_epochs (1) is ignored" in told

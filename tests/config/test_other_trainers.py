@@ -81,6 +81,7 @@ config:
         samples:
           - {prompt: a toy, guidance_scale: 3}
 """
+FLUX_JOB = JOB.replace("ARCH", "flux")
 ONETRAINER = {
     "base_model_name": "demo",
     "model_type": "STABLE_DIFFUSION_15",
@@ -141,7 +142,7 @@ def test_a_kohya_toml_with_its_data_set_and_prompts(capsys):
     [
         ("", {"steps": 1600, "rank": 4, "alpha": 1, "crop": "center"}),
         ("--max_train_epochs 2 --train_batch_size 4 --gradient_accumulation_steps 2", {"steps": 10}),
-        ("--max_train_epochs 1 --reg_data_dir reg", {"steps": 68}),
+        ("--resolution 500", {"resolution": 496}),
         ("--network_train_unet_only --optimizer_type Prodigy", {"train_text_encoder": False, "weight_decay": 0}),
         ("--network_module lycoris.kohya --network_args algo=lokr factor=4", {"adapter": "lokr", "lokr_factor": 4}),
     ],
@@ -160,6 +161,80 @@ def test_each_of_kohyas_buckets_ends_with_a_smaller_batch(flags, steps):
     # 34 images in one bucket; or 10 tall and 24 square; or 10 tall, 10 large and 14 small.
     command = f"{COMMAND} --resolution 512 --train_batch_size 9 --max_train_epochs 1 {flags}"
     assert Config.from_command(command).steps == steps
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--max_train_epochs 1", {"steps": 34, "batch_size": 1, "lr_warmup_steps": 5, "sample_every": 34}),
+        ("--max_train_steps 100", {"steps": 50, "batch_size": 1}),
+        ("--max_train_epochs 1 --train_batch_size 4", {"steps": 17, "batch_size": 2, "lr_warmup_steps": 10}),
+        ("--max_train_epochs 1 --gradient_accumulation_steps 2", {"steps": 34, "accumulation": 1}),
+        ("--max_train_epochs 3 --train_data_dir elsewhere", {"epochs": 3, "batch_size": 1}),
+        ("--max_train_steps 100 --reg_data_dir empty", {"steps": 100, "concepts": ()}),
+    ],
+)
+def test_class_images_leave_each_photo_shown_as_often_as_in_sd_scripts(flags, expected):
+    Path("empty").mkdir()
+    more = "--reg_data_dir reg --lr_scheduler cosine --lr_warmup_steps 10 --sample_every_n_epochs 1"
+    # An epoch has 34 photos, and as many class images.
+    assert_has(Config.from_command(f"{COMMAND} {more} {flags}"), **expected)
+
+
+def test_ai_toolkit_gives_every_other_step_to_class_images():
+    job = FLUX_JOB.replace("datasets:", "datasets:\n        - {folder_path: reg/1_toy, is_reg: true}")
+    assert_has(read(job, "job.yaml"), steps=300, accumulation=1)
+
+
+def test_only_kohya_reads_a_folders_number_as_repeats():
+    command = "python train_text_to_image_lora.py --pretrained_model_name_or_path demo --train_data_dir img"
+    concepts = [{"path": "img/10_sks toy"}, {"path": "img/2_zwx hat"}]
+    for config in (
+        read(FLUX_JOB.replace("toys", "img"), "job.yaml"),
+        read(ONETRAINER | {"concepts": concepts}, "preset.json"),
+        Config.from_command(command),
+    ):
+        assert [example.repeats for example in nbkit.read_data(config).examples] == [1] * 5
+
+
+@pytest.mark.parametrize(("more", "told"), [("", True), (", cache_text_embeddings: true", False)])
+def test_a_job_that_reads_no_captions_gets_a_warning(capsys, more, told):
+    read(FLUX_JOB.replace("lr: 1e-4", f"unload_text_encoder: true{more}"), "job.yaml")
+    assert ("unload_text_encoder, ai-toolkit reads no caption" in capsys.readouterr().out) == told
+
+
+def test_ai_toolkits_cached_captions_do_not_vary():
+    job = FLUX_JOB.replace("toys,", "toys, shuffle_tokens: true, token_dropout_rate: 0.1,")
+    assert_has(read(job, "job.yaml"), shuffle_tags=True, tag_dropout=0.1)
+    assert_has(
+        read(job.replace("lr: 1e-4", "cache_text_embeddings: true"), "job.yaml"), shuffle_tags=False, tag_dropout=0
+    )
+
+
+def test_sizes_are_rounded_to_what_the_model_takes(capsys):
+    job = FLUX_JOB.replace("768", "1000").replace("guidance_scale: 4", "width: 100\n        height: 75")
+    assert_has(read(job, "job.yaml"), resolution=(512, 992), sample_width=96, sample_height=64)
+    assert "sample_width is rounded to 96" in capsys.readouterr().out
+    assert read(ONETRAINER | {"resolution": "500"}, "preset.json").resolution == 496
+    for script, side in (("lora_sdxl", 1000), ("lora_flux", 992)):
+        command = f"python train_dreambooth_{script}.py --resolution 1004"
+        assert Config.from_command(command, model="demo", data="toys").resolution == side
+
+
+def test_masks_in_the_folder_count_only_if_the_config_asks():
+    Path("toys/masks").mkdir()
+    Image.new("L", (64, 64), 255).save("toys/masks/0.png")
+    assert read(TRAINING).masks == read(FLUX_JOB, "job.yaml").masks == "none"
+    assert read(TRAINING, data="toys", batch_size=1).steps == 3 * 3 * 5
+
+
+def test_base_weights_become_the_training_adapter():
+    Path("undo.safetensors").touch()
+    turbo = TRAINING.replace("networks.lora", "networks.lora_zimage") + r"base_weights = ['D:\lora\undo.safetensors']"
+    assert read(turbo).training_adapter == "undo.safetensors"
+    for other in (f"{turbo}\nbase_weights_multiplier = [0.5]", turbo.replace("']", "', 'style.safetensors']")):
+        assert "base_weights cannot be followed" in refusal(other)
+        assert read(other, training_adapter="none").training_adapter == "none"
 
 
 def test_the_guis_json(capsys):
@@ -296,7 +371,7 @@ max_train_epochs = 1
 @pytest.mark.parametrize("data", [".", "img", ["img/10_sks toy", "img/2_zwx hat"]])
 def test_the_folders_of_a_moved_project_are_found_by_their_names(data):
     config = read(MOVED, model="demo", output="out", data=data)
-    assert_has(config, steps=2 * (2 * 2 + 3 * 5), data=("img/2_zwx hat", "img/10_sks toy"), repeats=(2, 1))
+    assert_has(config, steps=2 * 2 + 3 * 5, data=("img/2_zwx hat", "img/10_sks toy"), repeats=(2, 1))
     assert [(each.prompt, each.class_data) for each in config.concepts] == [("zwx hat", "reg/1_toy"), ("sks toy", None)]
 
 

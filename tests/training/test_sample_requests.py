@@ -6,6 +6,7 @@ import torch
 from PIL import Image, ImageOps
 
 import nbkit
+from nbkit.training.sample_requests import split_options
 from tests.support.checks import difference, finished, redraw, stock_pipeline, stock_pipeline_with_export
 
 
@@ -93,3 +94,7 @@ def test_an_edit_takes_the_size_that_is_set_and_no_path_into_its_prompt(configur
 def test_only_klein_takes_references(configure, references):
     with pytest.raises(nbkit.Error, match=r"references is for FLUX\.2 klein"):
         nbkit.Trainer(configure("z-image", references=references))
+
+
+def test_ai_toolkits_options_are_no_part_of_the_prompt():
+    assert split_options("a toy --m 0.5 --seed 7 --cfg 3") == ("a toy", {"m": "0.5", "d": "7", "l": "3"})

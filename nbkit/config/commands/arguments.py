@@ -137,13 +137,13 @@ class Draft:
         self.notes: list[str] = []
         # Typed flags that nothing has dealt with yet. Whatever stays here is reported.
         self.unread = dict.fromkeys(self.typed)
-        self._settings: dict[str, Any] = {}
+        self.settings: dict[str, Any] = {}
         # The flag that each setting came from.
         self.flag_of: dict[str, str] = {}
 
     def __getitem__(self, setting: str) -> Any:
         """The value so far, overrides included."""
-        return self.overrides.get(setting, self._settings.get(setting))
+        return self.overrides.get(setting, self.settings.get(setting))
 
     def is_overridden(self, setting: str, *flags: str) -> bool:
         """Whether the caller gave this setting. If so, `flags` are marked as read."""
@@ -172,6 +172,9 @@ class Draft:
             return None
         try:
             value = _BOOLEANS[word.text.lower()] if kind is bool else kind(word.text)
+            # Numbers get multiplied before the schema sees them, and must not overflow on the way.
+            if kind is int and abs(value) >= 2**64:
+                raise ValueError
         except (KeyError, ValueError):
             self.problems.append(f"--{flag} has a value that it cannot take. Give {_TYPE_NAMES[kind]}.")
             return None
@@ -181,7 +184,7 @@ class Draft:
 
     def put(self, setting: str, value: Any, flag: str = "") -> None:
         if value is not None:
-            self._settings[setting] = value
+            self.settings[setting] = value
         if value is not None or flag in self.typed:
             self.flag_of[setting] = flag
 
@@ -204,7 +207,7 @@ class Draft:
 
     def validated(self) -> Any:
         """An instance of the config class. Raises one Error that lists every problem."""
-        settings = self._settings | dict(self.overrides)
+        settings = self.settings | dict(self.overrides)
         for setting in ("model", "data", "output"):
             if setting not in settings:
                 # A placeholder lets the other settings be checked in the same pass.

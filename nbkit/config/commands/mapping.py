@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from nbkit.config.commands.arguments import Arguments, Draft
 from nbkit.config.commands.scripts import DIRECT, NOT_DONE, REFUSED, UNNECESSARY, Refusal
 from nbkit.config.commands.shell import base_name, find_invocation
+from nbkit.config.sizes import fit_sizes
 from nbkit.runtime import gpu_without_bf16
 
 ConfigT = TypeVar("ConfigT", bound=BaseModel)
@@ -25,8 +26,8 @@ _TURBO_SHIFT = 3
 _IMPLY_PROCESSES = ("config_file", "multi_gpu")
 
 _RESUME = "resume_from_checkpoint"
-_CHECKPOINT_FOLDER = re.compile(r"checkpoint-(\d+)")
-_CHECKPOINT_STEP = re.compile(r"(?:checkpoint-|step-)?(\d+)(?:-save-\d+-turn-\d+)?(?:\.safetensors)?")
+_CHECKPOINT_FOLDER = re.compile(r"checkpoint-(\d{1,18})")
+_CHECKPOINT_STEP = re.compile(r"(?:checkpoint-|step-)?(\d{1,18})(?:-save-\d+-turn-\d+)?(?:\.safetensors)?")
 _CHECKPOINT_FILES = ("pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin", "optimizer.bin")
 
 
@@ -76,6 +77,8 @@ def _map_flags(draft: Draft) -> None:
     if "checkpointing_steps" in draft.typed:
         draft.copy("checkpointing_steps", "checkpoint_every")
     _resuming(draft)
+    is_unet = "weighting_scheme" not in draft.script.defaults
+    draft.notes += fit_sizes(draft.settings, draft.overrides, is_unet)
 
 
 def _listed(text: str) -> tuple[str, ...]:
@@ -93,8 +96,10 @@ def _data(draft: Draft) -> None:
     # In the scripts, an image folder's column is always "image", whatever its metadata file calls it.
     if "image_column" in draft.typed:
         draft.copy("image_column", "image_column", lambda name: None if name == "image" else name)
-    # The scripts train on every image.
+    # The scripts train on every image, equally often and without masks.
     draft.put("held_out", 0)
+    draft.put("folder_repeats", False)
+    draft.put("masks", "none")
     if "use_aspect_ratio_buckets" in draft.typed:
         draft.copy("use_aspect_ratio_buckets", "crop", lambda _: "bucket")
     else:

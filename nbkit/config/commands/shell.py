@@ -13,6 +13,8 @@ from typing import Literal
 
 from nbkit.errors import Error
 
+# A whole notebook has fewer. The limit also holds for all that its variables stand for.
+MOST_COMMAND_CHARACTERS = 100_000
 # Zero-width joiners matter in emoji and in some languages, so they are removed only next to ASCII.
 _INVISIBLE = re.compile(r"[\ufeff\u200b\u200e\u200f\u2060\u00ad]|(?<=[\0-~])[\u200c\u200d]|[\u200c\u200d](?=[\0-~])")
 _ODD_SPACE = re.compile(r"[\u00a0\u2000-\u200a\u202f\u205f\u3000]")
@@ -67,10 +69,11 @@ _GAP = re.compile(r"[ \t]+|#.*|`#[^`\n]*`|[\\^`](?=[ \t])")
 _END = re.compile(r"\n|;|&&|\|[|&]?|&(?=\s|\Z)")
 _REDIRECTION = re.compile(r"[\d&*]?>>?(?:&\d|[ \t]*(?:\"[^\"\n]*\"|'[^'\n]*'|\$\(.*?\)|[^\s;|&])*)|<[ \t]+\S+")
 # ${...}, $(...), `...` and <placeholder> stay in one word, even with spaces inside.
-_GROUP = re.compile(r"\$\{(?:[^{}\n]|\{[^{}\n]*\})*\}|\$\([^)\n]*\)|`[^`\s][^`\n]*`|<\w(?:[\w./-]| (?!-))*>")
-_WINDOWS_PATH = re.compile(r"(?:^|=)(?:[A-Za-z]:|\.\.?|%\w+%|\$env:\w+)$|\\")
+# The bounds keep the search short for an end that never comes.
+_GROUP = re.compile(r"\$\{(?:[^{}\n]|\{[^{}\n]*\})*\}|\$\([^)\n]{0,999}\)|`[^`\s][^`\n]*`|<\w(?:[\w./-]| (?!-))*>")
+_WINDOWS_ROOT = re.compile(r"(?:^|=)(?:[A-Za-z]:|\.\.?|%\w+%|\$env:\w+)$")
 _AFTER_VALUE = re.compile(rf"[ \t]*(?:$|[\\^`#;|&>]|{_FLAG_START})|[ \t]+[{_DOUBLE_QUOTES}{_SINGLE_QUOTES}]", re.M)
-_FLAG_LINE = re.compile(rf"\n\s*{_FLAG_START}")
+_FLAG_LINE = re.compile(rf"\n\s{{0,999}}+{_FLAG_START}")
 
 Quoting = Literal["bare", "double", "single", "escaped", "unclosed"]
 
@@ -81,15 +84,17 @@ class RawWord:
 
     source: str = ""
     pieces: list[tuple[Quoting, str]] = field(default_factory=list)
+    text: str = ""
 
     def add(self, quoting: Quoting, text: str) -> None:
+        self.text += text
         if self.pieces and self.pieces[-1][0] == quoting:
             text = self.pieces.pop()[1] + text
         self.pieces.append((quoting, text))
 
     @property
-    def text(self) -> str:
-        return "".join(text for _, text in self.pieces)
+    def is_windows_path(self) -> bool:
+        return "\\" in self.text or bool(_WINDOWS_ROOT.search(self.text, max(0, len(self.text) - 100)))
 
 
 @dataclass
@@ -99,17 +104,18 @@ class Statement:
 
 
 def _split_statements(text: str) -> list[Statement]:
-    statements, at = [Statement(1)], 0
+    statements, start, at, after_flag = [Statement(1)], 0, 0, False
     while at < len(text):
-        words = statements[-1].words
         if skipped := _first_match(text, at, _CONTINUATION, _COLLAPSED, _GAP, _REDIRECTION):
             at = skipped.end()
         elif end := _END.match(text, at):
-            at = end.end()
-            statements.append(Statement(text.count("\n", 0, at) + 1))
+            at, after_flag = end.end(), False
+            statements.append(Statement(statements[-1].line + text.count("\n", start, at)))
+            start = at
         else:
-            word, at = _read_word(text, at, after_flag=any(word.text.startswith("--") for word in words))
-            words.append(word)
+            word, at = _read_word(text, at, after_flag)
+            after_flag |= word.text.startswith("--")
+            statements[-1].words.append(word)
     return [statement for statement in statements if statement.words]
 
 
@@ -124,7 +130,7 @@ def _read_word(text: str, start: int, after_flag: bool) -> tuple[RawWord, int]:
         at = dashes.end()
     while at < len(text):
         character, following = text[at], text[at + 1 : at + 2]
-        if character == "\\" and _WINDOWS_PATH.search(word.text):
+        if character == "\\" and word.is_windows_path:
             word.add("escaped", character)
             at += 1
         elif character in " \t>" or _first_match(text, at, _END, _CONTINUATION, _COLLAPSED):
@@ -145,7 +151,7 @@ def _read_word(text: str, start: int, after_flag: bool) -> tuple[RawWord, int]:
 
 
 def _is_apostrophe(text: str, at: int, word: RawWord) -> bool:
-    follows_string_prefix = re.search(r"(^|=)[rf]{1,2}$", word.text)
+    follows_string_prefix = re.search(r"(^|=)[rf]{1,2}$", word.text[-4:])
     return _is_within_a_word(text, at) and not follows_string_prefix
 
 
@@ -163,11 +169,12 @@ def _read_quoted(text: str, opening: int, word: RawWord, may_span_lines: bool) -
             break
         if _closes(text, opening, at):
             word.pieces += inside.pieces
+            word.text += inside.text
             return at + 1
         is_escape = quoting == "double" and character == "\\"
         if is_escape and following == "\n" and not _FLAG_LINE.match(text, at + 1):
             at += 2
-        elif is_escape and following in ('"', "$", "`") and not _WINDOWS_PATH.search(inside.text):
+        elif is_escape and following in ('"', "$", "`") and not inside.is_windows_path:
             inside.add("escaped", following)
             at += 2
         else:
@@ -202,7 +209,7 @@ _REFERENCE = re.compile(
     | \$(?i:env):(?P<powershell>{_NAME}) | %(?P<cmd>{_NAME})%
     | \$(?P<plain>{_NAME}) | \$(?P<positional>\d)
     | \$\{{(?:env:)?(?P<braced>{_NAME}) (?::?[-=](?P<default>(?:[^{{}}]|\{{[^{{}}]*\}})*))? \}}
-    | (?P<expression> \$\{{[^}}]*\}} )
+    | (?P<expression> \$\{{[^}}]{{0,999}}+\}} )
     | \{{(?P<python>{_NAME})\}} | (?P<code> \{{[A-Za-z_][^}}]*\}}? )
     """,
     re.VERBOSE,
@@ -245,19 +252,20 @@ class Variables:
         self._values: dict[str, Word] = {}
         self._set_in_python: set[str] = set()
         self._has_branched = False
+        self._filled_in = 0
 
     def read(self, statement: list[RawWord]) -> list[Word]:
         """Records the statement's assignments, and returns its other words, expanded."""
-        before = dict(self._values)
         self._has_branched |= statement[0].source.rstrip(":") in _BRANCHING
         words = self._read(statement)
         added_to = re.match(rf"\$?({_NAME}) ?[-+*/]=", " ".join(word.source for word in statement))
-        uncertain = [name for name in before if self._has_branched and before[name] != self._values[name]]
         if added_to:
-            uncertain.append(added_to[1])
-        for name in uncertain:
-            self._values[name] = _computed(name)
+            self._values[added_to[1]] = _computed(added_to[1])
         return words
+
+    def _set(self, name: str, value: Word) -> None:
+        is_uncertain = self._has_branched and self._values.get(name, value) != value
+        self._values[name] = _computed(name) if is_uncertain else value
 
     def _read(self, statement: list[RawWord]) -> list[Word]:
         if self._read_assignment_line(statement):
@@ -279,7 +287,7 @@ class Variables:
 
     def _assign(self, word: Word) -> None:
         if parts := re.fullmatch(rf"({_NAME})(?: ?= ?| )(.*)", word.text):
-            self._values[parts[1]] = Word(parts[2], word.problems)
+            self._set(parts[1], Word(parts[2], word.problems))
 
     def _read_assignment_line(self, statement: list[RawWord]) -> bool:
         if statement[0].source.lower() in ("set", "@set", "%env", "%set_env"):
@@ -295,7 +303,7 @@ class Variables:
             if len(statement) == 1:
                 self._set_in_python.add(name)
             return False
-        self._values[name] = self._literal(name, value, in_powershell=bool(found["sigil"]))
+        self._set(name, self._literal(name, value, in_powershell=bool(found["sigil"])))
         if not found["sigil"]:
             self._set_in_python.add(name)
         return True
@@ -325,14 +333,18 @@ class Variables:
             if quoting != "escaped" and (value := self._resolve(reference, quoting)):
                 parts += [Word(text[at : reference.start()]), value]
                 at = reference.end()
+                # A variable that is set to itself twice, again and again, doubles each time.
+                self._filled_in += len(value.text)
+                if self._filled_in > MOST_COMMAND_CHARACTERS:
+                    raise _too_long("The text's variables stand for")
         return _joined([*parts, Word(text[at:])])
 
     def _resolve(self, reference: re.Match[str], quoting: Quoting) -> Word | None:
         """The reference's value, or None if it is literal text."""
-        before, after = reference.string[: reference.start()], reference.string[reference.end() :]
+        before, after = (reference.string[max(0, at) : at + 1] for at in (reference.start() - 1, reference.end()))
         if name := reference["python"]:
             # A notebook fills in braces before the shell sees any quotes. Otherwise they can be part of a prompt.
-            is_whole_or_path = before[-1:] in ("", "/") and after[:1] in ("", "/")
+            is_whole_or_path = before in ("", "/") and after in ("", "/")
             is_variable = name in self._set_in_python or quoting == "bare" or (quoting == "double" and is_whole_or_path)
             return self._look_up(name) if is_variable else None
         if quoting == "single" or (quoting == "double" and (reference["positional"] or reference["code"])):
@@ -347,7 +359,7 @@ class Variables:
             spelling = next((known for known in (*self._values, *os.environ) if known.lower() == name.lower()), None)
             if spelling is None and name.upper() == "CD":
                 return Word(str(Path.cwd()))
-            is_percentage = spelling is None and before[-1:].isdigit()
+            is_percentage = spelling is None and before.isdigit()
             return None if is_percentage else self._look_up(spelling or name)
         name = reference["plain"] or reference["braced"] or reference["positional"]
         if reference["default"] is not None and not _SECRET_NAME.search(name):
@@ -397,8 +409,7 @@ class _Command:
         index = next((index for index, word in enumerate(self.words) if word.text.endswith(".py")), None)
         if index is None:
             return None
-        launcher = self.launcher_index()
-        is_launched = launcher is not None and launcher < index
+        is_launched = any(_LAUNCHER.fullmatch(base_name(word.text)) for word in self.words[:index])
         starts_with_unset_variable = bool(self.words[0].problems)
         return index if is_launched or starts_with_unset_variable or (index == 0 and len(self.words) > 1) else None
 
@@ -415,7 +426,13 @@ def is_flag(word: Word) -> bool:
     return bool(re.match(r"--?[A-Za-z][^\s=]*(=|$)", word.text))
 
 
+def _too_long(subject: str) -> Error:
+    return Error(f"{subject} more than {MOST_COMMAND_CHARACTERS:,} characters, which is too long. Paste one command.")
+
+
 def find_invocation(text: str) -> Invocation:
+    if len(text) > MOST_COMMAND_CHARACTERS:
+        raise _too_long("The text has")
     commands = _commands(text)
     training = [command for command in commands if TRAINING_SCRIPT.fullmatch(command.script_name())]
     if not training:

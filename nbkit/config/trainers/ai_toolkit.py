@@ -5,11 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from nbkit.config.trainers.keys import Keys, Rules
+from nbkit.config.trainers.keys import Keys, Rules, is_off
 from nbkit.config.trainers.layers import UNET_BLOCKS, UNET_TRANSFORMERS, names_a_unet_block, put_layers
 from nbkit.config.trainers.sources import Source, put_sources
 from nbkit.config.trainers.translation import SMALLEST_MULTIPLIER, Translation
 from nbkit.errors import Error
+from nbkit.events import warning
 
 _TRAINERS = ("sd_trainer", "ui_trainer", "diffusion_trainer")
 _ARCHITECTURES = dict.fromkeys(("sd1", "sd15", "sd2", "sdxl"), "unet") | {
@@ -42,7 +43,7 @@ _RULES = Rules(
     unneeded="""
         device *_device *dtype sqlite_db_path performance_log_every log_every verbose use_ui_logger run_name
         max_step_saves_to_keep save_format push_to_hub hf_* quantize* qtype* low_vram layer_offloading* auto_memory
-        *compile* split_model_* cache_* unload_text_encoder xformers sdp attention_backend num_workers prefetch_factor
+        *compile* split_model_* cache_* xformers sdp attention_backend num_workers prefetch_factor
         noise_scheduler *_first_sample sample_start_step sampler format seed walk_seed fps shrink_video_to_frames
         switch_boundary_every diff_output_preservation_* blank_prompt_preservation_* differential_guidance_scale
         inverted_mask_prior_multiplier guidance_loss_* bypass_guidance_embedding old_lokr_format bucket_tolerance
@@ -95,7 +96,7 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> None:
     train = process.table("train")
     run.put_output(process.get("training_folder", str, "").strip(), name)
     _model(run, process.table("model"))
-    _data(run, process)
+    _data(run, process, train)
     _network(run, process)
     batches_per_step = _length(run, train)
     _optimizer(run, train)
@@ -129,14 +130,30 @@ def _model(run: Translation, model: Keys) -> None:
     model.table("model_kwargs")
 
 
-def _data(run: Translation, process: Keys) -> None:
+def _data(run: Translation, process: Keys, train: Keys) -> None:
     trigger = process.get("trigger_word", str)
     sources, classes, crops = list[Source](), list[Source](), set[str]()
-    for keys in process.tables("datasets"):
+    datasets = process.tables("datasets")
+    caches_captions = any([keys.get("cache_text_embeddings", bool) for keys in (train, *datasets)])  # noqa: C419 (asks all)
+    if train.get("unload_text_encoder", bool) and not caches_captions:
+        run.notes.append(
+            warning(
+                f"with {train.name('unload_text_encoder')}, ai-toolkit reads no caption, and trains on the trigger "
+                "word alone. nbkit trains on the captions. To do without them, move their files away."
+            )
+        )
+    for keys in datasets:
+        if caches_captions:
+            # Each caption is then encoded once, in one form.
+            for key in ("shuffle_tokens", "token_dropout_rate"):
+                if not is_off(keys.values.get(key)):
+                    run.ignore(keys, key)
+                    del keys.values[key]
         is_class = keys.get("is_reg", bool, False)
         (classes if is_class else sources).append(_source(run, keys, None if is_class else trigger, is_class))
         random, square = keys.get("random_crop", bool), keys.get("square_crop", bool)
         crops.add("bucket" if keys.get("buckets", bool, True) and not square else "random" if random else "center")
+    run.put(folder_repeats=False)
     put_sources(run, sources, classes)
     run.put(crop=crops.pop() if len(crops) == 1 else "bucket")
     if not sources:
@@ -168,7 +185,7 @@ def _source(run: Translation, keys: Keys, trigger: str | None, is_class: bool) -
         "caption_dropout": keys.get("caption_dropout_rate", float, 0.0),
         "tag_dropout": keys.get("token_dropout_rate", float, 0.0),
         "flip": keys.get("flip_x", bool, False),
-        "masks": masks,
+        "masks": masks or "none",
         "references": run.path(reference, keys.name(control), "references"),
     }
     return Source(

@@ -5,6 +5,7 @@ The schema imports this module, so it passes in what is needed of it.
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,8 @@ from typing import Any
 
 from nbkit.config.commands.mapping import config_from_command
 from nbkit.config.commands.shell import KOHYA_SCRIPT, TRAINING_SCRIPT, find_invocation
-from nbkit.config.toml import SYNTAXES, parse, read_text, tidied, without_keys
+from nbkit.config.sizes import fit_sizes
+from nbkit.config.toml import SYNTAXES, parse, read_text, require_short, tidied, without_keys
 from nbkit.config.trainers import ai_toolkit, kohya, kohya_gui, onetrainer
 from nbkit.config.trainers.translation import Translation, located
 from nbkit.errors import Error, some_of, suggestion
@@ -32,7 +34,7 @@ _WHAT_IS_READ = "nbkit reads its own TOML, and the configs of sd-scripts, kohya_
 
 @dataclass(frozen=True)
 class Reader:
-    """Each method returns a `Config` with the overrides applied, and notes for the user."""
+    """Reads a `Config` with the overrides applied, and notes for the user."""
 
     config_class: Any
     idle_settings: Callable[[Any], list[str]]
@@ -48,6 +50,7 @@ class Reader:
         return self._document(tidied(text), syntax or "TOML", str(path), path.parent)
 
     def pasted(self, text: str) -> tuple[Any, list[str]]:
+        require_short(len(text), "The text")
         bare = tidied(text.replace("\xa0", " "))
         if syntax := _syntax_of(bare):
             return self._document(bare, syntax, "The text", None)
@@ -62,7 +65,7 @@ class Reader:
         return self._finished(run)
 
     def _document(self, text: str, syntax: str, name: str, beside: Path | None) -> tuple[Any, list[str]]:
-        document = parse(without_keys(text), syntax, name)
+        document = parse(without_keys(text), syntax, name) if text.strip() else None
         if not isinstance(document, dict) or not document:
             raise Error(f"{name} holds no settings. {_WHAT_IS_READ}")
         is_own = any(isinstance(document.get(setting), str | list) for setting in ("model", "data"))
@@ -71,7 +74,7 @@ class Reader:
                 run = Translation(overrides=self.overrides, fallbacks=self.fallbacks, beside=beside)
                 trainer.read_config(run, document)
                 return self._finished(run)
-        return self.own({str(key): value for key, value in document.items()}, beside), []
+        return self.own(_with_plain_spaces({str(key): value for key, value in document.items()}), beside), []
 
     def own(self, settings: dict[str, Any], beside: Path | None = None) -> Any:
         """A `Config` alone, from nbkit's own settings."""
@@ -90,7 +93,9 @@ class Reader:
         if run["train_text_encoder"] and "target_layers" in run.settings:
             # Each of these trainers adapts CLIP's feed-forward layers too.
             run.settings["target_layers"] += ("fc1", "fc2")
-        settings = run.settings | dict(run.overrides)
+        run.make_room_for_class_images()
+        run.notes += fit_sizes(run.settings, run.overrides, is_unet=run.architecture == "unet")
+        settings = overridden(_with_plain_spaces(run.settings), run.overrides)
         for name in ("model", "data", "output"):
             if name not in settings and name not in self.fallbacks:
                 run.problems.append(f"The config names no {name}. Add it there, or pass {name}=...")
@@ -129,8 +134,11 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
     kept = {name: value for name, value in settings.items() if name not in replaced}
     if "data" in overrides and isinstance(concepts := kept.get("concepts"), list | tuple):
         given = overrides["data"] if isinstance(overrides["data"], list | tuple) else [overrides["data"]]
+        by_name = defaultdict[str, list[str]](list)
+        for location in map(str, given):
+            by_name[_absolute(location).name].append(location)
         kept["concepts"] = [
-            each | {"data": _same_source(str(each["data"]), [*map(str, given)])}
+            each | {"data": _same_source(str(each["data"]), by_name)}
             if isinstance(each, dict) and "data" in each
             else each
             for each in concepts
@@ -138,23 +146,39 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
     return kept | dict(overrides)
 
 
-def _same_source(location: str, given: list[str]) -> str:
-    """The one of `given` that is the same folder, or else the only one that has its name."""
-    paths = {each: Path(os.path.abspath(os.path.expanduser(each))) for each in (location, *given)}  # noqa: PTH100, PTH111
-    same = [each for each in given if paths[each] == paths[location]]
-    namesakes = same or [each for each in given if paths[each].name == paths[location].name]
-    return namesakes[0] if len(namesakes) == 1 else location
+def _same_source(location: str, by_name: Mapping[str, list[str]]) -> str:
+    """The source that is the same folder, or else the only one that has its name."""
+    namesakes = by_name.get((path := _absolute(location)).name, [])
+    found = [each for each in namesakes if _absolute(each) == path] or namesakes
+    return found[0] if len(found) == 1 else location
+
+
+def _absolute(location: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(location)))  # noqa: PTH100, PTH111 (these never raise)
 
 
 def _syntax_of(text: str) -> str | None:
     """None for what may be a command."""
-    code = re.sub(r"(?m)^\s*#.*", "", text)
+    code = re.sub(r"(?m)^[^\S\n]*#.*", "", text)
     if code.lstrip().startswith("{"):
         return "JSON"
     if re.search(r"(?m)^config:", code):
         return "YAML"
-    is_command = re.search(r"(?m)\.py\b(?!.*[\"']\s*$)|\.py[\"']?\s+\S*-|^\s*--\w", code)
-    return "TOML" if re.search(r"(?m)^\s*\w+\s*=", code) and not is_command else None
+    lines = [line.strip() for line in code.split("\n")]
+    # In a TOML, a script's name is within a value's quotes.
+    is_command = re.search(r"\.py[\"']?\s+[^\s-]*-", code) or any(
+        re.match(r"--\w", line) or (re.search(r"\.py\b", line) and not line.endswith(("'", '"'))) for line in lines
+    )
+    return "TOML" if any(re.match(r"\w+\s*=", line) for line in lines) and not is_command else None
+
+
+def _with_plain_spaces(value: Any, setting: str = "") -> Any:
+    """A web page's no-break spaces are other tokens in a prompt. A file's name may really have them."""
+    if isinstance(value, dict):
+        return {name: _with_plain_spaces(each, name) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_plain_spaces(each, setting) for each in value]
+    return value.replace("\xa0", " ") if isinstance(value, str) and setting not in _LOCATIONS else value
 
 
 def _with_paths_found(settings: dict[str, Any], beside: Path | None) -> dict[str, Any]:

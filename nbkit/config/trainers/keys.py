@@ -10,10 +10,10 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter
 
 from nbkit.config.commands.shell import Word
-from nbkit.errors import suggestion
+from nbkit.errors import some_of, suggestion
 
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a table"}
 _OFF = ("", "0", "0.0", "false", "none", "no", "[]", "{}")
@@ -62,7 +62,7 @@ class Findings:
         self.list("Ignored, because nbkit does not know them", unknown)
 
     def list(self, heading: str, names: Iterable[str]) -> None:
-        if listed := ", ".join(dict.fromkeys(names)):
+        if listed := some_of(dict.fromkeys(names), most=200):
             self.notes.append(f"{heading}: {listed}.")
 
 
@@ -102,8 +102,8 @@ class Keys:
             return default
         try:
             if kind not in (int, float) or not isinstance(value, bool):
-                return _adapter(kind).validate_python(value)
-        except ValidationError:
+                return _within_reason(_adapter(kind).validate_python(value))
+        except ValueError:
             pass
         self.reject(key, _KINDS.get(kind, "it as the trainer's documentation does"))
         return default
@@ -142,6 +142,14 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind, config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
 
 
+def _within_reason(value: Any) -> Any:
+    """Numbers get multiplied before the schema sees them, and must not overflow on the way."""
+    for each in value if isinstance(value, list) else [value]:
+        if isinstance(each, int | float) and abs(each) >= 2**64:
+            raise ValueError
+    return value
+
+
 def is_off(value: object) -> bool:
     if isinstance(value, dict | list):
         return not value
@@ -155,5 +163,5 @@ def is_among(key: str, names: str) -> bool:
 def _is_same(value: Any, harmless: Any) -> bool:
     try:
         return float(value) == float(harmless)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return isinstance(value, str | bool) and str(value).lower() == str(harmless).lower()

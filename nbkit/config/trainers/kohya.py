@@ -151,26 +151,44 @@ def _model(run: Translation, keys: Keys) -> None:
         given = [keys.name(key) for key in tables.COMPONENTS if key in keys]
         run.list("Not used, because nbkit takes them from the model's repository, or from components_from", given)
         keys.skip(*tables.COMPONENTS)
+    _base_weights(run, keys)
     if run.architecture == "klein" and "klein" not in keys.get("model_version", str, "dev").lower():
         run.refuse(keys.name("model_version"), "trains FLUX.2 klein, and not FLUX.2-dev", "model")
 
 
+def _base_weights(run: Translation, keys: Keys) -> None:
+    """LoRAs that are merged into the model before training, and are not in the result."""
+    files, strengths = keys.several("base_weights", str), keys.several("base_weights_multiplier", float)
+    if not (files := [file for file in files if file.strip()]) or "training_adapter" in run.overrides:
+        return
+    name = keys.name("base_weights")
+    # A LoRA of SD or SDXL mostly changes text encoders too, which a training adapter cannot.
+    if len(files) > 1 or strengths[:1] not in ([], [1]) or run.architecture == "unet":
+        run.refuse(name, "trains under one LoRA at full strength, on a flow model", "training_adapter")
+        return
+    file = Keys({name: files[0]}, run)
+    found = run.companion(file, name)
+    run.put(training_adapter=str(found) if found else run.path(file, name, may_be_remote=True))
+    run.notes.append(f"{name} becomes training_adapter, so the samples are drawn without it.")
+
+
 def _data_and_length(run: Translation, keys: Keys, gui_epochs: int) -> int:
     """Returns the steps in an epoch, or 0 if the images cannot be counted."""
-    sources, has_classes = read_data(run, keys)
+    sources = read_data(run, keys)
     processes = keys.get("num_processes", int, keys.get("nproc_per_node", int, 1))
     run.put(accumulation=keys.get("gradient_accumulation_steps", int, 1) * processes)
     if processes > 1 and "accumulation" not in run.overrides:
         run.notes.append(f"{processes} processes make accumulation {run['accumulation']}, for the same whole batch.")
-    accumulation, factor = max(run.count("accumulation"), 1), 2 if has_classes else 1
-    epoch = math.ceil(batches_in_epoch(run, sources, has_classes) / accumulation)
+    accumulation = max(run.count("accumulation"), 1)
+    epoch = math.ceil(batches_in_epoch(run, sources) / accumulation)
     if epochs := keys.get("max_train_epochs", int):
         run.ignore(keys, "max_train_steps")
-        put_epochs(run, epochs if sources else epochs * factor, epochs * epoch, sources)
+        put_epochs(run, epochs, epochs * epoch, sources)
     elif gui_epochs and "max_train_steps" not in keys:
-        samples = sum(source.samples for source in sources) * gui_epochs * factor
+        # The GUI doubles the steps for any class folder, even an empty one.
+        samples = sum(source.samples for source in sources) * gui_epochs * (2 if "reg_data_dir" in keys else 1)
         steps = math.ceil(samples * processes / max(run.count("batch_size"), 1) / accumulation)
-        put_epochs(run, gui_epochs if sources else gui_epochs * factor, steps, sources)
+        put_epochs(run, gui_epochs, steps, sources)
     elif "epochs" in run.overrides:
         keys.skip("max_train_steps")
     else:
@@ -306,7 +324,7 @@ def _schedule(run: Translation, keys: Keys) -> None:
         run.ignore(keys, "lr_warmup_steps")
         return
     text = keys.get("lr_warmup_steps", str, "0").strip()
-    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)%?", text):
+    if not re.fullmatch(r"(\d{1,12}(\.\d*)?|\.\d+)%?", text):
         keys.reject("lr_warmup_steps", "a number of steps, or a share such as 0.1")
         return
     length = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)

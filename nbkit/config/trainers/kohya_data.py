@@ -21,8 +21,8 @@ from nbkit.config.trainers.translation import Translation, located
 _USUAL_NAMES = ("dataset_config.toml", "dataset.toml")
 
 
-def read_data(run: Translation, keys: Keys) -> tuple[list[Source], bool]:
-    """Returns the sources to count an epoch from, and whether there are class images."""
+def read_data(run: Translation, keys: Keys) -> list[Source]:
+    """Returns the sources to count an epoch from."""
     if document := _data_set_toml(run, keys):
         run.ignore(keys, "train_data_dir", "reg_data_dir")
         general = Keys(document.get("general", dict, {}), run, "general.", keys)
@@ -46,17 +46,17 @@ def read_data(run: Translation, keys: Keys) -> tuple[list[Source], bool]:
         if len(sizes) > 1 and "batch_size" not in run.overrides:
             run.notes.append("The data sets differ in batch_size, and nbkit uses the smallest for all.")
     run.copy(keys, "prior_loss_weight", "prior_weight", float)
-    return counted, bool(classes)
+    return counted
 
 
-def batches_in_epoch(run: Translation, sources: list[Source], has_classes: bool) -> int:
+def batches_in_epoch(run: Translation, sources: list[Source]) -> int:
     """Each bucket ends with a smaller batch. Class images are taken to have the shapes of the photos."""
     samples = Counter[tuple[int, Hashable]]()
     for source in sources:
         size = max(run.count("batch_size") if "batch_size" in run.overrides else source.batch_size, 1)
         for image in source.images:
             bucket = source.bucket_of(Path(source.folder, image)) if size > 1 else None
-            samples[size, bucket] += int(source.repeats_of(image)) * (2 if has_classes else 1)
+            samples[size, bucket] += int(source.repeats_of(image)) * (2 if run.has_class_images else 1)
     return sum(math.ceil(count / size) for (size, _), count in samples.items())
 
 
@@ -147,7 +147,7 @@ def _source(run: Translation, keys: Keys, dataset: Keys, folder: str) -> Source:
         "wildcards": wildcards,
         "caption_lines": "random" if wildcards else "join",
         "flip": keys.get("flip_aug", bool, False),
-        "masks": "alpha" if keys.get("alpha_mask", bool) else masks,
+        "masks": "alpha" if keys.get("alpha_mask", bool) else masks or "none",
         "references": run.path(keys, "control_directory", "references"),
     }
     return Source(
@@ -177,8 +177,8 @@ def _repeat_folders(run: Translation, parent: Source) -> list[Source]:
 
 
 def _size(keys: Keys) -> tuple[int, int] | None:
-    sides = re.split(r"\s*[,x]\s*", ",".join(keys.several("resolution", str)).strip("[]() ").lower())
-    if len(sides) <= 2 and all(side.isdecimal() for side in sides):
+    sides = [*map(str.strip, re.split("[,x]", ",".join(keys.several("resolution", str)).strip("[]() ").lower()))]
+    if len(sides) <= 2 and all(re.fullmatch(r"\d{1,9}", side) for side in sides):
         return int(sides[0]), int(sides[-1])
     if sides != [""]:
         keys.reject("resolution", "a side, or a width and a height")

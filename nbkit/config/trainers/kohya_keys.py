@@ -117,7 +117,6 @@ RULES = Rules(
         "cannot go on from that trainer's state, but starts from its LoRA as start_from": """
             resume initial_epoch initial_step skip_until_initial_step
         """,
-        "merges no LoRA into the model": "base_weights*",
         "does not train that kind of model": "model_type train_inpainting controlnet_* multiple_target",
         "trains the adapter at full strength": "network_multiplier custom_attributes",
     },

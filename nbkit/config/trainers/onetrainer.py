@@ -110,6 +110,7 @@ def _data_and_length(run: Translation, keys: Keys) -> int:
     concepts = keys.tables("concepts")
     if not concepts and "concept_file_name" in keys:
         concepts = Keys({"concepts": run.companion_with_data(keys, "concept_file_name")}, run).tables("concepts")
+    run.put(folder_repeats=False)
     is_masked = keys.get("masked_training", bool, False)
     common = {"caption_lines": "random", "masks": None if is_masked else "none"}
     sources = [_source(run, concept, common) for concept in concepts if _is_trained_on(run, concept)]
@@ -164,9 +165,9 @@ def _source(run: Translation, concept: Keys, common: dict[str, Any]) -> Source:
 
 def _resolutions(keys: Keys) -> list[int] | None:
     text = keys.get("resolution", str, "512").replace(" ", "").lower()
-    if size := re.fullmatch(r"(\d+)x(\d+)", text):
+    if size := re.fullmatch(r"(\d{1,9})x(\d{1,9})", text):
         return [side_of(int(size[1]), int(size[2]))]
-    if re.fullmatch(r"\d+(,\d+)*", text):
+    if re.fullmatch(r"\d{1,9}(,\d{1,9})*", text):
         return [int(side) for side in text.split(",")]
     keys.reject("resolution", "sides with commas between them, or a size such as 512x768")
     return None

@@ -18,7 +18,7 @@ from nbkit.config.trainers.translation import Translation
 from nbkit.errors import some_of
 
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl", ".tif", ".tiff", ".heic")
-_NOT_A_PHOTO = re.compile(r".*-(mask|cond)label\.\w+|(.*/)?(\.|_controls/|__MACOSX/).*")
+_NOT_A_PHOTO = re.compile(r".*-(mask|cond)label\.\w+|(.*/)?(\.|_controls/|(?i:masks?)/|__MACOSX/).*")
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,12 @@ def side_of(width: int, height: int) -> int:
 
 def put_sources(run: Translation, sources: list[Source], classes: list[Source]) -> list[Source]:
     """Returns the sources that the run's length is counted from, or none if some cannot be counted."""
+    # An empty class folder is common, because the GUI makes one. Those trainers then train without it.
+    empty = [each for each in classes if os.path.isdir(each.folder) and not each.images]  # noqa: PTH112
+    if empty and "class_data" not in run.overrides:
+        run.list("Left out, because it has no class images", (Path(each.folder).name for each in empty))
+        classes = [each for each in classes if each not in empty]
+    run.has_class_images = bool(classes)
     if "data" in run.overrides:
         sources = _in_other_folders(run, sources or [Source("")])
     classes = _classes_here(run, classes, sources)
@@ -91,7 +97,8 @@ def put_sources(run: Translation, sources: list[Source], classes: list[Source]) 
     if any(replace(source, resolutions=()) != replace(by_folder[source.folder], resolutions=()) for source in sources):
         run.notes.append("A folder is listed twice with different settings, and nbkit uses the last.")
     distinct = list(by_folder.values())
-    run.put(resolution=sorted(resolutions) or None, repeats=_repeats(distinct), held_out=0)
+    repeats = _repeats(distinct, names_count=run.is_on("folder_repeats"))
+    run.put(resolution=sorted(resolutions) or None, repeats=repeats, held_out=0)
     if all(by_folder):
         run.put(data=list(by_folder))
         _put_concepts(run, distinct, classes)
@@ -106,7 +113,7 @@ def _in_other_folders(run: Translation, sources: list[Source]) -> list[Source]:
     given = run.overrides["data"]
     given = [str(each) for each in given] if isinstance(given, list | tuple) else [str(given)]
     folders = list(dict.fromkeys(source.folder for source in sources))
-    found = list(dict.fromkeys(filter(None, (_namesake(folder, given) for folder in folders))))
+    found = list(dict.fromkeys(filter(None, (namesake(folder, given) for folder in folders))))
     # These two overrides refer to the sources as they were given.
     is_fixed = "concepts" in run.overrides or isinstance(run.overrides.get("repeats"), list | tuple)
     uses_all = all(any(Path(each).is_relative_to(top) for each in found) for top in given)
@@ -123,7 +130,7 @@ def _in_other_folders(run: Translation, sources: list[Source]) -> list[Source]:
     return [replace(source, folder=folder, reads_subfolders=True) for source, folder in pairs]
 
 
-def _namesake(folder: str, tops: Sequence[str | Path]) -> str | None:
+def namesake(folder: str, tops: Sequence[str | Path]) -> str | None:
     """Where a folder of another machine is now: in one of `tops`, or one of them. The longest match counts."""
     path = PureWindowsPath(folder)
     names = [name for name in path.parts if name not in (path.anchor, "..")]
@@ -145,7 +152,7 @@ def _classes_here(run: Translation, classes: list[Source], sources: list[Source]
     tops = [top for folder in photos for top in (folder, folder.parent, folder.parent.parent)]
     here = []
     for source in classes:
-        found = source.folder if source.files else _namesake(source.folder, tops)
+        found = source.folder if source.files else namesake(source.folder, tops)
         if found and Path(found) not in tops:
             here.append(replace(source, folder=found))
         if not source.files:
@@ -154,9 +161,11 @@ def _classes_here(run: Translation, classes: list[Source], sources: list[Source]
     return here
 
 
-def _repeats(sources: list[Source]) -> int | list[int]:
+def _repeats(sources: list[Source], names_count: bool) -> int | list[int]:
     """Whole numbers that give the sources the same shares, after nbkit has multiplied them by the folders' names."""
-    wanted = [Fraction((each.repeats or each.named_repeats) / each.named_repeats) for each in sources]
+    wanted = [Fraction(each.repeats or each.named_repeats) for each in sources]
+    if names_count:
+        wanted = [share / each.named_repeats for share, each in zip(wanted, sources, strict=True)]
     scale = min(100, math.lcm(*(share.limit_denominator(1000).denominator for share in wanted)))
     repeats = [max(1, round(share * scale)) for share in wanted]
     return repeats if len(set(repeats)) > 1 else repeats[0]
@@ -189,10 +198,6 @@ def _add_classes(run: Translation, concepts: list[dict[str, Any]], classes: list
         if source.settings.get("prompt") and any(image.with_suffix("") not in captioned for image in source.images):
             # With a class_prompt, nbkit draws more images until it has class_images of them.
             concept |= {"class_prompt": source.settings["prompt"], "class_images": len(source.images)}
-    run.notes.append(
-        "That trainer spends half of its batches on class images. nbkit takes as many steps, and puts a class image "
-        "beside each photo, so a step takes twice as long."
-    )
 
 
 def _compare_files(run: Translation, source: Source) -> None:
@@ -216,7 +221,8 @@ def put_epochs(run: Translation, epochs: int, steps: int, sources: list[Source])
     if sources:
         run.put(steps=max(1, steps))
         samples = sum(source.samples for source in sources)
-        run.notes.append(f"An epoch has {samples} images, repeats included, so the run has {max(1, steps)} steps.")
+        whose = "that trainer's run" if run.has_class_images else "the run"
+        run.notes.append(f"An epoch has {samples} images, repeats included, so {whose} has {max(1, steps)} steps.")
     else:
         run.put(epochs=epochs)
         run.notes.append("The images cannot be counted yet, so nbkit counts the epochs its own way. Check the steps.")

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from nbkit.config.toml import read_document
-from nbkit.config.trainers.keys import Findings, Keys
+from nbkit.config.trainers.keys import Findings, Keys, is_off
 from nbkit.errors import Error
 from nbkit.runtime import gpu_without_bf16
 
@@ -53,13 +53,19 @@ class Translation(Findings):
     key_of: dict[str, str] = field(default_factory=dict)
     without_effect: list[str] = field(default_factory=list)
     not_found: list[str] = field(default_factory=list)
+    # Whether that trainer spends half of its samples on class images.
+    has_class_images: bool = False
 
     def __getitem__(self, setting: str) -> Any:
         return self.overrides.get(setting, self.settings.get(setting))
 
     def count(self, setting: str) -> int:
         """The setting as a number, which a flag gives as text. A wrong value is reported with the other settings."""
-        return int(text) if (text := str(self[setting])).isdecimal() else 0
+        return int(text) if re.fullmatch(r"\d{1,18}", text := str(self[setting])) else 0
+
+    def is_on(self, setting: str) -> bool:
+        """For a setting that is on unless it is turned off."""
+        return self[setting] is None or not is_off(self[setting])
 
     def put(self, **settings: Any) -> None:
         self.settings |= {name: value for name, value in settings.items() if value is not None}
@@ -170,6 +176,24 @@ class Translation(Findings):
             self.notes.append(f"There is no warm-up: {name} is a share of steps not yet counted. Set lr_warmup_steps.")
         self.put(lr_warmup_steps=int(length * steps if is_share else length))
 
+    def make_room_for_class_images(self) -> None:
+        """Those trainers count class images among a step's samples, and nbkit adds one to each photo."""
+        if not self.has_class_images:
+            return
+        why = "Half of that trainer's samples are class images, and nbkit puts one beside each photo"
+        for name in ("batch_size", "accumulation"):
+            if name not in self.overrides and self.count(name) and self.count(name) % 2 == 0:
+                self.settings[name] //= 2
+                self.notes.append(f"{why}. So {name} is {self[name]}, which makes the same steps.")
+                return
+        own_length = self.overrides.keys() & {"steps", "epochs"}
+        # Under a length of the user's, a warm-up has been counted in nbkit's steps already.
+        for name in ("sample_every", "checkpoint_every", *(() if own_length else ("steps", "lr_warmup_steps"))):
+            if self.settings.get(name):
+                self.settings[name] = math.ceil(self.settings[name] / 2)
+        if self["steps"] and not own_length:
+            self.notes.append(f"{why}. So steps is {self['steps']}, which shows each photo as often.")
+
     def put_whole_lokr(self) -> None:
         """Those trainers ask for a LoKr without a low rank by giving a huge one. Its scale is then 1."""
         self.settings |= {"rank": LARGEST_RANK, "alpha": None}
@@ -188,7 +212,7 @@ class Translation(Findings):
     def put_shift_by_size(self, most_tokens: int = 4096) -> None:
         """FLUX's rule: the shift's logarithm rises from 0.5 at 256 patches to 1.15 at `most_tokens`."""
         sides = self["resolution"] if isinstance(self["resolution"], list | tuple) else [self["resolution"]]
-        tokens = [(int(side) / 16) ** 2 for side in sides if str(side).isdecimal()]
+        tokens = [(int(side) / 16) ** 2 for side in sides if re.fullmatch(r"\d{1,9}", str(side))]
         # klein follows this rule by default.
         if self.architecture == "klein" or not tokens:
             return

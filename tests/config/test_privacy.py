@@ -1,0 +1,36 @@
+"""No local path reaches what gets passed on."""
+
+from pathlib import Path
+
+import pytest
+
+import nbkit
+from nbkit.config.privacy import without_paths
+
+
+@pytest.mark.parametrize(
+    ("text", "left"),
+    [
+        ("a toy --i /home/me/My Photos/a.png --d 1", "a toy --d 1"),
+        ("a toy --w 64 --ctrl_img me.png", "a toy --w 64"),
+        (r"a toy --image=C:\Users\me", "a toy"),
+        ("a toy --n blurry, w/ a hat --cn me/a", "a toy --n blurry, w/ a hat"),
+        ("like /content/drive/My Drive/me/a.png in snow", "like in snow"),
+        (r"like D:\me\a, \\nas\me\a, ~/me, ../me, me/a.JPG", "like , , , ,"),
+    ],
+)
+def test_a_path_is_removed(text, left):
+    assert without_paths({"a": [text, 1]}) == {"a": [left, 1]}
+
+
+@pytest.mark.parametrize("text", [r"\m/, :/, /\/\/\, saber \(fate\)", "f/1.8,  red/blue/green / 4k", "/imagine 1/2"])
+def test_other_slashes_stay(text):
+    assert without_paths(text) == text
+
+
+def test_no_export_or_sample_holds_a_path(configure):
+    prompts = ["a toy --i /home/private/a.png", "a toy --image /home/private/a.png", "a toy --n /home/private/no.txt"]
+    config = configure(steps=1, sample_every=1, sample_prompts=prompts, sample_negative_prompt=r"C:\private\no.txt")
+    (trainer := nbkit.Trainer(config)).run()
+    files = [trainer.export(), trainer.export("kohya"), *Path(config.output, "samples").iterdir()]
+    assert len(files) == 8 and [file.name for file in files if b"private" in file.read_bytes()] == []
