@@ -5,8 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import ipywidgets as widgets
-
 from nbkit import markup
 from nbkit.config import Config
 from nbkit.config.catalog import CATALOG
@@ -16,7 +14,7 @@ from nbkit.config.toml import to_toml, toml_value
 from nbkit.errors import Error, labels_on_screen
 from nbkit.runtime import NAMED, notebook_shell
 from nbkit.storage.run import LOCATIONS
-from nbkit.ui import parts
+from nbkit.ui import parts, widgets
 from nbkit.ui.draft import Change, draft_for
 from nbkit.ui.drive import runs_folder
 from nbkit.ui.feedback import LABELS, applies
@@ -72,6 +70,8 @@ class Form(parts.Shown):
             parts.folded("More settings", self._grid(*others), *self._groups),
             parts.folded("Paste a command or a config", *self._pasting()),
             parts.folded("As Python and TOML", self._code),
+            key=("form", self._draft),
+            on_close=lambda: self._draft.listeners.remove(self._draft_changed),
         )
         self._draft.listeners.append(self._draft_changed)
         self._draft.reload()

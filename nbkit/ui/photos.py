@@ -9,14 +9,12 @@ from contextlib import contextmanager
 from html import escape
 from pathlib import Path
 
-import ipywidgets as widgets
-
 from nbkit import markup
 from nbkit.data.uploads import check_upload
 from nbkit.errors import Error
 from nbkit.storage import drive
 from nbkit.storage.files import cause, listed, writing
-from nbkit.ui import parts
+from nbkit.ui import parts, widgets
 from nbkit.ui.draft import Draft
 
 MOST_NOTES = 20

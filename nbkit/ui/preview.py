@@ -11,8 +11,6 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import ipywidgets as widgets
-
 from nbkit import markup
 from nbkit.config import Config
 from nbkit.data import reading
@@ -23,7 +21,7 @@ from nbkit.data.images import frame_for
 from nbkit.data.reading import likely_resolution
 from nbkit.data.templates import with_templates
 from nbkit.errors import Error
-from nbkit.ui import parts
+from nbkit.ui import parts, widgets
 from nbkit.ui.draft import Change, draft_showing
 
 PAGE, SIDE = 12, 256
@@ -46,8 +44,10 @@ class Preview:
         self._content = widgets.VBox([self._summary, self._bulk_editor(), self._pager, cards])
         self._refresh = parts.button("Show", self._follow_the_form, self._message, "primary")
         self._outdated = widgets.VBox([widgets.HTML(), parts.row(self._refresh)])
-        self.widget = parts.panel(self._outdated, self._content, self._message)
         self._draft = draft_showing(Path(config.output))
+        # A form's preview follows it from run to run.
+        key = "preview", self._draft or config.output
+        self.widget = parts.panel(self._outdated, self._content, self._message, key=key, on_close=self._close)
         if self._draft:
             self._draft.listeners.append(self._form_changed)
         Preview._newest = self
@@ -67,6 +67,10 @@ class Preview:
 
     def drop(self, example: Example, is_dropped: bool) -> None:
         self._change(lambda: set_dropped(self._config, self._examples, example, is_dropped))
+
+    def _close(self) -> None:
+        if self._draft:
+            self._draft.listeners.remove(self._form_changed)
 
     def _change(self, write: Callable[[], None]) -> None:
         self._write(write)
@@ -110,7 +114,7 @@ class Preview:
     def _form_changed(self, change: Change) -> None:
         assert self._draft
         config = self._draft.feedback.config
-        if change is Change.RENAMED and Preview._newest is self and not self._is_outdated:
+        if change is Change.RENAMED and not self._is_outdated:
             with suppress(Error):
                 return self._follow_the_form()
         is_same_run = self._draft.folder == Path(self._config.output)
