@@ -38,6 +38,8 @@ class Hub(ThreadingHTTPServer):
     def reset(self):
         # Folders are by "owner/name", "owner/name@branch" or "datasets/owner/name".
         self.folders, self.gated, self.downloaded = {}, set(), []
+        # The names and folders of earlier commits, which no branch points to.
+        self.history = []
         # Of the repositories that were created: whether each is private, and where commits are unpacked.
         self.private, self.uploads, self.fails_commits = {}, None, False
         # Each request as "METHOD path", and how many bytes of each file were sent.
@@ -51,9 +53,14 @@ class Hub(ThreadingHTTPServer):
         if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(request, address)
 
+    def push(self, name, folder):
+        """Moves a branch to a new commit. Its last one can still be asked for."""
+        self.history.append((name, self.folders[name]))
+        self.folders[name] = folder
+
     def find(self, repo, revision):
         """A revision's folder and commit."""
-        for name, folder in self.folders.items():
+        for name, folder in (*self.folders.items(), *self.history):
             commit = hashlib.sha1(f"{name}{folder}".encode()).hexdigest()
             if name.partition("@")[0] == repo and revision in (commit, name.partition("@")[2] or "main"):
                 return folder, commit
