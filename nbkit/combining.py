@@ -9,19 +9,26 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import safetensors.torch
 import torch
 
 from nbkit.errors import Error, some_of
 from nbkit.events import listen, say, warning
-from nbkit.export.diffusers_lora import write_if_changed
 from nbkit.models.adapters import ADAPTERS
 from nbkit.models.adapters.lora import DOWN, UP
-from nbkit.models.adapters.lora_file import Change, LoraFile, embeddings_beside, files_with_strengths, read_lora
-from nbkit.models.adapters.matching import plain_name
+from nbkit.models.adapters.lora_file import (
+    Change,
+    LoraFile,
+    added_up,
+    embeddings_beside,
+    files_with_strengths,
+    read_lora,
+)
+from nbkit.models.adapters.names import is_of_an_encoder, layout_of, plain_name
 from nbkit.models.precision import EXPORTED, in_export_dtype
 from nbkit.seeds import derive_seed
 from nbkit.storage.checksummed import Tensors
-from nbkit.storage.files import writing
+from nbkit.storage.files import write_file
 from nbkit.storage.headers import read_header
 from nbkit.ui.display import show_event
 
@@ -124,13 +131,14 @@ def _require_mergeable(files: Sequence[LoraFile]) -> LoraFile:
         raise Error(f"{some_of(with_tokens)} each bring a new token called <s0>. Merge only one of them with others.")
     if len(models := {file.architecture.lower() for file in files if file.architecture}) > 1:
         say(warning(f"these LoRAs say that they are for different models: {some_of(sorted(models))}."))
-    if len({_naming(file) for file in files} - {None}) <= 1:
+    layouts = {layout_of(name) for file in files for name in file.changes} - {None}
+    if len(layouts) <= 1 and len({_naming(file) for file in files} - {None}) <= 1:
         return max(files, key=lambda file: _naming(file) is not None)
     # Spellings can be mixed where one file has a name for every layer.
     layers = {plain_name(name) for file in files for name in file.changes}
     if like := next((file for file in files if layers <= {*map(plain_name, file.changes)}), None):
         return like
-    examples = some_of(dict.fromkeys(max(file.changes) for file in files), most=2)
+    examples = some_of(dict.fromkeys(min(file.changes, key=is_of_an_encoder) for file in files), most=2)
     raise Error(
         f"These LoRAs name their layers in different ways, such as {examples}, and only their model could match "
         "those. Export them in one format, or give them to load_pipeline together."
@@ -139,19 +147,14 @@ def _require_mergeable(files: Sequence[LoraFile]) -> LoraFile:
 
 def _naming(file: LoraFile) -> str | None:
     """How its names for the denoiser's layers start."""
-    starts = (re.match(r"lora_[a-z]+|lycoris|\w+", name) for name in file.changes if "text_" not in name[:20])
+    starts = (re.match(r"lora_[a-z]+|lycoris|\w+", name) for name in file.changes if not is_of_an_encoder(name))
     return max((start[0] for start in starts if start), default=None)
 
 
 def _sum(name: str, terms: Sequence[Change]) -> Change:
-    if len({(len(term.parts[UP]), term.parts[DOWN].shape[1:].numel()) for term in terms}) > 1:
+    if len({term.shape for term in terms}) > 1:
         raise Error(f"{name} has different sizes in these LoRAs, so they are for different models. Merge those of one.")
-    sides = terms[0].parts[DOWN].shape[1:]
-    # Each matrix takes the root of the scale, so that neither becomes too small for fp16.
-    roots = [math.sqrt(abs(term.scale)) for term in terms]
-    downs = [term.parts[DOWN].reshape(-1, *sides) * root for term, root in zip(terms, roots, strict=True)]
-    ups = [term.parts[UP].flatten(1) * math.copysign(root, term.scale) for term, root in zip(terms, roots, strict=True)]
-    return _change(terms[0], torch.cat(ups, dim=1), torch.cat(downs))
+    return added_up(terms)
 
 
 def _change(like: Change, up: torch.Tensor, down: torch.Tensor) -> Change:
@@ -201,10 +204,9 @@ def _write(path: Path, changes: Mapping[str, Change], inputs: Sequence[LoraFile]
     metadata |= {"format": "pt", "nbkit": json.dumps(own)}
     stored = {code for file in inputs for key, code in read_header(file.path).dtypes.items() if key.endswith(".weight")}
     dtype = EXPORTED["fp32" if "F32" in stored else "fp16"]
-    with writing(path):
-        if with_tokens.embeddings:
-            write_if_changed(embeddings_beside(path), in_export_dtype(with_tokens.embeddings, dtype), metadata)
-        write_if_changed(path, in_export_dtype(tensors, dtype), metadata)
+    for file, content in {embeddings_beside(path): with_tokens.embeddings, path: tensors}.items():
+        if content:
+            write_file(file, safetensors.torch.save(in_export_dtype(content, dtype), metadata))
 
 
 def _in_kohyas_names(change: Change) -> Tensors:

@@ -1,15 +1,12 @@
 """Stock pipelines for inference, loaded under the same plan as training."""
 
-import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from safetensors import SafetensorError
 
 from nbkit.config import Config
 from nbkit.errors import Error, some_of
@@ -18,10 +15,10 @@ from nbkit.export.whole_model import index_in
 from nbkit.memory.estimate import Estimator
 from nbkit.memory.planner import Planner
 from nbkit.models import ignore_outdated_torchao
-from nbkit.models.adapters.in_peft import add_peft_adapter, set_strengths
+from nbkit.models.adapters.in_peft import add_peft_adapters, set_strengths
 from nbkit.models.adapters.lora_file import Change, LoraFile, files_with_strengths, read_lora
-from nbkit.models.adapters.matching import match_layers, refuse_file
-from nbkit.models.adapters.tokens import embedding_key
+from nbkit.models.adapters.matching import match_layers, match_vectors, refuse_file
+from nbkit.models.adapters.tokens import embedding_key, pool_at_end_token
 from nbkit.models.blocks import run_in_fp32
 from nbkit.models.families import open_model
 from nbkit.models.families.base import Family
@@ -30,6 +27,8 @@ from nbkit.models.model import MemoryPlan, tile_side, unload_models
 from nbkit.models.precision import Choice
 from nbkit.models.products import scale_attention
 from nbkit.models.streaming import StreamedEncoder
+from nbkit.runtime import require_supported_gpu
+from nbkit.storage.pins import pinned, pins_of
 from nbkit.ui.display import show_event
 
 Location = str | os.PathLike[str]
@@ -52,11 +51,11 @@ def load_pipeline(
     listen(show_event)
     paths, strengths = files_with_strengths([] if lora is None else lora, strength)
     files = [*map(_read, paths)]
-    family = open_model(
-        config := model if isinstance(model, Config) else Config(model=model, data="none", output="none")
-    )
-    if family.known and family.known.terms:
-        say(f"{family.known.title}: {family.known.terms}")
+    require_supported_gpu()
+    config = model if isinstance(model, Config) else Config(model=model, data="none", output="none")
+    with pinned(pins_of(model) if isinstance(model, Config) else {}):
+        family = open_model(config)
+    say(*family.source.notes)
     memory = _memory_plan(family, config)
     plan = family.plan("auto").quantized(family.denoiser, memory.base_weights, memory.reason)
     if len(with_tokens := [file for file in files if file.tokens]) > 1:
@@ -64,7 +63,7 @@ def load_pipeline(
             f"{with_tokens[0].path} and {with_tokens[1].path} both bring a new token called <s0>, which can have only "
             "one meaning. Load one of them at a time."
         )
-    changes = [_changes(file, family) for file in files]
+    matches = [_changes(file, family, memory.streamed) for file in files]
     unload_models()
     components = {}
     for name in family.weighted_components:
@@ -79,22 +78,20 @@ def load_pipeline(
     pipeline = family.pipeline(components, lcm=any(file.lcm for file in files))
     _guard(pipeline, [name for name, choice in plan.components.items() if _is_converted(name, choice, memory)])
     ignore_outdated_torchao()
-    names = [f"default_{number}" for number in range(len(files))]
-    for name, file, layers in zip(names, files, changes, strict=True):
-        if layers:
-            add_peft_adapter(components, name, layers)
-        else:
-            _load_with_diffusers(pipeline, name, file)
-    for component in family.weighted_components:
-        set_strengths(components[component], dict(zip(names, strengths, strict=True)))
-    for file, encoder in product(with_tokens, family.text_encoders):
-        if encoder.target_layers:
-            pipeline.load_textual_inversion(
-                file.embeddings[embedding_key(encoder.name)],
-                token=file.tokens,
-                text_encoder=components[encoder.name],
-                tokenizer=components[encoder.tokenizer],
-            )
+    # Before any is added, because a file may give a new value, which counts from the base model's.
+    vectors = [match_vectors(file, family, components) for file in files]
+    adapters: dict[str, float] = {}
+    for number, (file, factor) in enumerate(zip(files, strengths, strict=True)):
+        (changes, layers_left), (offsets, others_left) = matches[number], vectors[number]
+        _add_offsets(components, offsets, factor)
+        adapters |= dict.fromkeys(add_peft_adapters(components, f"default_{number}", changes), factor)
+        if left_out := [*layers_left, *others_left, *_add_tokens(pipeline, file, family)]:
+            say(warning(f"these parts of {file.path.name} are not loaded into this model: {some_of(left_out)}."))
+    adapted = [name for name in family.weighted_components if getattr(components[name], "peft_config", None)]
+    for component in adapted:
+        set_strengths(components[component], adapters)
+    # So that `set_adapters` and `unload_lora_weights` also reach T5 and Qwen.
+    pipeline._lora_loadable_modules = [*dict.fromkeys([*getattr(pipeline, "_lora_loadable_modules", ()), *adapted])]
     if plan.can_overflow:
         for block in dict.fromkeys(block for file in files for block in file.fp32_blocks):
             run_in_fp32(block, components[block.partition(".")[0]], family.source, plan)
@@ -106,7 +103,7 @@ def _read(path: Path) -> LoraFile:
         raise Error(f"{path} is a whole fine-tuned model, and no LoRA. Give it as the model, without lora.")
     if path.stem.endswith("_emb") and path.with_stem(path.stem[:-4]).is_file():
         raise Error(f"{path} holds only new tokens. Give the file beside it, without _emb, which loads both.")
-    if not (path.is_file() and path.suffix == ".safetensors"):
+    if not path.exists():
         raise Error(f"There is no .safetensors file at {path}. Give the path that trainer.export() returned.")
     if (file := read_lora(path)).tokens and not file.embeddings:
         raise Error(
@@ -116,18 +113,35 @@ def _read(path: Path) -> LoraFile:
     return file
 
 
-def _changes(file: LoraFile, family: Family) -> dict[str, Change]:
-    """Empty for a file with tensors that only diffusers may know, such as XLabs' layers or trained biases."""
-    if not file.changes or any(name.startswith(f"{family.denoiser}.") for name in file.others):
-        return {}
+def _changes(file: LoraFile, family: Family, streamed: Collection[str]) -> tuple[dict[str, Change], list[str]]:
+    """Also returns the layers that are left out. A streamed encoder's are made anew for each call."""
     changes, unmatched = match_layers(file, family)
     if not changes:
-        refuse_file(file, family, "it changes none of the model's layers")
-    if len({change.kind for change in changes.values()}) > 1:
-        raise Error(f"{file.path} mixes kinds of adapter, which peft cannot load as one. Use it in ComfyUI.")
-    if left_out := [*unmatched, *file.others]:
-        say(warning(f"these parts of {file.path.name} are not loaded into this model: {some_of(left_out, most=2)}."))
-    return changes
+        has = f", and has tensors such as {some_of(file.others, most=2)}" if file.others else ""
+        refuse_file(file, family, f"it changes none of the model's layers as a LoRA, DoRA, LoKr or LoHa{has}")
+    kept = {name: change for name, change in changes.items() if name.partition(".")[0] not in streamed}
+    return kept, [*unmatched, *(name for name in changes if name not in kept)]
+
+
+def _add_offsets(components: Mapping[str, Any], offsets: Mapping[str, torch.Tensor], strength: float) -> None:
+    for name, offset in offsets.items():
+        component, _, key = name.partition(".")
+        path, _, attribute = key.rpartition(".")
+        parameter = getattr(components[component].get_submodule(path), attribute)
+        # Not in place, because on a CPU the tensor may be a mapping of the model's file.
+        parameter.data = (parameter + strength * offset.to(parameter.device)).to(parameter.dtype)
+
+
+def _add_tokens(pipeline: Any, file: LoraFile, family: Family) -> list[str]:
+    """Returns the keys of the file's embeddings that no encoder takes."""
+    rows = dict(file.embeddings)
+    for encoder in family.text_encoders:
+        if encoder.target_layers and file.tokens and (key := embedding_key(encoder.name)) in rows:
+            model, tokenizer = getattr(pipeline, encoder.name), getattr(pipeline, encoder.tokenizer)
+            if rows[key].shape == (len(file.tokens), model.get_input_embeddings().embedding_dim):
+                pipeline.load_textual_inversion(rows.pop(key), file.tokens, tokenizer=tokenizer, text_encoder=model)
+                pool_at_end_token(model, tokenizer)
+    return [f"the new tokens for {key}" for key in rows]
 
 
 def _memory_plan(family: Family, given: Config) -> MemoryPlan:
@@ -162,23 +176,3 @@ def _guard(pipeline: Any, converted: list[str]) -> None:
         for model in (pipeline, *(getattr(pipeline, name) for name in converted)):
             model.fuse_lora = partial(refuse, "A LoRA cannot be fused")
             model.save_pretrained = partial(refuse, "It cannot be saved")
-
-
-def _load_with_diffusers(pipeline: Any, name: str, file: LoraFile) -> None:
-    has = f"tensors that neither nbkit nor diffusers can place, such as {some_of(file.others, most=2)}"
-    mismatch = Error(
-        f"{file.path} is not a whole LoRA for this model: it has {has if file.others else 'no tensors'}. "
-        "Give a LoRA, DoRA, LoKr or LoHa, and the model that it was trained on."
-    )
-    # diffusers warns of each text encoder that the LoRA leaves alone, which reads as a failure.
-    logger = logging.getLogger("diffusers.loaders.lora_base")
-    logger.addFilter(keep := lambda record: not record.getMessage().startswith("No LoRA keys"))
-    try:
-        pipeline.load_lora_weights(str(file.path.parent), weight_name=file.path.name, adapter_name=name)
-    except (OSError, ValueError, LookupError, RuntimeError, SafetensorError) as error:
-        raise mismatch from error
-    finally:
-        logger.removeFilter(keep)
-    # A LoRA of another family is only warned about, and changes nothing.
-    if not any(name in names for names in pipeline.get_list_adapters().values()):
-        raise mismatch

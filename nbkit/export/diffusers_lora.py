@@ -15,6 +15,7 @@ from nbkit.errors import Error, some_of
 from nbkit.export.result import Result
 from nbkit.models.adapters import ADAPTERS
 from nbkit.models.adapters.base import Adapter
+from nbkit.models.adapters.lora import Dora
 from nbkit.models.adapters.lora_file import Change, LoraFile, embeddings_beside, read_lora
 from nbkit.models.adapters.matching import match_layers
 from nbkit.models.adapters.tokens import ROWS, Placeholders, embedding_key
@@ -23,16 +24,16 @@ from nbkit.models.precision import TRAINED, in_export_dtype
 from nbkit.models.published import canonical_name
 from nbkit.storage.checkpoints import CHECKPOINTS
 from nbkit.storage.checksummed import Tensors
-from nbkit.storage.files import write_chunks
+from nbkit.storage.files import set_aside, write_chunks
 from nbkit.storage.run import shareable
 
 
 def write_diffusers_lora(result: Result, dtype: torch.dtype, path: Path) -> None:
     config = result.config
     tensors = {name: tensor for name, tensor in result.tensors.items() if not name.endswith(ROWS)}
-    # Without this metadata, diffusers takes alpha to equal the rank and loads at the wrong strength.
-    # Version 0.39 also fails unless the two patterns are there.
-    settings = {"rank_pattern": {}, **result.adapter.peft_settings(config)}
+    tensors = result.adapter.exported(tensors, config)
+    # diffusers 0.39 fails unless the two patterns are there.
+    settings = {"rank_pattern": {}, "alpha_pattern": {}, **result.adapter.peft_settings(config)}
     adapters: dict[str, Any] = {}
     for component in dict.fromkeys(name.partition(".")[0] for name in tensors):
         layers = result.adapter.layers_in(tensors, component)
@@ -41,8 +42,7 @@ def write_diffusers_lora(result: Result, dtype: torch.dtype, path: Path) -> None
         else:
             # Full names, because an ending may also match a module that peft refuses to adapt.
             targets = sorted(layers)
-        alphas = result.adapter.alpha_pattern(tensors, component, config)
-        of_component = settings | {"alpha_pattern": alphas, "target_modules": targets}
+        of_component = settings | {"target_modules": targets}
         adapters |= {f"{component}.{name}": value for name, value in of_component.items()}
     own = {
         "tokens": Placeholders(config).tokens,
@@ -58,12 +58,29 @@ def write_diffusers_lora(result: Result, dtype: torch.dtype, path: Path) -> None
 
 
 def write_if_changed(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
-    """A notebook's "Run all" exports again, and a disconnect during a rewrite could damage the file on Drive."""
-    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
-        is_alike = file.metadata() == metadata and set(file.keys()) == tensors.keys()
-        if is_alike and all(file.get_tensor(name).equal(tensor) for name, tensor in tensors.items()):
+    """A notebook's "Run all" exports again, and a disconnect during a rewrite could damage the file on Drive.
+
+    A file with other tensors or keys of metadata may have been edited, so it is set aside.
+    """
+    try:
+        with safe_open(path, "pt") as file:
+            found, is_alike = file.metadata() or {}, set(file.keys()) == tensors.keys()
+            is_alike = is_alike and all(file.get_tensor(name).equal(tensor) for name, tensor in tensors.items())
+        if is_alike and found == metadata:
             return
+        is_needless = is_alike and found.keys() == metadata.keys()
+    except (OSError, SafetensorError):
+        is_needless = not path.exists() or is_left_of_an_export(path)
+    if not is_needless:
+        set_aside(path)
     write_chunks(path, [safetensors.torch.save(tensors, metadata)])
+
+
+def is_left_of_an_export(path: Path) -> bool:
+    """For a file that cannot be read: whether it is empty, or starts with nbkit's metadata."""
+    with suppress(OSError), path.open("rb") as file:
+        return not (start := file.read(2**16)) or b'"nbkit"' in start
+    return False
 
 
 def start_from(path: Path, model: Model, config: Config, steps: int) -> tuple[Tensors, str]:
@@ -120,6 +137,8 @@ def _require_same_kind(lora: LoraFile, changes: dict[str, Change], adapter: Adap
         if len({change.kind for change in changes.values()}) > 1:
             remedy = "It mixes kinds of adapter, so choose target_layers that are all of one kind."
         raise Error(f"{lora.path} has {other.title} layers, and this run trains a {adapter.title}. {remedy}")
+    if not isinstance(adapter, Dora) and any(change.is_dora for change in changes.values()):
+        raise Error(f'{lora.path} has DoRA layers, and this run trains a {adapter.title}. Set adapter to "dora".')
     # A resized file has a rank for each layer. Each is widened to the run's, which changes nothing that it draws.
     ranks = {change.rank for change in changes.values() if change.rank}
     if ranks and (max(ranks) > config.rank or (len(ranks) == 1 and ranks != {config.rank})):
@@ -138,7 +157,7 @@ def _how_to_train(layers: list[str], model: Model) -> str:
     of_encoders = {ending for encoder in model.family.text_encoders for ending in encoder.feed_forward}
     endings += sorted(of_encoders.intersection(name.rpartition(".")[2] for name in layers))
     changes = [f"add {some_of(endings, most=20)} to target_layers"] if endings else []
-    can_learn = any(encoder.target_layers for encoder in model.family.text_encoders)
-    if can_learn and len(of_denoiser) < len(layers) and len(model.adapters) == 1:
+    can_learn = tuple(f"{encoder.name}." for encoder in model.family.text_encoders if encoder.target_layers)
+    if any(name.startswith(can_learn) for name in layers) and len(model.adapters) == 1:
         changes.append("set train_text_encoder")
     return f" To keep the file's layers, {', and '.join(changes)}." if changes else ""

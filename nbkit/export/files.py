@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nbkit.errors import Error
 from nbkit.events import say
-from nbkit.export.diffusers_lora import write_diffusers_lora
+from nbkit.export.diffusers_lora import is_left_of_an_export, write_diffusers_lora
 from nbkit.export.kohya import embedding_files, write_kohya_lora
 from nbkit.export.result import Result
 from nbkit.export.whole_model import LINEAGE, index_in, write_pipeline, write_single_file
@@ -41,13 +41,12 @@ def export(result: Result, format: str, precision: str) -> Path:
 
 
 def export_for_download(result: Result) -> dict[Path, str]:
-    """Exports both formats. Returns each single file with what it is for, the most wanted first."""
+    """Exports both formats. Returns each file or folder with what it is for, the most wanted first."""
     for_diffusers = export(result, "diffusers", "fp16" if result.is_whole_model else "fp32")
     for_others = export(result, "kohya", "fp16")
     files = {for_others: f"for {result.tools}"}
     files |= {path: f"the embedding of {word}" for word, path in embedding_files(result, for_others).items()}
-    if for_diffusers.is_file():
-        files[for_diffusers] = "for diffusers"
+    files[for_diffusers] = "for diffusers"
     if result.config.placeholders:
         files[embeddings_beside(for_diffusers)] = "its new tokens"
     return files
@@ -70,7 +69,7 @@ def write_export(result: Result, format: str, precision: str) -> Path:
     suffix = "" if write is write_pipeline else ".safetensors"
     names = (f"{stem}-{number}{suffix}" if number > 1 else stem + suffix for number in count(1))
     run.writer.is_responsive()  # After this, `find` skips a run folder that hangs.
-    name = next(name for name in names if _lineage_of(run.writer.find(run.path / name)) in (None, result.lineage))
+    name = next(name for name in names if _is_free_for(result, run.writer.find(run.path / name)))
     if run.read_only:
         return run.path / name
     on_host = replace(result, tensors={name: tensor.cpu() for name, tensor in result.tensors.items()})
@@ -81,15 +80,16 @@ def write_export(result: Result, format: str, precision: str) -> Path:
     return run.writer.write_now(name, lambda path: write(on_host, dtype, path), numbers * dtype.itemsize)
 
 
-def _lineage_of(path: Path | None) -> str | None:
-    """The lineage that an export records, or None if it is missing or damaged."""
+def _is_free_for(result: Result, path: Path | None) -> bool:
+    """Whether there is nothing at `path`, or an export of these weights, or what is left of a damaged one."""
     if not path:
-        return None
+        return True
     with suppress(Error, OSError, ValueError):
-        if index := index_in(path):
-            return json.loads(index.read_bytes()).get(LINEAGE, "")
-        return json.loads(read_header(path).metadata.get("nbkit", "{}")).get("lineage", "")
-    return None
+        index = index_in(path)
+        own = json.loads(index.read_bytes() if index else read_header(path).metadata.get("nbkit", "{}"))
+        return result.history.passed_through(result.step, str(own.get(LINEAGE if index else "lineage", "")))
+    # Within a folder, a file that differs from the new one is set aside.
+    return path.is_dir() or is_left_of_an_export(path)
 
 
 def _advice_for_diffusers(result: Result) -> Iterator[str]:

@@ -6,9 +6,11 @@ import logging
 import pickle
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -19,11 +21,11 @@ from safetensors import SafetensorError
 from torch import nn
 
 from nbkit.errors import Error, some_of
-from nbkit.events import advance
+from nbkit.events import advance, warning
 from nbkit.models.precision import WIDE, Plan, accept_any_latents
 from nbkit.models.published import Published
 from nbkit.models.quantization import QuantizedLinear, Weight, dense, frozen_layer, quantizable_layers
-from nbkit.models.single_file import Stored
+from nbkit.models.single_file import VAE_PREFIXES, SingleFile, Stored
 from nbkit.models.source import ModelSource
 
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
@@ -42,8 +44,9 @@ def component_class(source: ModelSource, component: str) -> Any:
         kind = getattr(_LIBRARIES[library], str(name), None)
     if kind is None:
         raise Error(
-            f"{source.name} has no {component} that diffusers or transformers provides, and nbkit runs no "
-            "code that comes with a model. Choose a standard text-to-image model."
+            f"{source.name} has no {component} that diffusers {diffusers.__version__} or transformers "
+            f"{transformers.__version__} provides, and nbkit runs no code that comes with a model. "
+            "Choose a standard text-to-image model."
         )
     return kind
 
@@ -55,14 +58,26 @@ def pipeline_class(source: ModelSource) -> Any:
         return source.classes.get(name) or getattr(diffusers, name)
 
 
-def require_weights(source: ModelSource, component: str) -> None:
-    """Check that a component's weights exist, without downloading them."""
-    if component in source.in_files:
-        file, part = source.in_files[component]
-        file.require_whole(component, part, source.config(component), _shapes(load_skeleton(source, component)))
-    else:
-        folder, name = source.folder_of(component)
-        folder.weight_files(name, half=False)
+def require_weights(source: ModelSource, components: Sequence[str], is_vae_replaced: bool) -> None:
+    """Check that the components' weights exist, and note any that a single file has besides. Nothing downloads."""
+    used = defaultdict[SingleFile, set[str]](set)
+    for component in components:
+        if component in source.in_files:
+            file, part = source.in_files[component]
+            shapes = _shapes(load_skeleton(source, component))
+            used[file] |= file.require_whole(component, part, source.config(component), shapes)
+        else:
+            folder, name = source.folder_of(component)
+            folder.weight_files(name, half=False)
+    for file, keys in used.items():
+        if file is source.file:
+            # Where the user has chosen another VAE, the file's own is meant to be unused.
+            unused = file.unused(keys, "", VAE_PREFIXES if is_vae_replaced else ())
+        else:
+            unused = file.unused(keys, file.vae_part().prefixes[0], ())
+        if unused:
+            name = Path(file.name).name
+            source.notes.append(warning(f"these weights of {name} are not used: {some_of(unused, most=3)}."))
 
 
 def load_weights(source: ModelSource, component: str, plan: Plan, block_lists: Sequence[str] = ()) -> Any:
@@ -152,7 +167,10 @@ def is_kept_in_fp32(model: Any, name: str, storage: torch.dtype) -> bool:
 def load_skeleton(source: ModelSource, component: str) -> Any:
     """A component's layers and shapes, without weights."""
     with torch.device("meta"):
-        return _build(source, component)
+        model = _build(source, component)
+    if _is_transformers(source, component):
+        model.tie_weights()  # transformers 5.0 ties nothing on the meta device
+    return model
 
 
 def load_tokenizer(source: ModelSource, component: str) -> Any:

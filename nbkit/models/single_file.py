@@ -6,15 +6,15 @@ in one direction. kohya's LoRA files use the same layout.
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from nbkit.errors import Error
+from nbkit.errors import Error, some_of
 from nbkit.models.download import OnBytes
 from nbkit.models.hub import Repository, parse_address
 from nbkit.models.quantization import QuantizedLinear, Weight, dense
@@ -23,9 +23,23 @@ from nbkit.seeds import digest
 from nbkit.storage import headers
 
 _LORA = re.compile(r"lora[._](down|A|linear_layer)|\.lokr_w1|\.hada_w1|\.oft_blocks")
+_WRAPPERS = re.compile(r"(^|[._])(_orig_mod|_(checkpoint|fsdp)_wrapped_module)(?=[._])|(^|\.)module(?=\.)")
+# Other names of a tensor: early CLIPs', diffusers' first for a VAE's attention, and those in FLUX.2's VAE.
+_OTHER_NAMES = (
+    {r"^text_model\.": ""},
+    {"to_q": "query", "to_k": "key", "to_v": "value", r"to_out\.0": "proj_attn"},
+    {"^quant_conv": "encoder.quant_conv", "^post_quant_conv": "decoder.post_quant_conv"},
+)
+# What files keep that has no part in drawing: schedules, the state of training, tables, and the heads of encoders.
+# SD 2 does not use its encoder's last block.
+_NEEDLESS = re.compile(
+    r"^[^.]*$|(^|\.)(model_ema|loss|pos_embedder|embedding_manager)\.|(sigmas|_ids|_mask|_extra_state|comfy_quant)$"
+    r"|text_projection|embed_tokens|^(cond_stage_model|conditioner\.embedders\.0)\.model\.transformer\.resblocks\."
+)
 
 ComponentConfig = Mapping[str, Any]
-DENOISER_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "")
+DENOISER_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "net.", "transformer.", "")
+VAE_PREFIXES = ("first_stage_model.", "vae.")
 
 
 class Stored(NamedTuple):
@@ -56,6 +70,8 @@ class FilePart:
     # The prefixes that its keys may have. Exports use the first.
     prefixes: tuple[str, ...]
     key_of: Callable[[str, ComponentConfig], FileKey]
+    # The entries of its config that count blocks, each with a pattern for that list's name in a file.
+    depths: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -73,6 +89,8 @@ class Layout:
 
 
 def vae_key(name: str, config: ComponentConfig) -> FileKey:
+    if "z_dim" in config:
+        return _wan_vae_key(name, config)
     last_level = len(config["block_out_channels"]) - 1
     attention = {"group_norm": "norm", "to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "proj_out"}
     rules: dict[str, str | Callable[[re.Match[str]], str]] = {
@@ -88,10 +106,34 @@ def vae_key(name: str, config: ComponentConfig) -> FileKey:
     return FileKey(rewritten(name, rules), as_convolution=".to_" in name and name.endswith(".weight"))
 
 
+def _wan_vae_key(name: str, config: ComponentConfig) -> FileKey:
+    """Qwen-Image's VAE comes from Wan's, which numbers the decoder's residual blocks and upsamplers as one list."""
+    per_level, steps = config["num_res_blocks"] + 2, {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
+    rules: dict[str, str | Callable[[re.Match[str]], str]] = {
+        r"\.(norm[12]|conv[12])\.": lambda match: f".residual.{steps[match[1]]}.",
+        r"mid_block\.resnets\.(\d+)": lambda match: f"middle.{2 * int(match[1])}",
+        r"mid_block\.attentions\.0": "middle.1",
+        r"upsamplers\.0": f"resnets.{per_level - 1}",
+        r"up_blocks\.(\d+)\.resnets\.(\d+)": lambda match: f"upsamples.{int(match[1]) * per_level + int(match[2])}",
+        r"down_blocks": "downsamples",
+        r"conv_shortcut": "shortcut",
+        r"norm_out": "head.0",
+        r"conv_out": "head.2",
+        r"post_quant_conv": "conv2",
+        r"conv_in|quant_conv": "conv1",
+    }
+    return FileKey(rewritten(name, rules))
+
+
 def rewritten(name: str, rules: Mapping[str, Any]) -> str:
     for pattern, replacement in rules.items():
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def unwrapped(key: str) -> str:
+    """Without what torch.compile, activation checkpointing and distributed training add to a tensor's name."""
+    return _WRAPPERS.sub("", key).lstrip("._")
 
 
 def is_single_file(name: str) -> bool:
@@ -128,6 +170,7 @@ class SingleFile:
                 f"There is no file at {self.local_path}. Check the path; if it is on Drive, connect Drive first."
             )
         self.keys = self.header.dtypes.keys()
+        self._by_name = {unwrapped(key): key for key in self.keys}
 
     def fetch(self, on_bytes: OnBytes | None = None) -> Path:
         return self._repository.download(self._file, on_bytes) if self._repository else self.local_path
@@ -138,7 +181,7 @@ class SingleFile:
 
     def quantization(self, part: FilePart) -> str | None:
         prefix = self.prefix_of(part) or ""
-        kinds = (quantization_of(self.header, key) for key in self.keys if key.startswith(prefix))
+        kinds = (quantization_of(self.header, key) for name, key in self._by_name.items() if name.startswith(prefix))
         return next(filter(None, kinds), None)
 
     def has_quantized(self, part: FilePart, config: ComponentConfig, names: Iterable[str]) -> bool:
@@ -162,7 +205,7 @@ class SingleFile:
         return digest(headers.sampled_hash(self.local_path))
 
     def has_key(self, pattern: str) -> bool:
-        return any(re.search(pattern, key) for key in self.keys)
+        return any(re.search(pattern, name) for name in self._by_name)
 
     def is_named(self, pattern: str) -> bool:
         return bool(re.search(pattern, Path(self.name).name, re.IGNORECASE))
@@ -176,7 +219,7 @@ class SingleFile:
 
     def unrecognised(self, supported: str) -> Error:
         """The error for a file that no family recognises."""
-        if self.has_key(r"(^|\.)decoder\.conv_in") and not self.has_key(r"diffusion_model\."):
+        if self.has_key(r"(^|\.)decoder\.conv(_in|1)\.") and not self.has_key(r"diffusion_model\."):
             return Error(f"{self.name} is a VAE, not a base model. Give it as vae, beside a model.")
         if self.has_key(r"^down_blocks\.|^text_model\.|^encoder\.block\."):
             return Error(
@@ -186,29 +229,68 @@ class SingleFile:
 
     def prefix_of(self, part: FilePart) -> str | None:
         """None if the file lacks that component."""
-        return next((prefix for prefix in part.prefixes if any(key.startswith(prefix) for key in self.keys)), None)
+        return next(
+            (prefix for prefix in part.prefixes if any(name.startswith(prefix) for name in self._by_name)), None
+        )
+
+    def depths(self, part: FilePart) -> dict[str, int]:
+        """How many blocks each list has. People add blocks to a model, and prune them."""
+        prefix, depths = re.escape(self.prefix_of(part) or ""), {}
+        for entry, blocks in part.depths.items():
+            matches = map(re.compile(rf"{prefix}(?:{blocks})\.(?P<number>\d+)\.").match, self._by_name)
+            if numbers := {match["number"] for match in matches if match}:
+                depths[entry] = len(numbers)
+        return depths
 
     def vae_part(self) -> FilePart:
-        for prefix in ("", "first_stage_model.", "vae."):
-            if f"{prefix}decoder.conv_in.weight" in self.keys:
+        for prefix in ("", *VAE_PREFIXES):
+            if any(f"{prefix}decoder.{first}.weight" in self._by_name for first in ("conv_in", "conv1")):
                 return FilePart((prefix,), vae_key)
         raise Error(f"vae is {self.name}, which holds no VAE that nbkit reads. Give another, or leave vae out.")
 
-    def require_whole(self, component: str, part: FilePart, config: ComponentConfig, names: Mapping[str, Any]) -> None:
-        """Check from the header alone that the file has every tensor in `names`, in a format that nbkit reads."""
+    def require_whole(
+        self, component: str, part: FilePart, config: ComponentConfig, shapes: Mapping[str, torch.Size]
+    ) -> set[str]:
+        """The keys of these tensors. The header alone shows whether all are there, in sizes and formats that fit."""
         prefix = self.prefix_of(part) or ""
-        for name in names:
-            file_key = self._key_of(name, prefix, part, config)
-            if file_key.key not in self.keys:
+        keys = {name: self._key_of(name, prefix, part, config) for name in shapes}
+        remedy = "Choose a plain text-to-image checkpoint, or set components_from to a model of the same architecture."
+        if component == "vae":
+            remedy = "Give a VAE of the model's family as vae."
+        for name, file_key in keys.items():
+            key = file_key.key
+            if key not in self.keys:
+                raise Error(f"{self.name} lacks {key}, so its {component} is not a standard one. {remedy}")
+            if not is_readable(self.header, key):
                 raise Error(
-                    f"{self.name} lacks {file_key.key}, so its {component} is not a standard one. Choose a plain "
-                    "text-to-image checkpoint, or set components_from to a model of the same architecture."
-                )
-            if not is_readable(self.header, file_key.key):
-                raise Error(
-                    f"{self.name} is quantized to integers ({self.header.dtypes[file_key.key]}) in a way that nbkit "
+                    f"{self.name} is quantized to integers ({self.header.dtypes[key]}) in a way that nbkit "
                     "does not know. Download its NF4, fp8, fp16 or bf16 version, or a GGUF such as Q4_K_S or Q8_0."
                 )
+            # Fused and NF4 tensors are checked as they load.
+            is_plain = not file_key.share and quantization_of(self.header, key) != "nf4"
+            if is_plain and math.prod(found := self.header.places[key].shape) != shapes[name].numel():
+                raise Error(
+                    f"In {self.name}, {key} is {list(found)}, where a standard model has {list(shapes[name])}. {remedy}"
+                )
+        return {file_key.key for file_key in keys.values()}
+
+    def unused(self, used: Collection[str], within: str, not_within: tuple[str, ...]) -> list[str]:
+        """The weights under the prefix `within` that the model has no place for. Further blocks are refused."""
+        quantized = {key.removesuffix(".weight") for key in used if quantization_of(self.header, key)}
+        unused = [
+            key
+            for name, key in self._by_name.items()
+            if key not in used and name.startswith(within) and not name.startswith(not_within)
+            if math.prod(self.header.places[key].shape) > 1 and not _NEEDLESS.search(name)
+            if key.endswith(".bias") or re.sub(r"\.(weight\..+|\w+)$", "", key) not in quantized
+        ]
+        numbered = {_unnumbered(key) for key in used}
+        if more := [key for key in unused if len(self.header.places[key].shape) > 1 and _unnumbered(key) in numbered]:
+            raise Error(
+                f"{self.name} has more blocks or layers than its model's config, such as {some_of(more, most=2)}. "
+                "Choose a standard file, or set components_from to a model of the same architecture."
+            )
+        return unused
 
     def stored(
         self, file: WeightFile, part: FilePart, config: ComponentConfig, shapes: Mapping[str, torch.Size]
@@ -225,13 +307,17 @@ class SingleFile:
         }
 
     def _key_of(self, name: str, prefix: str, part: FilePart, config: ComponentConfig) -> FileKey:
-        """Some files have diffusers' names, early ones no `text_model.`, and ComfyUI's own `weight` for `scale`."""
+        """Some files have diffusers' names or `_OTHER_NAMES`, and ComfyUI's own `weight` for `scale`."""
         file_key = part.key_of(name, config)
-        if prefix + file_key.key not in self.keys:
-            for other in (name, name.removeprefix("text_model."), re.sub(r"\.scale$", ".weight", file_key.key)):
-                if prefix + other in self.keys:
-                    return FileKey(prefix + other)
-        return replace(file_key, key=prefix + file_key.key)
+        if key := self._by_name.get(prefix + file_key.key):
+            return replace(file_key, key=key)
+        others = (*(rewritten(name, rules) for rules in _OTHER_NAMES), re.sub(r"\.scale$", ".weight", file_key.key))
+        key = next(filter(None, (self._by_name.get(prefix + other) for other in (name, *others))), None)
+        return FileKey(key) if key else replace(file_key, key=prefix + file_key.key)
+
+
+def _unnumbered(key: str) -> str:
+    return re.sub(r"\.\d+(?=\.)", ".", key)
 
 
 def _header_on_the_hub(repository: Repository, name: str) -> headers.Header | None:

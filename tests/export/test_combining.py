@@ -85,6 +85,8 @@ def test_a_mistake_is_named_and_no_file_is_harmed(tmp_path):
     first, second, new = lora(tmp_path / "a.safetensors"), lora(tmp_path / "b.safetensors"), tmp_path / "c.safetensors"
     wide = lora(tmp_path / "wide.safetensors", width=9)
     dotted = lora(tmp_path / "dotted.safetensors", name="transformer.b")
+    makers = lora(tmp_path / "makers.safetensors", name="lora_unet_input_blocks_4_1_proj_in")
+    diffusers = lora(tmp_path / "diffusers.safetensors", name="lora_unet_down_blocks_1_attentions_0_proj_in")
     dora = lora(tmp_path / "dora.safetensors", dora_scale=torch.ones(8, 1))
     save_file({"a.lokr_w1": torch.ones(2, 2), "a.lokr_w2": torch.ones(2, 2)}, lokr := tmp_path / "lokr.safetensors")
     earlier = nbkit.resize_lora(first, 2)
@@ -101,6 +103,7 @@ def test_a_mistake_is_named_and_no_file_is_harmed(tmp_path):
         (nbkit.merge_loras, ([first, second], second), "also an input"),
         (nbkit.merge_loras, ([first, wide], new), "for different models"),
         (nbkit.merge_loras, ([first, dotted], new), "in different ways"),
+        (nbkit.merge_loras, ([makers, diffusers], new), "in different ways"),
         (nbkit.merge_loras, ([first, dora], new), "a DoRA's magnitudes"),
         (nbkit.merge_loras, ([], new), "nothing to merge"),
     ]:

@@ -3,7 +3,8 @@ from itertools import cycle, product
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save, save_file
 
 import nbkit
 from nbkit.demo.tiny_models import FAMILIES
@@ -14,6 +15,7 @@ from tests.support.checks import (
     finished,
     redraw,
     same_bits,
+    snapshot,
     stock_pipeline,
     stock_pipeline_with_export,
 )
@@ -29,13 +31,24 @@ def check_stock_pipeline_redraws(config):
     pipeline.load_lora_weights(trainer.export(), adapter_name="exported")
     component = "unet" if hasattr(pipeline, "unet") else "transformer"
     loaded = peft.get_peft_model_state_dict(getattr(pipeline, component), adapter_name="exported")
-    assert same_bits({f"{component}.{name}": tensor for name, tensor in loaded.items()}, trainer.weights())
+    scale = (config.alpha or config.rank) / config.rank
+    expected = {name: tensor * (scale if "lora_B" in name else 1) for name, tensor in trainer.weights().items()}
+    assert same_bits({f"{component}.{name}": tensor for name, tensor in loaded.items()}, expected)
     assert difference(redraw(pipeline, sample), sample.image).max() <= 1
 
 
 @pytest.mark.parametrize(("family", "alpha"), list(zip(FAMILIES, cycle([None, 5.5, 5.5]))))
 def test_the_stock_pipeline_loads_every_key_and_redraws_the_gallery(configure, family, alpha):
     check_stock_pipeline_redraws(configure(family, alpha=alpha, learning_rate=0.03))
+
+
+@pytest.mark.parametrize("adapter", ["dora", "lokr", "loha"])
+def test_an_export_has_its_strength_without_its_metadata(configure, tmp_path, adapter):
+    trainer = finished(config := configure(adapter=adapter, rank=1, alpha=3, steps=2, learning_rate=0.1))
+    save_file(load_file(trainer.export()), bare := tmp_path / "bare.safetensors")
+    torch.testing.assert_close(
+        nbkit.Trainer(config.replace(output=tmp_path / "next", start_from=bare)).weights(), trainer.weights()
+    )
 
 
 @pytest.mark.parametrize(
@@ -157,3 +170,14 @@ def test_an_export_is_written_again_only_if_it_is_damaged(configure):
     assert trainer.export().stat().st_mtime_ns == written_at
     path.write_bytes(whole[:-8] + bytes(8))
     assert trainer.export().read_bytes()[-8:] == whole[-8:]
+
+
+def test_an_export_replaces_no_file_of_the_users(configure, saved_run):
+    (exports := saved_run() / "exports").mkdir(exist_ok=True)
+    (notes := exports / "run-step-000006.safetensors").write_text("my notes")
+    path = (trainer := nbkit.Trainer(configure())).export()
+    assert path.stem.endswith("-2") and notes.read_text() == "my notes"
+    with safe_open(path, "pt") as file:
+        edited = save(load_file(path), file.metadata() | {"modelspec.thumbnail": "mine"})
+    path.write_bytes(edited)
+    assert trainer.export() == path and edited in snapshot(exports).values()

@@ -1,6 +1,7 @@
 """Adapter files as other trainers write them, given to `load_pipeline` and `start_from`."""
 
 import json
+import re
 
 import peft
 import pytest
@@ -134,12 +135,134 @@ def test_the_makers_names_load_beside_a_second_file_and_start_a_run(configure, t
     assert ("left out: text_conditioner" in said) == (family == "anima") and "train_text_encoder" not in said
 
 
+A_AND_B, DOWN_AND_UP, XLABS = (
+    ".lora_A.weight .lora_B.weight",
+    ".lora_down.weight .lora_up.weight",
+    ".down.weight .up.weight",
+)
+ATTENTION, SINGLE = "transformer.transformer_blocks.0.attn", "transformer.single_transformer_blocks.0"
+CLIP, T5, QWEN = "encoder.layers.0.self_attn", "encoder.block.0.layer.0.SelfAttention", "layers.0.self_attn"
+# A layer's name, its parts' names, and the layers that it stands for. Braces list a stack's.
+SPELLINGS = {
+    "sdxl": [
+        (f"unet._orig_mod.{BLOCK}.attn1.to_q", A_AND_B, f"unet.{BLOCK}.attn1.to_q"),
+        (
+            f"module.base_model.model.{BLOCK}._orig_mod.attn1.to_k",
+            ".lora_A.a.weight .lora_B.a.weight",
+            f"unet.{BLOCK}.attn1.to_k",
+        ),
+        ("lora_unet__orig_mod_middle_block_1_proj_in", DOWN_AND_UP, "unet.mid_block.attentions.0.proj_in"),
+        (f"{BLOCK}.attn1.processor.to_out_lora", XLABS, f"unet.{BLOCK}.attn1.to_out.0"),
+        (f"unet.{BLOCK}.attn1.processor.to_v_lora", XLABS, f"unet.{BLOCK}.attn1.to_v"),
+        (f"unet.{BLOCK}.attn2.to_kv", ".lora_A .lora_B", f"unet.{BLOCK}.attn2.to_{{k,v}}"),
+        (f"text_encoder.text_model.{CLIP}.to_out_lora", XLABS, f"text_encoder.{CLIP}.out_proj"),
+        (f"text_encoder_2._orig_mod.text_model.{CLIP}.q_proj", A_AND_B, f"text_encoder_2.{CLIP}.q_proj"),
+        (f"text_encoders.clip_g.transformer.text_model.{CLIP}.k_proj", DOWN_AND_UP, f"text_encoder_2.{CLIP}.k_proj"),
+    ],
+    "flux-dev": [
+        ("double_blocks.0.processor.qkv_lora1", XLABS, f"{ATTENTION}.to_{{q,k,v}}"),
+        ("double_blocks.0.processor.proj_lora2", XLABS, f"{ATTENTION}.to_add_out"),
+        ("single_blocks.0.processor.qkv_lora", XLABS, f"{SINGLE}.attn.to_{{q,k,v}}"),
+        ("single_blocks.0.processor.proj_lora", XLABS, f"{SINGLE}.proj_out"),
+        (f"{ATTENTION}.to_added_qkv", A_AND_B, f"{ATTENTION}.add_{{q,k,v}}_proj"),
+        (f"text_encoders.clip_l.transformer.text_model.{CLIP}.q_proj", DOWN_AND_UP, f"text_encoder.{CLIP}.q_proj"),
+        (f"text_encoders.t5xxl.transformer.{T5}.q", DOWN_AND_UP, f"text_encoder_2.{T5}.q"),
+        ("lora_te3_encoder_block_0_layer_0_SelfAttention_k", DOWN_AND_UP, f"text_encoder_2.{T5}.k"),
+        ("lora_te2_encoder_block_0_layer_0_SelfAttention_v", DOWN_AND_UP, f"text_encoder_2.{T5}.v"),
+    ],
+    "anima": [
+        ("net.blocks.0.self_attn.q_proj", A_AND_B, "transformer.transformer_blocks.0.attn1.to_q"),
+        ("transformer.blocks.0.self_attn.k_proj", A_AND_B, "transformer.transformer_blocks.0.attn1.to_k"),
+        ("pipe.dit.blocks.0.mlp.layer2", A_AND_B, "transformer.transformer_blocks.0.ff.net.2"),
+        ("net.llm_adapter.blocks.0.cross_attn.k_proj", A_AND_B, "text_conditioner.blocks.0.cross_attn.k_proj"),
+        ("lora_te_layers_0_self_attn_q_proj", DOWN_AND_UP, f"text_encoder.{QWEN}.q_proj"),
+        (f"text_encoders.qwen3_06b.transformer.model.{QWEN}.k_proj", A_AND_B, f"text_encoder.{QWEN}.k_proj"),
+    ],
+    "krea": [
+        (f"{ATTENTION}.to_qkv", A_AND_B, f"{ATTENTION}.to_{{q,k,v}}"),
+        (
+            f"text_encoders.qwen3vl_4b.transformer.model.{QWEN}.q_proj",
+            A_AND_B,
+            f"text_encoder.language_model.{QWEN}.q_proj",
+        ),
+    ],
+}
+
+
+def layer_in(pipeline, name):
+    component, _, layer = name.partition(".")
+    modules = getattr(pipeline, component).named_modules()
+    return next(module for each, module in modules if each.removeprefix("text_model.") == layer)
+
+
+@pytest.mark.parametrize("family", SPELLINGS)
+def test_each_spelling_reaches_its_layer_also_after_resizing(configure, tmp_path, capsys, family):
+    base, tensors, changes = nbkit.load_pipeline(config := configure(family)), {}, {}
+    for name, parts, stack in SPELLINGS[family]:
+        start, middles, end = re.fullmatch(r"([^{]*)\{?([^}]*)\}?(.*)", stack).groups()
+        shapes = {(layer := start + middle + end): layer_in(base, layer).weight.shape for middle in middles.split(",")}
+        rows = [shape[0] for shape in shapes.values()]
+        # Its rank is 1, stored as 2, so that resizing loses nothing.
+        down, up = torch.randn(1, shapes[layer][1]).repeat(2, 1), torch.randn(sum(rows), 2)
+        tensors |= {name + part: tensor for part, tensor in zip(parts.split(), (down, up), strict=True)}
+        changes |= zip(shapes, (up @ down).split(rows), strict=True)
+    path = saved(tmp_path / "theirs.safetensors", tensors)
+    pipeline = nbkit.load_pipeline(config, lora=[path, nbkit.resize_lora(path, 1)], strength=[1, 2])
+    for name, change in changes.items():
+        assert distance([change_of(layer_in(pipeline, name), "")], [3 * change]) < 1e-5, name
+    assert "WARNING" not in capsys.readouterr().out
+    pipeline.unload_lora_weights()
+    assert not any(hasattr(layer_in(pipeline, name), "base_layer") for name in changes)
+
+
+def test_ai_toolkits_dora_is_a_dora(configure, tmp_path):
+    weight = nbkit.load_pipeline(config := configure()).unet.get_submodule(layer := f"{BLOCK}.attn1.to_q").weight
+    tensors, change = kohya_layer(f"unet.{layer}", *weight.shape, 2, 2)
+    path = saved(
+        tmp_path / "a.safetensors", tensors | {f"unet.{layer}.magnitude": (lengths := torch.rand(len(weight)))}
+    )
+    expected = torch.nn.functional.normalize(weight + change) * lengths[:, None] - weight
+    assert distance([change_of(nbkit.load_pipeline(config, lora=path).unet, layer)], [expected]) < 1e-5
+    with pytest.raises(nbkit.Error, match='Set adapter to "dora"'):
+        nbkit.Trainer(config.replace(start_from=path))
+
+
+def test_differences_and_second_names_count_and_the_rest_is_named(configure, tmp_path, capsys):
+    base = nbkit.load_pipeline(config := configure("flux-dev")).transformer
+    width, block = base.inner_dim, "diffusion_model.double_blocks.0"
+    qkv, of_qkv = kohya_layer(f"{block}.img_attn.qkv", 3 * width, width, 2, 1)
+    query, of_query = kohya_layer(f"{ATTENTION}.to_q", width, width, 3, 3)
+    copy = {key.replace(f"{block}.img_attn.", "lora_unet_double_blocks_0_img_attn_"): qkv[key] for key in qkv}
+    whole, biases, norm = torch.randn(4 * width, width), torch.randn(3 * width), torch.randn(width)
+    tensors = qkv | query | {key: torch.as_tensor(tensor).clone() for key, tensor in copy.items()}
+    tensors |= {f"{block}.img_mlp.0.diff": whole, f"{block}.img_attn.qkv.diff_b": biases}
+    tensors |= {f"{block}.img_attn.norm.key_norm.scale.diff": norm, f"{ATTENTION}.norm_q.weight": norm * 2}
+    tensors |= {
+        f"{ATTENTION}.to_add_out.lokr_w1": torch.ones(1, 1),
+        f"{ATTENTION}.to_add_out.lokr_w2": torch.eye(width),
+    }
+    tensors |= {f"{block}.img_attn.qkv.gate": torch.ones(1), "lora_unet_nowhere.diff_b": torch.ones(width)}
+    loaded = nbkit.load_pipeline(config, lora=saved(tmp_path / "a.safetensors", tensors), strength=0.5).transformer
+    new, old = (model.transformer_blocks[0].attn for model in (loaded, base))
+    for found, expected in [
+        (change_of(new, "to_q"), of_qkv[:width] + of_query),
+        (change_of(new, "to_add_out"), torch.eye(width)),
+        (change_of(loaded, "transformer_blocks.0.ff.net.0.proj"), whole),
+        (new.to_v.bias - old.to_v.bias, biases[-width:]),
+        (new.norm_k.weight - old.norm_k.weight, norm),
+        (new.norm_q.weight - old.norm_q.weight, norm * 2 - old.norm_q.weight),
+    ]:
+        assert distance([found], [expected / 2]) < 1e-5
+    assert f"into this model: {block}.img_attn.qkv.gate, lora_unet_nowhere.diff_b." in capsys.readouterr().out
+
+
 def test_a_folder_that_peft_saved_has_its_strength(configure, tmp_path):
     settings = peft.LoraConfig(r=2, lora_alpha=6, use_rslora=True, target_modules=["to_v"], init_lora_weights=False)
     (theirs := peft.get_peft_model(stock_pipeline(configure().model).unet, settings)).save_pretrained(tmp_path / "peft")
     weights, layer = nbkit.Trainer(configure(start_from=tmp_path / "peft")).weights(), f"{BLOCK}.attn1.to_v"
     started = weights[f"unet.{layer}.lora_B.weight"] @ weights[f"unet.{layer}.lora_A.weight"]
-    assert distance([started], [change_of(theirs.base_model.model, layer)]) < 1e-5
+    loaded = change_of(nbkit.load_pipeline(configure(), lora=tmp_path / "peft").unet, layer)
+    assert distance([started, loaded], [change_of(theirs.base_model.model, layer)] * 2) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -204,6 +327,7 @@ def test_a_file_that_cannot_be_used_is_refused_for_its_reason(configure, tmp_pat
             (good | {f"{name}.lora_up.weight": torch.full((width, 2), torch.nan)}, "not finite"),
             (good | {f"{name}.lora_up.weight": torch.ones(width, 3)}, "make no whole layer"),
             ({f"{name}.lora_up.weight": torch.ones(width, 2)}, "make no whole layer"),
+            (good | {f"{name}.lora_up.other.weight": torch.ones(width, 2)}, "holds two adapters"),
             (good | {f"{name}.dora_scale": torch.ones(1, width)}, "a magnitude for each input"),
             ({f"{name}.oft_blocks": torch.ones(2, 2, 2)}, "such as lora_unet_mid.*oft_blocks"),
         ]

@@ -23,7 +23,8 @@ def test_dora_has_the_gradients_of_pefts(configure):
     expected = {f"unet.{name.replace('.default_0', '')}": tensor.grad for name, tensor in unet.named_parameters()}
     assert any("magnitude" in name for name in found)
     for name, gradient in found.items():
-        assert distance([gradient], [expected[name]]) < 1e-3, name
+        # The export has alpha / rank within its up matrices.
+        assert distance([gradient], [expected[name] * (5 / 2 if "lora_B" in name else 1)]) < 1e-3, name
 
 
 def test_locon_adds_the_convolutions(configure):

@@ -80,7 +80,9 @@ def test_the_gradients_are_pefts(configure, settings):
     unet(calls[0].sample, calls[0].timestep, calls[0].encoder_hidden_states).sample.backward(upstream[0])
     expected = {f"unet.{name.removesuffix('.default')}": tensor.grad for name, tensor in unet.named_parameters()}
     for name, gradient in found.items():
-        assert distance([gradient], [expected[name]]) < 1e-3, name
+        # The export has alpha / rank within one factor of each layer that has a rank.
+        has_scale = name.endswith("hada_w2_a") or (name.endswith("w1") and f"{name[:-1]}2_a" in found)
+        assert distance([gradient], [expected[name] * (5 / 3 if has_scale else 1)]) < 1e-3, name
     if settings == {"adapter": "lokr", "rank": 3}:
         assert {"lokr_w2", "lokr_w2_a"} <= {name.rpartition(".")[2] for name in found}
 

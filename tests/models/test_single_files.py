@@ -14,6 +14,7 @@ from nbkit.models.families.flux import FLUX_DEV
 from nbkit.models.families.sd import SD1
 from nbkit.models.families.sdxl import SDXL
 from nbkit.models.loading import load_weights
+from nbkit.models.single_file import FilePart, rewritten, vae_key
 from tests.support.checks import difference, files_that_hold, finished, redraw, same_bits, stock_pipeline
 from tests.support.hub import TOKEN
 
@@ -151,7 +152,7 @@ PUBLISHED_KEYS = {
 
 
 @pytest.mark.parametrize("family", PUBLISHED_KEYS)
-def test_comfyuis_files_load_as_they_are_and_in_scaled_fp8(from_file, original, model, family):
+def test_comfyuis_files_load_as_they_are_and_in_scaled_fp8(from_file, original, model, capsys, family):
     tensors = bare_transformer(original(family)) or original(family)
     assert set(PUBLISHED_KEYS[family].split()) <= tensors.keys()
     stock, elsewhere = stock_pipeline(model(family)), model(family, seed=1)
@@ -168,6 +169,7 @@ def test_comfyuis_files_load_as_they_are_and_in_scaled_fp8(from_file, original, 
         tensors |= {key: (tensors[key] / scale).to(FP8), f"{layer}.weight_scale": scale}
         tensors[f"{layer}.comfy_quant"] = torch.tensor(list(b'{"format": "float8_e4m3fn"}'), dtype=torch.uint8)
     check(tensors, rtol=2**-4, atol=2**-10)
+    assert "WARNING" not in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -282,7 +284,7 @@ def test_a_checkpoint_that_is_not_standard(from_file, original, change, message)
     if (changed := change(tensors.pop(key))) is not None:
         tensors[key] = changed
     with pytest.raises(nbkit.Error, match=message):
-        nbkit.Trainer(from_file("sd1", tensors))
+        open_model(from_file("sd1", tensors))
 
 
 def test_a_file_on_the_hub_by_url_with_a_token_that_goes_nowhere(hub, from_file, model, tmp_path, monkeypatch, capfd):
@@ -321,6 +323,66 @@ def test_a_separate_vae(hub, configure, model, tmp_path, kind):
     places["file in diffusers' names"] = other / "vae/diffusion_pytorch_model.safetensors"
     config = configure(vae=places.get(kind, tmp_path / f"{kind}.safetensors"))
     assert same_bits(nbkit.load_pipeline(config).vae.state_dict(), vae.state_dict())
+
+
+def test_a_vae_in_diffusers_first_names(configure, model, tmp_path):
+    tensors = load_file(model("sd1", seed=1) / "vae/diffusion_pytorch_model.safetensors")
+    names = {"to_q": "query", "to_k": "key", "to_v": "value", r"to_out\.0": "proj_attn"}
+    save_file({rewritten(key, names): tensor for key, tensor in tensors.items()}, file := tmp_path / "a.safetensors")
+    assert same_bits(nbkit.load_pipeline(configure(vae=file)).vae.state_dict(), tensors)
+
+
+def test_flux_2s_vae_in_its_makers_names(configure, model, tmp_path, capsys):
+    vae = diffusers.AutoencoderKLFlux2.from_pretrained(model("klein", seed=1) / "vae")
+    tensors = in_original_layout(vae, FilePart(("",), vae_key), vae.config) | dict(vae.named_buffers())
+    names = {"^quant": "encoder.quant", "^post": "decoder.post"}
+    save_file({rewritten(key, names): tensor for key, tensor in tensors.items()}, file := tmp_path / "a.safetensors")
+    assert same_bits(nbkit.load_pipeline(configure("klein", vae=file)).vae.state_dict(), vae.state_dict())
+    assert "WARNING" not in capsys.readouterr().out
+
+
+def test_diffusers_reads_wans_vae_as_nbkit_does(configure, model, tmp_path):
+    """Its converter needs the published number of blocks."""
+    vae = diffusers.AutoencoderKLQwenImage(base_dim=4)
+    tensors = in_original_layout(vae, FilePart(("",), vae_key), vae.config)
+    assert same_bits(single_file_utils.convert_wan_vae_to_diffusers(tensors), vae.state_dict())
+    vae = diffusers.AutoencoderKLQwenImage.from_pretrained(model("krea", seed=1) / "vae")
+    save_file(in_original_layout(vae, FilePart(("",), vae_key), vae.config), file := tmp_path / "a.safetensors")
+    assert same_bits(nbkit.load_pipeline(configure("krea", vae=file)).vae.state_dict(), vae.state_dict())
+    with pytest.raises(nbkit.Error, match="Give a VAE of the model's family"):
+        open_model(configure(vae=file))
+
+
+@pytest.mark.parametrize(
+    ("family", "blocks", "component", "attribute"),
+    [
+        ("anima", "net.blocks", "transformer", "transformer_blocks"),
+        ("anima", "llm_adapter.blocks", "text_conditioner", "blocks"),
+        ("flux-dev", "single_blocks", "transformer", "single_transformer_blocks"),
+        ("klein", "double_blocks", "transformer", "transformer_blocks"),
+        ("z-image", "model.layers", "transformer", "layers"),
+        ("krea", "model.blocks", "transformer", "transformer_blocks"),
+    ],
+)
+def test_a_file_says_how_many_blocks_there_are(from_file, original, capsys, family, blocks, component, attribute):
+    tensors = original(family)
+    tensors |= {
+        key.replace(f"{blocks}.0.", f"{blocks}.1."): 2 * tensors[key] for key in tensors if f"{blocks}.0." in key
+    }
+    config = from_file(family, {f"module._orig_mod.{key}": tensor for key, tensor in tensors.items()})
+    first, second = getattr(getattr(nbkit.load_pipeline(config), component), attribute)
+    assert same_bits(second.state_dict(), {name: 2 * tensor for name, tensor in first.state_dict().items()})
+    assert "WARNING" not in capsys.readouterr().out
+
+
+def test_weights_that_the_model_has_no_place_for_are_named(from_file, original, model, capsys):
+    needless = ["alphas_cumprod", "model_ema.decay", "cond_stage_model.transformer.text_model.embeddings.position_ids"]
+    tensors = original("sd1") | {key: torch.ones(2, 2) for key in [*needless, "control_model.hint.weight"]}
+    nbkit.load_pipeline(from_file("sd1", tensors, vae=model("sd1")))
+    assert "weights of model.safetensors are not used: control_model.hint.weight.\n" in capsys.readouterr().out
+    tensors["model.diffusion_model.middle_block.1.transformer_blocks.1.attn1.to_q.weight"] = torch.ones(2, 2)
+    with pytest.raises(nbkit.Error, match="has more blocks or layers"):
+        open_model(from_file("sd1", tensors))
 
 
 def test_a_separate_vae_does_not_use_the_cached_latents_of_another(configure, model, tmp_path):

@@ -6,7 +6,15 @@ from safetensors.torch import load_file
 from transformers import CLIPTextModel, T5EncoderModel
 
 import nbkit
-from tests.support.checks import calls_to, difference, finished, redraw, same_bits, stock_pipeline_with_export
+from tests.support.checks import (
+    calls_to,
+    difference,
+    edit_json,
+    finished,
+    redraw,
+    same_bits,
+    stock_pipeline_with_export,
+)
 
 
 def components_changed_by_a_step(trainer):
@@ -62,6 +70,22 @@ def test_only_the_new_rows_change(configure, model):
     path = trainer.export()
     (rows,) = load_file(path.with_stem(f"{path.stem}_emb")).values()
     assert rows.shape == (3, 16) and (rows != start).all()
+
+
+@pytest.mark.parametrize(("family", "name"), [("sdxl", "text_encoder_2"), ("flux-dev", "text_encoder")])
+def test_clip_pools_at_the_end_token_and_not_at_a_new_one(configure, model_copy, family, name):
+    edit_json((folder := model_copy(family)) / name / "config.json", eos_token_id=2)  # as published
+    trainer = nbkit.Trainer(configure(model=folder, placeholders="sks", sample_steps=1))
+    pipeline = nbkit.load_pipeline(folder, lora=trainer.export())
+    end = pipeline.tokenizer.eos_token_id
+    with calls_to(type(getattr(pipeline, name))) as calls:
+        redraw(pipeline, trainer.validate()[0])
+    calls = [call for call in calls if call.input_ids.max() > end]
+    assert len({call.module for call in calls}) == 2  # the trainer's, and the pipeline's
+    for call in calls:
+        pooled = getattr(call.module, "text_projection", lambda states: states)(call.output.last_hidden_state)
+        found = call.output["text_embeds" if family == "sdxl" else "pooler_output"]
+        torch.testing.assert_close(found[0], pooled[0, call.input_ids[0].tolist().index(end)])
 
 
 def test_placeholders_are_whole_words_and_each_has_its_own_tokens(configure, capsys):

@@ -148,9 +148,9 @@ class Adapter(Trainable):
         return parts
 
     @classmethod
-    def alpha_pattern(cls, tensors: TensorMap, component: str, config: Config) -> dict[str, float]:
-        """For peft: the layers whose alpha is not that of `peft_settings`."""
-        return {}
+    def exported(cls, tensors: TensorMap, config: Config) -> Tensors:
+        """The tensors of a diffusers export. Many tools ignore its metadata, so any scale should be within them."""
+        return dict(tensors)
 
     # The rest follows from the above.
 

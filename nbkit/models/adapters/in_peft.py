@@ -16,21 +16,22 @@ from nbkit.models.adapters.lora import MAGNITUDE
 from nbkit.models.adapters.lora_file import Change
 
 
-def add_peft_adapter(components: Mapping[str, Any], adapter: str, changes: Mapping[str, Change]) -> None:
-    """`changes` are by `component.layer`, and all of one kind."""
-    by_component = defaultdict[str, dict[str, Change]](dict)
+def add_peft_adapters(components: Mapping[str, Any], adapter: str, changes: Mapping[str, Change]) -> list[str]:
+    """`changes` are by `component.layer`. Returns the adapters' names: peft needs one for each kind in a file."""
+    groups, names = defaultdict[tuple[str, str], dict[str, Change]](dict), dict[str, str]()
     for name, change in changes.items():
         component, _, layer = name.partition(".")
-        by_component[component][layer] = change
-    for component, layers in by_component.items():
-        _add(components[component], adapter, layers)
+        names.setdefault(change.kind, f"{adapter}_{change.kind}" if names else adapter)
+        groups[component, names[change.kind]][layer] = change
+    for (component, name), layers in groups.items():
+        _add(components[component], name, layers)
+    return [*names.values()]
 
 
 def set_strengths(model: Any, strengths: Mapping[str, float]) -> None:
     """Turns on all of the adapters that are named. peft turns the others off when it adds one."""
-    if getattr(model, "peft_config", None):
-        set_weights_and_activate_adapters(model, [*strengths], [*strengths.values()])
-        model.requires_grad_(False)
+    set_weights_and_activate_adapters(model, [*strengths], [*strengths.values()])
+    model.requires_grad_(False)
 
 
 def _add(model: Any, adapter: str, changes: Mapping[str, Change]) -> None:

@@ -16,7 +16,7 @@ from nbkit.models.adapters.base import AdaptedLayer, Adapter, KohyaLayer, fused_
 from nbkit.models.precision import TRAINED, autocast_dtype, autocast_kind
 from nbkit.models.products import Factors, cast_together
 from nbkit.seeds import derive_seed
-from nbkit.storage.checksummed import Tensors
+from nbkit.storage.checksummed import TensorMap, Tensors
 
 DOWN, UP = "lora_A.weight", "lora_B.weight"
 # diffusers drops a text encoder's magnitudes unless their names end in ".weight".
@@ -64,7 +64,11 @@ class Lora(Adapter):
 
     @classmethod
     def peft_settings(cls, config: Config) -> dict[str, Any]:
-        return {"r": config.rank, "lora_alpha": config.alpha or config.rank, "use_dora": False}
+        return {"r": config.rank, "lora_alpha": config.rank, "use_dora": False}
+
+    @classmethod
+    def exported(cls, tensors: TensorMap, config: Config) -> Tensors:
+        return {name: each * cls.scale_of(config) if name.endswith(UP) else each for name, each in tensors.items()}
 
     @classmethod
     def kohya_tensors(cls, layers: Sequence[KohyaLayer], config: Config) -> Tensors:

@@ -1,4 +1,4 @@
-"""Reading an adapter's file, whoever wrote it. This needs no model, so layers keep the names that the file gives."""
+"""Reading an adapter's file, whoever wrote it. This needs no model, so layers keep the layout that the file has."""
 
 import json
 import math
@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,10 @@ from safetensors import SafetensorError, safe_open
 
 from nbkit.errors import Error
 from nbkit.models.adapters.lora import DOWN, MAGNITUDE, UP
+from nbkit.models.adapters.lycoris import FIRST, PAIRS, second_factor
+from nbkit.models.adapters.names import is_of_an_encoder, plain_name, usual_key
 from nbkit.models.adapters.tokens import embedding_key
 from nbkit.models.precision import TRAINED
-from nbkit.models.single_file import rewritten
 from nbkit.storage.checksummed import Tensors
 
 # What diffusers' scripts call the LoRA in a checkpoint folder. peft keeps its settings in a second file.
@@ -29,13 +31,6 @@ _PEFT_FILE, _PEFT_SETTINGS = "adapter_model.safetensors", "adapter_config.json"
 DORA_SCALE = "dora_scale"
 # The fields of `LoraFile` that nbkit keeps in a file's metadata.
 _METADATA_FIELDS = ("tokens", "lcm", "fp32_blocks")
-# Other spellings in tensors' names, each with the one that nbkit writes for diffusers.
-_SPELLINGS = {
-    r"\.lora(_linear_layer\.|\.|_)down\.": ".lora_A.",
-    r"\.lora(_linear_layer\.|\.|_)up\.": ".lora_B.",
-    r"(\.lora_[AB])\.default\.": r"\1.",
-    r"\.lora_magnitude_vector$": f".{MAGNITUDE}",
-}
 _PART = re.compile(
     r"(.+)\.(lora_(?:A|B|mid|magnitude_vector)\.weight|(?:lokr|hada)_[wt][12](?:_[ab])?|dora_scale|alpha)"
 )
@@ -46,6 +41,8 @@ _KINDS = {
     frozenset({"lokr_w1", "lokr_w2"}): "lokr",
     frozenset({"lokr_w1", "lokr_w2_a", "lokr_w2_b"}): "lokr",
 }
+# Each part that has a row for every output, with the part that it multiplies.
+LEFT_FACTORS = {UP: DOWN, **PAIRS}
 # For each kind, the part that has the rank as its rows.
 _RANKED = (DOWN, "hada_w1_b", "lokr_w2_b", "lokr_w1_b")
 
@@ -67,6 +64,19 @@ class Change:
         return _rank(self.parts)
 
     @property
+    def shape(self) -> tuple[int, int]:
+        """That of the layer's weight, as a matrix."""
+        if self.kind == "lokr":
+            first, second = self.parts[FIRST], second_factor(self.parts)
+            return len(first) * len(second), first.shape[1] * second.shape[1]
+        left = next(name for name in LEFT_FACTORS if name in self.parts)
+        return len(self.parts[left]), self.parts[LEFT_FACTORS[left]].shape[1:].numel()
+
+    @property
+    def is_plain(self) -> bool:
+        return self.kind == "lora" and not self.is_dora
+
+    @property
     def is_dora(self) -> bool:
         return MAGNITUDE in self.parts or DORA_SCALE in self.parts
 
@@ -76,7 +86,7 @@ class LoraFile:
     path: Path
     # By the file's name for the layer.
     changes: dict[str, Change]
-    # The tensors that are no part of a LoRA, DoRA, LoKr or LoHa.
+    # The tensors that are no part of a LoRA, DoRA, LoKr or LoHa, such as changes to biases and norms.
     others: Tensors
     metadata: dict[str, str]
     # Each text encoder's rows for `tokens`.
@@ -105,29 +115,42 @@ def read_lora(path: Path) -> LoraFile:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            tensors = {rewritten(name, _SPELLINGS): file.get_tensor(name) for name in file.offset_keys()}
+            tensors = _by_usual_key(path, {key: file.get_tensor(key) for key in file.offset_keys()})
         embeddings = safetensors.torch.load_file(embeddings_file) if embeddings_file.is_file() else {}
-        own, settings = json.loads(metadata.get("nbkit", "{}")), _peft_settings(path, metadata)
+        own, settings = dict(json.loads(metadata.get("nbkit", "{}"))), _peft_settings(path, metadata)
         if own.get("export") == "kohya":
             embeddings, own = _of_kohya_export(path, own)
-    except (OSError, ValueError, SafetensorError):
+        elif "tokens" not in own:
+            own["tokens"] = [f"<s{number}>" for number in range(len(embeddings.get(embedding_key("text_encoder"), ())))]
+    except (OSError, ValueError, LookupError, TypeError, SafetensorError):
         raise Error(
             f"{path} is not a whole LoRA: it, or a file that goes with it, is damaged or not safetensors."
         ) from None
-    layers, others = defaultdict[str, Tensors](dict), {}
-    for name, tensor in tensors.items():
-        if match := _PART.fullmatch(name):
-            layers[match[1]][match[2]] = tensor.to(TRAINED)
-        else:
-            others[name] = tensor
-    changes = {}
-    for name, parts in layers.items():
-        if parts.keys() == {"alpha"}:
-            others[f"{name}.alpha"] = parts["alpha"]
-        else:
-            changes[name] = _change(f"{name} in {path}", parts, _scale(name, parts, settings))
     described = {name: own[name] for name in _METADATA_FIELDS if name in own}
-    return LoraFile(path, changes, others, metadata, embeddings, **described)
+    return LoraFile(path, *_changes_and_others(path, tensors, settings), metadata, embeddings, **described)
+
+
+def added_up(terms: Sequence[Change]) -> Change:
+    """Plain LoRAs of one layer, as one whose rank is the sum of theirs."""
+    sides, ones = terms[0].parts[DOWN].shape[1:], terms[0].parts[UP].shape[2:]
+    # Each matrix takes the root of the scale, so that neither becomes too small for fp16.
+    roots = [math.sqrt(abs(term.scale)) for term in terms]
+    downs = [term.parts[DOWN].reshape(-1, *sides) * root for term, root in zip(terms, roots, strict=True)]
+    ups = [term.parts[UP].flatten(1) * math.copysign(root, term.scale) for term, root in zip(terms, roots, strict=True)]
+    up = torch.cat(ups, dim=1)
+    return Change("lora", {UP: up.reshape(*up.shape, *ones), DOWN: torch.cat(downs)}, 1.0)
+
+
+def joined(first: Change | None, second: Change, where: str) -> Change:
+    """For a layer that one file names twice. Some trainers save a copy for each tool, which counts once."""
+    if first is None:
+        return second
+    is_alike = first.parts.keys() == second.parts.keys() and math.isclose(first.scale, second.scale, rel_tol=1e-3)
+    if is_alike and all(tensor.equal(second.parts[name]) for name, tensor in first.parts.items()):
+        return first
+    if not (first.is_plain and second.is_plain and first.shape == second.shape):
+        raise Error(f"{where} is changed under two names, in ways that cannot be added up. Export the adapter again.")
+    return added_up([first, second])
 
 
 def files_with_strengths(files: Any, strength: Any) -> tuple[list[Path], list[float]]:
@@ -170,12 +193,53 @@ def _of_kohya_export(path: Path, own: dict[str, Any]) -> tuple[Tensors, dict[str
     return rows, own | {"tokens": tokens, "lcm": settings["lcm"]}
 
 
+def _by_usual_key(path: Path, tensors: Tensors) -> Tensors:
+    first_keys: dict[str, str] = {}
+    for key, tensor in tensors.items():
+        if (first := first_keys.setdefault(usual_key(key), key)) != key and not tensor.equal(tensors[first]):
+            raise Error(f"{path} holds two adapters, with {first} and {key}. Save each in a file of its own.")
+    return {usual: tensors[key] for usual, key in first_keys.items()}
+
+
+def _changes_and_others(
+    path: Path, tensors: Tensors, peft_settings: Mapping[str, Mapping[str, Any]]
+) -> tuple[dict[str, Change], Tensors]:
+    layers, others, found = defaultdict[str, Tensors](dict), {}, []
+    for key, tensor in tensors.items():
+        if match := _PART.fullmatch(key):
+            layers[match[1]][match[2]] = tensor.to(TRAINED)
+        elif key.endswith(".diff") and tensor.ndim > 1:
+            found.append((key.removesuffix(".diff"), _change(f"{key} in {path}", _as_factors(tensor.to(TRAINED)), 1.0)))
+        else:
+            others[key] = tensor
+    for name, parts in layers.items():
+        if parts.keys() == {"alpha"}:
+            others[f"{name}.alpha"] = parts["alpha"]
+            continue
+        found.append((name, change := _change(f"{name} in {path}", parts, _scale(name, parts, peft_settings))))
+        if (bias := f"{name}.lora_B.bias") in others:
+            others[bias] = others[bias].to(TRAINED) * change.scale
+    changes, first_names = dict[str, Change](), dict[str, str]()
+    for name, change in found:
+        name = first_names.setdefault(plain_name(name), name)
+        changes[name] = joined(changes.get(name), change, f"{name} in {path}")
+    return changes, others
+
+
+def _as_factors(difference: torch.Tensor) -> Tensors:
+    """A whole matrix is a LoRA of full rank, one of whose factors is the identity."""
+    outputs, inputs, *kernel = difference.shape
+    if kernel or outputs <= inputs:
+        return {UP: torch.eye(outputs).view(outputs, outputs, *[1] * len(kernel)), DOWN: difference}
+    return {UP: difference, DOWN: torch.eye(inputs)}
+
+
 def _peft_settings(path: Path, metadata: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     """By the prefix of the layers that they apply to."""
     if path.name == _PEFT_FILE and (beside := path.with_name(_PEFT_SETTINGS)).is_file():
-        return {"base_model.model.": json.loads(beside.read_bytes())}
+        return {prefix: dict(json.loads(beside.read_bytes())) for prefix in ("base_model.model.", "")}
     settings = defaultdict[str, dict[str, Any]](dict)
-    for name, value in json.loads(metadata.get("lora_adapter_metadata", "{}")).items():
+    for name, value in dict(json.loads(metadata.get("lora_adapter_metadata", "{}"))).items():
         component, dot, setting = name.rpartition(".")
         settings[component + dot][setting] = value
     return settings
@@ -190,8 +254,11 @@ def _scale(layer: str, parts: Tensors, peft_settings: Mapping[str, Mapping[str, 
     if "alpha" in parts:
         # LyCORIS and ComfyUI ignore the alpha of a LoKr whose factors are both whole. peft does not.
         return parts["alpha"].mean().item() / rank if rank else 1.0
-    prefix = next((prefix for prefix in peft_settings if layer.startswith(prefix)), None)
-    if prefix is None:
+    # A file that was renamed for another tool may have kept its settings under the denoiser's earlier prefix.
+    renamed = (
+        prefix for prefix in ("unet.", "transformer.") if prefix in peft_settings and not is_of_an_encoder(layer)
+    )
+    if (prefix := next(chain(filter(layer.startswith, peft_settings), renamed), None)) is None:
         return 1.0
     settings, layer = peft_settings[prefix], layer.removeprefix(prefix)
     alpha = _for_layer(layer, settings.get("alpha_pattern"), settings.get("lora_alpha", settings.get("alpha")))
@@ -204,6 +271,7 @@ def _scale(layer: str, parts: Tensors, peft_settings: Mapping[str, Mapping[str, 
 def _for_layer(layer: str, pattern: Mapping[str, Any] | None, usual: Any) -> Any:
     """peft's patterns are regular expressions for the end of a name. Most are plain names, which need no compiling."""
     for key, value in (pattern or {}).items():
+        key = key.replace("_orig_mod.", "")
         is_plain = re.fullmatch(r"\^?[\w.]+", key)
         if f".^{layer}".endswith((f".{key}", f".^{key}")) if is_plain else re.fullmatch(rf"(.*\.)?({key})", layer):
             return value
@@ -219,6 +287,7 @@ def _change(where: str, parts: Tensors, scale: float) -> Change:
         kind = _KINDS[frozenset(parts.keys() - {MAGNITUDE, DORA_SCALE})]
         pairs = [(UP, DOWN), *((name, f"{name[:-1]}b") for name in parts if name.endswith("_a"))]
         is_whole = all(parts[left].shape[1] == len(parts[right]) for left, right in pairs if left in parts)
+        is_whole &= all(parts[name].ndim > 1 for name in parts.keys() - {MAGNITUDE, DORA_SCALE})
     except (LookupError, RuntimeError):
         is_whole = False
     if not is_whole:

@@ -104,13 +104,12 @@ class Lokr(_Lycoris):
 
     @classmethod
     def peft_settings(cls, config: Config) -> dict[str, Any]:
-        return {"r": config.rank, "alpha": config.alpha or config.rank, "decompose_factor": config.lokr_factor or -1}
+        return {"r": config.rank, "alpha": config.rank, "decompose_factor": config.lokr_factor or -1}
 
     @classmethod
-    def alpha_pattern(cls, tensors: TensorMap, component: str, config: Config) -> dict[str, float]:
-        whole = (layer for layer in cls.layers_in(tensors, component) if f"{component}.{layer}.{SECOND}" in tensors)
-        # Without the anchor, FLUX's proj_out would also stand for that of each block.
-        return {} if cls.scale_of(config) == 1 else {f"^{layer}": config.rank for layer in whole}
+    def exported(cls, tensors: TensorMap, config: Config) -> Tensors:
+        scaled = [name.removesuffix(SECOND_UP) + FIRST for name in tensors if name.endswith(SECOND_UP)]
+        return {**tensors, **{name: tensors[name] * cls.scale_of(config) for name in scaled}}
 
     @classmethod
     def kohya_tensors(cls, layers: Sequence[KohyaLayer], config: Config) -> Tensors:
@@ -163,7 +162,12 @@ class Loha(_Lycoris):
 
     @classmethod
     def peft_settings(cls, config: Config) -> dict[str, Any]:
-        return {"r": config.rank, "alpha": config.alpha or config.rank}
+        return {"r": config.rank, "alpha": config.rank}
+
+    @classmethod
+    def exported(cls, tensors: TensorMap, config: Config) -> Tensors:
+        scale = cls.scale_of(config)
+        return {name: each * scale if name.endswith("hada_w2_a") else each for name, each in tensors.items()}
 
     @classmethod
     def kohya_tensors(cls, layers: Sequence[KohyaLayer], config: Config) -> Tensors:

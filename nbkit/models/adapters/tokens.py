@@ -19,6 +19,11 @@ def embedding_key(component: str) -> str:
     return {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}.get(component, component)
 
 
+def pool_at_end_token(encoder: Any, tokenizer: Any) -> None:
+    """As ComfyUI does. Under the published configs, CLIP pools at the highest id, which would be a new token's."""
+    getattr(encoder, "text_model", encoder).eos_token_id = tokenizer.eos_token_id
+
+
 class Placeholders:
     def __init__(self, config: Config) -> None:
         per_word = config.tokens_per_placeholder
@@ -43,6 +48,7 @@ class NewTokens(Trainable):
     def __init__(self, component: str, tokenizer: Any, tokens: list[str], seed: int) -> None:
         super().__init__(component)
         self._first_id, self._count = tokenizer.convert_tokens_to_ids(tokens[0]), len(tokens)
+        self._tokenizer = tokenizer
         self._seed = derive_seed(seed, "tokens", component)
         self._rows = self.parameters[f"{component}.{ROWS}"] = empty_parameter()
 
@@ -53,6 +59,7 @@ class NewTokens(Trainable):
             rows = torch.randn(self._count, table.embedding_dim, generator=generator, dtype=TRAINED, device="cpu")
             self._rows.data = rows.to(table.weight.device) * table.weight.to(TRAINED).std()
         model.set_input_embeddings(_ExtendedEmbedding(table, self._rows, self._first_id))
+        pool_at_end_token(model, self._tokenizer)
 
 
 class _ExtendedEmbedding(nn.Module):

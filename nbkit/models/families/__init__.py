@@ -13,7 +13,7 @@ from nbkit.models.families.sd import StableDiffusion
 from nbkit.models.families.sdxl import StableDiffusionXL
 from nbkit.models.families.z_image import ZImage
 from nbkit.models.loading import require_weights
-from nbkit.models.single_file import SingleFile, is_single_file
+from nbkit.models.single_file import Layout, SingleFile, is_single_file
 from nbkit.models.source import ModelSource
 
 FAMILIES: list[type[Family]] = [StableDiffusion, StableDiffusionXL, Flux, Klein, ZImage, Anima, Krea]
@@ -23,8 +23,7 @@ def open_model(config: Config, needs_weights: bool = True) -> Family:
     """Detect and check a model from its small files alone."""
     family = _open_single_file(config) if is_single_file(config.model) else _open_folder(config)
     if needs_weights:
-        for component in family.weighted_components:
-            require_weights(family.source, component)
+        require_weights(family.source, family.weighted_components, is_vae_replaced=bool(config.vae))
     return family
 
 
@@ -76,8 +75,17 @@ def _open_single_file(config: Config) -> Family:
                     f"By its name, {Path(file.name).name} is read as {layout.original}. If it is that model's base or "
                     "distilled sibling, set components_from to the sibling."
                 )
+            _take_depths(source, file, layout)
             return family(source, config)
     raise file.unrecognised(_titles())
+
+
+def _take_depths(source: ModelSource, file: SingleFile, layout: Layout) -> None:
+    for component, part in layout.parts.items():
+        for entry, count in file.depths(part).items():
+            if count != (usual := source.config(component).get(entry)):
+                source.overrides.setdefault(component, {})[entry] = count
+                source.notes.append(f"The {component} of {Path(file.name).name} has {count} for {entry}, not {usual}.")
 
 
 def _titles() -> str:

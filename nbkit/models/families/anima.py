@@ -58,10 +58,10 @@ def transformer_key(name: str, config: ComponentConfig) -> FileKey:
     return FileKey(rewritten(name, _RULES))
 
 
-_CONDITIONER = FilePart(tuple(f"{prefix}llm_adapter." for prefix in _PREFIXES), lambda name, _: FileKey(name))
-ANIMA = Layout(
-    catalog.ANIMA, "anima", {"transformer": FilePart(_PREFIXES, transformer_key), "text_conditioner": _CONDITIONER}
-)
+_DEPTHS = {"num_layers": "(transformer_)?blocks"}
+_TRANSFORMER = FilePart(_PREFIXES, transformer_key, _DEPTHS)
+_CONDITIONER = FilePart(tuple(f"{prefix}llm_adapter." for prefix in _PREFIXES), lambda name, _: FileKey(name), _DEPTHS)
+ANIMA = Layout(catalog.ANIMA, "anima", {"transformer": _TRANSFORMER, "text_conditioner": _CONDITIONER})
 
 
 @dataclass(frozen=True)

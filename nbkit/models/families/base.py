@@ -26,7 +26,7 @@ from nbkit.models.quantization import quantizable_layers
 from nbkit.models.single_file import ComponentConfig, FileKey, Layout, SingleFile
 from nbkit.models.source import ModelSource, is_nf4
 from nbkit.models.text import Prompt, TextEncoder
-from nbkit.runtime import Machine
+from nbkit.runtime import Machine, too_old
 from nbkit.storage.checksummed import Tensors
 
 
@@ -80,6 +80,8 @@ class Family(ABC):
     def __init__(self, source: ModelSource, config: Config) -> None:
         self.source = source
         source.classes = {kind.__name__: kind for kind in self.classes}
+        if self.pipeline_name not in {*source.classes, *dir(diffusers)}:
+            raise too_old("diffusers", self.title)
         self.known = known_model(source.hub_id) or known_model(source.layout.original if source.layout else None)
         if self.known and self.known.terms:
             source.notes.append(f"{self.known.title}: {self.known.terms}")

@@ -55,8 +55,9 @@ def t5_key(name: str, config: ComponentConfig) -> FileKey:
     return FileKey(name.replace("encoder.embed_tokens", "shared"))
 
 
+DEPTHS = {"num_layers": "(double|transformer)_blocks", "num_single_layers": "single_(transformer_)?blocks"}
 _PARTS = {
-    "transformer": FilePart(DENOISER_PREFIXES, transformer_key),
+    "transformer": FilePart(DENOISER_PREFIXES, transformer_key, DEPTHS),
     "vae": FilePart(("vae.",), vae_key),
     "text_encoder": FilePart(("text_encoders.clip_l.transformer.",), clip_key),
     "text_encoder_2": FilePart(("text_encoders.t5xxl.transformer.",), t5_key),

@@ -45,7 +45,8 @@ def transformer_key(name: str, config: ComponentConfig) -> FileKey:
     return FileKey(own) if own != name else flux.transformer_key(rewritten(name, _TO_FLUX), config)
 
 
-KLEIN = Layout(catalog.KLEIN_BASE_4B, "flux-2-klein", {"transformer": FilePart(DENOISER_PREFIXES, transformer_key)})
+_TRANSFORMER = FilePart(DENOISER_PREFIXES, transformer_key, flux.DEPTHS)
+KLEIN = Layout(catalog.KLEIN_BASE_4B, "flux-2-klein", {"transformer": _TRANSFORMER})
 
 
 class Klein(Family):

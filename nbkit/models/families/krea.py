@@ -59,7 +59,12 @@ def transformer_key(name: str, config: ComponentConfig) -> FileKey:
     return FileKey(rewritten(name, _RULES), flattened=bool(re.fullmatch(r"transformer_.+_table", name)))
 
 
-KREA = Layout(catalog.KREA_2, "krea-2", {"transformer": FilePart(DENOISER_PREFIXES, transformer_key)})
+_DEPTHS = {
+    "num_layers": "(transformer_)?blocks",
+    "num_layerwise_text_blocks": r"(txt|text_)fusion\.layerwise_blocks",
+    "num_refiner_text_blocks": r"(txt|text_)fusion\.refiner_blocks",
+}
+KREA = Layout(catalog.KREA_2, "krea-2", {"transformer": FilePart(DENOISER_PREFIXES, transformer_key, _DEPTHS)})
 
 
 @dataclass(frozen=True)

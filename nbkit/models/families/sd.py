@@ -15,7 +15,7 @@ from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.errors import Error
 from nbkit.models.families.base import Family
-from nbkit.models.single_file import ComponentConfig, FileKey, FilePart, Layout, SingleFile, vae_key
+from nbkit.models.single_file import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, SingleFile, vae_key
 from nbkit.models.source import ModelSource
 from nbkit.models.text import Clip, Prompt, TextEncoder, clip_key, open_clip_key, side_by_side
 from nbkit.storage.checksummed import Tensors
@@ -58,7 +58,7 @@ def unet_key(name: str, config: ComponentConfig) -> FileKey:
 
 
 LDM_PARTS = {
-    "unet": FilePart(("model.diffusion_model.", ""), unet_key),
+    "unet": FilePart(DENOISER_PREFIXES, unet_key),
     "vae": FilePart(("first_stage_model.",), vae_key),
 }
 SD1 = Layout(

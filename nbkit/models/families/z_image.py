@@ -34,7 +34,8 @@ def transformer_key(name: str, config: ComponentConfig) -> FileKey:
     return FileKey(rewritten(name, _RULES), ("qkv".index(fused[1]), 3) if fused else None)
 
 
-Z_IMAGE = Layout(catalog.Z_IMAGE, "z-image", {"transformer": FilePart(DENOISER_PREFIXES, transformer_key)})
+_DEPTHS = {"n_layers": "layers", "n_refiner_layers": "noise_refiner"}
+Z_IMAGE = Layout(catalog.Z_IMAGE, "z-image", {"transformer": FilePart(DENOISER_PREFIXES, transformer_key, _DEPTHS)})
 
 
 class ZImage(Family):
