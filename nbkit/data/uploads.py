@@ -6,14 +6,14 @@ import re
 import secrets
 import unicodedata
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 
 from nbkit.config.toml import UPLOADS
 from nbkit.data import captions, images, tables
 from nbkit.data.dataset import example_of
-from nbkit.data.files import READ_ERRORS, File, folder_files, zip_files
+from nbkit.data.files import READ_ERRORS, File, zip_files
 from nbkit.errors import Error
 from nbkit.storage.files import listed, read_chunks, replacing_folder, write_chunks, writing
 from nbkit.storage.inputs import ID_LENGTH
@@ -100,9 +100,9 @@ def is_among(uploads: Iterable[Path], name: str, content: Path) -> bool:
         if is_zip(name):
             given = _entries(content)
             return any(_entries(path) == given for path in uploads if is_zip(path.name) and path.is_file())
-        given_file = as_file(name, content)
-        files = (file for path in uploads if path.is_dir() for file in folder_files(path))
-        return any(file.size == given_file.size and _digest(file) == _digest(given_file) for file in files)
+        file = as_file(name, content)
+        alike = (path for album in uploads for path in listed(album) if _size_of(path) == file.size)
+        return any(_digest(as_file(name, path)) == _digest(file) for path in alike)
     except (Error, *READ_ERRORS):  # then the earlier copy is of no use
         return False
 
@@ -116,6 +116,12 @@ def unpacked(runs: Path, archive: Path) -> Path:
                 with file.open() as entry:
                     write_chunks(filling / file.name, iter(partial(entry.read, 2**20), b""))
     return folder
+
+
+@cache
+def _size_of(upload: Path) -> int:
+    """It never changes, and each photo of an upload asks for that of all before it."""
+    return upload.stat().st_size
 
 
 def _entries(archive: Path) -> list[tuple[str, str]]:

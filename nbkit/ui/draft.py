@@ -16,7 +16,7 @@ from typing import Any
 
 from nbkit import demo
 from nbkit.config import Config
-from nbkit.config.schema import MODEL, SettingsError, about, is_remote, read_pasted, sources_of
+from nbkit.config.schema import MODEL, SettingsError, about, is_remote, sources_of
 from nbkit.config.toml import DROPPED, FORM_EDITS, RUN_CAPTIONS, UPLOADS, read_settings
 from nbkit.data import captions, drops, uploads
 from nbkit.data.dataset import Example
@@ -28,24 +28,18 @@ from nbkit.storage.files import cause, remove_if_same, write_file, writing
 from nbkit.storage.inputs import copy_lists, exists, holds_a_run, is_upload
 from nbkit.storage.run import is_demo, portable_settings, run_in, summaries_of, with_locations, with_moved_uploads
 from nbkit.ui.feedback import DATASETS_URL, Feedback, feedback_on
-from nbkit.ui.sources import as_list, as_named, with_source
+from nbkit.ui.sources import as_list, read_pasted_for, settings_of, with_source, without_missing_classes
 
 # In the runs folder: the run that each kind of form shows, and the runs that are outside this folder.
 SHOWN = "shown.json"
 # What a run holds of the user's, beside its settings. Only earlier releases kept uploads there.
 _INPUTS = (RUN_CAPTIONS, DROPPED, UPLOADS)
-# The settings that a new run does not take from the one before it, and those that new photos do not either.
+# The settings that a new run does not take from the one before it.
 _OF_ONE_RUN = ("back_to_step", "branch_from")
-_OF_ONE_SUBJECT: tuple[str, ...] = (
-    "data",
-    "repeats",
-    "concepts",
-    "references",
-    "image_column",
-    "caption_column",
-    "data_subset",
-)
-_OF_ONE_SUBJECT += ("trigger", "placeholders", "sample_prompts", "class_prompt", "class_data", "start_from")
+# Nor these, if it has new photos: those of the sources, and unless they were typed since it trained, of the subject.
+_OF_SOURCES = ("data", "repeats", "concepts")
+_OF_SUBJECT = {"trigger", "placeholders", "sample_prompts", "class_prompt", "class_data", "start_from", "masks"}
+_OF_SUBJECT |= {"references", "image_column", "caption_column", "data_subset"}
 
 
 class Change(Enum):
@@ -166,9 +160,9 @@ class Draft:
         self._catch_up()
         is_own = self.folder != self._demo and not self.has_begun
         photos = [each for each in self._sources() if each not in (demo.NAME, *self._missing())] if is_own else []
-        config, notes = self._pasted_for(text, photos) if photos else read_pasted(text, {}, self._for_presets())
+        config, notes = read_pasted_for(photos, text, self._for_presets(), self._runs_folder)
         self._begin_action()
-        settings = _settings_of(config)
+        settings = settings_of(config)
         if config.model == self.settings.get("model") and config.adapter != "none":
             settings.setdefault("sample_model", self.settings.get("sample_model"))
         if photos:
@@ -191,26 +185,6 @@ class Draft:
             notes.append(f"The text has filled in a new run, {self.name}.")
         self._notify(Change.OPENED)
         return notes
-
-    def _pasted_for(self, text: str, photos: list[str]) -> tuple[Config, list[str]]:
-        """The text's settings, with these photos in place of its own folders."""
-        named, notes = None, list[str]()
-        with suppress(Error):  # what it names may be on another machine
-            named, notes = read_pasted(text, {}, self._for_presets())
-        if named and named.data != os.devnull:
-            photos = as_named(photos, _settings_of(named), self._runs_folder)
-        try:
-            return read_pasted(text, {"data": photos}, self._for_presets())
-        except Error:
-            if not named:
-                raise
-        # nbkit's own configs tie settings to folders by their paths.
-        settings, left = _settings_of(named), [location for location, _ in sources_of(named)]
-        for source in photos:
-            changes, places = with_source(settings, Path(source), left, self._runs_folder)
-            settings |= changes
-            left = [each for each in left if each in settings["data"] and each not in places]
-        return Config(**settings, output=named.output), notes
 
     def _for_presets(self) -> dict[str, Any]:
         """A config that people share often names no model, photos or output."""
@@ -240,17 +214,18 @@ class Draft:
         return f"{name} is kept as {kept_as}." if kept_as != name else ""
 
     def store_captions(self, name: str, content: Path) -> dict[str, str]:
-        """Returns what the file says, for `add_captions`."""
+        """Returns what the file says, for `finish_upload`."""
         texts = read_captions(name, content, self._config_for_photos())
         uploads.store(self._runs_folder, name, content)
         return texts
 
-    def add_captions(self, texts: Mapping[str, str], arrived: Mapping[str, str]) -> list[str]:
-        """`arrived` has the photos of the same upload. Returns a note for each caption that is not used."""
+    def finish_upload(self, texts: Mapping[str, str], arrived: Mapping[str, str]) -> list[str]:
+        """Takes all its captions, and its photos' names by digest. Returns a note for whatever is not used."""
         self._catch_up()
         if self.folder == self._demo:
             self._move_to(self._free_folder())
-        notes = self._match_captions(texts, arrived)
+        notes = self._leave_out_missing_classes() if arrived else []
+        notes += self._match_captions(texts, arrived)
         if self.has_begun and texts:
             self.notice = f"These captions are for the photos of {self.name}. For new photos, upload those first."
         self._save()
@@ -261,7 +236,10 @@ class Draft:
         if str(location) not in self._sources():
             self._prepare_for_photos()
             self._add_source(location)
-            self.notice = " ".join([self.notice, *self._match_captions({}, {})]).strip()
+            self.notice = " ".join(
+                [self.notice, *self._leave_out_missing_classes(), *self._match_captions({}, {})]
+            ).strip()
+            self._save()
         self._notify(Change.PHOTOS)
 
     def add_to_previous(self) -> None:
@@ -295,9 +273,7 @@ class Draft:
             rows = captions.run_captions(config)
             rows = {key: row for key, row in rows.items() if captions.is_typed(row) or not row["sha256"]}
             dropped = drops.read_drops(config)
-            if settings.get("masks") not in ("alpha", "none"):
-                settings.pop("masks", None)
-            left_out = (*_OF_ONE_SUBJECT, *_OF_ONE_RUN)
+            left_out = {*_OF_ONE_RUN, *_OF_SOURCES, *(_OF_SUBJECT - edits.keys())}
             self._start(self._free_folder(), {name: item for name, item in settings.items() if name not in left_out})
             self._give_lists(self.folder, rows, {digest: [] for digest, kept in dropped.items() if not kept})
             _remove(left, FORM_EDITS)
@@ -325,6 +301,13 @@ class Draft:
                 self.notice = f"These photos take the place of {some_of(gone)}, which this machine does not have."
         self._save()
         self._notify(Change.PHOTOS)
+
+    def _leave_out_missing_classes(self) -> list[str]:
+        if self.has_begun or self._missing():
+            return []
+        changes, folders = without_missing_classes(self.settings)
+        self._edit(**changes)
+        return [f"The class folder {each} is not here, and is left out. class_data sets it." for each in folders]
 
     def _match_captions(self, texts: Mapping[str, str], arrived: Mapping[str, str]) -> list[str]:
         config = self._config_for_photos()
@@ -405,7 +388,7 @@ class Draft:
         if not self._run:
             return
         stored = self._run.config
-        self._stored = _settings_of(stored) | {"data": as_list(stored.data)}
+        self._stored = settings_of(stored) | {"data": as_list(stored.data)}
         if self._edits and (config := self._feedback().config):
             now, then = portable_settings(config), portable_settings(stored)
             if applied := {name for name in self._edits if now.get(name) == then.get(name)}:
@@ -566,10 +549,6 @@ def kind_of(config: Config) -> str:
 
 def _is_taken(folder: Path) -> bool:
     return holds_a_run(folder) or any(exists(folder / name) for name in (FORM_EDITS, *_INPUTS))
-
-
-def _settings_of(config: Config) -> dict[str, Any]:
-    return config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
 
 
 def _has_slash(name: str) -> bool:

@@ -123,8 +123,9 @@ def _cautions(config: Config, run: RunSummary | None) -> Iterator[tuple[str, str
     trigger, prompts = trigger_of(config, []), config.sample_prompts
     if trigger and prompts and not any(has_word(each, trigger) or "[" in each for each in prompts):
         yield "prompt", f'No sample prompt has "{trigger}". See sample_prompts, under More settings.'
-    for name, location in [("model", config.model), *(("data", source) for source in sources)]:
-        if location != demo.NAME and not is_remote(location) and not exists(location):
+    partners = [each for table in (config, *config.concepts) for each in (table.masks, table.references) if each]
+    for name, location in [("model", config.model), *(("data", each) for each in (*partners, *sources))]:
+        if location not in (demo.NAME, "alpha", "none") and not is_remote(location) and not exists(location):
             yield name, f"There is nothing at {location}. {remedy_for(location)}"
 
 

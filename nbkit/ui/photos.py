@@ -110,7 +110,7 @@ class Uploader:
                 texts |= self._draft.store_captions(*self._captions.pop(0))
         if texts or self._arrived:
             with self._noting_refusal():
-                self._notes += self._draft.add_captions(texts, self._arrived)
+                self._notes += self._draft.finish_upload(texts, self._arrived)
 
     @contextmanager
     def _noting_refusal(self) -> Iterator[None]:

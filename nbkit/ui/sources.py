@@ -1,17 +1,20 @@
 """Fits a run's photos to settings that name other folders, as a pasted config does."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from nbkit import demo
-from nbkit.config.schema import Concepts
+from nbkit.config.schema import Concepts, Config, read_pasted
 from nbkit.config.toml import REPEAT_FOLDER
 from nbkit.config.trainers.sources import namesake
 from nbkit.data.files import folder_files, zip_files
 from nbkit.data.uploads import is_zip, unpacked
+from nbkit.errors import Error
 from nbkit.storage.inputs import exists
 
 # The other folders of images that settings can name.
@@ -20,6 +23,10 @@ _PARTNERS = ("masks", "references", "class_data")
 
 def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    return config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
 
 
 def with_source(
@@ -34,8 +41,8 @@ def with_source(
     is_countable = len(repeats) in (1, len(lines)) and all(str(each).isdecimal() for each in repeats)
     counts = dict(zip(lines, map(int, repeats * len(lines)), strict=False)) if is_countable else {}
     partners = _missing_partners(settings)
-    if len(replaced) > 1 or partners:
-        source = _as_folder(source, runs)
+    if _is_zip(source) and (len(replaced) > 1 or partners) and _names_any([*replaced, *partners], source):
+        source = unpacked(runs, source)
     places = {each: place for each in (*replaced, *partners) if (place := namesake(each, [source]))}
     kept = [each for each in lines if each != demo.NAME]
     if str(source) not in places.values() and places.keys().isdisjoint(replaced):
@@ -61,24 +68,73 @@ def with_source(
     return changes, places
 
 
-def as_named(sources: Sequence[str], named: dict[str, Any], runs: Path) -> list[str]:
-    """The sources for another trainer's config to look into. It cannot look into a zip."""
-    is_split = len(as_list(named["data"])) > 1 or bool(_missing_partners(named))
-    paths = {each: Path(each).expanduser() for each in sources if is_zip(each) and exists(each)}
-    folders = {each: _as_folder(path, runs) for each, path in paths.items() if is_split or _has_repeat_folder(path)}
-    return [str(folders.get(each, each)) for each in sources]
+def read_pasted_for(
+    photos: Sequence[str], text: str, fallbacks: Mapping[str, Any], runs: Path
+) -> tuple[Config, list[str]]:
+    """A pasted text's settings and notes, with any photos in place of its own folders."""
+    if not photos:
+        return read_pasted(text, {}, fallbacks)
+    named, notes = None, list[str]()
+    with suppress(Error):  # what it names may be on another machine
+        named, notes = read_pasted(text, {}, fallbacks)
+    if named and named.data != os.devnull:
+        photos = [_for_importer(each, settings_of(named), runs) for each in photos]
+    try:
+        return read_pasted(text, {"data": photos}, fallbacks)
+    except Error:
+        if not named:
+            raise
+    # nbkit's own configs tie settings to folders by their paths.
+    settings, left = settings_of(named), as_list(named.data)
+    for source in photos:
+        changes, places = with_source(settings, Path(source), left, runs)
+        settings |= changes
+        left = [each for each in left if each in settings["data"] and each not in places]
+    return Config(**settings, output=named.output), notes
 
 
-def _as_folder(source: Path, runs: Path) -> Path:
-    return unpacked(runs, source) if is_zip(source.name) and source.is_file() else source
+def without_missing_classes(settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The changes that leave out the class folders which are neither here nor to be filled, and those folders."""
+    missing, concepts = _missing_partners(settings), _concepts(settings)
+    tables = [each for each in (settings, *concepts) if not (settings | each).get("class_prompt")]
+    if not (folders := [each["class_data"] for each in tables if each.get("class_data") in missing]):
+        return {}, []
+    changes: dict[str, Any] = {"class_data": None} if settings.get("class_data") in folders else {}
+    if concepts:
+        kept = ({name: value for name, value in each.items() if value not in folders} for each in concepts)
+        changes["concepts"] = [each for each in kept if len(each) > 1]
+    return changes, folders
+
+
+def _for_importer(source: str, named: dict[str, Any], runs: Path) -> str:
+    """An importer cannot look into a zip, for the folders that its config names or for their repeats."""
+    path, wanted = Path(source).expanduser(), [*as_list(named["data"]), *_missing_partners(named)]
+    if _is_zip(path) and (_has_repeat_folder(path) or (len(wanted) > 1 and _names_any(wanted, path))):
+        return str(unpacked(runs, path))
+    return source
+
+
+def _is_zip(source: Path) -> bool:
+    return is_zip(source.name) and source.is_file()
+
+
+def _folders_in(source: Path) -> set[str]:
+    """Their names, with its own."""
+    top, files = zip_files(source) if _is_zip(source) else ("", folder_files(source) if source.is_dir() else [])
+    own = top or (source.stem if _is_zip(source) else source.name)
+    return {own, *(name for file in files for name in file.name.split("/")[:-1])}
+
+
+def _names_any(folders: Sequence[str], source: Path) -> bool:
+    return not _folders_in(source).isdisjoint(PureWindowsPath(each).name for each in folders)
 
 
 def _has_repeat_folder(source: Path) -> bool:
-    if is_zip(source.name) and source.is_file():
-        top, files = zip_files(source)
-    else:
-        top, files = source.name, folder_files(source) if source.is_dir() else []
-    return any(map(REPEAT_FOLDER.fullmatch, {top, *(name for file in files for name in file.name.split("/")[:-1])}))
+    """A zip's own name gives no repeats."""
+    names = _folders_in(source)
+    if _is_zip(source) and not zip_files(source)[0]:
+        names -= {source.stem}
+    return any(map(REPEAT_FOLDER.fullmatch, names))
 
 
 def _missing_partners(settings: dict[str, Any]) -> list[str]:

@@ -110,8 +110,10 @@ def test_new_photos_leave_the_old_subjects_settings_behind(form, pretend_to_trai
     upload(form, [("a.png", RED)])
     pretend_to_train(form.config.replace(sample_prompts=["sks toy on a beach"], trigger="sks toy", flip=True))
     restart()
-    upload(form := nbkit.Form(), [("b.png", GREEN)])
-    assert (form.config.sample_prompts, form.config.trigger, form.config.flip) == ((), None, True)
+    fill_in(form := nbkit.Form(), trigger="zwx")
+    assert 'No sample prompt has "zwx"' in text_of(form)
+    upload(form, [("b.png", GREEN)])
+    assert (form.config.sample_prompts, form.config.trigger, form.config.flip) == ((), "zwx", True)
 
 
 def test_a_branch_of_a_branch_keeps_its_own_lists(configure, photos, runs):
@@ -186,6 +188,17 @@ def test_photos_take_the_place_of_a_pasted_folder_and_its_repeats(form, order, w
     ]:
         action()
     assert by_colour(form.config, "repeats") == {"red": 7} and "D:" not in inputs_of(form)["data"].value
+
+
+@pytest.mark.parametrize("has_classes", [False, True])
+@pytest.mark.parametrize("order", [1, -1], ids=["pasted first", "uploaded first"])
+def test_a_pasted_class_folder_is_found_in_the_upload_or_left_out(form, order, has_classes):
+    text = 'network_dim = 8\ntrain_data_dir = "D:/p/img"\nreg_data_dir = "D:/p/reg"'
+    files = {"p/img/2_sks/a.png": RED} | ({"p/reg/1_toy/b.png": GREEN} if has_classes else {})
+    for action, given in [(paste, text), (upload, [("p.zip", zipped(files))])][::order]:
+        action(form, given)
+    assert by_colour(form.config, "repeats") == {"red": 2} and "D:" not in repr(form.config)
+    assert len(nbkit.read_data(form.config).class_examples) == has_classes
 
 
 @pytest.fixture
