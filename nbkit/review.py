@@ -34,7 +34,7 @@ class Review(Results, parts.Shown):
             raise Error(f"A run's folder is needed here, not a {type(folder).__name__}.")
         events.listen(show_event)
         self._runs_folder = runs_folder()
-        self._chooser = RunChooser(self._runs_folder, self._choose, opened_with=folder)
+        self._chooser = RunChooser(self._runs_folder, self._choose)
         if folder:
             self._open(self._located(folder))
         else:
@@ -54,6 +54,10 @@ class Review(Results, parts.Shown):
     def gallery(self) -> RunGallery:
         """Every sample of the run."""
         return RunGallery.of(self._run, self._branch, self.config, self)
+
+    @property
+    def _subject(self) -> Hashable:
+        return self._chooser.key
 
     @property
     def _history(self) -> History:

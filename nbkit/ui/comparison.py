@@ -25,11 +25,11 @@ from nbkit.ui.suggestion import likenesses, suggest, validation_losses
 
 
 class RunChooser:
-    def __init__(self, runs_folder: Path, choose: Callable[[str], None], opened_with: object) -> None:
+    def __init__(self, runs_folder: Path, choose: Callable[[str], None]) -> None:
         """`choose` is given a run's folder, or what was typed."""
         self._runs_folder, self._choose, self._shown = runs_folder, choose, runs_folder
         self._others: list[Path] = []
-        self._key, self.saved, self._settings = ("review", (runs_folder, str(opened_with))), parts.Static(), ""
+        self.key, self.saved, self._settings = ("review", object()), parts.Static(), ""
         self._state, self._message, self._comparison = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._open, self._compare = widgets.Dropdown(), widgets.Dropdown()
         typed = widgets.Text(placeholder="or type any run's folder, and press Enter", continuous_update=False)
@@ -38,7 +38,7 @@ class RunChooser:
             parts.when_chosen(entry, partial(self._acting, choose))
         parts.when_chosen(self._compare, partial(self._acting, self._add))
         rows = parts.row(self._open, typed), parts.row(self._compare, self._stop)
-        self.widget = parts.panel(self._state, *rows, self._message, self._comparison, key=self._key)
+        self.widget = parts.panel(self._state, *rows, self._message, self._comparison, key=self.key)
 
     def show(self, folder: Path, state: str, settings: dict[str, Any]) -> None:
         self._settings = markup.folded("Settings", settings_table(settings))
@@ -58,7 +58,7 @@ class RunChooser:
     def _compare_with(self, others: list[Path]) -> None:
         self._comparison.value = side_by_side([self._shown, *others]) if others else ""
         self._others = others
-        self.saved.set(parts.saved_copy(self._key, self._state.value + self._settings + self._comparison.value))
+        self.saved.set(parts.saved_copy(self.key, self._state.value + self._settings + self._comparison.value))
         parts.set_visible(self._stop, bool(others))
         self._list_runs()
 

@@ -1,6 +1,6 @@
 """The gallery's widget: two steps side by side, export and download, and prompts of one's own."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, get_args
@@ -35,6 +35,7 @@ class Explorable(Protocol):
     branch: Branch
     kept: Collection[int] | None
     is_of_a_trainer: bool
+    subject: Hashable
 
     @property
     def suggested(self) -> Suggestion | None: ...
@@ -55,7 +56,7 @@ class Explorable(Protocol):
 
 class Explorer:
     def __init__(self, gallery: Explorable) -> None:
-        self._key = "gallery", (gallery.folder, gallery.is_of_a_trainer)
+        self._key = "gallery", gallery.subject
         self._overview, self._saved, self._is_shown = parts.Static(), parts.Static(), False
         self._heading, self._pictures, self._exported = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._sliders, self._export, self._downloads = parts.row(), parts.row(), widgets.VBox()

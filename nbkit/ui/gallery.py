@@ -73,6 +73,7 @@ class RunGallery(Gallery):
     config: Config
     branch: Branch
     is_of_a_trainer: bool
+    subject: Hashable
     _owner: Callable[[], "Results | None"]
     _version: Hashable
 
@@ -83,6 +84,7 @@ class RunGallery(Gallery):
         gallery.branch = Branch(History(branch.history.model, branch.history), list(branch.checkpoints))
         # Weak, because a notebook keeps every output and widget, and a trainer holds its optimizer's memory.
         gallery._owner, gallery._version = weakref.ref(owner), owner._version()
+        gallery.subject = owner._subject
         # A trainer can export its present step without a file, and even while Drive is away.
         gallery.kept = present = [len(branch.history)]
         with suppress(Error):
@@ -141,6 +143,11 @@ class Results(ABC):
     @property
     @abstractmethod
     def gallery(self) -> RunGallery: ...
+
+    @property
+    def _subject(self) -> Hashable:
+        """What its galleries follow. A newer one replaces an older one of the same subject."""
+        return self._run.path
 
     @property
     @abstractmethod

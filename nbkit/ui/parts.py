@@ -177,9 +177,7 @@ def _act_on_presses() -> None:
             _turn.release()
 
 
-def panel(
-    *children: widgets.Widget, key: Key = ("", None), on_close: Callable[[], object] = lambda: None
-) -> widgets.VBox:
+def panel(*children: widgets.Widget, key: Key, on_close: Callable[[], object] = lambda: None) -> widgets.VBox:
     """The outermost box of a view. It closes the last view with this key, and shows in that one's output too.
 
     A tab that is reloaded has the outputs that were last saved, which may be of an earlier Run all.
@@ -189,8 +187,6 @@ def panel(
     hiding = f"<style>body:has(.{name}:not(.jupyter-widgets-disconnected)) .{name}-copy {{ display: none; }}</style>"
     box = widgets.VBox([widgets.HTML(_STYLE + hiding).add_class("nbkit-style"), *children])
     box.add_class("nbkit").add_class(name)
-    if not key[0]:
-        return box
     boxes = [box]
     if older := _views.pop(key, None):
         replaced, boxes = older.boxes[-1].children, [*older.boxes, box]

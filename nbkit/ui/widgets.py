@@ -16,6 +16,9 @@ from nbkit.ui.display import running_cell
 # By class, with the cell that made it. A page that has lost an earlier cell's widgets can still show this cell's.
 _shared: dict[type, tuple[str | None, Widget]] = {}
 _made: WeakSet[Widget] = WeakSet()
+# The widget that the browser last changed, and the same while `close` leaves it open. Each holds one at most.
+_last_used: list[Widget] = []
+_spared: list[Widget] = []
 
 
 class _Sharing(ipywidgets.DOMWidget):
@@ -25,6 +28,10 @@ class _Sharing(ipywidgets.DOMWidget):
                 traits[name] = _shared_one(trait.klass)
         super().__init__(*arguments, **traits)
         _made.add(self)
+
+    def set_state(self, sync_data: dict[str, Any]) -> None:
+        _last_used[:] = [self]
+        super().set_state(sync_data)
 
 
 class Accordion(_Sharing, ipywidgets.Accordion): ...
@@ -62,7 +69,12 @@ class VBox(_Sharing, ipywidgets.VBox): ...
 
 def close(*trees: Widget) -> None:
     """Close these and all within them. ipywidgets itself keeps every widget for as long as the kernel lives."""
-    closed = [widget for tree in trees for widget in _within(tree)]
+    if not trees:
+        return
+    closing = [*_spared, *(widget for tree in trees for widget in _within(tree))]
+    # Shift+Enter in a text box runs its cell again, and the last keys reach the kernel only after that.
+    _spared[:] = [widget for widget in _last_used if widget in closing]
+    closed = [widget for widget in closing if widget not in _spared]
     for widget in closed:
         widget.close()
     in_use = {part for widget in list(_made) if widget.comm for part in _parts_of(widget)}
