@@ -68,7 +68,8 @@ def find_pairs(files: list[File], listed: Collection[str], notes: list[str]) -> 
     shared = {root for root, start, end in map(_parsed, texts) if not (start or end)}
     paired = [root for root in starts if root in by_root]
     is_most = sum(len(starts[root]) + len(by_root[root]) for root in paired) > len(pictures) / 2
-    found, doubtful = {}, []
+    found: dict[str, list[File]] = {}
+    doubtful = []
     for root in paired:
         first = starts[root][0].name
         marked = [name for name in by_root[root] if pictures[name][2]]
