@@ -54,7 +54,9 @@ def model_metadata(result: Result, title: str) -> dict[str, str]:
     }
     if not result.is_whole_model:
         spec["architecture"] = f"{family_spec['architecture']}/lora"
-    own = {"export": "kohya", "lineage": result.lineage, "settings": shareable(result.settings)}
+    # The embeddings' files are found by these words, so one that looks like a path must stay whole.
+    settings = shareable(result.settings) | {"placeholders": list(result.config.placeholders)}
+    own = {"export": "kohya", "lineage": result.lineage, "settings": settings}
     return _as_text("modelspec.", spec) | {"format": "pt", "nbkit": json.dumps(own)}
 
 
