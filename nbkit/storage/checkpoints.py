@@ -257,25 +257,28 @@ class Lease:
                         path.unlink()
 
 
+def as_written(names: list[str]) -> list[str]:
+    """Those that nbkit gave. A checkpoint that was renamed or copied is the user's, even if a run resumed from it."""
+    own = {f"{checkpoint_id}{SUFFIX}" for checkpoint_id, _ in with_ids(map(Path, names), SUFFIX)}
+    return [name for name in names if name in own]
+
+
 def prune(writer: BackgroundWriter, names: list[str], resumed_from: str | None) -> list[str]:
     """Delete old checkpoints, but never down to those that Drive may not have uploaded yet.
 
     `names` are oldest first. Returns the names that may still exist.
     """
-    # One that was renamed or copied is the user's to keep, even if the run resumed from it.
-    own = {f"{checkpoint_id}{SUFFIX}" for checkpoint_id, _ in with_ids(map(Path, names), SUFFIX)}
-    local = [path for name in names if name in own and (path := writer.local / CHECKPOINTS / name).exists()]
+    local = [path for name in names if (path := writer.local / CHECKPOINTS / name).exists()]
     with suppress(OSError):
         for path in local[:-KEPT_LOCALLY]:
             path.unlink()
     writer.poll_uploads()
     with suppress(OSError):
-        paths = [path for name in names if name in own and (path := writer.folder / CHECKPOINTS / name).exists()]
+        paths = [path for name in names if (path := writer.folder / CHECKPOINTS / name).exists()]
         for path in set(paths) - _needed(paths, resumed_from, writer.uploads):
             path.unlink()
         if not writer.failure:
-            kept = {path.name for path in [*paths, *local] if path.exists()}
-            return [name for name in names if name in kept or name not in own]
+            return [path.name for path in [*paths, *local] if path.exists()]
     return names
 
 

@@ -16,6 +16,7 @@ from nbkit.storage.checkpoints import (
     CheckpointId,
     Details,
     Lease,
+    as_written,
     checkpoint_name,
     prune,
     read_checkpoint,
@@ -108,7 +109,7 @@ class Checkpointer:
         if not self._run.read_only:
             self._send(name, content)
             self._lease.write_receipt(checkpoint_id)
-            self._writer.submit(partial(self._after_write, path, checkpoint_id.step, [*earlier, path.name]))
+            self._writer.submit(partial(self._after_write, path, checkpoint_id.step, as_written([*earlier, path.name])))
         earlier.append(path.name)
         self._latest, self._last_save = path, checkpoint_id
         self.saved_step, self.saved_content = checkpoint_id.step, content

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import nbkit
-from nbkit.storage.checkpoints import prune
+from nbkit.storage.checkpoints import as_written
 from nbkit.storage.files import replacing_folder, write_file
 from nbkit.storage.writer import writer_of
 from tests.support.checks import checkpoints_in, finished, snapshot
@@ -26,14 +26,9 @@ def test_a_resume_prunes_and_tidies_only_its_own_files(configure, saved_run, mon
     assert len(list(kept.parent.iterdir())) == 4 and not (run / left_by_a_kill).exists()
 
 
-def test_a_checkpoint_cannot_have_other_files_pruned(tmp_path, monkeypatch):
-    monkeypatch.setattr("nbkit.storage.drive.UPLOAD_SECONDS", 0)
-    names = [f"step-{step:06}-save-{step}-turn-1.safetensors" for step in range(1, 6)]
-    names[:1] = ["../photo.jpg", f"../{names[0]}"]
-    for name in reversed(names):
-        write_file(tmp_path / "checkpoints" / name, b"content")
-    prune(writer_of(tmp_path), names, None)
-    assert [name for name in names if not (tmp_path / "checkpoints" / name).exists()] == [names[2]]
+def test_a_checkpoint_cannot_have_files_of_other_folders_pruned():
+    own = "step-000001-save-1-turn-1.safetensors"
+    assert as_written(["../photo.jpg", f"../{own}", own]) == [own]
 
 
 def test_writing_a_folder_again_mends_it_and_keeps_what_was_added_or_edited(tmp_path):
