@@ -369,7 +369,7 @@ def test_the_published_notebook_is_killed_on_a_t4_and_a_new_runtime_finishes_its
         running.run(f"""
 from tests.support.widgets import fill_in, upload
 upload(form, [("photos.zip", Path({archive!r}).read_bytes())])
-fill_in(form, output="toy", **{settings!r})
+fill_in(form, output="toy", **{ {name: str(value) for name, value in settings.items()}!r})
 """)
         running.run_all(up_to(published(), "data"))
         running.run("""
