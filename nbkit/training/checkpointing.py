@@ -7,7 +7,8 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from nbkit.errors import Error
+from nbkit.errors import Error, some_of
+from nbkit.events import warning
 from nbkit.models.precision import require_finite, rounded_dtypes
 from nbkit.storage import drive
 from nbkit.storage.budget import Budget, Content
@@ -51,7 +52,9 @@ class Checkpointer:
         before, now = checkpoint.details, self._describe()
         notes = [*check_changes(before, now, checkpoint.path.parents[1] if start.is_fork else self._run.path)]
         with self._run.checkpoints.reading():
-            self._state.restore(checkpoint.file)
+            if fresh := self._state.restore(checkpoint.file):
+                text = f"steps 1 to {before.step} left out part of the model, which is used and trained from now on"
+                notes.append(warning(f"{text}: {some_of(fresh, most=1)}. A new run would learn better."))
         if before.step and not checkpoint.has_optimizer:
             notes.append(inexact_resume(checkpoint))
         self.saved_step = before.step

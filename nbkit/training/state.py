@@ -1,9 +1,11 @@
 """All that a checkpoint holds of a run: the trained tensors, their average, the optimizer and the history."""
 
 import math
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+from itertools import chain
 from typing import Any
 
 import torch
@@ -93,13 +95,18 @@ class TrainState:
         parts["history"] = {"loss": losses.nan_to_num(), "skipped": losses.isnan(), "learning_rate": rates}
         return {f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
-    def restore(self, file: ChecksummedFile) -> None:
-        self.load_weights(StoredTensors(file, "weights/"))
-        if self._decay is not None:
-            average = StoredTensors(file, "ema/")
-            self._average = {name: tensor.to(self._device, copy=True) for name, tensor in average.items()}
+    def restore(self, file: ChecksummedFile) -> list[str]:
+        """Returns the tensors that it lacks, which start afresh. Earlier releases left out a file's extra blocks."""
+        weights, stored = self.weights(), StoredTensors(file, "weights/")
+        fresh = {name: weights[name] for name in weights.keys() - set(stored)}
+        self.load_weights(ChainMap(fresh, stored))  # type: ignore[arg-type]
+        if self._decay is not None and (average := StoredTensors(file, "ema/")):
+            self._average = {
+                name: tensor.to(self._device, copy=True) for name, tensor in chain(average.items(), fresh.items())
+            }
         self.optimizer.load_state_dict(StoredTensors(file, "optimizer/"))
         self.history[:] = History.read(file)
+        return sorted(fresh)
 
     def load_weights(self, tensors: TensorMap) -> None:
         for name, parameter in self._parameters.items():

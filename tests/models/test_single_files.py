@@ -14,7 +14,7 @@ from nbkit.models.families.flux import FLUX_DEV
 from nbkit.models.families.sd import SD1
 from nbkit.models.families.sdxl import SDXL
 from nbkit.models.loading import load_weights
-from nbkit.models.single_file import FilePart, rewritten, vae_key
+from nbkit.models.single_file import FilePart, SingleFile, rewritten, vae_key
 from tests.support.checks import difference, files_that_hold, finished, redraw, same_bits, stock_pipeline
 from tests.support.hub import TOKEN
 
@@ -373,6 +373,22 @@ def test_a_file_says_how_many_blocks_there_are(from_file, original, capsys, fami
     first, second = getattr(getattr(nbkit.load_pipeline(config), component), attribute)
     assert same_bits(second.state_dict(), {name: 2 * tensor for name, tensor in first.state_dict().items()})
     assert "WARNING" not in capsys.readouterr().out
+
+
+def test_a_run_that_began_without_a_files_further_blocks_carries_on_with_them(from_file, original, monkeypatch, capsys):
+    tensors = original("anima")
+    first = [key for key in tensors if key.startswith("net.blocks.0.")]
+    tensors |= {key.replace("blocks.0.", "blocks.1."): 2 * tensors[key] for key in first}
+    config = from_file("anima", tensors, steps=2, sample_every=0)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(SingleFile, "depths", lambda *_: {})
+        earlier_release.setattr(SingleFile, "unused", lambda *_: [])
+        (before := nbkit.Trainer(config)).run(steps=1)
+    weights = (after := nbkit.Trainer(config)).weights()
+    assert len(weights) == 2 * len(before.weights()) and "left out part of the model" in capsys.readouterr().out
+    assert same_bits({name: weights[name] for name in before.weights()}, before.weights())
+    after.run()
+    assert after.global_step == 2
 
 
 def test_weights_that_the_model_has_no_place_for_are_named(from_file, original, model, capsys):
