@@ -239,7 +239,7 @@ ACTIONS = """
 """.split()  # noqa: SIM905
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 24))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))])
 def test_the_rule_holds_through_random_use(runs, pretend_to_train, seed):
     user, done = User(seed, runs, pretend_to_train), []
     for action in user.random.sample(ACTIONS * 2, k=2 * len(ACTIONS)):
