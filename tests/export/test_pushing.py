@@ -125,3 +125,16 @@ def test_nothing_goes_to_a_public_repository_unasked(logged_in, configure):
     assert logged_in.private == {"org/toy": False}
     with pytest.raises(nbkit.Error, match="exists, and is public"):
         trainer.push("org/toy")
+
+
+def test_a_step_that_is_left_over_from_another_run_or_branch_is_refused(logged_in, configure, tmp_path):
+    first = finished(config := configure(steps=2, checkpoint_every=1))
+    step = first.download()
+    other = finished(config.replace(output=tmp_path / "other"))
+    longer = finished(config.replace(steps=3))
+    assert longer.push("toy", step=step) and other.push("toy", step=int(step))
+    branch = finished(config.replace(back_to_step=1, learning_rate=0.5))
+    for run in (other, branch):
+        with pytest.raises(nbkit.Error, match="step 2 is left over"):
+            run.push("duck", step=step)
+    assert f"{OWNER}/duck" not in logged_in.folders

@@ -36,6 +36,7 @@ def served(folder, home):
     for plugin, settings in {
         "notebook-extension/tracker": {"windowingMode": "none"},
         "apputils-extension/notification": {"fetchNews": "false"},
+        "docmanager-extension/plugin": {"autosave": False},
     }.items():
         (path := home / f"CONFIG/lab/user-settings/@jupyterlab/{plugin}.jupyterlab-settings").parent.mkdir(parents=True)
         path.write_text(json.dumps(settings))
@@ -105,6 +106,25 @@ class Notebook:
         else:
             self.page.evaluate("new Promise(done => Jupyter.notebook.kernel.restart(() => setTimeout(done, 1000)))")
         self.wait_until_idle()
+
+    def run(self, code):
+        """The cell that has this code."""
+        if IS_LAB:
+            cells = "jupyterapp.shell.currentWidget.content"
+            self.page.evaluate(
+                f"code => {cells}.activeCellIndex = {cells}.widgets.findIndex("
+                "cell => cell.model.sharedModel.getSource().includes(code))",
+                code,
+            )
+        found = f"get_cells().find(cell => cell.get_text().includes({json.dumps(code)}))"
+        self._do("notebook:run-cell", f"{found}.execute()")
+
+    @contextmanager
+    def without_timers(self):
+        """As in a hidden tab, where they fire once a minute."""
+        self.page.evaluate("window.realTimers = [setTimeout, setInterval]; setTimeout = setInterval = () => 0; 0")
+        yield
+        self.page.evaluate("[window.setTimeout, window.setInterval] = realTimers; 0")
 
     def clear(self):
         self._do("notebook:clear-all-cell-outputs", "clear_all_output()")

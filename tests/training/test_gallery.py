@@ -1,3 +1,4 @@
+import re
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from transformers.models.clip.modeling_clip import CLIPMLP
 import nbkit
 from nbkit.storage.checksummed import read_verified
 from nbkit.training.data import PASSES
+from nbkit.training.sampling import NotFiniteError, SampleGenerator
 from tests.support.checks import DENOISERS, calls_to, difference, same_bits
 
 
@@ -119,3 +121,15 @@ def test_a_prompt_is_shown_as_text(configure):
     assert "&lt;script&gt;../x" in html
     assert "<script>" not in html
     assert html.count("<img ") == 1
+
+
+@pytest.mark.parametrize("failure", [nbkit.Error("The VAE has gone."), NotFiniteError("it overflowed.")])
+def test_a_gallery_that_fails_counts_as_one(configure, monkeypatch, capsys, failure):
+    def fail(*_):
+        raise failure
+
+    trainer = nbkit.Trainer(configure(steps=24, resolution=16, sample_every=None))
+    monkeypatch.setattr(SampleGenerator, "generate", fail)
+    monkeypatch.setattr("nbkit.training.validation.Validator._affordable_interval", lambda _: 6)
+    trainer.run()
+    assert re.findall(r"step (\d+) is left out", capsys.readouterr().out) == ["0", "6", "12", "18", "24"]

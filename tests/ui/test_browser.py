@@ -106,8 +106,9 @@ def test_what_is_entered_survives_renames_switches_and_a_restart(url_of, work, t
         ):
             expect(form).to_contain_text(said)
         form.get_by_label("Trigger prompt").fill("sks toy")
-        upload(form, a_txt=b"a red toy")
-        expect(form).to_contain_text("Uploaded 1 file")
+        with notebook.without_timers():
+            upload(form, a_txt=b"a red toy")
+            expect(form).to_contain_text("Uploaded 1 file")
 
         press(preview, "Show its photos")
         expect(preview).to_contain_text("5 images")
@@ -144,6 +145,14 @@ def test_what_is_entered_survives_renames_switches_and_a_restart(url_of, work, t
         press(card["zipped"], "Bring back")
         expect(preview).to_contain_text("5 images")
 
+        # Shift+Enter runs the cell again, while the last keys are still on their way.
+        card["zipped"].locator("textarea").press_sequentially("typed in haste")
+        notebook.page.keyboard.press("Shift+Enter")
+        notebook.wait_until_idle()
+        notebook.run("read_data(")
+        notebook.wait_until_idle()
+        expect(card["zipped"].locator("textarea")).to_have_value(re.compile("typed in haste"))
+
 
 def test_run_all_ends_in_a_download_and_the_saved_notebook_needs_no_kernel(url_of, work):
     run = shorten_the_demo(work, steps=3)
@@ -156,7 +165,8 @@ def test_run_all_ends_in_a_download_and_the_saved_notebook_needs_no_kernel(url_o
         expect(training).to_contain_text("step 3 of 3, finished")
         suggested = re.search(r"Suggested: step (\d)", gallery.inner_text())[1]
         expect(export).to_contain_text(f"step {suggested} of demo, which the gallery suggests")
-        name, path = notebook.download(export.get_by_role("button", name="Download").first)
+        with notebook.without_timers():
+            name, path = notebook.download(export.get_by_role("button", name="Download").first)
         assert name == f"demo-step-00000{suggested}-kohya-fp16.safetensors"
         assert filecmp.cmp(path, run / "exports" / name, shallow=False)
 
@@ -169,6 +179,7 @@ def test_run_all_ends_in_a_download_and_the_saved_notebook_needs_no_kernel(url_o
         notebook.wait_until_idle()
         assert len(first_drawn) == 1 and first_drawn == {path: path.stat().st_mtime_ns for path in run.glob("trials/*")}
         expect(gallery).to_contain_text(f"Step {suggested} ★ (chosen)")
+        assert gallery.inner_text().count("negative: blurry") == 1
 
         unfold(form, "More settings", "Adapter")
         form.get_by_label("rank", exact=True).fill("2")
@@ -184,6 +195,7 @@ def test_run_all_ends_in_a_download_and_the_saved_notebook_needs_no_kernel(url_o
     with opened(url_of("copy.ipynb"), has_kernel=False) as notebook:
         form, training, gallery = map(notebook.output, ("nbkit.Form(", "trainer.run(", "trainer.gallery"))
         expect(form).to_contain_text("Run name")
+        expect(gallery.get_by_text("negative: blurry")).to_be_visible()
         for view in (training, gallery):
             expect(view).to_contain_text("Training loss")
             widths = view.locator("img").evaluate_all("all => all.map(each => each.naturalWidth)")
@@ -200,6 +212,8 @@ def test_review_follows_the_chosen_run_and_compares_runs(url_of, work, configure
         notebook.run_all()
         expect(export).to_contain_text("gone-step-")
         choose(review, "first (finished)")
+        expect(export).to_contain_text("the notebook has turned to first")
+        expect(export.get_by_role("button", name="Download")).to_have_count(0)
         expect(gallery).to_contain_text("Compare the steps of first")
         press(gallery, "Export step")
         expect(gallery).to_contain_text("first-step-")
@@ -209,6 +223,44 @@ def test_review_follows_the_chosen_run_and_compares_runs(url_of, work, configure
         choose(review, "+ second (finished)")
         expect(review).to_contain_text(re.compile(r"learning_rate\s*0.01\s*0.02"))
         expect(review).to_contain_text("Training loss, smoothed")
+        assert review.inner_text().count("Settings that differ") == 1
+        saved_with(notebook, work / "review.ipynb", "Settings that differ")
+
+
+@pytest.mark.slow
+def test_a_reloaded_tab_follows_the_training_and_keeps_its_controls(url_of, work):
+    run = shorten_the_demo(work, steps=5000)
+    (run / "nbkit.toml").write_text((run / "nbkit.toml").read_text().replace("every = 1", "every = 2000"))
+    # On a loaded machine the dashboard would update seldom.
+    first = "import nbkit.ui.display; nbkit.ui.display.SHARE_OF_TIME = 0.1; form = nbkit.Form()"
+    two_runs = "for output in ('other', form.config.output):\n"
+    two_runs += "    (trainer := nbkit.Trainer(form.config.replace(output=output))).run(steps=2)"
+    cells = first, "nbkit.read_data(form.config)", two_runs, "trainer.gallery", "trainer.run()"
+    with opened(url_of(notebook_of(work, *cells))) as notebook:
+        form, both, gallery, training = map(notebook.output, ("Form(", "for output", "trainer.gallery", "run()"))
+        notebook.run_all()
+        expect(training).to_contain_text("of 5000, training")
+        expect(both).to_contain_text(re.compile("other: step 2 of 5000, paused.*demo: step 2 of 5000, paused", re.S))
+        press(gallery, "Export step 2")
+        saved_with(notebook, work / "own.ipynb", "of 5000, training")
+        notebook.page.reload()
+        expect(training).to_contain_text("of 5000, training")
+        expect(training).not_to_contain_text(re.search(r"step \d+ of 5000", training.inner_text())[0])
+        notebook.interrupt()
+        expect(training).to_contain_text("Paused at step")
+        step = re.search(r"Paused at step (\d+)", training.inner_text())[1]
+        expect(gallery).to_contain_text("demo-step-000002-kohya")
+        assert len(list(run.glob("exports/*"))) == 2
+
+        # What was saved says that it is training, and has the widgets from before this cell ran again.
+        notebook.run("trainer.gallery")
+        notebook.wait_until_idle()
+        notebook.page.reload()
+        expect(training).to_contain_text(f"step {step} of 5000, paused")
+        expect(form).to_contain_text(f"resuming at step {step}")
+        press(gallery, f"Export step {step}")
+        name, _ = notebook.download(gallery.get_by_role("button", name="Download").first)
+        assert name.startswith(f"demo-step-{int(step):06}") and "up to step 2\n" not in gallery.inner_text()
 
 
 @pytest.mark.slow
@@ -241,7 +293,7 @@ def test_from_the_form_through_a_lost_kernel_to_the_export(url_of, work, tmp_pat
         form.get_by_label("Trigger prompt").fill(AWKWARD)
         form.locator("input[type=file]").set_input_files(photos)
         expect(form).to_contain_text("Uploaded 3 files")
-        assert {path.name: path.read_bytes() for path in run.glob("uploads/photos/*")} == {
+        assert {path.name: path.read_bytes() for path in run.parent.glob("uploads/*/photos/*")} == {
             path.name: path.read_bytes() for path in photos
         }
         unfold(form, "More settings", "Gallery and trackers")

@@ -61,6 +61,12 @@ def test_the_curves_span_earlier_runtimes_and_the_number_is_where_the_curve_ends
     assert f"Loss, smoothed\n{smoothed.get_ydata()[-1]:.4f}" in text_of(pages[-1]) and "Before training" in pages[-1]
 
 
+def test_a_second_run_on_one_page_has_its_own_curves(configure, pages, charts, tmp_path):
+    for name, rate in (("first", 0.01), ("second", 0.02)):
+        nbkit.Trainer(configure(output=tmp_path / name, steps=2, learning_rate=rate)).run()
+    assert "second: step 2 of 2, finished" in text_of(pages[-1]) and list(charts[-1].lines[0].get_ydata()) == [0.02] * 2
+
+
 def test_the_smoothed_loss_is_a_running_mean_of_bounded_length():
     history = [StepRecord(step, float("nan") if step % 1000 == 1 else step, 1e-4) for step in range(1, 100_001)]
     curve = smoothed_losses(history)

@@ -1,13 +1,18 @@
 import base64
 import gc
+import io
 import json
 import os
 import re
 import shutil
+import threading
 import weakref
+import zipfile
+from html import unescape
 from typing import get_args
 
 import diffusers
+import ipywidgets
 import pytest
 import torch
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -15,6 +20,7 @@ from PIL import Image
 
 import nbkit
 from nbkit.config.schema import SamplerName
+from nbkit.ui import parts
 from nbkit.ui.download import DownloadButton
 from nbkit.ui.explorer import Explorer
 from nbkit.ui.parts import run_after_cell
@@ -102,7 +108,7 @@ def test_drawings_accumulate_by_step_and_are_there_in_a_later_gallery(configure,
         click(explorer, "Draw")
     for view in (explorer, Explorer(trainer.gallery)):
         assert re.search(r"Step 3\nStep 6\nmine \(", text_of(view)) and re.search(r"Step 3\nanother \(", text_of(view))
-    assert "This gallery is old" in text_of(explorer)
+    assert "Draw" in inputs_of(explorer)  # The older output shows the newer gallery.
 
 
 def test_a_double_click_acts_once(configure, runs, monkeypatch):
@@ -197,14 +203,113 @@ def test_a_paused_run_has_no_result(configure, runs, capsys):
     assert "paused at step 2" in capsys.readouterr().out and not exports_in(runs / "toy")
 
 
-def test_a_download_that_loses_its_file_says_so(tmp_path):
-    (path := tmp_path / "a.safetensors").write_bytes(b"content")
-    _, ask, answer = DownloadButton(path, "").widget.children
-    ask.value = "first 3"
-    assert base64.b64decode(json.loads(answer.value.removeprefix("first 3"))["data"]) == b"tent"
-    path.unlink()
-    ask.value = "second 0"
-    assert "Cannot read a.safetensors" in answer.value
+def fetched(button, after_each_piece=lambda: None):
+    """As its script does. Gives the name and the content, or the error."""
+    (_, ask, answer), content = button.children, b""
+    while True:
+        ask.value = request = f"click {len(content)}"
+        assert len(answer.value) < 10**6
+        reply = json.loads(unescape(answer.value).removeprefix(request))
+        if not reply.get("data"):
+            return reply.get("error") or (reply["name"], content)
+        content += base64.b64decode(reply["data"])
+        after_each_piece()
+
+
+def test_a_download_is_the_whole_file_or_says_why_not(tmp_path):
+    (path := tmp_path / "<a>&amp;.safetensors").write_bytes(content := os.urandom(1_200_000))
+    button = DownloadButton(path, "").widget
+    assert fetched(button) == (path.name, content)
+    assert "it has changed" in fetched(button, lambda: path.write_bytes(content[::-1]))
+    assert "Cannot read <a>" in fetched(button, path.unlink)
+
+
+def test_a_fine_tunes_folder_downloads_as_a_zip(configure, runs):
+    trainer = trained(configure(output=runs / "toy", adapter="none", steps=1))
+    click(explorer := Explorer(trainer.gallery), "Export step 1")
+    name, content = fetched([each for each in widgets_in(explorer) if "nbkit-download" in each._dom_classes][-1])
+    exports = runs / "toy/exports"
+    files = {
+        path.relative_to(exports).as_posix(): path.read_bytes() for path in exports.glob("*/**/*") if path.is_file()
+    }
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        assert {each: archive.read(each) for each in archive.namelist()} == files
+    assert name == "toy-step-000001-fp16.zip" and "toy-step-000001-fp16/model_index.json" in files
+    assert len(exports_in(runs / "toy")) == 2
+
+
+def test_what_is_pressed_during_training_acts_on_the_step_that_was_shown(configure, runs):
+    trainer = trained(config := configure(output=runs / "toy", sample_every=1, steps=4, sample_steps=1), steps=2)
+    shown = inputs_of(explorer := Explorer(trainer.gallery))
+    (export,) = (button for label, button in shown.items() if label.startswith("Export"))
+    trainer.run()
+    run_after_cell()
+    # Only now does the kernel read what the browser sent.
+    shown["Step"].value = 1
+    export.click(), shown["Draw"].click()
+    assert [name[:15] for name in exports_in(runs / "toy")] == ["toy-step-000001"] * 2
+    assert [path.name[:11] for path in runs.glob("toy/trials/*")] == ["step-000001"]
+
+    fill_in(explorer, Step=4)
+    shown = inputs_of(explorer)
+    (export,) = (button for label, button in shown.items() if label.startswith("Export"))
+    trainer = trained(config.replace(back_to_step=1, learning_rate=0.5))
+    run_after_cell()
+    export.click(), shown["Draw"].click()
+    assert text_of(explorer).count("no longer has the step") == 2 and len(exports_in(runs / "toy")) == 2
+
+
+def test_a_press_that_arrives_beside_a_running_cell_waits_for_it(saved_run, configure, tmp_path):
+    saved_run(sample_every=2)
+    explorer = Explorer(nbkit.Review(tmp_path / "run").gallery)
+
+    def press():
+        fill_in(explorer, Step=2)
+        click(explorer, "Export step 2")
+        fill_in(explorer, Step=4)
+
+    parts._cell_begins()
+    (thread := threading.Thread(target=press)).start()
+    thread.join()
+    early = exports_in(tmp_path / "run")
+    parts._cell_ends()
+    assert not early and [name[:15] for name in exports_in(tmp_path / "run")] == ["run-step-000002"] * 2
+
+
+def test_draw_follows_each_option_of_a_prompt_as_the_gallery_does(configure, runs):
+    prompts = ["a toy --d 7 --w 48 --h 24 --s 2 --l 3 --n ugly --ss euler_a", "a toy --d 9 --l 1"]
+    settings = {"sample_negative_prompt": "blurry", "sample_width": 40, "sample_height": 16, "sampler": "ddim"}
+    trainer = trained(configure(output=runs / "toy", steps=1, sample_prompts=prompts, **settings))
+    expected, explorer = trainer.validate(), Explorer(trainer.gallery)
+    for prompt in prompts:
+        fill_in(explorer, Seed="5", **{"Try a prompt": prompt})
+        click(explorer, "Draw")
+    assert [Image.open(path).tobytes() for path in sorted(runs.glob("toy/trials/*"))] == [
+        Image.open(path).tobytes() for path in sorted(runs.glob("toy/samples/*"))
+    ]
+    assert [sample.seed for sample in expected] == [7, 9] and "(seed 7, 48 x 24, euler_a" in text_of(explorer)
+    assert inputs_of(explorer)["Seed"].disabled and not inputs_of(explorer)["Width"].disabled
+
+
+def test_the_open_widgets_are_few_however_often_the_cells_run(configure, runs, monkeypatch):
+    monkeypatch.setattr("nbkit.ui.explorer.MOST_ROWS", 2)
+    monkeypatch.setattr(parts, "MOST_VIEWS", 2)
+    opened = []
+    monkeypatch.setattr(ipywidgets.Widget, "_widget_construction_callback", opened.append)
+    trainer, counts = trained(config := configure(output=runs / "toy", steps=9, sample_steps=1), steps=1), []
+    for seed in range(5):
+        nbkit.Form(), nbkit.read_data(config)._repr_mimebundle_(), nbkit.Review()
+        explorer = Explorer(trainer.gallery)
+        trainer.step()
+        run_after_cell()
+        fill_in(explorer, Seed=str(seed))
+        click(explorer, "Draw"), click(explorer, f"Export step {trainer.global_step}")
+        counts.append(sum(bool(widget.comm) for widget in opened))
+    assert counts[3] == counts[4] < 700
+    assert all(each.comm and each.layout.comm for each in widgets_in(explorer, with_hidden=True))
+
+    views = [parts.panel(parts.row(), key=("gallery", number)) for number in range(parts.MOST_VIEWS)]
+    assert all(view.comm for view in views) and not any(each.comm for each in widgets_in(explorer, with_hidden=True))
 
 
 def test_runs_side_by_side(configure, runs, monkeypatch):
