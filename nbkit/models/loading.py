@@ -86,8 +86,14 @@ def load_weights(source: ModelSource, component: str, plan: Plan, block_lists: S
     is_converted = choice.quantization or choice.is_scaled or component in source.in_files
     # The libraries' loaders would wait for the download to end, and ignore the scales of fp8 weights.
     arrives = block_lists and not source.is_downloaded(component, choice.storage.itemsize == 2)
+    files = Published(source, component, plan, {})
     with explaining_load(source, component):
-        if is_converted or arrives or Published(source, component, plan, {}).is_quantized():
+        if (
+            is_converted
+            or arrives
+            or files.is_quantized()
+            or (files.has_bare_clip_names() and hasattr(load_skeleton(source, component), "text_model"))
+        ):
             empty = EmptyModel(source, component, plan, block_lists)
             Published(source, component, plan, empty.shapes).give_to(empty.fill)
             model, missing = empty.model, empty.missing

@@ -49,6 +49,11 @@ class Published:
         headers = (read_header(path) for path in self.files()[1] if path.suffix == ".safetensors")
         return any(quantization_of(header, key) for header in headers for key in header.dtypes)
 
+    def has_bare_clip_names(self) -> bool:
+        """As transformers 5.6 writes them, and as earlier releases cannot read them."""
+        headers = (read_header(path) for path in self.files()[1] if path.suffix == ".safetensors")
+        return any("final_layer_norm.weight" in header.dtypes for header in headers)
+
     def give_to(self, take: Callable[[str, Weight], None]) -> None:
         """During a download, each tensor is given as soon as it has arrived. One may be given twice."""
         arrivals = _Arrivals(self._stored_in, take)
