@@ -15,7 +15,15 @@ from nbkit.models.families.sd import SD1
 from nbkit.models.families.sdxl import SDXL
 from nbkit.models.loading import load_weights
 from nbkit.models.single_file import FilePart, SingleFile, rewritten, vae_key
-from tests.support.checks import difference, files_that_hold, finished, redraw, same_bits, stock_pipeline
+from tests.support.checks import (
+    HAS_KAGGLES_VERSIONS,
+    difference,
+    files_that_hold,
+    finished,
+    redraw,
+    same_bits,
+    stock_pipeline,
+)
 from tests.support.hub import TOKEN
 
 FP8 = torch.float8_e4m3fn
@@ -206,7 +214,9 @@ def test_a_file_trains_and_samples_as_it_predicts(from_file, original, configure
     (sample,) = trainer.validate()
     assert difference(redraw(pipeline, sample), sample.image).max() <= 1
     pipeline.scheduler.save_pretrained((folder := model_copy(family)) / "scheduler")
-    assert trainer.step().loss == nbkit.Trainer(configure(model=folder, output=tmp_path / "other")).step().loss
+    of_the_folder = nbkit.Trainer(configure(model=folder, output=tmp_path / "other")).step().loss
+    # There the two differ in the last bit.
+    assert trainer.step().loss == pytest.approx(of_the_folder, rel=1e-6 if HAS_KAGGLES_VERSIONS else 0, abs=0)
 
 
 def test_sd2s_and_a1111s_signs_of_velocity(from_file, original, tmp_path):

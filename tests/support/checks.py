@@ -12,6 +12,7 @@ from unittest.mock import patch
 import diffusers
 import numpy as np
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -19,6 +20,7 @@ import nbkit
 from nbkit.demo.tiny_models import is_installed
 from nbkit.storage.checkpoints import with_ids
 
+HAS_KAGGLES_VERSIONS = transformers.__version__.startswith("5.0.")
 DENOISERS = (
     diffusers.UNet2DConditionModel,
     diffusers.FluxTransformer2DModel,
