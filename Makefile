@@ -4,7 +4,7 @@ python = $(or $(lastword $(wildcard $(shell pyenv root 2>/dev/null)/versions/$(1
 COLAB_PYTHON ?= $(call python,3.13)
 KAGGLE_PYTHON ?= $(call python,3.12)
 BIN := .venv/bin
-PYTEST := -m pytest -q -n 2 --dist worksteal $(ARGS)
+PYTEST := -m pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
 TEST_TOOLS := pip $(shell grep -E '^(pytest|hypothesis|playwright)' .ci/dev-pins.txt)
 # Compiling every installed module takes minutes, so Python compiles those that are used, and must keep them.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,19 +16,19 @@ demo: .venv/ready
 	$(BIN)/python -m nbkit.demo build/demo
 
 test: .venv/ready
-	$(BIN)/python $(PYTEST) -m "not slow"
-
-test-all: .venv/ready
 	$(BIN)/python $(PYTEST)
 
+test-all: .venv/ready
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
 test-colab: .venv-colab/ready
-	.venv-colab/bin/python $(PYTEST) -m "not slow"
+	.venv-colab/bin/python $(PYTEST)
 
 test-kaggle: .venv-kaggle/ready
-	.venv-kaggle/bin/python $(PYTEST) -m "not slow"
+	.venv-kaggle/bin/python $(PYTEST)
 
 test-newest: .venv-newest/ready
-	.venv-newest/bin/python $(PYTEST) -m "not slow"
+	.venv-newest/bin/python $(PYTEST)
 
 # Colab cannot make a venv, and its torch is the one built for its GPU. So this adds what is missing to the Python at
 # hand, and collects only the files that have GPU tests, since the others need more packages. Its kernel has imported
@@ -59,24 +59,28 @@ docs: .venv/ready
 demo-model: .venv/ready
 	$(BIN)/python -m nbkit.demo.pretrain nbkit/demo/model
 
-.venv/ready: requirements.txt .ci/dev-pins.txt
+# uv comes first, so that `make -j` fills the other environments while pip fills this one.
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(shell grep '^uv=' .ci/dev-pins.txt)
+
+.venv/ready: requirements.txt .ci/dev-pins.txt | $(BIN)/uv
 	$(BIN)/pip install --quiet --no-compile -r .ci/dev-pins.txt -r requirements.txt
 	touch $@
 
 # Resolving both lists together also proves that Colab and Kaggle meet requirements.txt.
-.venv-colab/ready: requirements.txt .ci/colab-pins.txt | .venv/ready
+.venv-colab/ready: requirements.txt .ci/colab-pins.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(COLAB_PYTHON) .venv-colab
 	$(BIN)/uv pip install --quiet --python .venv-colab -r .ci/colab-pins.txt -r requirements.txt $(TEST_TOOLS)
 	touch $@
 
-.venv-kaggle/ready: requirements.txt .ci/kaggle-pins.txt | .venv/ready
+.venv-kaggle/ready: requirements.txt .ci/kaggle-pins.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(KAGGLE_PYTHON) .venv-kaggle
-	$(BIN)/uv pip install --quiet --python .venv-kaggle -r .ci/kaggle-pins.txt -r requirements.txt $(TEST_TOOLS)
+	$(BIN)/uv pip install --quiet --python .venv-kaggle -r .ci/kaggle-pins.txt -r requirements.txt $(TEST_TOOLS) jupyterlab
 	touch $@
 
 # No library is pinned here. Delete the folder to take up later releases.
-.venv-newest/ready: requirements.txt | .venv/ready
+.venv-newest/ready: requirements.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-newest
 	$(BIN)/uv pip install --quiet --python .venv-newest -r requirements.txt $(TEST_TOOLS) jupyterlab nbclient tensorboard wandb
 	touch $@

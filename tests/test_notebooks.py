@@ -335,6 +335,7 @@ def as_from_a_phone(photos, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.first_run
 def test_the_published_notebook_is_killed_on_a_t4_and_a_new_runtime_finishes_its_run(tmp_path, hub, model, photos):
     """It installs from the package index. Set NBKIT_TEST_PHOTOS to train on a folder of your own."""
     github = GitHub(tmp_path / "github")
