@@ -195,7 +195,8 @@ def panel(*children: widgets.Widget, key: Key, on_close: Callable[[], object] = 
         _close(key, older, *replaced, *boxes[:-MOST_OUTPUTS])
     _views[key] = _View(boxes[-MOST_OUTPUTS:], on_close)
     for oldest in [each for each in _views if each[0] == key[0]][:-MOST_VIEWS]:
-        _close(oldest, view := _views.pop(oldest), *view.boxes)
+        view = _views.pop(oldest)
+        _close(oldest, view, *view.boxes)
     return box
 
 
