@@ -810,4 +810,4 @@ def about(name: str) -> About:
 
 def is_remote(model: str) -> bool:
     """Whether this model would have to be downloaded."""
-    return model != demo.NAME and not model.startswith(("/", ".", "~")) and "/" in model and not Path(model).exists()
+    return model != demo.NAME and not model.startswith(("/", ".", "~")) and "/" in model and not os.path.exists(model)  # noqa: PTH110 (never raises)

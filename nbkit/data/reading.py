@@ -4,6 +4,7 @@ Folders and zips are read in `folders.py`, and Parquet files and Hub datasets in
 """
 
 import hashlib
+import os
 import posixpath
 import re
 from dataclasses import replace
@@ -25,7 +26,7 @@ from nbkit.data.templates import caption_notes, with_templates
 from nbkit.demo import pictures
 from nbkit.errors import Error, label, some_of
 from nbkit.events import warning
-from nbkit.storage.inputs import is_upload, list_files
+from nbkit.storage.inputs import exists, is_upload, list_files
 from nbkit.storage.missing import remedy_for
 
 DEMO_IMAGES, DEMO_CONFETTI = 6, 128
@@ -114,25 +115,27 @@ def _read_source(location: str, config: Config) -> tuple[Dataset, list[File]]:
     """Also returns the files of its class images, if it is a kohya project."""
     if location == demo.NAME:
         return _demo_dataset(config), []
-    path, files, in_project = Path(location).expanduser().absolute(), list[File](), list[File]()
+    path = Path(os.path.expanduser(location)).absolute()  # noqa: PTH111 (never raises)
+    files, in_project = list[File](), list[File]()
     where, hub_dataset = str(path), _HUB_DATASET.fullmatch(location)
-    if path.is_dir():
+    is_there = exists(path)
+    if is_there and path.is_dir():
         files = folder_files(path)
         parquet = [file.path for file in files if file.suffix == ".parquet" and file.path]
         if parquet and not any(file.suffix in images.SUFFIXES for file in files):
             dataset = _parquet(parquet, where, config)
         else:
             dataset, in_project = _read_project(files, path.name, where, config)
-    elif path.is_file() and path.suffix.lower() == ".parquet":
+    elif is_there and path.is_file() and path.suffix.lower() == ".parquet":
         dataset = _parquet([path], where, config)
-    elif path.is_file() and path.suffix.lower() == ".zip":
+    elif is_there and path.is_file() and path.suffix.lower() == ".zip":
         top, files = zip_files(path)
         dataset, in_project = _read_project(files, top, where, config)
-    elif path.is_file():
+    elif is_there and path.is_file():
         raise Error(
             f"{label('data')} is a file, {path}. Give the folder that holds the images, a .zip, or a .parquet file."
         )
-    elif hub_dataset and path.suffix.lower() not in (".zip", ".parquet") and not path.parent.is_dir():
+    elif hub_dataset and path.suffix.lower() not in (".zip", ".parquet") and not exists(path.parent):
         from nbkit.data.rows import read_hub_dataset
 
         where = hub_dataset[1]

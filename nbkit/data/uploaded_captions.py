@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from nbkit.config import Config
 from nbkit.data import captions, tables
@@ -14,7 +15,7 @@ from nbkit.data.files import plain_name, stem_of, zip_files
 from nbkit.data.folders import read_caption_file
 from nbkit.data.uploads import as_file, is_zip
 from nbkit.errors import Error, some_of
-from nbkit.storage.inputs import folder_of
+from nbkit.storage.inputs import folder_of, is_upload
 
 
 def read_captions(name: str, content: Path, config: Config) -> dict[str, str]:
@@ -36,79 +37,77 @@ def read_captions(name: str, content: Path, config: Config) -> dict[str, str]:
 def keep_uploaded(
     config: Config, given: Mapping[str, str], examples: Sequence[Example], arrived: Mapping[str, str]
 ) -> list[str]:
-    """Gives captions to their photos, and returns a note for each that is not used. One with no photo waits for it.
+    """Gives captions to their photos, and returns notes for the user. A caption with no photo waits for it.
 
     `arrived` has the names, by digest, of the photos of the same upload, which have the first claim.
     """
-    before, photos = captions.run_captions(config), _with_paths(examples)
+    before = captions.run_captions(config)
     rows = {key: row for key, row in before.items() if row["sha256"]}
-    texts = waiting_captions(config) | dict(given)
-    own = [(arrived[each.content_digest], each) for each in examples if each.content_digest in arrived]
-    matched, unclear = _match(texts, own)
-    more, more_unclear = _match([path for path in texts if path not in matched and path not in unclear], photos)
-    matched, unclear = matched | more, unclear | more_unclear
-    remedy = "Type it in the preview, or zip it within a folder that is named as its photo's."
+    loose = {row["name"]: row for row in before.values() if not row["sha256"]}
+    loose |= {path: {"name": path, "text": text, "sha256": "", "uploaded": True} for path, text in given.items()}
+    matched, unclear, passed_over = _match(loose, examples, arrived)
+    remedy = "Type it in the preview, or upload it together with its photo."
     notes = [f"{message} {remedy}" for message in dict.fromkeys(unclear.values())]
-    for path, text in texts.items():
-        row = {"name": path, "text": text, "sha256": "", "uploaded": True}
+    # Once captions have found their photos, those left over beside them are for no other source.
+    source_of = {posixpath.dirname(path): _source(example) for path, example in matched.items()}
+    for path, row in loose.items():
         if not (example := matched.get(path)):
             if path not in unclear:
-                rows[path] = row
+                source = row.get("source") or source_of.get(posixpath.dirname(path))
+                rows[path] = row | {"source": source, "not_for": passed_over[path]}
             continue
-        earlier = rows.get(digest := example.content_digest)
+        earlier, text = rows.get(digest := example.content_digest), row["text"][:200]
         if earlier and earlier["text"] and captions.is_typed(earlier):
-            notes.append(f'{example.label} keeps the caption that you typed, and does not get "{text[:200]}".')
-        elif path not in given and example.has_own_caption:
-            notes.append(f'{example.label} keeps its own caption, and does not get "{text[:200]}", uploaded earlier.')
+            notes.append(f'{example.label} keeps the caption that you typed, and does not get "{text}".')
+        elif path not in given and (example.has_own_caption or row.get("source") not in (None, _source(example))):
+            notes.append(f'{example.label} does not get "{text}", which came earlier. If it should, upload that again.')
         else:
-            rows[digest] = row | {"name": example.label, "sha256": digest}
+            if example.has_own_caption and captions.one_line(example.written_caption) != captions.one_line(row["text"]):
+                notes.append(f'{example.label} gets "{text}" in place of "{example.written_caption[:200]}".')
+            rows[digest] = {"name": example.label, "text": row["text"], "sha256": digest, "uploaded": True}
     if rows != before:
         captions.write_rows(folder_of(config), rows.values())
     return notes
 
 
-def waiting_captions(config: Config) -> dict[str, str]:
-    return {row["name"]: row["text"] for row in captions.run_captions(config).values() if not row["sha256"]}
+def has_waiting_captions(config: Config) -> bool:
+    return not all(row["sha256"] for row in captions.run_captions(config).values())
 
 
-def _with_paths(examples: Sequence[Example]) -> list[tuple[str, Example]]:
-    """Each path starts with the name of the source, and of a zip's top folder."""
-
-    @cache
-    def top_of(source: Path) -> str:
-        return (
-            posixpath.join(source.stem, zip_files(source)[0])
-            if is_zip(source.name) and source.is_file()
-            else source.name
-        )
-
-    sources = (Path(str(each.concept and each.concept.data)).expanduser() for each in examples)
-    return [(posixpath.join(top_of(source), each.name), each) for source, each in zip(sources, examples, strict=True)]
+def names_any(paths: Iterable[str], photos: Iterable[str]) -> bool:
+    names = {ending for photo in photos for ending in (_parts(photo)[-1], _parts(stem_of(photo))[-1])}
+    return any(_parts(path)[-1] in names for path in paths)
 
 
-def _match(paths: Iterable[str], photos: Sequence[tuple[str, Example]]) -> tuple[dict[str, Example], dict[str, str]]:
-    """The photo that each path names, and for a path that could mean several, a message. Others are in neither.
+def _match(
+    rows: Mapping[str, Mapping[str, Any]], examples: Sequence[Example], arrived: Mapping[str, str]
+) -> tuple[dict[str, Example], dict[str, str], dict[str, list[str]]]:
+    """By each caption's path: its photo; or a message, if it could have several; or the namesakes that it is not for.
 
-    A path names the photo whose own path ends most like it. Its folder may be any that holds no photo, as in
-    captions/1.txt, but dog/1.txt is never for cat/1.jpg if there is a folder called dog.
+    A path names the photo whose own path ends most like it. Their folders may differ, as for captions/1.txt, but
+    dog/1.txt is not for cat/1.jpg if there are photos in a folder dog, or captions in a folder cat.
     """
-    by_ending: dict[tuple[str, ...], dict[str, Example]] = defaultdict(dict)
-    folders = set[str]()
+    photos = [*_paths_of(examples, arrived)]
+    by_ending: dict[tuple[str, ...], list[tuple[str, Example]]] = defaultdict(list)
     for path, example in photos:
-        folders.update(_parts(path)[:-1])
-        for ending in (*_endings(path), *_endings(stem_of(path))):
-            by_ending[ending][example.content_digest] = example
+        for ending in {*_endings(path), *_endings(stem_of(path))}:
+            by_ending[ending].append((_folder(path), example))
+    of_photos, of_captions = {part for path, _ in photos for part in _parts(path)[:-1]}, {*map(_folder, rows)} - {""}
     claims: dict[str, list[tuple[int, str, Example]]] = defaultdict(list)
-    unclear = {}
-    for path in paths:
-        parts, ending = _parts(path), next((each for each in _endings(path) if each in by_ending), ())
-        if not ending or (len(ending) == 1 < len(parts) and parts[-2] in folders):
-            continue
-        first, *others = by_ending[ending].values()
-        if others:
-            unclear[path] = f"The caption for {path} could be for {some_of(each.label for each in (first, *others))}."
-        else:
-            claims[first.content_digest].append((len(ending), path, first))
+    unclear, passed_over = {}, {}
+    for path, row in rows.items():
+        ending = next((each for each in _endings(path) if each in by_ending), ())
+        namesakes = by_ending.get(ending, [])
+        passed_over[path] = sorted({each.content_digest for _, each in namesakes} | {*row.get("not_for", ())})
+        if len(ending) == 1 and (folder := _folder(path)):
+            namesakes = [each for each in namesakes if folder not in of_photos and each[0] not in of_captions]
+        refused = {*row.get("not_for", ())}
+        found = {each.content_digest: each for _, each in namesakes if each.content_digest not in refused}
+        candidates = [each for digest, each in found.items() if digest in arrived] or [*found.values()]
+        if len(candidates) > 1:
+            unclear[path] = f"The caption for {path} could be for {some_of(each.label for each in candidates)}."
+        elif candidates:
+            claims[candidates[0].content_digest].append((len(ending), path, candidates[0]))
     matched: dict[str, Example] = {}
     for rivals in claims.values():
         longest = max(length for length, _, _ in rivals)
@@ -118,7 +117,33 @@ def _match(paths: Iterable[str], photos: Sequence[tuple[str, Example]]) -> tuple
         else:
             message = f"The captions for {some_of(best)} could each be for {rivals[0][2].label}."
             unclear |= dict.fromkeys(best, message)
-    return matched, unclear
+    return matched, unclear, passed_over
+
+
+def _paths_of(examples: Sequence[Example], arrived: Mapping[str, str]) -> Iterator[tuple[str, Example]]:
+    """Each path that a photo goes by. They start with the name of its source, and of a zip's top folder."""
+
+    @cache
+    def top_of(source: Path) -> str:
+        if is_zip(source.name) and source.is_file():
+            return posixpath.join(source.stem, zip_files(source)[0])
+        return source.name
+
+    for example in examples:
+        path = posixpath.join(top_of(Path(source := _source(example)).expanduser()), example.name)
+        yield path, example
+        if is_upload(source) and not is_zip(source):  # it may have been numbered on arrival
+            yield re.sub(r" \(\d+\)(?=\.\w+$)", "", path), example
+        if example.content_digest in arrived:
+            yield arrived[example.content_digest], example
+
+
+def _source(example: Example) -> str:
+    return str(example.concept and example.concept.data)
+
+
+def _folder(path: str) -> str:
+    return ["", *_parts(path)][-2]
 
 
 def _parts(path: str) -> list[str]:

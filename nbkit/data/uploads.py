@@ -19,7 +19,7 @@ from nbkit.storage.files import listed, read_chunks, replacing_folder, write_chu
 from nbkit.storage.inputs import ID_LENGTH
 
 # Of a file's name. With a number and the marks of a partial file, it must stay within 255.
-_MOST_NAME_BYTES = 200
+MOST_NAME_BYTES = 200
 
 
 def is_zip(name: str) -> bool:
@@ -95,11 +95,13 @@ def add_to_album(album: Path, name: str, content: Path) -> str:
 
 
 def is_among(uploads: Iterable[Path], name: str, content: Path) -> bool:
-    """Whether a photo is in one of these albums, or a zip holds the same files as one of these zips."""
+    """Whether a photo is in one of these albums, or a zip holds the same files as one of these uploads."""
     try:
         if is_zip(name):
             given = _entries(content)
-            return any(_entries(path) == given for path in uploads if is_zip(path.name) and path.is_file())
+            # A folder may have been unpacked from the zip that lies beside it.
+            tops = {top for path in uploads if path.exists() for top in path.parents if top.parent.name == UPLOADS}
+            return any(_entries(path) == given for top in tops for path in listed(top) if is_zip(path.name))
         file = as_file(name, content)
         alike = (path for album in uploads for path in listed(album) if _size_of(path) == file.size)
         return any(_digest(as_file(name, path)) == _digest(file) for path in alike)
@@ -138,7 +140,7 @@ def _plain(name: str) -> str:
     """Whatever the browser sends is a file's name, and never a path."""
     plain = re.sub(r"[\x00-\x1f/\\\ud800-\udfff]", "_", unicodedata.normalize("NFC", name)).lstrip(".~ ") or "_"
     stem, suffix = posixpath.splitext(plain)
-    return stem.encode()[:_MOST_NAME_BYTES].decode(errors="ignore") + suffix
+    return stem.encode()[:MOST_NAME_BYTES].decode(errors="ignore") + suffix
 
 
 def as_file(name: str, content: Path) -> File:

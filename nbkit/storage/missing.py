@@ -19,7 +19,8 @@ def remedy_for(location: str) -> str:
         return "Connect Drive first, with nbkit.connect_drive()."
     if is_upload(location):
         place = f"{UPLOADS}/{location.rpartition(f'{UPLOADS}/')[2]}"
-        return f"Uploads are kept beside the runs. Put {place} in the folder that holds this run, or upload it again."
+        remedy = f"Put {place} in the folder that holds this run, or upload it again and add it to this run."
+        return f"Uploads are kept beside the runs. {remedy}"
     if meant := _meant(path, location):
         return f"Did you mean {meant}?"
     if PureWindowsPath(location).drive or (runtime.is_colab() and location.startswith(("/Users/", "/home/"))):

@@ -1,5 +1,6 @@
 """Where a run resumes: its newest whole checkpoint, an earlier step, or another run. Nothing here writes."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -256,9 +257,10 @@ def _plain(value: object) -> object:
 
 def _changed_data(before: Details, now: Details) -> Iterator[str]:
     old, new = before.data, now.data
+    # An image that only has another name, as when its source gets a second beside it, is no change.
     changes = {
-        "added": [name for name in new if name not in old],
-        "removed": [name for name in old if name not in new],
+        "added": _only_in(new, old),
+        "removed": _only_in(old, new),
         "changed or recaptioned": [name for name in new if old.get(name, new[name]) != new[name]],
     }
     if described := "; ".join(f"{kind}: {some_of(names, most=3)}" for kind, names in changes.items() if names):
@@ -271,6 +273,15 @@ def _changed_data(before: Details, now: Details) -> Iterator[str]:
             f"these are not the images that steps 1 to {before.step} learned from ({described}). "
             f"{outcome} For a new subject, choose another {label('output')}."
         )
+
+
+def _only_in(these: dict[str, str], those: dict[str, str]) -> list[str]:
+    renamed, names = Counter(digest for name, digest in those.items() if name not in these), []
+    for name in (name for name in these if name not in those):
+        renamed[these[name]] -= 1
+        if renamed[these[name]] < 0:
+            names.append(name)
+    return names
 
 
 def inexact_resume(checkpoint: Checkpoint) -> str:

@@ -119,21 +119,22 @@ class Run:
         drive.require_connected(self.path)
         return exists
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self, quiet: bool = False) -> dict[str, Any]:
         """Those that the run was last given, as arguments for `Config`."""
         path = self._as_given / RUN_SETTINGS
         try:
             settings = read_settings(path)
             Config(**settings)
-        except Error as error:
+        except Error:
             if not (checkpoint := self.checkpoints.newest()):
                 raise
-            print(f"The settings of {checkpoint.path.name} are used, because {RUN_SETTINGS} cannot be: {error}")
+            if not quiet:
+                print(f"The settings of {checkpoint.path.name} are used, because {RUN_SETTINGS} is lost or damaged.")
             settings = checkpoint.details.config | {"output": str(self._as_given)}
         return with_moved_uploads(settings, self._as_given)
 
     def summary(self) -> RunSummary:
-        config = Config(**self.settings()).replace(output=self._as_given)
+        config = Config(**self.settings(quiet=True)).replace(output=self._as_given)
         for id, path in self.checkpoints.files():
             with suppress(Error, KeyError, ValueError):
                 details = json.loads(read_header(path).metadata["nbkit"])

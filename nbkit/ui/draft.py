@@ -6,6 +6,7 @@ were first put, so renaming a run only carries its lists to another folder. One 
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
@@ -16,19 +17,27 @@ from typing import Any
 
 from nbkit import demo
 from nbkit.config import Config
-from nbkit.config.schema import MODEL, SettingsError, about, is_remote, sources_of
+from nbkit.config.schema import MODEL, SettingsError, about, is_remote, read_pasted, sources_of
 from nbkit.config.toml import DROPPED, FORM_EDITS, RUN_CAPTIONS, UPLOADS, read_settings
 from nbkit.data import captions, drops, uploads
 from nbkit.data.dataset import Example
 from nbkit.data.reading import read_sources
-from nbkit.data.uploaded_captions import keep_uploaded, read_captions, waiting_captions
+from nbkit.data.uploaded_captions import has_waiting_captions, keep_uploaded, names_any, read_captions
+from nbkit.data.uploads import MOST_NAME_BYTES
 from nbkit.errors import Error, some_of
 from nbkit.storage import drive
-from nbkit.storage.files import cause, remove_if_same, write_file, writing
+from nbkit.storage.files import cause, remove_if_same, set_aside, write_file, writing
 from nbkit.storage.inputs import copy_lists, exists, holds_a_run, is_upload
 from nbkit.storage.run import is_demo, portable_settings, run_in, summaries_of, with_locations, with_moved_uploads
 from nbkit.ui.feedback import DATASETS_URL, Feedback, feedback_on
-from nbkit.ui.sources import as_list, read_pasted_for, settings_of, with_source, without_missing_classes
+from nbkit.ui.sources import (
+    as_list,
+    read_pasted_for,
+    settings_of,
+    with_source,
+    without_missing_classes,
+    without_sources,
+)
 
 # In the runs folder: the run that each kind of form shows, and the runs that are outside this folder.
 SHOWN = "shown.json"
@@ -61,6 +70,10 @@ class Draft:
         self._left: tuple[Path, dict[str, Any]] | None = None
         # Where loose photos go. Once a trainer has used it, it must not change.
         self._album: Path | None = None
+        # The missing sources that the current upload has not taken the place of, and will not keep waiting.
+        self._outdated: list[str] = []
+        # Captions that have just come alone to a run that has begun: its folder, its rows before them, and their texts.
+        self._early: tuple[Path, dict[str, dict[str, Any]], Mapping[str, str]] | None = None
         self._import_format_1()
         self._load(self._first_folder())
 
@@ -91,7 +104,8 @@ class Draft:
             raise SettingsError(list(self.feedback.mistakes.items()))
         if self.folder != self._demo:
             self._save()
-        if waiting_captions(self.feedback.config):  # their photos' folder may have been typed since
+        self._early = None
+        if has_waiting_captions(self.feedback.config):  # their photos' folder may have been typed since
             self._match_captions({}, {})
         return self.feedback.config
 
@@ -160,7 +174,10 @@ class Draft:
         self._catch_up()
         is_own = self.folder != self._demo and not self.has_begun
         photos = [each for each in self._sources() if each not in (demo.NAME, *self._missing())] if is_own else []
-        config, notes = read_pasted_for(photos, text, self._for_presets(), self._runs_folder)
+        if is_own:
+            config, notes = read_pasted_for(photos, text, self._for_presets(), self._runs_folder)
+        else:
+            config, notes = read_pasted(text, {}, self._for_presets())
         self._begin_action()
         settings = settings_of(config)
         if config.model == self.settings.get("model") and config.adapter != "none":
@@ -190,21 +207,26 @@ class Draft:
         """A config that people share often names no model, photos or output."""
         return {"model": self.settings.get("model", demo.NAME), "data": os.devnull, "output": "my-run"}
 
-    def upload_photos(self, name: str, content: Path) -> str:
-        """An image or a zip. Returns what the user should know of it, if anything."""
+    def begin_upload(self) -> None:
+        runs = summaries_of(known_folders(self._runs_folder)) if self._album else []
+        if any(str(self._album) in as_list(run.config.data) for run in runs):
+            self._album = None
+
+    def upload_photos(self, name: str, content: Path) -> str | None:
+        """An image or a zip. Returns what the user should know of it, or None if the run has it already."""
         kept = uploads.store(self._runs_folder, name, content) if uploads.is_zip(name) else None
         self._catch_up()
         own = [Path(each) for each in self._sources() if is_upload(each)]
         if uploads.is_among(own, name, content):
             self._notify(Change.PHOTOS)
-            return f"{self.name} already has {name}."
+            return None
         if kept:
             self._prepare_for_photos()
             is_namesake = any(Path(each).name == kept.name for each in self._sources() if exists(each))
             self._add_source(kept)
             both = f"The run now has two zips called {kept.name}. To leave one out, delete its line under Photos."
             return both if is_namesake else ""
-        if self.has_begun or self._album not in own or str(self._album) in self._known_sources():
+        if self.has_begun or self._album not in own:
             self._album = None
         album = self._album or uploads.new_album(self._runs_folder)
         kept_as = uploads.add_to_album(album, name, content)
@@ -224,10 +246,23 @@ class Draft:
         self._catch_up()
         if self.folder == self._demo:
             self._move_to(self._free_folder())
-        notes = self._leave_out_missing_classes() if arrived else []
+        notes = self._leave_out_missing() if arrived or not texts else []
+        early, self._early = self._early, None
+        if early and self._left and early[0] == self._left[0] and names_any(early[2], arrived.values()):
+            _take_back_captions(*early[:2])
+            texts = {**early[2], **texts}
+            notes.append(
+                f"The captions that came just before go to these photos, and {early[0].name} has its own back."
+            )
+        elif self.has_begun and texts:
+            before = (
+                early[1:]
+                if early and early[0] == self.folder
+                else (captions.run_captions(self._config_for_photos()), {})
+            )
+            self._early = self.folder, before[0], {**before[1], **texts}
+            self.notice = f"These captions go to {self.name}. If they are for new photos, upload those next."
         notes += self._match_captions(texts, arrived)
-        if self.has_begun and texts:
-            self.notice = f"These captions are for the photos of {self.name}. For new photos, upload those first."
         self._save()
         self._notify(Change.PHOTOS)
         return notes
@@ -236,10 +271,9 @@ class Draft:
         if str(location) not in self._sources():
             self._prepare_for_photos()
             self._add_source(location)
-            self.notice = " ".join(
-                [self.notice, *self._leave_out_missing_classes(), *self._match_captions({}, {})]
-            ).strip()
-            self._save()
+            arrived = {each.content_digest: each.name for each in self._examples()} if self._early else {}
+            notes = self.finish_upload({}, arrived)
+            self.notice = " ".join([self.notice, *notes]).strip()
         self._notify(Change.PHOTOS)
 
     def add_to_previous(self) -> None:
@@ -254,9 +288,13 @@ class Draft:
         self._load(previous)
         try:
             self._edit(**edits)
-            self._give_lists(previous, rows, dropped)
+            self._give_lists(
+                previous, {key: row for key, row in rows.items() if not row.get("only_if_missing")}, dropped
+            )
             for source in sources:
                 self._add_source(Path(source))
+            self._leave_out_missing()
+            self._save()
             if not self.failure:
                 _remove(new, FORM_EDITS, RUN_CAPTIONS, DROPPED)
         finally:
@@ -269,9 +307,13 @@ class Draft:
             self._move_to(self._free_folder())
         elif self.has_begun:
             left, edits, settings, config = self.folder, self._edits, self.settings, self._config_for_photos()
-            # If some of the photos are the same, so is what was typed and dropped.
+            # If some of the photos are the same, so are their captions and drops.
             rows = captions.run_captions(config)
-            rows = {key: row for key, row in rows.items() if captions.is_typed(row) or not row["sha256"]}
+            rows = {
+                key: row if captions.is_typed(row) else row | {"only_if_missing": True}
+                for key, row in rows.items()
+                if row["sha256"] and (captions.is_typed(row) or row.get("uploaded"))
+            }
             dropped = drops.read_drops(config)
             left_out = {*_OF_ONE_RUN, *_OF_SOURCES, *(_OF_SUBJECT - edits.keys())}
             self._start(self._free_folder(), {name: item for name, item in settings.items() if name not in left_out})
@@ -294,24 +336,29 @@ class Draft:
     def _add_source(self, source: Path) -> None:
         """It takes the place of folders that are not there, such as a pasted config's."""
         if str(source) not in self._sources():
-            missing = [] if self.has_begun else self._missing()
-            changes, places = with_source(self.settings, source, missing, self._runs_folder)
+            changes, places = with_source(self.settings, source, missing := self._missing(), self._runs_folder)
             self._edit(**changes)
-            if gone := [each for each in missing if each not in changes["data"]] or [*places]:
-                self.notice = f"These photos take the place of {some_of(gone)}, which this machine does not have."
+            # After a folder has been found by its name, more may come. Otherwise these photos stand for them all.
+            if any(PureWindowsPath(old).name != Path(new).name for old, new in places.items()):
+                self._outdated = missing
+            if places:
+                self.notice = f"These photos take the place of {some_of(places)}, which this machine does not have."
         self._save()
         self._notify(Change.PHOTOS)
 
-    def _leave_out_missing_classes(self) -> list[str]:
-        if self.has_begun or self._missing():
-            return []
-        changes, folders = without_missing_classes(self.settings)
-        self._edit(**changes)
-        return [f"The class folder {each} is not here, and is left out. class_data sets it." for each in folders]
+    def _leave_out_missing(self) -> list[str]:
+        gone, self._outdated = [each for each in self._missing() if each in self._outdated], []
+        if gone:
+            self._edit(**without_sources(self.settings, gone))
+        if not (self.has_begun or self._missing()):
+            changes, class_folders = without_missing_classes(self.settings)
+            self._edit(**changes)
+            gone += class_folders
+        return [f"The folder {each} is not here, and is left out with its settings." for each in gone]
 
     def _match_captions(self, texts: Mapping[str, str], arrived: Mapping[str, str]) -> list[str]:
         config = self._config_for_photos()
-        return keep_uploaded(config, texts, self._examples(), arrived) if texts or waiting_captions(config) else []
+        return keep_uploaded(config, texts, self._examples(), arrived) if texts or has_waiting_captions(config) else []
 
     def _examples(self) -> list[Example]:
         """Those of each source that can be read, dropped or not."""
@@ -377,7 +424,7 @@ class Draft:
             raise Error(f"{self.name} stays open, because what you entered for it is not saved. {self.failure}")
 
     def _load(self, folder: Path) -> None:
-        self._edits = with_moved_uploads(_read_json(folder / FORM_EDITS), folder)
+        self._edits = with_moved_uploads(_read_edits(folder), folder)
         self.folder, self.failure = folder, ""
         self._read_run()
         self.feedback = self._feedback()
@@ -501,8 +548,9 @@ class Draft:
         folder = Path(os.path.normpath(self._runs_folder / os.path.expanduser(name)))  # noqa: PTH111 (never raises)
         is_nested = any(holds_a_run(parent) or exists(parent / FORM_EDITS) for parent in folder.parents)
         is_nested |= folder.is_relative_to(self._runs_folder / UPLOADS) and not _is_taken(folder)
-        if "\0" in name or self._runs_folder.is_relative_to(folder) or is_nested or os.path.isfile(folder):  # noqa: PTH113
-            raise Error(f"{name} cannot be a run's folder. Give a plain Run name, such as my-toy.")
+        is_no_name = "\0" in name or re.fullmatch("~[^/]*/?", name) or len(os.fsencode(folder.name)) > MOST_NAME_BYTES
+        if is_no_name or is_nested or self._runs_folder.is_relative_to(folder) or os.path.isfile(folder):  # noqa: PTH113
+            raise Error(f"{name[:100]} cannot be a run's folder. Give a short, plain Run name, such as my-toy.")
         return folder
 
     def _free_folder(self, wanted: Path | None = None) -> Path:
@@ -573,6 +621,22 @@ def _remove(folder: Path, *names: str) -> None:
         for name in names:
             (folder / name).unlink(missing_ok=True)
         folder.rmdir()
+
+
+def _take_back_captions(run: Path, before: dict[str, dict[str, Any]]) -> None:
+    """Undoes an upload of captions, and keeps what was typed since."""
+    now = captions.run_captions(Config(model=demo.NAME, data=demo.NAME, output=run))
+    captions.write_rows(run, (before | {key: row for key, row in now.items() if captions.is_typed(row)}).values())
+
+
+def _read_edits(folder: Path) -> dict[str, Any]:
+    edits = _read_json(path := folder / FORM_EDITS)
+    if not edits.keys().isdisjoint(Config.model_fields):
+        return edits
+    with suppress(OSError):
+        if path.stat().st_size:  # it is the user's own, or what is left of one
+            set_aside(path)
+    return {}
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from nbkit.config import Config
 from nbkit.config.hyperparameters import GOALS
 from nbkit.config.schema import FLOW, RIVALS, SD, SettingsError, about, is_remote, sources_of
 from nbkit.data.captions import has_word, trigger_of
+from nbkit.data.concepts import concepts_of
 from nbkit.storage.inputs import exists
 from nbkit.storage.missing import remedy_for
 from nbkit.storage.run import RunSummary, portable_settings
@@ -114,7 +115,7 @@ def _cautions(config: Config, run: RunSummary | None) -> Iterator[tuple[str, str
     if is_remote(config.model) and not (config.allow_cpu or runtime.seems_to_have_a_gpu()):
         yield "model", f"There is no GPU here. {runtime.how_to_get_a_gpu()}"
     yield from _outranked(config)
-    if not config.prompt and not config.lcm and sources != [demo.NAME]:
+    if not (all(each.prompt for each in concepts_of(config)) or config.lcm) and sources != [demo.NAME]:
         yield "prompt", 'Without one, every photo needs a caption of its own. Write one such as "a photo of sks toy".'
     if run and run.step and not _same(config.data, run.config.data):
         yield "data", "This run began with other images. For a new subject, change the Run name."
@@ -123,7 +124,7 @@ def _cautions(config: Config, run: RunSummary | None) -> Iterator[tuple[str, str
     trigger, prompts = trigger_of(config, []), config.sample_prompts
     if trigger and prompts and not any(has_word(each, trigger) or "[" in each for each in prompts):
         yield "prompt", f'No sample prompt has "{trigger}". See sample_prompts, under More settings.'
-    partners = [each for table in (config, *config.concepts) for each in (table.masks, table.references) if each]
+    partners = [each for concept in concepts_of(config) for each in (concept.masks, concept.references) if each]
     for name, location in [("model", config.model), *(("data", each) for each in (*partners, *sources))]:
         if location not in (demo.NAME, "alpha", "none") and not is_remote(location) and not exists(location):
             yield name, f"There is nothing at {location}. {remedy_for(location)}"

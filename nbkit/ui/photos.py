@@ -56,6 +56,8 @@ class Uploader:
         self._notes: list[str] = []
         self._captions: list[tuple[str, Path]] = []
         self._arrived: dict[str, str] = {}
+        # The photos that the run had already, and that run. If others begin a new one, they belong there too.
+        self._known: list[tuple[str, Path, Path]] = []
         self._answers = itertools.count()
         self._scratch = tempfile.TemporaryDirectory(prefix="nbkit-upload-")
         self._pipe = widgets.Textarea().add_class("nbkit-hidden").add_class("nbkit-pipe")
@@ -69,7 +71,7 @@ class Uploader:
                 self._take(**json.loads(change["new"]))
                 reply = ""
             except Error as error:
-                self._keep_captions()
+                self._finish()
                 self._message.value = markup.notice(str(error), markup.BAD)
             finally:
                 with self._pipe.hold_sync():
@@ -83,16 +85,19 @@ class Uploader:
             file.write(base64.b64decode(data))
             received = file.tell()
         if not number and not at:
-            self._refusals, self._notes, self._captions, self._arrived = [], [], [], {}
+            self._refusals, self._notes, self._captions, self._known, self._arrived = [], [], [], [], {}
+            self._draft.begin_upload()
         if received >= size:
             with self._noting_refusal():
-                if photos := check_upload(name, part):
-                    self._notes.append(self._draft.upload_photos(name, part))
-                    self._arrived |= photos
-                else:
+                if not (photos := check_upload(name, part)):
                     self._captions.append((name, part.replace(part.with_name(str(number)))))
+                elif (note := self._draft.upload_photos(name, part)) is None:
+                    self._known.append((name, part.replace(part.with_name(str(number))), self._draft.folder))
+                else:
+                    self._notes.append(note)
+                self._arrived |= photos
             if number + 1 == count:
-                self._keep_captions()
+                self._finish()
         if received < size or number + 1 < count:
             bar = markup.bar((number + received / max(1, size)) / count, markup.ACCENT, 4)
             html = markup.text(f"Uploading {name} ({number + 1} of {count})", markup.MUTED) + bar
@@ -103,7 +108,12 @@ class Uploader:
             html = ""
         self._message.value = html + "".join(markup.notice(refusal, markup.BAD) for refusal in _first(self._refusals))
 
-    def _keep_captions(self) -> None:
+    def _finish(self) -> None:
+        while self._known:
+            name, content, run = self._known.pop(0)
+            with self._noting_refusal():
+                note = None if run == self._draft.folder else self._draft.upload_photos(name, content)
+                self._notes.append(f"{self._draft.name} already has {name}." if note is None else note)
         texts: dict[str, str] = {}
         while self._captions:
             with self._noting_refusal():

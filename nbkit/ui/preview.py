@@ -10,17 +10,27 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from nbkit import markup
 from nbkit.config import Config
 from nbkit.data import reading
-from nbkit.data.captions import clean_lines, keep_captions, one_line, with_word, with_word_replaced
+from nbkit.data.captions import (
+    clean_lines,
+    keep_captions,
+    one_line,
+    run_captions,
+    with_word,
+    with_word_replaced,
+    write_rows,
+)
 from nbkit.data.dataset import Dataset, Example, as_learned
 from nbkit.data.drops import set_dropped
 from nbkit.data.images import frame_for
 from nbkit.data.reading import likely_resolution
 from nbkit.data.templates import with_templates
 from nbkit.errors import Error
+from nbkit.storage.inputs import folder_of
 from nbkit.ui import parts, widgets
 from nbkit.ui.draft import Change, draft_showing
 
@@ -32,7 +42,7 @@ class Preview:
 
     def __init__(self, dataset: Dataset, config: Config) -> None:
         self._start = 0
-        self._before_bulk_edit: list[tuple[Example, str]] = []
+        self._before_bulk_edit: list[dict[str, Any]] | None = None
         self._summary, self._place, self._message = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._only_warned = widgets.Checkbox(description="Only those with warnings", indent=False)
         self._only_warned.observe(lambda _: self._turn(-self._start), "value")
@@ -80,7 +90,7 @@ class Preview:
         if self._is_outdated:
             raise Error("That was not saved, because the form has changed. Show its photos, and try again.")
         write()
-        self._before_bulk_edit = []
+        self._before_bulk_edit = None
         # Shift+Enter can run the cell again before the last keys arrive.
         newest = Preview._newest
         if newest and newest is not self and newest._config.output == self._config.output and not newest._is_outdated:
@@ -96,7 +106,7 @@ class Preview:
         self._summary.value = heading + "".join(map(markup.line, dataset.summary()))
         self._message.value = self._bulk_message.value = ""
         parts.set_visible(self._pager, len(self._examples) > PAGE)
-        parts.set_visible(self._undo, bool(self._before_bulk_edit))
+        parts.set_visible(self._undo, False)
         self._set_outdated(False)
         self._turn(0)
 
@@ -128,7 +138,7 @@ class Preview:
 
     def _follow_the_form(self) -> None:
         assert self._draft
-        self._before_bulk_edit = []
+        self._before_bulk_edit = None
         self._show(reading.read_data(config := self._draft.config()), config)
 
     def _set_outdated(self, is_outdated: bool) -> None:
@@ -152,15 +162,15 @@ class Preview:
                 for each in self._examples
             ]
             edited = [(each, text) for each, text in edited if text != each.written_caption]
+            before = [*run_captions(self._config).values()]
             self._change(lambda: keep_captions(self._config, edited, overwrite=True))
-            self._before_bulk_edit = [
-                (each, each.written_caption if each.has_own_caption else "") for each, _ in edited
-            ]
+            self._before_bulk_edit = before
             parts.set_visible(self._undo, bool(edited))
             message.value = markup.notice(f"{len(edited)} of {len(self._examples)} captions changed.", markup.GOOD)
 
         def undo() -> None:
-            self._change(partial(keep_captions, self._config, self._before_bulk_edit, overwrite=True))
+            if self._before_bulk_edit is not None:
+                self._change(partial(write_rows, folder_of(self._config), self._before_bulk_edit))
 
         def replace_word(caption: str, old: str) -> str:
             return with_word_replaced(caption, old, one_line(other.value))

@@ -1,8 +1,9 @@
 """Fits a run's photos to settings that name other folders, as a pasted config does."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -36,10 +37,7 @@ def with_source(
 
     Folders are found within it by their names, and keep their settings. If none is, it stands for the first.
     """
-    lines, concepts = as_list(settings.get("data")), _concepts(settings)
-    repeats = as_list(settings.get("repeats")) or [1]
-    is_countable = len(repeats) in (1, len(lines)) and all(str(each).isdecimal() for each in repeats)
-    counts = dict(zip(lines, map(int, repeats * len(lines)), strict=False)) if is_countable else {}
+    lines, counts = as_list(settings.get("data")), _repeats(settings)
     partners = _missing_partners(settings)
     if _is_zip(source) and (len(replaced) > 1 or partners) and _names_any([*replaced, *partners], source):
         source = unpacked(runs, source)
@@ -47,40 +45,61 @@ def with_source(
     kept = [each for each in lines if each != demo.NAME]
     if str(source) not in places.values() and places.keys().isdisjoint(replaced):
         if replaced:
-            kept = [each for each in kept if each not in replaced[1:]]
             places[first := replaced[0]] = str(source)
             named = REPEAT_FOLDER.fullmatch(PureWindowsPath(first).name)
             if named and counts and settings.get("folder_repeats", True) and not _has_repeat_folder(source):
                 counts[first] *= int(named[1])
         else:
             kept.append(str(source))
+    return _relisted(settings, kept, places, counts), places
 
+
+def without_sources(settings: dict[str, Any], gone: Collection[str]) -> dict[str, Any]:
+    """The changes that take these out, with their repeats and their concepts."""
+    return _relisted(settings, [each for each in as_list(settings["data"]) if each not in gone], {}, _repeats(settings))
+
+
+def _relisted(
+    settings: dict[str, Any], sources: list[str], places: dict[str, str], counts: dict[str, int]
+) -> dict[str, Any]:
     def moved(table: dict[str, Any]) -> dict[str, Any]:
         return {name: places[table[name]] for name in _PARTNERS if table.get(name) in places}
 
-    by_place = {places.get(each, each): each for each in kept}
+    by_place = {places.get(each, each): each for each in sources}
     changes = moved(settings) | {"data": [*by_place]}
-    if is_countable and (len(repeats) > 1 or len(set(counts.values()) | {int(repeats[0])}) > 1):
+    if counts and (len(as_list(settings.get("repeats"))) > 1 or counts != _repeats(settings)):
         changes["repeats"] = [counts.get(each, 1) for each in by_place.values()]
-    if concepts:
+    if concepts := _concepts(settings):
         own = (each for each in concepts if each["data"] in by_place.values())
         changes["concepts"] = [each | moved(each) | {"data": places.get(each["data"], each["data"])} for each in own]
-    return changes, places
+    return changes
+
+
+def _repeats(settings: dict[str, Any]) -> dict[str, int]:
+    """By source. Empty if the setting has a mistake."""
+    lines, repeats = as_list(settings.get("data")), as_list(settings.get("repeats")) or [1]
+    if len(repeats) not in (1, len(lines)) or not all(str(each).isdecimal() for each in repeats):
+        return {}
+    return dict(zip(lines, cycle(map(int, repeats))))
 
 
 def read_pasted_for(
     photos: Sequence[str], text: str, fallbacks: Mapping[str, Any], runs: Path
 ) -> tuple[Config, list[str]]:
-    """A pasted text's settings and notes, with any photos in place of its own folders."""
+    """A pasted text's settings and notes, for a run that keeps its name and any photos."""
+    own = {"output": fallbacks["output"]}
     if not photos:
-        return read_pasted(text, {}, fallbacks)
+        return read_pasted(text, own, fallbacks)
     named, notes = None, list[str]()
     with suppress(Error):  # what it names may be on another machine
-        named, notes = read_pasted(text, {}, fallbacks)
+        named, notes = read_pasted(text, own, fallbacks)
     if named and named.data != os.devnull:
+        # Repeats go by position, so a source takes that of its namesake.
+        folders = as_list(named.data)
+        photos = sorted(photos, key=lambda each: [not _names_any([folder], Path(each)) for folder in folders])
         photos = [_for_importer(each, settings_of(named), runs) for each in photos]
     try:
-        return read_pasted(text, {"data": photos}, fallbacks)
+        return read_pasted(text, own | {"data": photos}, fallbacks)
     except Error:
         if not named:
             raise
@@ -90,7 +109,7 @@ def read_pasted_for(
         changes, places = with_source(settings, Path(source), left, runs)
         settings |= changes
         left = [each for each in left if each in settings["data"] and each not in places]
-    return Config(**settings, output=named.output), notes
+    return Config(**settings | without_sources(settings, left), output=named.output), notes
 
 
 def without_missing_classes(settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -126,7 +145,7 @@ def _folders_in(source: Path) -> set[str]:
 
 
 def _names_any(folders: Sequence[str], source: Path) -> bool:
-    return not _folders_in(source).isdisjoint(PureWindowsPath(each).name for each in folders)
+    return not _folders_in(source.expanduser()).isdisjoint(PureWindowsPath(each).name for each in folders)
 
 
 def _has_repeat_folder(source: Path) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import os
+import re
 import shutil
 from dataclasses import dataclass, field
 from random import Random
@@ -142,7 +143,9 @@ class User:
         example, caption = self.any_card()._example, self.fresh("uploaded ")
         dataset = nbkit.read_data(self.form.config)
         self.give((example.name.replace(".png", ".txt"), caption.encode()))
-        if [each.name for each in (*dataset.examples, *dataset.dropped)].count(example.name) == 1:
+        # A photo that was numbered on arrival also goes by the name that it came with.
+        everything = (*dataset.examples, *dataset.dropped)
+        if sum(example.name in (each.name, re.sub(r" \(\d+\)", "", each.name)) for each in everything) == 1:
             self.run.uploaded[example.content_digest] = caption
         else:
             assert "could be for" in text_of(self.form)
@@ -387,7 +390,7 @@ def test_a_new_run_and_a_pasted_preset_keep_the_model_that_draws(photos, runs):
 
 
 @pytest.mark.parametrize(
-    "name", ["", ".", "..", "a\0b", "x" * 300, "toy/inner", "my toy/v2", r"my\v2", "uploads", "a file"]
+    "name", ["", ".", "..", "a\0b", "x" * 300, "toy/inner", "my toy/v2", r"my\v2", "uploads", "~", "a file"]
 )
 def test_a_name_that_cannot_be_a_folder_is_refused_and_loses_nothing(runs, name):
     fill_in(form := nbkit.Form(), output="toy")

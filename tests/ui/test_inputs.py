@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -50,6 +51,65 @@ def test_a_caption_that_could_be_for_two_photos_goes_to_neither_and_one_for_a_ph
 def test_two_captions_that_could_be_for_one_photo_are_not_used(form):
     upload(form, [("1.png", RED), ("texts.zip", zipped({"dog/1.txt": "a dog", "cat/1.txt": "a cat"}))])
     assert by_colour(form.config) == {"red": "sks toy"} and "could each be for 1.png" in text_of(form)
+
+
+def test_a_caption_from_another_folder_waits_for_its_own_photo(form):
+    texts = zipped({"dog/1.txt": "a dog", "dog/2.txt": "a puppy", "cat/1.txt": "a cat"})
+    upload(form, [("cat.zip", zipped({"cat/1.png": RED, "cat/2.png": BLUE})), ("texts.zip", texts)])
+    assert by_colour(form.config) == {"red": "a cat", "blue": "sks toy"}
+    upload(form, [("1.png", GREEN)])
+    assert by_colour(form.config) == {"red": "a cat", "blue": "sks toy", "green": "a dog"}
+
+
+def test_a_photo_that_was_numbered_still_goes_by_its_name(form):
+    upload(form, [("00.png", RED), ("00.txt", b"red")])
+    upload(form, [("00.txt", b"reddish")])
+    assert 'gets "reddish" in place of "red"' in text_of(form)
+    upload(form, [("00.png", GREEN)])
+    upload(form, [("00.txt", b"green")])
+    assert by_colour(form.config) == {"red": "reddish", "green": "sks toy"} and "could be for" in text_of(form)
+    upload(form, [("00.txt", b"green"), ("00.png", GREEN)])
+    assert by_colour(form.config) == {"red": "reddish", "green": "green"}
+
+
+def test_a_spare_row_is_for_more_photos_of_its_own_source_only(form):
+    upload(form, [("0.png", RED), ("metadata.csv", b"file_name,text\n0.png,red\n1.png,green\n2.png,spare")])
+    upload(form, [("1.png", GREEN)])
+    upload(form, [("other.zip", zipped({"2.png": BLUE}))])
+    assert 'does not get "spare"' in text_of(form)
+    assert by_colour(form.config) == {"red": "red", "green": "green", "blue": "sks toy"}
+
+
+def test_captions_that_come_ahead_of_a_new_subject_leave_the_trained_run(form, pretend_to_train):
+    upload(form, [("0.png", RED), ("0.txt", b"red")])
+    pretend_to_train(old := form.config)
+    upload(form, [("0.txt", b"green"), ("1.txt", b"blue")])
+    upload(form, [("0.png", GREEN), ("1.png", BLUE)])
+    assert by_colour(form.config) == {"green": "green", "blue": "blue"} and by_colour(old) == {"red": "red"}
+
+
+def test_a_new_run_gets_all_of_its_upload_and_a_trained_one_no_more_photos(form, pretend_to_train, runs):
+    upload(form, [("0.png", RED), ("0.txt", b"red")])
+    pretend_to_train(other := form.config.replace(output=runs / "other", prompt="other"))
+    upload(form, [("1.png", GREEN)])
+    pretend_to_train(form.config)
+    upload(form, [("0.png", RED), ("2.png", BLUE)])
+    assert by_colour(form.config) == {"red": "red", "blue": "sks toy"} and by_colour(other) == {"red": "other"}
+
+
+def test_undo_leaves_no_caption_typed(form):
+    upload(form, [("a.zip", zipped({"a.png": RED, "a.txt": "red"}))])
+    fill_in(preview := preview_of(form), Word="sks")
+    click(preview, "Add to all")
+    click(preview, "Undo")
+    upload(form, [("a.txt", b"new")])
+    assert by_colour(form.config) == {"red": "new"}
+
+
+def test_a_form_json_of_the_users_own_is_kept(runs):
+    write(runs, {"mine/form.json": b'{"my": "notes"}'})
+    fill_in(nbkit.Form(), output="mine", prompt="sks toy")
+    assert (runs / "mine/form.json.before").read_text() == '{"my": "notes"}'
 
 
 def test_an_uploaded_caption_never_replaces_a_typed_one(form):
@@ -154,9 +214,11 @@ def test_a_run_without_its_uploads_says_where_they_belong_and_takes_them_again(f
 KOHYA = 'network_dim = 8\ndataset_config = "D:/sets.toml"\n[[datasets]]\n'
 SUBSET = '[[datasets.subsets]]\nimage_dir = "D:/img/{}"\nclass_tokens = "{}"\nnum_repeats = {}\n'.format
 CONCEPT = '[[concepts]]\ndata = "/gone/{}"\nprompt = "{}"\nrepeats = {}\n'.format
+CONCEPTS = CONCEPT("toy", "sks", 3) + CONCEPT("hat", "zwx", 2)
 PASTED = {
     "kohya": KOHYA + SUBSET("toy", "sks", 3) + SUBSET("hat", "zwx", 2),
-    "nbkit": CONCEPT("toy", "sks", 3) + CONCEPT("hat", "zwx", 2),
+    "lists": 'data = ["/gone/toy", "/gone/hat"]\nrepeats = [3, 2]\n' + re.sub("repeats.*", "", CONCEPTS),
+    "nbkit": CONCEPTS,
 }
 UPLOADED = {
     "one zip": [("project.zip", zipped({"img/toy/a.png": RED, "img/hat/a.png": GREEN}))],
@@ -175,8 +237,27 @@ def test_a_pasted_configs_folders_keep_their_settings(form, text, files, order):
     fill_in(form, output="renamed")
     assert by_colour(form.config) == {"red": "sks", "green": "zwx"}
     assert by_colour(form.config, "repeats") == {"red": 3, "green": 2}
-    upload(form, [("c.png", BLUE)])
+    upload(form, [*UPLOADED[files], ("c.png", BLUE)])
+    assert len(nbkit.read_data(form.config).examples) == 3
     assert by_colour(form.config, "repeats") == {"red": 3, "green": 2, "blue": 1}
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("order", [1, -1], ids=["pasted first", "uploaded first"])
+def test_uploads_of_other_names_take_the_folders_places_in_order(form, order, count):
+    files = [("a.zip", zipped({"a.png": RED})), ("b.zip", zipped({"a.png": GREEN}))][:count]
+    for action, given in [(paste, PASTED["kohya"]), (upload, files)][::order]:
+        action(form, given)
+    assert by_colour(form.config, "repeats") == dict([("red", 3), ("green", 2)][:count])
+
+
+def test_photos_that_are_added_to_a_trained_run_replace_its_lost_ones(form, pretend_to_train, runs):
+    upload(form, [("a.png", RED)])
+    pretend_to_train(form.config)
+    shutil.rmtree(runs / "uploads")
+    upload(form, [("a.png", RED)])
+    click(form, "Add them to that run instead")
+    assert Path(form.config.output).name == "toy" and by_colour(form.config) == {"red": "sks toy"}
 
 
 @pytest.mark.parametrize("within", ["", "7_toy/"])
@@ -241,6 +322,7 @@ def test_inputs_that_were_stored_by_name_open_whole_and_move(stored_by_name, pre
         ("/content/MyDrive/Pictures/toy", "Did you mean {top}/Pictures/toy?"),
         ("/Pictures/toy", "Did you mean {top}/Pictures/toy?"),
         ("{top}/Pictures/elephant", "{top}/Pictures holds toy."),
+        ("{top}/Pictures/" + "x" * 300, "{top}/Pictures holds toy."),
         (r"C:\Users\me\toy", "a path on another computer"),
     ],
 )
