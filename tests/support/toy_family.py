@@ -4,6 +4,7 @@ import string
 
 import diffusers
 import torch
+from diffusers.image_processor import VaeImageProcessor
 import transformers
 from diffusers.configuration_utils import register_to_config
 from torch import nn
@@ -57,7 +58,7 @@ class ToyPipeline(diffusers.DiffusionPipeline):
         for step, timestep in enumerate(self.scheduler.timesteps):
             latents = self.scheduler.step(self.denoiser(latents, timestep, text), timestep, latents).prev_sample
             callback_on_step_end(self, step, timestep, {"latents": latents})
-        images = diffusers.image_processor.VaeImageProcessor().postprocess(self.vae.decode(latents).sample)
+        images = VaeImageProcessor().postprocess(self.vae.decode(latents).sample)
         return diffusers.ImagePipelineOutput(images)
 
 

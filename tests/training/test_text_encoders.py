@@ -63,7 +63,8 @@ def test_only_the_new_rows_change(configure, model):
     with calls_to(CLIPTextModel) as calls:
         trainer.run()
     published = load_file(model("sd1") / "text_encoder/model.safetensors")
-    live = {name.replace(".table.", "."): tensor for name, tensor in calls[-1].module.state_dict().items()}
+    clip = getattr(calls[-1].module, "text_model", calls[-1].module)
+    live = {name.replace(".table.", "."): tensor for name, tensor in clip.state_dict().items()}
     assert same_bits(live, {name.removeprefix("text_model."): tensor for name, tensor in published.items()})
 
     assert start.std().item() == pytest.approx(live["embeddings.token_embedding.weight"].std().item(), rel=0.3)
