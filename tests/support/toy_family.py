@@ -4,9 +4,9 @@ import string
 
 import diffusers
 import torch
-from diffusers.image_processor import VaeImageProcessor
 import transformers
 from diffusers.configuration_utils import register_to_config
+from diffusers.image_processor import VaeImageProcessor
 from torch import nn
 
 from nbkit.config.hyperparameters import Hyperparameters
