@@ -136,7 +136,7 @@ def test_uploads_leave_the_demo_and_go_with_the_runs_name(photos, runs):
     archive = shutil.make_archive(photos.parent / "more", "zip", photos)
     form = nbkit.Form()
     upload(form, [("a.png", first), ("a.png", second), ("a.png", first)], 999)
-    upload(form, [("a.txt", b"old"), ("a.txt", b"new")])
+    upload(form, [("a (2).txt", b"old"), ("a (2).txt", b"new")])
     upload(form, [("../../b.png", third), ("More.ZIP", (photos.parent / archive).read_bytes())])
     assert inputs_of(form)["output"].value == "my-run" and "Uploaded 2 files" in text_of(form)
 
@@ -148,7 +148,7 @@ def test_uploads_leave_the_demo_and_go_with_the_runs_name(photos, runs):
         "a (2).png": second,
         "_.._b.png": third,
     }
-    assert nbkit.read_data(form.config).examples[2].caption == "new"
+    assert nbkit.read_data(form.config).examples[1].caption == "new"
     assert sorted(path.name for path in runs.iterdir() if path.is_dir()) == ["toy", "uploads"]
     assert len(nbkit.read_data(form.config).examples) == 8
 
