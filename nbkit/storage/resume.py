@@ -257,7 +257,6 @@ def _plain(value: object) -> object:
 
 def _changed_data(before: Details, now: Details) -> Iterator[str]:
     old, new = before.data, now.data
-    # An image that only has another name, as when its source gets a second beside it, is no change.
     changes = {
         "added": _only_in(new, old),
         "removed": _only_in(old, new),
@@ -276,10 +275,12 @@ def _changed_data(before: Details, now: Details) -> Iterator[str]:
 
 
 def _only_in(these: dict[str, str], those: dict[str, str]) -> list[str]:
-    renamed, names = Counter(digest for name, digest in those.items() if name not in these), []
+    """An image that is only in another folder, as when its source gets a second beside it, is no change."""
+    moved = Counter((Path(name).name, digest) for name, digest in those.items() if name not in these)
+    names = []
     for name in (name for name in these if name not in those):
-        renamed[these[name]] -= 1
-        if renamed[these[name]] < 0:
+        moved[key := (Path(name).name, these[name])] -= 1
+        if moved[key] < 0:
             names.append(name)
     return names
 

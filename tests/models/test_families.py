@@ -120,6 +120,10 @@ def test_loss_and_gradients_are_those_of_the_stock_samplers_step(configure, mode
     expected = ((estimate - target) / sigma).square().mean()
     expected.backward()
     stock = {"transformer." + name.replace(".default_0", ""): each.grad for name, each in lora.items()}
+    # The export has alpha / rank within its up matrices.
+    stock |= {
+        name: each * trainer.config.alpha / trainer.config.rank for name, each in stock.items() if "lora_B" in name
+    }
     assert loss == pytest.approx(expected.item(), rel=1e-4)
     assert stock.keys() == found.keys() and distance(found, [stock[name] for name in found]) < 1e-3
 

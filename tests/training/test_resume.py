@@ -108,6 +108,8 @@ def test_other_images_are_pointed_out(configure, photos, capsys, done, outcome):
     printed = capsys.readouterr().out
     assert "(added: new.png; removed: 4.png; changed or recaptioned: 0.png)" in printed
     assert outcome in printed
+    nbkit.Trainer(configure(data=[photos, "demo"]))
+    assert "; removed: 0.png, 4.png)" in capsys.readouterr().out
 
 
 def test_another_gpu_is_noted(configure, monkeypatch, capsys):
