@@ -792,6 +792,13 @@ def idle_settings(config: Config) -> list[str]:
     return [name for name in config.model_dump(exclude_defaults=True) if not about(name).when(config)]
 
 
+def rivals_set(config: Config) -> list[tuple[str, str]]:
+    """The pairs of which both are set. The first counts."""
+    return [
+        (first, second) for first, second in RIVALS if getattr(config, first) is not None and getattr(config, second)
+    ]
+
+
 def outranked_settings(config: Config) -> list[str]:
     """A warning for each setting that gives way to another. It is no error, because stored runs may have both."""
     return [
@@ -799,8 +806,7 @@ def outranked_settings(config: Config) -> list[str]:
             f"{label(second)} ({getattr(config, second)}) is ignored, because {label(first)} "
             f"({getattr(config, first)}) is also set. Leave one of them out."
         )
-        for first, second in RIVALS
-        if getattr(config, first) is not None and getattr(config, second)
+        for first, second in rivals_set(config)
     ]
 
 

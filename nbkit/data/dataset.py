@@ -82,6 +82,11 @@ class Example:
         return self.load_mask() if self.load_mask else None
 
     @property
+    def location(self) -> str:
+        """Its source, as `data` gives it."""
+        return str(self.concept and self.concept.data)
+
+    @property
     def label(self) -> str:
         return f"{self.source}/{self.name}" if self.source else self.name
 

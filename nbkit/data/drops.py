@@ -65,10 +65,7 @@ def _from_names(entries: list[str], examples: Sequence[Example]) -> Drops:
         paths[digest].add(path)
     drops = {}
     for digest, dropped in paths.items():
-        copies = {
-            each.label: f"{Path(str(each.concept and each.concept.data)).name}/{each.name}"
-            for each in by_digest[digest]
-        }
+        copies = {each.label: f"{Path(each.location).name}/{each.name}" for each in by_digest[digest]}
         kept = [label for label, path in copies.items() if path not in dropped]
         drops[digest] = kept[: max(0, len(copies) - len(dropped))]
     return drops

@@ -83,7 +83,7 @@ def _with_the_runs_changes(dataset: Dataset, config: Config) -> Dataset:
     by_name, rows, examples = _captions_kept_by_name(dataset, config), captions.run_captions(config), []
     for example in dataset.examples:
         caption = by_name.get(example.name) or by_name.get(posixpath.basename(example.name))
-        if caption and not is_upload(str(example.concept and example.concept.data)):
+        if caption and not is_upload(example.location):
             example = replace(example, caption=caption, has_own_caption=True)
         row = rows.get(example.content_digest)
         if row and not (example.has_own_caption and row.get("only_if_missing")):

@@ -49,7 +49,7 @@ def keep_uploaded(
     remedy = "Type it in the preview, or upload it together with its photo."
     notes = [f"{message} {remedy}" for message in dict.fromkeys(unclear.values())]
     # Once captions have found their photos, those left over beside them are for no other source.
-    source_of = {posixpath.dirname(path): _source(example) for path, example in matched.items()}
+    source_of = {posixpath.dirname(path): example.location for path, example in matched.items()}
     for path, row in loose.items():
         if not (example := matched.get(path)):
             if path not in unclear:
@@ -59,7 +59,7 @@ def keep_uploaded(
         earlier, text = rows.get(digest := example.content_digest), row["text"][:200]
         if earlier and earlier["text"] and captions.is_typed(earlier):
             notes.append(f'{example.label} keeps the caption that you typed, and does not get "{text}".')
-        elif path not in given and (example.has_own_caption or row.get("source") not in (None, _source(example))):
+        elif path not in given and (example.has_own_caption or row.get("source") not in (None, example.location)):
             notes.append(f'{example.label} does not get "{text}", which came earlier. If it should, upload that again.')
         else:
             if example.has_own_caption and captions.one_line(example.written_caption) != captions.one_line(row["text"]):
@@ -130,16 +130,12 @@ def _paths_of(examples: Sequence[Example], arrived: Mapping[str, str]) -> Iterat
         return source.name
 
     for example in examples:
-        path = posixpath.join(top_of(Path(source := _source(example)).expanduser()), example.name)
+        path = posixpath.join(top_of(Path(source := example.location).expanduser()), example.name)
         yield path, example
         if is_upload(source) and not is_zip(source):  # it may have been numbered on arrival
             yield re.sub(r" \(\d+\)(?=\.\w+$)", "", path), example
         if example.content_digest in arrived:
             yield arrived[example.content_digest], example
-
-
-def _source(example: Example) -> str:
-    return str(example.concept and example.concept.data)
 
 
 def _folder(path: str) -> str:

@@ -15,7 +15,7 @@ from nbkit.data import captions, images, tables
 from nbkit.data.dataset import example_of
 from nbkit.data.files import READ_ERRORS, File, zip_files
 from nbkit.errors import Error
-from nbkit.storage.files import listed, read_chunks, replacing_folder, write_chunks, writing
+from nbkit.storage.files import listed, next_chunks, read_chunks, replacing_folder, write_chunks, writing
 from nbkit.storage.inputs import ID_LENGTH
 
 # Of a file's name. With a number and the marks of a partial file, it must stay within 255.
@@ -116,7 +116,7 @@ def unpacked(runs: Path, archive: Path) -> Path:
         with writing(folder), replacing_folder(folder) as filling:
             for file in files:
                 with file.open() as entry:
-                    write_chunks(filling / file.name, iter(partial(entry.read, 2**20), b""))
+                    write_chunks(filling / file.name, next_chunks(entry, file.size))
     return folder
 
 

@@ -76,11 +76,12 @@ class RunSummary:
         """The run's length under these settings. None if only a trainer can tell, by counting the images."""
         if config.steps:
             return config.steps
-        now, steps = portable_settings(config), self.settings.get("steps")
+        steps = self.settings.get("steps")
         if not steps or self.given.get("steps") or bool(config.epochs) != bool(self.given.get("epochs")):
             return None
         if not config.epochs:
             return steps if config.goal == self.given.get("goal") else None
+        now = portable_settings(config)
         if any(now.get(name) != self.given.get(name) for name in _SIZE_AN_EPOCH):
             return None
         return steps // self.given["epochs"] * config.epochs
@@ -257,10 +258,11 @@ class Run:
         path = self.writer.find(self.path / RUN_SETTINGS)
         # Each rewrite is another chance for a disconnect to leave Drive with an empty file.
         with suppress(OSError):
-            if path and path.read_bytes() == content:
+            stored = path.read_bytes() if path else b""
+            if stored == content:
                 return
             # One that does not begin as nbkit's do is the user's own.
-            if path and not FIRST_LINE.encode().startswith(path.read_bytes()[: len(FIRST_LINE)]):
+            if path and not FIRST_LINE.encode().startswith(stored[: len(FIRST_LINE)]):
                 set_aside(path)
         if may_wait:
             self.writer.send(RUN_SETTINGS, content)

@@ -173,7 +173,7 @@ class Draft:
         """A command or a config. The run keeps its name and its photos, and if it has begun, a new one is made."""
         self._catch_up()
         is_own = self.folder != self._demo and not self.has_begun
-        photos = [each for each in self._sources() if each not in (demo.NAME, *self._missing())] if is_own else []
+        photos = [each for each in self._present() if each != demo.NAME] if is_own else []
         if is_own:
             config, notes = read_pasted_for(photos, text, self._for_presets(), self._runs_folder)
         else:
@@ -288,9 +288,7 @@ class Draft:
         self._load(previous)
         try:
             self._edit(**edits)
-            self._give_lists(
-                previous, {key: row for key, row in rows.items() if not row.get("only_if_missing")}, dropped
-            )
+            self._give_lists({key: row for key, row in rows.items() if not row.get("only_if_missing")}, dropped)
             for source in sources:
                 self._add_source(Path(source))
             self._leave_out_missing()
@@ -317,7 +315,7 @@ class Draft:
             dropped = drops.read_drops(config)
             left_out = {*_OF_ONE_RUN, *_OF_SOURCES, *(_OF_SUBJECT - edits.keys())}
             self._start(self._free_folder(), {name: item for name, item in settings.items() if name not in left_out})
-            self._give_lists(self.folder, rows, {digest: [] for digest, kept in dropped.items() if not kept})
+            self._give_lists(rows, {digest: [] for digest, kept in dropped.items() if not kept})
             _remove(left, FORM_EDITS)
             self._left = left, edits
             self.notice = (
@@ -326,12 +324,12 @@ class Draft:
             )
             self._notify(Change.OPENED)
 
-    def _give_lists(self, folder: Path, rows: dict[str, dict[str, Any]], dropped: drops.Drops) -> None:
+    def _give_lists(self, rows: dict[str, dict[str, Any]], dropped: drops.Drops) -> None:
         config = self._config_for_photos()
         if rows:
-            captions.write_rows(folder, (captions.run_captions(config) | rows).values())
+            captions.write_rows(self.folder, (captions.run_captions(config) | rows).values())
         if dropped:
-            drops.write_drops(folder, drops.read_drops(config, self._examples()) | dropped)
+            drops.write_drops(self.folder, drops.read_drops(config, self._examples()) | dropped)
 
     def _add_source(self, source: Path) -> None:
         """It takes the place of folders that are not there, such as a pasted config's."""
@@ -374,9 +372,12 @@ class Draft:
 
     def _config_for_photos(self) -> Config:
         """It reads the run's photos and lists even while another setting has a mistake."""
-        photos = [each for each in self._sources() if each not in self._missing()] or demo.NAME
-        origin = self.settings.get("branch_from")
-        return self._feedback().config or Config(model=demo.NAME, data=photos, output=self.folder, branch_from=origin)
+        return self._feedback().config or Config(
+            model=demo.NAME,
+            data=self._present() or demo.NAME,
+            output=self.folder,
+            branch_from=self.settings.get("branch_from"),
+        )
 
     def _move_to(self, folder: Path) -> None:
         """The edits and the lists follow the name. A run that a trainer has used also keeps its own lists."""
@@ -535,6 +536,10 @@ class Draft:
         known = [each for each in self._known_sources() if is_remote(each)]
         local = (each for each in self._sources() if each not in (demo.NAME, *known) and "://" not in each)
         return [each for each in local if not (exists(each) or drive.is_cut_off(Path(each)))]
+
+    def _present(self) -> list[str]:
+        missing = self._missing()
+        return [each for each in self._sources() if each not in missing]
 
     def _known_sources(self) -> list[str]:
         return [*as_list(self._stored.get("data")), *as_list(self.defaults.get("data"))]

@@ -9,7 +9,7 @@ from typing import Any
 from nbkit import demo, markup, runtime
 from nbkit.config import Config
 from nbkit.config.hyperparameters import GOALS
-from nbkit.config.schema import FLOW, RIVALS, SD, SettingsError, about, is_remote, sources_of
+from nbkit.config.schema import FLOW, SD, SettingsError, about, is_remote, rivals_set, sources_of
 from nbkit.data.captions import has_word, trigger_of
 from nbkit.data.concepts import concepts_of
 from nbkit.storage.inputs import exists
@@ -131,9 +131,8 @@ def _cautions(config: Config, run: RunSummary | None) -> Iterator[tuple[str, str
 
 
 def _outranked(config: Config) -> Iterator[tuple[str, str]]:
-    for first, second in RIVALS:
-        if getattr(config, first) is not None and getattr(config, second):
-            yield second, f"{second} is ignored, because {first} is also set. Empty one of them."
+    for first, second in rivals_set(config):
+        yield second, f"{second} is ignored, because {first} is also set. Empty one of them."
 
 
 def _mistyped_sources(config: Config, known: Collection[str]) -> Iterator[tuple[str, str]]:
