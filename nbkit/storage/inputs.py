@@ -6,7 +6,8 @@ lists: `data` names its uploads, and two files hold its captions and its dropped
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nbkit.config import Config
@@ -53,7 +54,7 @@ def list_files(config: Config, name: str) -> list[Path]:
     while folder not in seen:
         seen.add(folder)
         require_connected(folder)
-        if exists(folder / name):
+        if _is_there(folder / name):
             files.insert(0, folder / name)
             if holds_a_run(folder):
                 break
@@ -65,9 +66,23 @@ def list_files(config: Config, name: str) -> list[Path]:
     return files
 
 
+def _is_there(path: Path) -> bool:
+    """An I/O error never means that there is no list: the next edit would replace it."""
+    with _reading(path), suppress(FileNotFoundError, NotADirectoryError):
+        path.stat()
+        return True
+    return False
+
+
 def read_list(path: Path) -> bytes:
-    try:
+    with _reading(path):
         return path.read_bytes()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise Error(f"Cannot read {path}: {cause(error)}. Reconnect its drive, and try again.") from None
 

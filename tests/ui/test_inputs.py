@@ -349,3 +349,11 @@ def test_the_headline_counts_epochs_and_says_when_steps_beats_them(configure, ru
 def test_a_pasted_name_with_a_slash_makes_one_folder(runs):
     paste(form := nbkit.Form(), 'model = "demo"\ndata = "demo"\noutput = "my toy/v2"')
     assert Path(form.config.output) == runs / "my toy-v2"
+
+
+def test_a_list_that_cannot_be_reached_is_not_taken_for_none(form, runs):
+    upload(form, [("a.png", RED)])
+    config = form.config
+    (runs / "toy/captions.jsonl").symlink_to("captions.jsonl")  # Asking after it fails, as on a drive that hangs.
+    with pytest.raises(nbkit.Error, match=r"Cannot read .*captions\.jsonl"):
+        nbkit.read_data(config)
