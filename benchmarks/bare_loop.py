@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from safetensors.torch import save_file
 from transformers import CLIPTextModel, CLIPTokenizer
 
-from nbkit.models import ignore_outdated_torchao
+from nbkit.workarounds import ignore_outdated_torchao
 
 Precision = Literal["fp32", "fp16", "bf16"]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

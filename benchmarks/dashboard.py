@@ -17,7 +17,7 @@ PROJECT = Path(__file__).parents[1]
 def train(steps: int, folder: str) -> None:
     """Runs in the kernel. Times are the thread's CPU time, which other processes on the cores do not add to."""
     from nbkit import Config, Trainer
-    from nbkit.ui import display
+    from nbkit.notebook import display
 
     figures = {"display": 0.0, "updates": 0}
     take, show = display._Display.__call__, display._CellDisplay.__call__

@@ -10,9 +10,9 @@ import transformers
 
 import nbkit
 from nbkit import events
-from nbkit.models.families import open_model
-from nbkit.models.loading import load_weights
-from nbkit.models.precision import make_plan
+from nbkit.families import open_model
+from nbkit.loading.components import load_weights
+from nbkit.numerics.precision import make_plan
 from tests.support.autocast import cuda_autocast_rules
 from tests.support.checks import distance, gradients
 from tests.support.products import MatrixWork

@@ -97,7 +97,7 @@ def main() -> None:
             memory = planner.choose()
             assert memory.base_weights == trainer._model.memory.base_weights, f"Give base_weights={memory.base_weights}"
             trainer._model.replan(memory)
-        forecast = forecast_of(planner, memory, 1, trainer._drawing_family)
+        forecast = forecast_of(planner, memory, 1, trainer._validator.sample_model.family)
         print(f"Loaded, encoded and through the preflight in {time.perf_counter() - started:.0f} s")
         print(f"The first step: {timed(trainer.step):.1f} s")
         if arguments.steps:
@@ -113,7 +113,7 @@ def main() -> None:
         saving = timed(trainer.save)
         print(f"A checkpoint, written and read back: {saving:.2f} s, or {saving / DEFAULT_SECONDS:.2%} of its interval")
         trainer.export()
-    expected_host = forecast_of(own_planner, memory, 1, trainer._drawing_family).host
+    expected_host = forecast_of(own_planner, memory, 1, trainer._validator.sample_model.family).host
     print(f"Peak anonymous host memory: {host.peak / GIB:.2f} GiB. Forecast: {expected_host / GIB:.2f}")
     if ON_GPU:
         print(f"Reserved on {torch.cuda.get_device_name()}: {torch.cuda.memory_reserved() / GIB:.2f} GiB")

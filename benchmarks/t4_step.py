@@ -16,15 +16,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from nbkit import Config
+from nbkit.adapters import make_trainables
+from nbkit.families import open_model
+from nbkit.families.base import Family
+from nbkit.loading.components import load_skeleton
 from nbkit.memory.estimate import Estimator
-from nbkit.models.adapters import make_trainables
-from nbkit.models.blocks import recompute
-from nbkit.models.families import open_model
-from nbkit.models.families.base import Family
-from nbkit.models.loading import load_skeleton
-from nbkit.models.model import prepare_for_training
-from nbkit.models.precision import Plan, make_plan
-from nbkit.models.quantization import Fp8Linear, freeze_skeleton, quantizable_layers
+from nbkit.model import prepare_for_training
+from nbkit.numerics.blocks import recompute
+from nbkit.numerics.precision import Plan, make_plan
+from nbkit.numerics.quantization import Fp8Linear, freeze_skeleton, quantizable_layers
+from nbkit.objectives import objective_of
 from tests.support.autocast import cuda_autocast_rules
 from tests.support.products import operations_of
 
@@ -56,7 +57,7 @@ class Costs(TorchDispatchMode):
 
 
 def costs_of(family: Family, config: Config, plan: Plan) -> Costs:
-    hparams, choice = family.hyperparameters(config, images=1), plan.components[family.denoiser]
+    hparams, choice = objective_of(config).hyperparameters(family), plan.components[family.denoiser]
     (adapter,) = make_trainables(family, config, hparams, torch.device("meta"))
     denoiser = load_skeleton(family.source, family.denoiser)
     freeze_skeleton(denoiser, choice)

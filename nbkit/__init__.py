@@ -3,17 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from nbkit import events, runtime
 from nbkit.config import Config
 from nbkit.errors import Error
 
 if TYPE_CHECKING:
-    from nbkit.combining import merge_loras, resize_lora
+    from nbkit.export.combining import merge_loras, resize_lora
+    from nbkit.notebook.data import read_data, write_captions
+    from nbkit.notebook.drive import connect_drive, flush_drive
+    from nbkit.notebook.form import Form
+    from nbkit.notebook.review import Review
     from nbkit.pipeline import load_pipeline
-    from nbkit.review import Review
     from nbkit.trainer import Trainer
-    from nbkit.ui.data import read_data, write_captions
-    from nbkit.ui.drive import connect_drive, flush_drive
-    from nbkit.ui.form import Form
 
 __all__ = [
     "Config",
@@ -32,16 +33,16 @@ __all__ = [
 
 # Imported on first use, so that the form shows without waiting for torch.
 _MODULES = {
-    "Form": "ui.form",
-    "Review": "review",
+    "Form": "notebook.form",
+    "Review": "notebook.review",
     "Trainer": "trainer",
-    "connect_drive": "ui.drive",
-    "flush_drive": "ui.drive",
+    "connect_drive": "notebook.drive",
+    "flush_drive": "notebook.drive",
     "load_pipeline": "pipeline",
-    "merge_loras": "combining",
-    "read_data": "ui.data",
-    "resize_lora": "combining",
-    "write_captions": "ui.data",
+    "merge_loras": "export.combining",
+    "read_data": "notebook.data",
+    "resize_lora": "export.combining",
+    "write_captions": "notebook.data",
 }
 
 
@@ -53,3 +54,10 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def _show(event: object) -> None:
+    import_module("nbkit.notebook.display" if runtime.notebook_shell() else "nbkit.terminal").show_event(event)
+
+
+events.listen(_show)

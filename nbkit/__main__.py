@@ -12,9 +12,9 @@ import nbkit
 from nbkit.config.fields import Field, fields_by_group
 from nbkit.config.schema import outranked_settings, read_file
 from nbkit.config.toml import RUN_SETTINGS
-from nbkit.config.trainers.formats import overridden
 from nbkit.errors import some_of, suggestion
-from nbkit.events import listen, warning
+from nbkit.events import warning
+from nbkit.importers.trainers.formats import overridden
 from nbkit.runtime import NAMED
 from nbkit.storage.run import Run, holds_a_run
 
@@ -148,9 +148,7 @@ def _data(**flags: Any) -> int:
 def _export(run: str, format: str, step: int | None, precision: str, model: str | None) -> int:
     from nbkit.export.files import export
     from nbkit.export.result import stored_result
-    from nbkit.ui.display import show_event
 
-    listen(show_event)
     folder = Run(run)
     print(export(stored_result(folder, *folder.latest(), step, model), format, precision))
     return 0

@@ -27,8 +27,8 @@ from nbkit.demo.pictures import SUBJECT_PROMPT
 from nbkit.errors import Error
 from nbkit.memory.forecast import forecast_for
 from nbkit.memory.trace import AllocationTracker
-from nbkit.models.model import unload_models
-from nbkit.models.precision import dtype_name, make_plan
+from nbkit.model import unload_models
+from nbkit.numerics.precision import dtype_name, make_plan
 from nbkit.runtime import GIB, MARGIN, require_supported_gpu, this_machine
 from nbkit.trainer import Trainer
 
@@ -173,7 +173,7 @@ def _effects_of_the_adapter(trainer: Trainer) -> tuple[torch.Tensor, torch.Tenso
     pipeline.set_progress_bar_config(disable=True)
 
     def redrawn() -> Any:
-        return trainer._family.draw(
+        return trainer._model.family.generate(
             pipeline,
             lambda *_: None,
             prompt=sample.prompt,

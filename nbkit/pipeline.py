@@ -8,28 +8,28 @@ from typing import Any, NoReturn
 
 import torch
 
+from nbkit.adapters.in_peft import add_peft_adapters, set_strengths
+from nbkit.adapters.lora_file import Change, LoraFile, files_with_strengths, read_lora
+from nbkit.adapters.matching import match_layers, match_vectors, refuse_file
+from nbkit.adapters.tokens import embedding_key, pool_at_end_token
 from nbkit.config import Config
 from nbkit.errors import Error, some_of
-from nbkit.events import listen, say, warning
+from nbkit.events import say, warning
 from nbkit.export.whole_model import index_in
+from nbkit.families import open_model
+from nbkit.families.base import Family
+from nbkit.loading.components import load_tokenizer, load_weights
+from nbkit.loading.streaming import StreamedEncoder
 from nbkit.memory.estimate import Estimator
 from nbkit.memory.planner import Planner
-from nbkit.models import ignore_outdated_torchao
-from nbkit.models.adapters.in_peft import add_peft_adapters, set_strengths
-from nbkit.models.adapters.lora_file import Change, LoraFile, files_with_strengths, read_lora
-from nbkit.models.adapters.matching import match_layers, match_vectors, refuse_file
-from nbkit.models.adapters.tokens import embedding_key, pool_at_end_token
-from nbkit.models.blocks import run_in_fp32
-from nbkit.models.families import open_model
-from nbkit.models.families.base import Family
-from nbkit.models.loading import load_tokenizer, load_weights
-from nbkit.models.model import MemoryPlan, tile_side, unload_models
-from nbkit.models.precision import Choice
-from nbkit.models.products import scale_attention
-from nbkit.models.streaming import StreamedEncoder
+from nbkit.model import MemoryPlan, tile_side, unload_models
+from nbkit.numerics.blocks import run_in_fp32
+from nbkit.numerics.matmul import scale_attention
+from nbkit.numerics.precision import Choice
+from nbkit.objectives import OBJECTIVES, objective_of
 from nbkit.runtime import require_supported_gpu
 from nbkit.storage.pins import pinned, pins_of
-from nbkit.ui.display import show_event
+from nbkit.workarounds import ignore_outdated_torchao
 
 Location = str | os.PathLike[str]
 
@@ -48,7 +48,6 @@ def load_pipeline(
     """
     if not isinstance(model, str | os.PathLike | Config):
         raise Error(f"load_pipeline takes a model's name, its path or a Config, not a {type(model).__name__}.")
-    listen(show_event)
     paths, strengths = files_with_strengths([] if lora is None else lora, strength)
     files = [*map(_read, paths)]
     require_supported_gpu()
@@ -75,7 +74,9 @@ def load_pipeline(
         family.enable_tiling(components["vae"], tile_side(family.defaults().resolution))
     for encoder in family.text_encoders:
         components[encoder.tokenizer] = load_tokenizer(family.source, encoder.tokenizer)
-    pipeline = family.pipeline(components, lcm=any(file.lcm for file in files))
+    # A file's word is taken only for a scheduler that some objective trains for.
+    schedulers = (kind.scheduler for kind in OBJECTIVES for file in files if file.scheduler == kind.scheduler)
+    pipeline = family.pipeline(components, next(filter(None, schedulers), None))
     _guard(pipeline, [name for name, choice in plan.components.items() if _is_converted(name, choice, memory)])
     ignore_outdated_torchao()
     # Before any is added, because a file may give a new value, which counts from the base model's.
@@ -147,8 +148,8 @@ def _add_tokens(pipeline: Any, file: LoraFile, family: Family) -> list[str]:
 def _memory_plan(family: Family, given: Config) -> MemoryPlan:
     config = Config(model=given.model, data="none", output="none", base_weights=given.base_weights, rank=1)
     config = config.replace(training_adapter="none")
-    estimator = Estimator(config, family.hyperparameters(config, images=1), family, family.plan("auto"))
-    memory = Planner(estimator).choose_for_drawing()
+    estimator = Estimator(config, objective_of(config).hyperparameters(family), family, family.plan("auto"))
+    memory = Planner(estimator).choose_for_sampling()
     if memory.base_weights != "full":
         say(f"The {family.denoiser} is stored in {memory.base_weights}: {memory.reason}.")
     for name in memory.streamed:

@@ -12,7 +12,7 @@ from nbkit import check
 from nbkit.__main__ import main
 from nbkit.demo import tiny_models
 from nbkit.memory.estimate import Estimator
-from nbkit.models.quantization import Fp8Linear
+from nbkit.numerics.quantization import Fp8Linear
 from nbkit.training.optimizer import Optimizer
 from tests.support.t4 import simulated_t4
 

@@ -8,12 +8,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import nbkit
+from nbkit.adapters import ADAPTERS, register_adapter
 from nbkit.config.schema import ADAPTER_NAMES
+from nbkit.families import FAMILIES
 from nbkit.memory.forecast import forecast_for
 from nbkit.memory.trace import AllocationTracker
-from nbkit.models.adapters import ADAPTERS, register_adapter
-from nbkit.models.families import FAMILIES
-from nbkit.models.quantization import QuantizedLinear
+from nbkit.numerics.quantization import QuantizedLinear
 from tests.support import toy_adapter, toy_family
 from tests.support.checks import (
     calls_to,

@@ -10,21 +10,28 @@ import nbkit
 LAYERS = [
     ["__main__", "check", "demo.__main__", "demo.pretrain", "demo.tiny_models"],
     [""],
-    ["trainer", "review", "pipeline", "combining"],
-    ["ui"],
+    ["notebook", "terminal"],
+    ["importers"],
+    ["trainer", "pipeline"],
+    ["results"],
     ["export"],
     ["training"],
     ["memory"],
-    ["models"],
     ["data"],
+    ["objectives"],
+    ["model"],
+    ["adapters"],
+    ["families"],
+    ["loading"],
+    ["numerics"],
     ["storage"],
     ["config"],
     ["demo"],
     ["network", "markup"],
-    ["runtime", "events", "interrupts", "seeds", "errors"],
+    ["runtime", "events", "interrupts", "seeds", "errors", "workarounds"],
 ]
 # Config.from_file opens a run folder, and imports its reader only then.
-LAZY = {"nbkit.config.schema": {"nbkit.storage.run"}}
+LAZY = {"nbkit.config.schema": {"nbkit.storage.run"}, "nbkit.results": {"nbkit.notebook.gallery"}}
 ROOT = Path(nbkit.__file__).parent
 FILES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
@@ -62,4 +69,4 @@ def test_there_is_no_circle():
 
 def test_only_the_ui_imports_widgets():
     importers = {module for module in FILES if "ipywidgets" in imports_of(module)}
-    assert importers and all(module.startswith("nbkit.ui.") for module in importers)
+    assert importers and all(module.startswith("nbkit.notebook.") for module in importers)

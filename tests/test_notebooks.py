@@ -375,7 +375,7 @@ fill_in(form, output="toy", **{ {name: str(value) for name, value in settings.it
         running.run_all(up_to(published(), "data"))
         running.run("""
 import ipywidgets
-from nbkit.ui.preview import Preview
+from nbkit.notebook.preview import Preview
 from tests.support.widgets import widgets_in
 shown = list(widgets_in(Preview._newest))
 [each for each in shown if isinstance(each, ipywidgets.Textarea)][1].value = "sks toy on a shelf"

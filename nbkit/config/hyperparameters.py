@@ -42,7 +42,7 @@ class Hyperparameters:
 
     def overridden_by(self, config: Config, images: int) -> "Hyperparameters":
         """`images` is the number of training images, repeats included."""
-        usual_rate = self.learning_rate / 10 if config.adapter == "none" else self.learning_rate
+        usual_rate = self.learning_rate / 10 if config.is_full_fine_tune else self.learning_rate
         hparams = replace(self, learning_rate=1.0 if config.optimizer == "prodigy" else usual_rate)
         # With prior preservation, diffusers' scripts also count an epoch by the larger set.
         samples = max(images, config.class_images if config.class_prompt else 0)
@@ -58,6 +58,9 @@ class Hyperparameters:
         if config.sample_epochs:
             hparams = replace(hparams, sample_every=config.sample_epochs * epoch)
         given = {field.name: getattr(config, field.name) for field in fields(self)}
+        if config.sample_model and not config.is_full_fine_tune:
+            # They are the sibling's, and this model still generates the class images.
+            given |= {"sample_steps": None, "sample_guidance": None}
         if isinstance(config.resolution, tuple):
             given["resolution"] = max(config.resolution)
         return replace(hparams, **{name: value for name, value in given.items() if value is not None})

@@ -24,9 +24,9 @@ from pydantic_core import PydanticKnownError
 
 from nbkit import demo
 from nbkit.config.toml import RUN_SETTINGS, parse, read_settings, without_keys
-from nbkit.config.trainers.formats import RIVALS, Reader
 from nbkit.errors import Error, label, suggestion
 from nbkit.events import warning
+from nbkit.importers.trainers.formats import RIVALS, Reader
 
 # The values of the setting `adapter`. An adapter defined outside the package appends its name.
 ADAPTER_NAMES = ["lora", "dora", "lokr", "loha", "none"]
@@ -172,7 +172,7 @@ FLOW: Kind = "Flow models"
 
 
 def _adapts(config: "Config") -> bool:
-    return config.adapter != "none"
+    return not config.is_full_fine_tune
 
 
 def _learns_text(config: "Config") -> bool:
@@ -617,6 +617,10 @@ class Config(BaseModel):
     def __repr_args__(self) -> Any:
         return self.model_dump(exclude_defaults=True).items()
 
+    @property
+    def is_full_fine_tune(self) -> bool:
+        return self.adapter == "none"
+
     def replace(self, **changes: Any) -> "Config":
         """A copy with these settings changed."""
         return Config(**(self.model_dump() | changes))
@@ -692,7 +696,7 @@ def _sources_in(concepts: object) -> list[str]:
 
 def _conflicts(config: Config) -> Iterator[tuple[str, str]]:
     """Settings that cannot work together on any model, as (setting to change, message)."""
-    if config.adapter == "none":
+    if config.is_full_fine_tune:
         remedy = 'or set adapter to "lora".'
         if config.base_weights in ("fp8", "nf4"):
             yield (

@@ -26,6 +26,7 @@ from nbkit.data.templates import caption_notes, with_templates
 from nbkit.demo import pictures
 from nbkit.errors import Error, label, some_of
 from nbkit.events import warning
+from nbkit.objectives import objective_of
 from nbkit.storage.inputs import exists, is_upload, list_files
 from nbkit.storage.missing import remedy_for
 
@@ -175,7 +176,7 @@ def _parquet(paths: list[Path], where: str, config: Config) -> Dataset:
 
 def _demo_dataset(config: Config) -> Dataset:
     """A new subject to learn. Distillation instead needs pictures of what the model already knows."""
-    if config.lcm:
+    if not objective_of(config).learns_subject:
         kind, caption = "confetti", pictures.CONFETTI_PROMPT
         drawn = [pictures.confetti(Random(seed)) for seed in range(DEMO_CONFETTI)]
     else:

@@ -21,6 +21,7 @@ from nbkit.data.captions import TRIGGER_PLACEHOLDER, has_word, one_line, shuffle
 from nbkit.data.dataset import Example, check_caption
 from nbkit.errors import Error, some_of
 from nbkit.events import warning
+from nbkit.objectives import objective_of
 
 KEEP, GROUP = "|||", ";;;"
 _WILDCARD = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
@@ -133,9 +134,11 @@ def caption_notes(examples: Sequence[Example], config: Config) -> Iterator[str]:
         }
         for message in filter(doubts.get, doubts):
             found[message].append(example.label)
-        if trigger and example.caption is not None and trigger == trigger_of(own, []) and not config.lcm:
+        if trigger and example.caption is not None and trigger == trigger_of(own, []):
             by_trigger[trigger].append(with_templates(example, own))
     yield from (warning(message.format(some_of(names))) for message, names in found.items())
+    if not objective_of(config).learns_subject:
+        return
     for trigger, group in by_trigger.items():
         captions = " ".join(line for example in group for line in example.templates or [example.caption or ""])
         # A trigger that names several subjects has them in different captions.

@@ -10,7 +10,7 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from nbkit.demo.tokenizer import small_tokenizer
-from nbkit.models.loading import without_progress_bars
+from nbkit.loading.components import without_progress_bars
 
 FAMILIES = ["sd1", "sd2", "sdxl", "flux-dev", "flux-schnell", "klein", "z-image", "anima", "krea"]
 BETAS: dict[str, Any] = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}

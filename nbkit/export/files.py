@@ -7,15 +7,15 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+from nbkit.adapters.lora_file import embeddings_beside
+from nbkit.adapters.tokens import Placeholders
 from nbkit.errors import Error
 from nbkit.events import say
 from nbkit.export.diffusers_lora import is_left_of_an_export, write_diffusers_lora
 from nbkit.export.kohya import embedding_files, write_kohya_lora
 from nbkit.export.result import Result
 from nbkit.export.whole_model import LINEAGE, index_in, write_pipeline, write_single_file
-from nbkit.models.adapters.lora_file import embeddings_beside
-from nbkit.models.adapters.tokens import Placeholders
-from nbkit.models.precision import EXPORTED, require_finite
+from nbkit.numerics.precision import EXPORTED, require_finite
 from nbkit.storage.headers import read_header
 
 FORMATS = ("diffusers", "kohya")
@@ -33,7 +33,7 @@ def export(result: Result, format: str, precision: str) -> Path:
     sentences += _advice_for_other_tools(result, path) if format == "kohya" else _advice_for_diffusers(result)
     if result.sample_model:
         sentences.append(f"It also fits the distilled {result.sample_model}, which drew the gallery in fewer steps.")
-    if result.trigger and not (result.config.lcm or result.config.placeholders):
+    if result.trigger and not result.config.placeholders:
         sentences.append(f'Prompt it with "{result.trigger}".')
     result.run.writer.flush()
     say(" ".join(sentences))
@@ -107,8 +107,8 @@ def _advice_for_diffusers(result: Result) -> Iterator[str]:
         yield f"Call the pipeline with clip_skip={skipped}, which is how diffusers counts."
     if result.details.fp32_blocks:
         yield "This model overflows in fp16: use nbkit.load_pipeline, or run it in a wider precision, such as fp32."
-    if config.lcm:
-        yield "Use it with LCMScheduler, about 4 steps and guidance_scale=1."
+    if usage := result.objective.usage_in_diffusers:
+        yield f"Use it with {usage}."
 
 
 def _advice_for_other_tools(result: Result, path: Path) -> Iterator[str]:
@@ -134,5 +134,5 @@ def _advice_for_other_tools(result: Result, path: Path) -> Iterator[str]:
         yield f"Set clip skip to {config.clip_skip}."
     if result.details.fp32_blocks:
         yield "This model overflows in fp16: run it in a wider precision, such as fp32."
-    if config.lcm:
-        yield "Use the lcm sampler, about 4 steps and a CFG of 1."
+    if usage := result.objective.usage_elsewhere:
+        yield f"Use it with {usage}."

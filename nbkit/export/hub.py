@@ -12,6 +12,7 @@ import huggingface_hub
 from huggingface_hub import CommitOperationAdd, ModelCardData, errors
 
 from nbkit import network, runtime
+from nbkit.adapters.tokens import Placeholders, embedding_key
 from nbkit.config.privacy import without_paths
 from nbkit.errors import Error
 from nbkit.events import say
@@ -19,9 +20,9 @@ from nbkit.export.diffusers_lora import embeddings_beside
 from nbkit.export.files import write_export
 from nbkit.export.kohya import embedding_files
 from nbkit.export.result import Result
-from nbkit.models.adapters.tokens import Placeholders, embedding_key
-from nbkit.models.families import open_sample_model
-from nbkit.models.families.base import Family
+from nbkit.families import open_sample_model
+from nbkit.families.base import Family
+from nbkit.objectives import objective_of
 from nbkit.storage import pins
 from nbkit.storage.run import public_name
 from nbkit.storage.samples import Sample, png_of
@@ -111,10 +112,8 @@ def model_card(result: Result, repo_id: str, files: Mapping[str, str], pictures:
         instance_prompt=result.trigger,
         widget=[{"text": sample.prompt, "output": {"url": path}} for path, sample in shown.items()] or None,
     )
-    kind = "fine-tune" if is_whole else result.adapter.title
-    if result.config.lcm:
-        kind = "LCM-LoRA"
-    trigger = f" Call it up with {_code(result.trigger)}." if result.trigger and not result.config.lcm else ""
+    kind = result.objective.title or ("fine-tune" if is_whole else result.adapter.title)
+    trigger = f" Call it up with {_code(result.trigger)}." if result.trigger else ""
     sibling = f" Draw with {_code(result.sample_model)}, as the gallery did." if result.sample_model else ""
     code = "\n".join(_snippet(result, repo_id, files["diffusers"], next(iter(shown.values()), None)))
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", code)))
@@ -176,7 +175,8 @@ def _snippet(result: Result, repo_id: str, file: str, sample: Sample | None) -> 
     else:
         prompt = Placeholders(config).expand(without_paths(config.prompt) or result.trigger or "")
         negative, seed = without_paths(config.sample_negative_prompt), config.seed
-        side, usual = result.settings["resolution"], family.hyperparameters(config.replace(sample_model=None), 1)
+        side = result.settings["resolution"]
+        usual = objective_of(config.replace(sample_model=None)).hyperparameters(family)
         size = config.sample_width or side, config.sample_height or side
         steps, guidance = usual.sample_steps, usual.sample_guidance
     arguments = {"prompt": _literal(prompt), "width": size[0], "height": size[1], "num_inference_steps": steps}
@@ -187,7 +187,7 @@ def _snippet(result: Result, repo_id: str, file: str, sample: Sample | None) -> 
         arguments["clip_skip"] = skipped
     if result.is_edit:
         arguments["image"] = 'diffusers.utils.load_image("to-edit.png")'
-    yield family.drawing_code(arguments)
+    yield family.sample_code(arguments)
 
 
 def _pipeline_lines(result: Result, family: Family, repo_id: str, file: str) -> Iterator[str]:
@@ -232,8 +232,8 @@ def _adapter_lines(result: Result, repo_id: str, file: str, tokens: list[str]) -
     family, repository = result.family(), _literal(repo_id)
     yield from _vae_remark(result)
     overrides = family.source.overrides.get("scheduler", {})
-    if result.config.lcm or overrides:
-        scheduler = "LCMScheduler" if result.config.lcm else family.source.index["scheduler"][1]
+    if result.objective.scheduler or overrides:
+        scheduler = result.objective.scheduler or family.source.index["scheduler"][1]
         yield f"pipeline.scheduler = diffusers.{scheduler}.from_config(pipeline.scheduler.config{_keywords(overrides)})"
     yield f"pipeline.load_lora_weights({repository}, weight_name={_literal(file)})"
     if tokens:

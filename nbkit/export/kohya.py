@@ -12,15 +12,15 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from nbkit.adapters.base import KohyaLayer
+from nbkit.adapters.lora_file import kohya_embeddings
 from nbkit.errors import Error
 from nbkit.export.diffusers_lora import write_if_changed
 from nbkit.export.result import Result
-from nbkit.models.adapters.base import KohyaLayer
-from nbkit.models.adapters.lora_file import kohya_embeddings
-from nbkit.models.families.base import Family
-from nbkit.models.loading import published_reader
-from nbkit.models.precision import TRAINED, in_export_dtype
-from nbkit.models.published import canonical_name
+from nbkit.families.base import Family
+from nbkit.loading.components import published_reader
+from nbkit.loading.published import canonical_name
+from nbkit.numerics.precision import TRAINED, in_export_dtype
 from nbkit.storage.checksummed import Tensors
 from nbkit.storage.run import public_name, shareable
 
@@ -56,7 +56,7 @@ def model_metadata(result: Result, title: str) -> dict[str, str]:
         spec["architecture"] = f"{family_spec['architecture']}/lora"
     # The embeddings' files are found by these words, so one that looks like a path must stay whole.
     settings = shareable(result.settings) | {"placeholders": list(result.config.placeholders)}
-    own = {"export": "kohya", "lineage": result.lineage, "settings": settings}
+    own = {"export": "kohya", "scheduler": result.objective.scheduler, "lineage": result.lineage, "settings": settings}
     return _as_text("modelspec.", spec) | {"format": "pt", "nbkit": json.dumps(own)}
 
 

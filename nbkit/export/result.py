@@ -12,17 +12,18 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from nbkit.adapters import ADAPTERS, is_blank
+from nbkit.adapters.base import Adapter
+from nbkit.adapters.tokens import ROWS, embedding_key
 from nbkit.config import Config
 from nbkit.config.privacy import without_paths
 from nbkit.config.schema import has_references
 from nbkit.errors import Error
 from nbkit.events import say, warning
-from nbkit.models.adapters import ADAPTERS, is_blank
-from nbkit.models.adapters.base import Adapter
-from nbkit.models.adapters.tokens import ROWS, embedding_key
-from nbkit.models.families import open_model
-from nbkit.models.families.base import Family
-from nbkit.models.precision import TRAINED
+from nbkit.families import open_model
+from nbkit.families.base import Family
+from nbkit.numerics.precision import TRAINED
+from nbkit.objectives import Objective, objective_of
 from nbkit.storage.checkpoints import Details
 from nbkit.storage.checksummed import StoredTensors, Tensors
 from nbkit.storage.history import History
@@ -68,15 +69,19 @@ class Result:
 
     @property
     def is_whole_model(self) -> bool:
-        return self.config.adapter == "none"
+        return self.config.is_full_fine_tune
 
     @property
     def adapter(self) -> type[Adapter]:
         return ADAPTERS[self.config.adapter]
 
     @property
+    def objective(self) -> Objective:
+        return objective_of(self.config)
+
+    @property
     def trigger(self) -> str | None:
-        return without_paths(self.settings.get("trigger"))
+        return without_paths(self.settings.get("trigger")) if self.objective.learns_subject else None
 
     @property
     def is_edit(self) -> bool:
@@ -131,7 +136,7 @@ def stored_result(run: Run, details: Details, branch: Branch, step: int | None, 
         except Error as error:
             how = f"python -m nbkit export {shlex.quote(str(run.path))} --model NEW_PLACE"
             raise Error(f"This export needs the run's base model. {error} If it has moved, use: {how}") from None
-        if config.adapter == "none" and opened.identity != details.model:
+        if config.is_full_fine_tune and opened.identity != details.model:
             say(
                 warning(
                     f"the weights of {model or config.model} have changed since this run was trained, and the export "

@@ -14,10 +14,10 @@ from safetensors import SafetensorError
 from nbkit.errors import Error
 from nbkit.export.kohya import model_metadata
 from nbkit.export.result import Result
-from nbkit.models.loading import free_memory, load_scheduler, load_tokenizer, load_weights, without_progress_bars
-from nbkit.models.precision import in_export_dtype
-from nbkit.models.single_file import FilePart
-from nbkit.models.source import INDEX, MODULAR_INDEX
+from nbkit.loading.components import free_memory, load_scheduler, load_tokenizer, load_weights, without_progress_bars
+from nbkit.loading.single_file import FilePart
+from nbkit.loading.source import INDEX, MODULAR_INDEX
+from nbkit.numerics.precision import in_export_dtype
 from nbkit.storage.checksummed import Tensors
 from nbkit.storage.files import replacing_file, replacing_folder
 from nbkit.storage.headers import read_header

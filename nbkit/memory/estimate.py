@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbkit.adapters import make_trainables
+from nbkit.adapters.base import Adapter
+from nbkit.adapters.training_adapter import TrainingAdapter
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.config.schema import has_references
+from nbkit.families.base import Family
+from nbkit.families.text import MOST_PROMPTS
+from nbkit.loading.components import is_kept_in_fp32, load_skeleton
 from nbkit.memory.trace import NEVER, AllocationTracker, Arithmetic, Block, blocks_traced
-from nbkit.models.adapters import make_trainables
-from nbkit.models.adapters.base import Adapter
-from nbkit.models.families.base import Family
-from nbkit.models.loading import is_kept_in_fp32, load_skeleton
-from nbkit.models.model import MemoryPlan, prepare_for_training, tile_side
-from nbkit.models.precision import HALF, QUANTIZED_BYTES, TRAINED, WIDE, Plan
-from nbkit.models.quantization import freeze_skeleton, quantizable_layers
-from nbkit.models.text import MOST_PROMPTS
-from nbkit.models.training_adapter import TrainingAdapter
+from nbkit.model import MemoryPlan, prepare_for_training, tile_side
+from nbkit.numerics.precision import HALF, QUANTIZED_BYTES, TRAINED, WIDE, Plan
+from nbkit.numerics.quantization import freeze_skeleton, quantizable_layers
+from nbkit.objectives import objective_of
 
 # Without the captions, a forecast assumes this length for a ragged encoder's input.
 USUAL_TOKENS = 128
@@ -69,6 +70,7 @@ class Estimator:
         ]
         # One that reads another is no transformers model, and is small.
         self.streamable = frozenset(self.frozen_encoders) - {each.name for each in family.text_encoders if each.reads}
+        self._predictions = objective_of(config).predictions_with_gradients
         self.weights = cache(self._weights)
         self._pass, self._vae_peak = cache(self._trace_pass), cache(self._trace_vae)
 
@@ -131,17 +133,18 @@ class Estimator:
         return self._state + encoders + frozen_lora + self.weights(self.family.denoiser, base_weights)
 
     def training(self, memory: MemoryPlan) -> float:
-        config, traced = self.config, self._pass(memory.pass_size)
+        config, traced = self.config, self._traced(memory.micro_batch_size)
         live = traced.activations.copy()
         for block in traced.blocks:
-            if memory.recomputed is None or block.name in memory.recomputed:
+            if memory.checkpoints(block.name):
                 live[block.start : block.end] -= block.saving
-        has_several_passes = config.class_prompt or self.hparams.batch_size * config.accumulation > memory.pass_size
-        live += traced.gradients[-1] if has_several_passes else traced.gradients
+        images = self.hparams.batch_size * config.accumulation
+        accumulates = config.class_prompt or images > memory.micro_batch_size or self._predictions > 1
+        live += traced.gradients[-1] if accumulates else traced.gradients
         text_bytes = self.trained_numbers * TRAINED.itemsize - traced.gradients[-1]
         for encoder in self._trained_encoders:
             numbers = encoder.activations(self.family.skeleton(encoder.name).config, self.windows)
-            text_bytes += memory.pass_size * numbers * self.plan.activations.itemsize
+            text_bytes += memory.micro_batch_size * numbers * self.plan.activations.itemsize
         return float(self.at_rest(memory.base_weights) + live.max() + text_bytes + self._dequantizing(memory))
 
     def sampling(self, memory: MemoryPlan) -> float:
@@ -150,8 +153,8 @@ class Estimator:
         side = math.ceil(math.sqrt(area) / 8) * 8
         decoding = self._vae_peak("decode", tile_side(resolution) if memory.is_tiled else side)
         # Per image, sampling holds at most one block's training activations, plus any unfused attention matrix.
-        traced = self._pass(memory.pass_size)
-        per_image = (max(block.saving for block in traced.blocks) + traced.largest_attention_matrix) / memory.pass_size
+        traced, images = self._traced(memory.micro_batch_size), memory.micro_batch_size * self._predictions
+        per_image = (max(block.saving for block in traced.blocks) + traced.largest_attention_matrix) / images
         # Classifier-free guidance runs two images at once.
         denoising = (2 if self.family.takes_negative_prompt else 1) * per_image * area / resolution**2
         return (
@@ -160,7 +163,7 @@ class Estimator:
             + max(decoding, denoising + self._dequantizing(memory))
         )
 
-    def drawing(self, memory: MemoryPlan) -> float:
+    def pipeline(self, memory: MemoryPlan) -> float:
         """A pipeline's peak. A streamed encoder holds its embeddings, and runs before the VAE does."""
         held = (
             self.largest_tensor(name) if name in memory.streamed else self.weights(name)
@@ -168,11 +171,15 @@ class Estimator:
         )
         return self.sampling(memory) + sum(held)
 
-    def blocks(self, pass_size: int) -> list[Block]:
-        return self._pass(pass_size).blocks
+    def blocks(self, micro_batch_size: int) -> list[Block]:
+        return self._traced(micro_batch_size).blocks
+
+    def _traced(self, micro_batch_size: int) -> _Pass:
+        """Several predictions on a micro-batch keep the same activations as one on that many times the images."""
+        return self._pass(micro_batch_size * self._predictions)
 
     def _is_trained_whole(self, component: str) -> bool:
-        return self.config.adapter == "none" and component not in ("vae", *self.frozen_encoders)
+        return self.config.is_full_fine_tune and component not in ("vae", *self.frozen_encoders)
 
     @property
     def _state(self) -> int:

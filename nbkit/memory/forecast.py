@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.config import Config
-from nbkit.config.hyperparameters import GOALS, Hyperparameters
+from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.errors import Error
 from nbkit.events import warning
+from nbkit.families import open_model, open_sample_model
+from nbkit.families.base import Family
+from nbkit.loading.download import BUFFER_BYTES
 from nbkit.memory.estimate import Estimator, state_bytes
 from nbkit.memory.planner import Planner
-from nbkit.models.download import BUFFER_BYTES
-from nbkit.models.families import open_model, open_sample_model
-from nbkit.models.families.base import Family
-from nbkit.models.model import MemoryPlan
-from nbkit.models.precision import TRAINED
+from nbkit.model import MemoryPlan
+from nbkit.numerics.precision import TRAINED
+from nbkit.objectives import objective_of
 from nbkit.runtime import GIB, MARGIN, NAMED, Machine, this_machine
 from nbkit.storage.budget import Sizes
 from nbkit.storage.pins import pinned, pins_of
@@ -80,9 +81,10 @@ def forecast_for(config: Config, machine_name: str | None = None) -> Forecast:
 def _forecast_on(machine: Machine, config: Config) -> Forecast:
     family, run = open_model(config, needs_weights=False), run_in(Path(config.output).expanduser())
     plan = family.plan_for(config, machine)
-    estimator = Estimator(config, family.hyperparameters(config, USUAL_IMAGES), family, plan)
+    objective = objective_of(config)
+    estimator = Estimator(config, objective.hyperparameters(family, USUAL_IMAGES), family, plan)
     planner = Planner(estimator, kept=run.base_weights if run and run.step else None)
-    prompts = len(config.sample_prompts) or 1 + (len(GOALS[config.goal].sample_prompts) if config.goal else 0)
+    prompts = len(config.sample_prompts) or 1 + (len(objective.goal.sample_prompts) if objective.goal else 0)
     drawing = open_sample_model(config, family, needs_weights=False)
     forecast = forecast_of(planner, planner.choose(), prompts * config.samples_per_prompt, drawing)
     # `forecast_of` leaves these out, because a trainer shows them itself.
@@ -132,7 +134,7 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, drawing: Fam
 
 def file_sizes(config: Config, hparams: Hyperparameters, family: Family, trained_numbers: int, samples: int) -> Sizes:
     snapshot = trained_numbers * TRAINED.itemsize
-    export = family.parameter_count() * TRAINED.itemsize if config.adapter == "none" else snapshot
+    export = family.parameter_count() * TRAINED.itemsize if config.is_full_fine_tune else snapshot
     if hparams.sample_every is None:
         galleries = 1 + min(MOST_INTERVALS, hparams.steps)
     else:
@@ -143,26 +145,27 @@ def file_sizes(config: Config, hparams: Hyperparameters, family: Family, trained
 
 def _choices(planner: Planner, memory: MemoryPlan) -> Iterator[str]:
     estimator = planner.estimator
-    config, blocks = estimator.config, estimator.blocks(memory.pass_size)
+    config, blocks = estimator.config, estimator.blocks(memory.micro_batch_size)
 
     def needs(**changes: Any) -> str:
         return f"{estimator.peak(replace(memory, **changes)) / GIB:.1f} GiB"
 
-    count = len(blocks) if memory.recomputed is None else len(memory.recomputed)
+    count = len(blocks) if memory.checkpointed is None else len(memory.checkpointed)
     if config.gradient_checkpointing is not None:
         yield f"{'All' if count else 'No'} blocks are recomputed, as gradient_checkpointing says."
     elif count:
-        yield f"{count} of {len(blocks)} blocks are recomputed: keeping all would take {needs(recomputed=frozenset())}."
+        without = needs(checkpointed=frozenset())
+        yield f"{count} of {len(blocks)} blocks are recomputed: keeping all would take {without}."
     else:
         yield "No block is recomputed, because every activation fits."
-    if memory.pass_size < (batch := estimator.hparams.batch_size):
-        size = memory.pass_size
+    if memory.micro_batch_size < (batch := estimator.hparams.batch_size):
+        size = memory.micro_batch_size
         yield f"A batch of {batch} is split into passes of {size}, which learn the same: more would not fit."
     if config.base_weights == "auto" and memory.base_weights != "full":
         why = memory.reason
         if place := planner.storages.index(memory.base_weights):
             larger = planner.storages[place - 1]
-            why = f"{larger} weights would take {needs(base_weights=larger, recomputed=None, is_tiled=True)}"
+            why = f"{larger} weights would take {needs(base_weights=larger, checkpointed=None, is_tiled=True)}"
         yield f"Frozen weights are stored in {memory.base_weights}: {why}."
     if memory.is_tiled:
         yield f"Samples are decoded in tiles: whole, they would take {needs(is_tiled=False)}."

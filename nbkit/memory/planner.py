@@ -11,9 +11,9 @@ from typing import Any, Literal, TypeVar
 
 from nbkit.errors import Error
 from nbkit.events import say
+from nbkit.loading.components import free_memory, is_out_of_memory
 from nbkit.memory.estimate import Estimator
-from nbkit.models.loading import free_memory, is_out_of_memory
-from nbkit.models.model import MemoryPlan, Model
+from nbkit.model import MemoryPlan, Model
 from nbkit.runtime import GIB
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class Planner:
         self._config, self._machine = estimator.config, estimator.plan.machine
         # The storages that the settings allow, most precise first.
         self.storages: tuple[str, ...] = STORAGES
-        if self._config.adapter == "none":
+        if self._config.is_full_fine_tune:
             self.storages = ("full",)
         elif self._config.base_weights != "auto":
             self.storages = (self._config.base_weights,)
@@ -50,9 +50,9 @@ class Planner:
         """A run that fits only without the margin may try. One that cannot fit is refused, with what would fit."""
         estimator, machine = self.estimator, self._machine
         if self._has_ample_memory:
-            recomputed = None if self._config.gradient_checkpointing else frozenset[str]()
+            checkpointed = None if self._config.gradient_checkpointing else frozenset[str]()
             plain = self._smallest(self.storages[0], estimator.hparams.batch_size)
-            return replace(plain, recomputed=recomputed, is_tiled=False, streamed=frozenset(), is_forecast=False)
+            return replace(plain, checkpointed=checkpointed, is_tiled=False, streamed=frozenset(), is_forecast=False)
         if plan := self._fastest(machine.room) or self._fastest(machine.memory, is_last_resort=True):
             return plan
         needed = estimator.peak(self._smallest(self.storages[-1]))
@@ -62,7 +62,7 @@ class Planner:
             + self._remedies(machine.room)
         )
 
-    def choose_for_drawing(self) -> MemoryPlan:
+    def choose_for_sampling(self) -> MemoryPlan:
         """For a pipeline, which holds its text encoders too. Only one that no LoRA can change is streamed."""
         estimator, machine = self.estimator, self._machine
         large = estimator.streamable - {each.name for each in estimator.family.text_encoders if each.target_layers}
@@ -82,10 +82,10 @@ class Planner:
             return plans[0]
         # Half the margin lets it hold its encoders beside the weights that a trainer chooses on the same card.
         for room in ((machine.room + machine.memory) / 2, machine.memory):
-            if plan := next((plan for plan in plans if estimator.drawing(plan) <= room), None):
+            if plan := next((plan for plan in plans if estimator.pipeline(plan) <= room), None):
                 return plan
         raise Error(
-            f"The pipeline needs about {estimator.drawing(plans[-1]) / GIB:.1f} GiB, and {machine.name} has "
+            f"The pipeline needs about {estimator.pipeline(plans[-1]) / GIB:.1f} GiB, and {machine.name} has "
             f"{machine.memory / GIB:.1f} GiB. Leave base_weights out, or choose a larger GPU."
         )
 
@@ -127,7 +127,7 @@ class Planner:
             plan = replace(plan, streamed=large)
         if self._config.gradient_checkpointing is not None:
             return plan
-        counts = range(len(estimator.blocks(plan.pass_size)))
+        counts = range(len(estimator.blocks(plan.micro_batch_size)))
         fewest = bisect_left(
             counts, True, key=lambda count: estimator.training(self._recomputing(plan, count)) <= spare
         )
@@ -137,11 +137,11 @@ class Planner:
         # Tracing takes a second or two, so look at the weights first.
         return self.estimator.at_rest(storage) <= room and self.estimator.peak(self._smallest(storage)) <= room
 
-    def _smallest(self, storage: str, pass_size: int = 1) -> MemoryPlan:
-        recomputed = frozenset[str]() if self._config.gradient_checkpointing is False else None
+    def _smallest(self, storage: str, micro_batch_size: int = 1) -> MemoryPlan:
+        checkpointed = frozenset[str]() if self._config.gradient_checkpointing is False else None
         streamed = self.estimator.streamable
         return MemoryPlan(
-            storage, pass_size, recomputed, is_tiled=True, streamed=streamed, reason=self._reason(storage)
+            storage, micro_batch_size, checkpointed, is_tiled=True, streamed=streamed, reason=self._reason(storage)
         )
 
     def _reason(self, storage: str) -> str:
@@ -152,21 +152,21 @@ class Planner:
         return "as in the steps so far" if storage == self.kept else "larger weights would not fit"
 
     def _recomputing(self, plan: MemoryPlan, count: int) -> MemoryPlan:
-        names = [block.name for block in self.estimator.blocks(plan.pass_size)]
-        return replace(plan, recomputed=frozenset(names[:count]) if count < len(names) else None)
+        names = [block.name for block in self.estimator.blocks(plan.micro_batch_size)]
+        return replace(plan, checkpointed=frozenset(names[:count]) if count < len(names) else None)
 
     def _shrunk(self, plan: MemoryPlan, phase: Phase) -> tuple[MemoryPlan, str]:
         """The next smaller plan, and how it differs. Raises if there is none."""
         if phase == "sampling" and not plan.is_tiled:
             return replace(plan, is_tiled=True), "pictures are decoded in tiles"
-        if phase == "training" and plan.recomputed is not None and self._config.gradient_checkpointing is None:
-            total = len(self.estimator.blocks(plan.pass_size)) if plan.is_forecast else 0
-            if (count := len(plan.recomputed) + math.ceil(total / TRIES_AT_RECOMPUTING)) < total:
+        if phase == "training" and plan.checkpointed is not None and self._config.gradient_checkpointing is None:
+            total = len(self.estimator.blocks(plan.micro_batch_size)) if plan.is_forecast else 0
+            if (count := len(plan.checkpointed) + math.ceil(total / TRIES_AT_RECOMPUTING)) < total:
                 return self._recomputing(plan, count), f"{count} of {total} blocks are recomputed"
-            return replace(plan, recomputed=None), "all blocks are recomputed"
-        if phase == "training" and plan.pass_size > 1:
-            size = (plan.pass_size + 1) // 2
-            return replace(plan, pass_size=size), f"a batch is split into passes of {size}"
+            return replace(plan, checkpointed=None), "all blocks are recomputed"
+        if phase == "training" and plan.micro_batch_size > 1:
+            size = (plan.micro_batch_size + 1) // 2
+            return replace(plan, micro_batch_size=size), f"a batch is split into passes of {size}"
         # Several processes must all hold the same weights.
         if plan.base_weights != self.storages[-1] and self._is_alone:
             storage = self.storages[self.storages.index(plan.base_weights) + 1]
@@ -206,7 +206,7 @@ class Planner:
             yield {"gradient_checkpointing": None}
         if (config.precision == "fp32" and self._machine.is_gpu) or not estimator.plan.has_fused_attention:
             yield {"precision": "auto"}
-        if config.adapter != "none":
+        if not config.is_full_fine_tune:
             smaller = STORAGES[STORAGES.index(storage) + 1 :] if storage in STORAGES else ("nf4",)
             yield from ({"base_weights": each} for each in smaller)
         # A run that has begun cannot change these.
@@ -216,7 +216,7 @@ class Planner:
                 yield eight_bit
             if config.ema:
                 yield {**eight_bit, "ema": False}
-            if config.adapter == "none":
+            if config.is_full_fine_tune:
                 yield {"adapter": "lora"}
             else:
                 yield from ({"rank": rank} for rank in RANKS if rank < config.rank)

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nbkit.models.precision import WIDE
-from nbkit.models.products import is_token_stream
+from nbkit.numerics.matmul import is_token_stream
+from nbkit.numerics.precision import WIDE
 
 NEVER = -1
 

@@ -350,7 +350,7 @@ class Budget:
         if self._space.checkpoints > 1:
             remedy += " (this run's older checkpoints can go)"
         if not self._saved_step:
-            if self._config.adapter == "none":
+            if self._config.is_full_fine_tune:
                 remedy += ', or train a LoRA (adapter="lora"), which is far smaller'
             else:
                 remedy += ", or lower rank"

@@ -84,6 +84,8 @@ class Details:
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
     # The commit of each Hub repository that the run uses. See `pins.py`.
     commits: dict[str, str] = field(default_factory=dict)
+    # The name of what the run optimizes.
+    objective: str | None = None
 
 
 @dataclass(frozen=True)

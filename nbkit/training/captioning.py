@@ -15,10 +15,10 @@ from nbkit.data.images import without_ends
 from nbkit.data.reading import read_sources
 from nbkit.errors import Error
 from nbkit.events import advance, say, tracked
-from nbkit.models.hub import transformers_folder
-from nbkit.models.loading import NO_REMOTE_CODE, free_memory, quiet_transformers, without_progress_bars
-from nbkit.models.model import unload_models
-from nbkit.models.precision import captioner_dtype
+from nbkit.loading.components import NO_REMOTE_CODE, free_memory, quiet_transformers, without_progress_bars
+from nbkit.loading.hub import transformers_folder
+from nbkit.model import unload_models
+from nbkit.numerics.precision import captioner_dtype
 from nbkit.runtime import require_supported_gpu
 from nbkit.training.tagging import USUAL_TAGGER, Tagger, is_tagger
 

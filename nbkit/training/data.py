@@ -1,14 +1,14 @@
 """What a run shows the model: its training and validation images, their captions, and the sample prompts."""
 
+import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import cycle
 from typing import Any
 
-from nbkit import demo
+from nbkit.adapters.tokens import Placeholders
 from nbkit.config import Config
-from nbkit.config.hyperparameters import GOALS, resolutions_of
 from nbkit.data.captions import triggers_of
 from nbkit.data.dataset import Dataset, Example, with_findings, without_references
 from nbkit.data.images import Crop
@@ -16,13 +16,13 @@ from nbkit.data.reading import read_sources
 from nbkit.data.sampler import Sampler, TrainingItem, Variants
 from nbkit.data.templates import with_templates, with_trigger
 from nbkit.errors import Error, label, some_of
-from nbkit.models.adapters.tokens import Placeholders
-from nbkit.models.families.base import Family
-from nbkit.models.loading import load_tokenizer
-from nbkit.models.text import Prompt, Prompter
+from nbkit.families.base import Family
+from nbkit.families.text import Prompt, Prompter
+from nbkit.loading.components import load_tokenizer
+from nbkit.objectives import objective_of
 from nbkit.seeds import derive_seed, digest
 from nbkit.storage.run import LOCATIONS, portable_settings
-from nbkit.training.sample_requests import SampleRequests, split_options
+from nbkit.training.sample_requests import SampleRequest, SampleRequests, split_options
 
 # From this many images, a tenth is held out.
 ENOUGH_TO_HOLD_OUT, MOST_HELD_OUT = 20, 8
@@ -33,23 +33,18 @@ PASSES = 16
 
 
 class TrainingData:
-    def __init__(self, dataset: Dataset, config: Config, family: Family, drawing: Family) -> None:
-        """`drawing` is the model that draws the samples."""
+    def __init__(self, dataset: Dataset, config: Config, family: Family, sample_family: Family) -> None:
+        """`sample_family` is that of the model that generates the samples."""
         if not family.takes_references:
             dataset = without_references(dataset, family.title)
         self.has_references = any(example.reference for example in dataset.examples)
-        self._config, placeholders = config, Placeholders(config)
+        self.config, placeholders = config, Placeholders(config)
         self._triggers = triggers_of(config, dataset.examples)
         self.trigger = ", ".join(self._triggers) or None
         examples = [_with_new_tokens(example, placeholders) for example in dataset.examples]
-        examples, held_out = hold_out(examples, config)
-        self.hparams = hparams = family.hyperparameters(config, sum(example.repeats for example in examples))
-        for side in resolutions_of(config, hparams.resolution):
-            if extra := side % (multiple := family.size_multiple):
-                nearest = max(multiple, side - extra)
-                raise Error(
-                    f"Each resolution must be a multiple of {multiple} for this model. For {side}, try {nearest}."
-                )
+        self.objective = objective = objective_of(config)
+        examples, held_out = hold_out(examples, config) if objective.learns_subject else (examples, [])
+        self.hparams = hparams = objective.hyperparameters(family, sum(example.repeats for example in examples))
         self.dataset = with_findings(dataset, config, hparams.resolution, family.size_multiple)
 
         # The tokenizers of the text encoders that learn, with any new tokens added.
@@ -82,12 +77,15 @@ class TrainingData:
             self.notes.append(f"Held out, to see overfitting by: {names}. To train on them too, set held_out to 0.")
         else:
             validated = _in_seeded_order(self.sampler, config.seed)[:TRAINING_IMAGES]
-        # Distillation has no validation loss, because its target moves with the student.
-        self.validation = [] if config.lcm else _validation_items(validated, config.seed)
+        self.validation = _validation_items(validated, config.seed) if objective.learns_subject else []
         captions = {each.example.label: max(each.captions, key=len) for each in self.sampler.variants}
 
-        usual = hparams if drawing is family else drawing.hyperparameters(config.replace(sample_model=None), 1)
-        self.samples = SampleRequests(config, replace(usual, resolution=hparams.resolution), drawing)
+        usual = (
+            hparams
+            if sample_family is family
+            else objective_of(config.replace(sample_model=None)).hyperparameters(sample_family)
+        )
+        self.samples = SampleRequests(config, replace(usual, resolution=hparams.resolution), sample_family)
         given = [(self.filled_in(text), options) for text, options in map(split_options, config.sample_prompts)]
         self.samples.add_edits(given, _in_seeded_order(self.sampler, config.seed), validated if held_out else [])
         if not self.samples.gallery:
@@ -101,7 +99,18 @@ class TrainingData:
 
     def filled_in(self, prompt: str) -> str:
         """A sample's prompt with the first concept's trigger for [trigger], and new tokens for placeholders."""
-        return Placeholders(self._config).expand(with_trigger(prompt, next(iter(self._triggers), None)))
+        return Placeholders(self.config).expand(with_trigger(prompt, next(iter(self._triggers), None)))
+
+    def trial_request(
+        self, prompt: str, seed: int | None, reference: str | os.PathLike[str] | None, settings: Mapping[str, Any]
+    ) -> SampleRequest:
+        """For a prompt that the user tries. A setting that is None is the gallery's, and an empty one is off."""
+        if not isinstance(prompt, str) or not (seed is None or (isinstance(seed, int) and 0 <= seed < 2**63)):
+            raise Error('Give a prompt, and a whole number as the seed: draw("sks toy on a beach", seed=1).')
+        changes = {name: None if value == "" else value for name, value in settings.items() if value is not None}
+        (prompt, options), start = split_options(prompt), self.samples.reference(reference)
+        request = self.samples.request(self.filled_in(prompt), options, self.config.seed, start, **changes)
+        return request if seed is None else replace(request, seed=seed)
 
     def images(self) -> list[tuple[Example, Crop]]:
         """Every image and crop that the run encodes, except class images."""
@@ -112,11 +121,12 @@ class TrainingData:
         captions = [*self.sampler.captions(), *(item.caption for item in self.validation)]
         gallery = self.samples.gallery
         prompts = [*map(self.prompter.caption, captions), *(self.prompter.sample(each.prompt) for each in gallery)]
+        prompts += self.objective.prompts(self.prompter).values()
         return [*prompts, *filter(None, [self.prompter.negative, *(each.options.negative for each in gallery)])]
 
     def settings(self) -> dict[str, Any]:
         """The config with every default filled in, as a checkpoint records it."""
-        config, layers = self._config, sorted(set(self.hparams.target_layers))
+        config, layers = self.config, sorted(set(self.hparams.target_layers))
         derived: dict[str, Any] = {
             "alpha": config.alpha or config.rank,
             "target_layers": layers,
@@ -168,7 +178,7 @@ def hold_out(examples: Sequence[Example], config: Config) -> tuple[list[Example]
         count = min(MOST_HELD_OUT, len(pictures) // 10, len(candidates))
         if len(pictures) < ENOUGH_TO_HOLD_OUT:
             count = 0
-    if config.lcm or not count:
+    if not count:
         return list(examples), []
     if count > (most := min(len(candidates), len(examples) - 1)):
         raise Error(
@@ -207,9 +217,8 @@ def _validation_items(images: list[Variants], seed: int) -> list[TrainingItem]:
 
 
 def _usual_prompts(config: Config, dataset: Dataset, triggers: list[str]) -> tuple[str, ...]:
-    # The demo model knows too few words for a goal's prompts.
-    has_preset = config.goal and triggers and not config.lcm and config.model != demo.NAME
-    preset = map(str.format, GOALS[str(config.goal)].sample_prompts if has_preset else (), cycle(triggers))
+    goal = objective_of(config).goal
+    preset = map(str.format, goal.sample_prompts if goal else (), cycle(triggers))
     firsts: dict[str, Example] = {}
     for example in dataset.examples:
         firsts.setdefault(example.source if config.concepts else "", example)

@@ -14,7 +14,7 @@ from torch import nn
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.errors import Error
-from nbkit.models.model import Model
+from nbkit.model import Model
 from nbkit.storage.checksummed import TensorMap, Tensors
 
 # Prodigy keeps its estimate of the step size among its hyperparameters. Schedule-free AdamW also has the count `k`.
@@ -177,7 +177,7 @@ def _build(groups: list[dict[str, Any]], config: Config) -> torch.optim.Optimize
         from schedulefree import AdamWScheduleFree
 
         # Updating all tensors at once takes another copy of them, which a whole model has no room for.
-        optimizer = AdamWScheduleFree(groups, **adam, foreach=config.adapter != "none")
+        optimizer = AdamWScheduleFree(groups, **adam, foreach=not config.is_full_fine_tune)
         optimizer.train()
         return optimizer
     return torch.optim.AdamW(groups, **adam, fused=True)
@@ -255,7 +255,7 @@ def learning_rate_warnings(config: Config, hparams: Hyperparameters) -> Iterator
     if config.optimizer == "prodigy":
         lowest, highest, usual = 0.1, 10.0, "Prodigy needs about 1"
         del rates["text_encoder_lr"]  # It has no effect with Prodigy.
-    elif config.adapter == "none":
+    elif config.is_full_fine_tune:
         lowest, highest, usual = 1e-8, 5e-4 * boost, f"a full fine-tune with {title} usually takes about 1e-5{more}"
     else:
         lowest, highest, usual = 1e-6, 1e-2 * boost, f"an adapter with {title} usually takes about 1e-4{more}"

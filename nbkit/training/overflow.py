@@ -1,6 +1,6 @@
 """Steps that are not finite: skipping one, repairing an fp16 overflow, and stopping a run that is stuck."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -10,8 +10,8 @@ import torch
 from nbkit.data.sampler import TrainingItem
 from nbkit.errors import Error, some_of
 from nbkit.events import say
-from nbkit.models.model import Model
 from nbkit.storage.history import History
+from nbkit.training.losses import Losses, MicroBatch
 
 # An overflow persists if it comes again within this many steps.
 RECENT_STEPS = 100
@@ -20,44 +20,41 @@ MOST_SKIPPED, MOST_SKIPPED_IN_FP16 = 10, 4
 # Values within this factor of fp16's limit will pass it on another image, or in a sample.
 HEADROOM = 4
 
-# The items of each pass of a step.
-Passes = Sequence[Sequence[TrainingItem]]
-# Takes one pass's items, and whether the text encoders learn, and gives that pass's share of the step's loss.
-LossFunction = Callable[[Sequence[TrainingItem], bool], torch.Tensor]
 
-
-def repair_overflow(model: Model, loss_of: LossFunction, passes: Passes, history: History) -> bool:
-    """Move blocks to fp32 until these passes are finite. If that cannot be done, change nothing.
+def repair_overflow(losses: Losses, micro_batches: Sequence[MicroBatch], history: History) -> bool:
+    """Move blocks to fp32 until these micro-batches are finite. If that cannot be done, change nothing.
 
     The first overflow in a healthy run is only skipped. This depends on the history and the weights alone, so a
     resumed run decides the same.
     """
+    model = losses.model
     persists = history.skipped(RECENT_STEPS) or not history.has_updates()
     if not (model.plan.can_overflow and persists):
         return False
-    wide = model.fp32_blocks
-    before, is_repaired = len(wide), False
+    in_fp32 = model.fp32_blocks
+    before, is_repaired = len(in_fp32), False
     try:
-        is_repaired = all(_repair_pass(model, loss_of, items) for items in passes) and len(wide) > before
+        is_repaired = all(_repair(losses, items) for items in micro_batches) and len(in_fp32) > before
     finally:
-        if not is_repaired and len(wide) > before:
-            del wide[before:]
+        if not is_repaired and len(in_fp32) > before:
+            del in_fp32[before:]
             model.unload()
     if is_repaired:
-        say(f"fp16 overflowed in {some_of(wide[before:])}, so the run computes that in fp32 from now.")
+        say(f"fp16 overflowed in {some_of(in_fp32[before:])}, so the run computes that in fp32 from now.")
     return is_repaired
 
 
-def report_skip(model: Model, loss_of: LossFunction, passes: Passes, history: History, steps: int) -> None:
+def report_skip(losses: Losses, history: History, steps: int) -> None:
     """Report the latest step, and stop the run if there have been too many like it."""
-    step, items = len(history), [item for items in passes for item in items]
+    model, step = losses.model, len(history)
+    items = [item for items in losses.micro_batches(step - 1) for item in items]
     say(f"Skipped step {step}, on {_labels(items, most=3)}: its loss or gradients were not finite.")
     most = MOST_SKIPPED_IN_FP16 if model.plan.can_overflow else MOST_SKIPPED
     if (skipped := history.skipped(RECENT_STEPS)) < min(most, steps):
         return
     # They taught nothing, and are tried again once the cause is fixed.
     history.forget_last_skips()
-    faults = [(item, blocks) for item in items if (blocks := _faulty_blocks(model, loss_of, [item])) is not None]
+    faults = [(item, blocks) for item in items if (blocks := _faulty_blocks(losses, [item])) is not None]
     block = next((blocks[0] for _, blocks in faults if blocks), "the loss")
     precision = f"set precision to {model.plan.wider_precisions}, " if model.plan.can_overflow else ""
     raise Error(
@@ -68,22 +65,24 @@ def report_skip(model: Model, loss_of: LossFunction, passes: Passes, history: Hi
     )
 
 
-def _repair_pass(model: Model, loss_of: LossFunction, items: Sequence[TrainingItem]) -> bool:
-    wide, before = model.fp32_blocks, len(model.fp32_blocks)
-    while (suspects := _faulty_blocks(model, loss_of, items)) is not None:
-        if not (block := next((name for name in suspects if name not in wide), None)):
+def _repair(losses: Losses, items: MicroBatch) -> bool:
+    model = losses.model
+    in_fp32, before = model.fp32_blocks, len(model.fp32_blocks)
+    while (suspects := _faulty_blocks(losses, items)) is not None:
+        if not (block := next((name for name in suspects if name not in in_fp32), None)):
             return False
         model.run_in_fp32(block)
-    if len(wide) > before:
-        for block in _blocks_near_the_limit(model, loss_of, items):
-            if block not in wide:
+    if len(in_fp32) > before:
+        for block in _blocks_near_the_limit(losses, items):
+            if block not in in_fp32:
                 model.run_in_fp32(block)
     return True
 
 
 @torch.no_grad()
-def _blocks_near_the_limit(model: Model, loss_of: LossFunction, items: Sequence[TrainingItem]) -> list[str]:
+def _blocks_near_the_limit(losses: Losses, items: MicroBatch) -> list[str]:
     """The blocks whose inputs or outputs come near fp16's limit."""
+    model = losses.model
     near_limit, limit = [], torch.finfo(model.plan.compute).max / HEADROOM
 
     def check(name: str, _: object, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
@@ -94,16 +93,17 @@ def _blocks_near_the_limit(model: Model, loss_of: LossFunction, items: Sequence[
     with ExitStack() as stack:
         for name, block in model.blocks().items():
             stack.enter_context(block.register_forward_hook(partial(check, name), with_kwargs=True))
-        loss_of(items, False)
+        losses(items, False)
     return list(dict.fromkeys(near_limit))
 
 
-def _faulty_blocks(model: Model, loss_of: LossFunction, items: Sequence[TrainingItem]) -> list[str] | None:
+def _faulty_blocks(losses: Losses, items: MicroBatch) -> list[str] | None:
     """None if the loss and the gradients are finite without loss scaling. Otherwise the suspects, likeliest first.
 
     The forward pass has one: the first block whose output is not finite. In the backward pass a block can hand on
     a gradient that only fp32 holds, so those that come after the first are suspects too.
     """
+    model = losses.model
     blocks, forward, backward = model.blocks(), [], []
 
     def check_output(name: str, _: object, __: object, output: Any) -> None:
@@ -126,7 +126,7 @@ def _faulty_blocks(model: Model, loss_of: LossFunction, items: Sequence[Training
         for name, block in blocks.items():
             stack.enter_context(block.register_forward_pre_hook(partial(watch_inputs, name), with_kwargs=True))
             stack.enter_context(block.register_forward_hook(partial(check_output, name)))
-        loss = loss_of(items, True)
+        loss = losses(items, True)
         if not loss.isfinite():
             return forward[:1]
         loss.backward()

@@ -1,14 +1,15 @@
 """The preflight: one step, checkpoint and sample before the run starts, so that what cannot work fails at once.
 
-The passes through the model are real. The update is made on copies of a few tensors, so the run's weights stay as they
-are, and a full fine-tune needs no second copy of them.
+The forward and backward passes are real. The update is made on copies of a few tensors, so the run's weights stay as
+they are, and a full fine-tune needs no second copy of them.
 """
 
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,15 +17,18 @@ from torch import nn
 
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.data.sampler import TrainingItem
 from nbkit.errors import Error
 from nbkit.events import advance, say, tracked, warning
-from nbkit.models.loading import is_out_of_memory
-from nbkit.models.model import Model
-from nbkit.models.precision import TRAINED, Plan, dtype_name
+from nbkit.loading.components import is_out_of_memory
+from nbkit.model import Model
+from nbkit.numerics.precision import TRAINED, Plan, dtype_name
 from nbkit.storage.checksummed import read_verified, write_verified
+from nbkit.storage.history import History
+from nbkit.training.data import TrainingData
+from nbkit.training.encodings import Encodings
+from nbkit.training.losses import Losses, MicroBatch
 from nbkit.training.optimizer import Optimizer
-from nbkit.training.overflow import LossFunction, Passes
+from nbkit.training.overflow import repair_overflow
 from nbkit.training.sample_requests import SampleRequest
 from nbkit.training.sampling import NotFiniteError, SampleGenerator
 
@@ -36,16 +40,30 @@ STEPS_LOOKED_AHEAD, SHAPES_CHECKED = 50, 6
 TASK = "Testing a step and a sample"
 
 
+def preflight(losses: Losses, data: TrainingData, encodings: Encodings, history: History) -> None:
+    model, step = losses.model, len(history)
+    retry_on_oom = partial(encodings.planner.retry_on_oom, model, "training")
+    encodings.load(model)
+    is_finite = retry_on_oom(lambda: _check_step(losses, losses.micro_batches(step)[0], data.config, data.hparams))
+    if model.memory.can_compile(data.config, model.plan):
+        retry_on_oom(lambda: _check_compiled(losses, step))
+    # The first step would do the same, but the first gallery and the class images come before it.
+    if not step and not is_finite:
+        retry_on_oom(lambda: repair_overflow(losses, losses.micro_batches(0)[:1], history))
+    # A resumed run has generated samples before, and its first step should not wait for the VAE's download.
+    if not step or model.family.source.is_downloaded("vae", half=False):
+        _check_sample(SampleGenerator(model, data, encodings), data.samples.gallery[0])
+
+
 @torch.enable_grad()
-def check_step(
-    model: Model, loss_of: LossFunction, items: Sequence[TrainingItem], config: Config, hparams: Hyperparameters
-) -> bool:
+def _check_step(losses: Losses, items: MicroBatch, config: Config, hparams: Hyperparameters) -> bool:
     """Returns whether the loss was finite."""
+    model = losses.model
     components = dict(model.load())
     advance(TASK, 0, None)
     try:
         with _explained("a training step", components, model.plan):
-            (loss := loss_of(items, True)).backward()
+            (loss := losses(items, True)).backward()
         with _explained("an update and its checkpoint", components, model.plan):
             _update_copies(model, config, hparams)
     finally:
@@ -54,14 +72,15 @@ def check_step(
 
 
 @torch.enable_grad()
-def check_compiled(model: Model, loss_of: LossFunction, passes_at: Callable[[int], Passes], step: int) -> None:
+def _check_compiled(losses: Losses, step: int) -> None:
     """A compiler's mistake gives the right loss and wrong gradients, so nothing later would show it."""
-    coming = (items for ahead in range(STEPS_LOOKED_AHEAD) for items in passes_at(step + ahead))
+    model = losses.model
+    coming = (items for ahead in range(STEPS_LOOKED_AHEAD) for items in losses.micro_batches(step + ahead))
     by_shape = {(items[0].crop.size, len(items)): items for items in coming}
 
-    def gradient_norms(items: Sequence[TrainingItem]) -> torch.Tensor:
+    def gradient_norms(items: MicroBatch) -> torch.Tensor:
         # Scaled, because in fp16 the smallest would be rounding alone.
-        loss = loss_of(items, False) * (1024 if model.plan.can_overflow else 1)
+        loss = losses(items, False) * (1024 if model.plan.can_overflow else 1)
         gradients = torch.autograd.grad(loss, [*model.parameters.values()], allow_unused=True)
         return torch.stack([gradient.norm() for gradient in gradients if gradient is not None])
 
@@ -76,7 +95,7 @@ def check_compiled(model: Model, loss_of: LossFunction, passes_at: Callable[[int
             )
 
 
-def check_sample(generator: SampleGenerator, request: SampleRequest) -> None:
+def _check_sample(generator: SampleGenerator, request: SampleRequest) -> None:
     options = replace(request.options, steps=min(SAMPLE_STEPS, request.options.steps))
     with _explained("a sample", components := dict(generator.model.load()), generator.model.plan):
         try:

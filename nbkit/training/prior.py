@@ -20,14 +20,17 @@ from nbkit.data.files import folder_files
 from nbkit.data.sampler import Sampler
 from nbkit.errors import Error, some_of
 from nbkit.events import advance, warning
-from nbkit.models.families.base import Family
+from nbkit.families.base import Family
+from nbkit.model import Model
 from nbkit.runtime import how_to_stop
 from nbkit.seeds import derive_seed, digest
 from nbkit.storage.drive import require_connected
 from nbkit.storage.files import set_aside, write_file, writing
 from nbkit.storage.run import Run
 from nbkit.training.data import TrainingData
-from nbkit.training.sampling import NotFiniteError, SampleGenerator, SampleOptions
+from nbkit.training.encodings import Encodings
+from nbkit.training.sample_requests import SampleOptions
+from nbkit.training.sampling import NotFiniteError, SampleGenerator
 
 _PROMPT_KEY = "class_prompt"
 _DRAWN_NAME = re.compile(r"class-\d{5}( \(\d+\))*\.png")
@@ -75,8 +78,14 @@ class ClassImages:
         for folder in self._folders.values():
             yield from folder.notes(steps_done)
 
-    def sampler(self, make_generator: Callable[[], SampleGenerator]) -> Sampler | None:
-        """Generates the images that are missing. `make_generator` must give one for the untrained model."""
+    def sampler(self, model: Model, encodings: Encodings) -> Sampler | None:
+        """First generates the images that are missing, with `model` as it was before training."""
+
+        def make_generator() -> SampleGenerator:
+            untrained, prompter = model.untrained(), self._data.prompter
+            encodings.add_prompts(untrained, filter(None, [*map(prompter.sample, self.prompts), prompter.negative]))
+            return SampleGenerator(untrained, self._data, encodings)
+
         for folder in self._folders.values():
             folder.fill(make_generator)
         # A new image may have a caption file, or choices in its prompt.
@@ -157,7 +166,7 @@ class _ClassFolder:
         missing = self.wanted - len(present)
         generator = make_generator()
         names = (name for number in count() if (name := f"class-{number:05}.png") not in present)
-        advance("Drawing class images", len(present), self.wanted)
+        advance("Generating class images", len(present), self.wanted)
         for done, name in enumerate(islice(names, missing), start=len(present) + 1):
             try:
                 image = generator.generate(
@@ -171,7 +180,7 @@ class _ClassFolder:
                 with writing(self._folder / name):
                     set_aside(self._folder / name)
             write_file(self._folder / name, content.getvalue())
-            advance("Drawing class images", done, self.wanted)
+            advance("Generating class images", done, self.wanted)
 
 
 def _may_be_the_users(path: Path) -> bool:

@@ -14,7 +14,7 @@ from torch import distributed, nn
 
 from nbkit.events import warning
 from nbkit.interrupts import Stopped, stop_pressed_twice
-from nbkit.models.precision import Plan, dtype_name
+from nbkit.numerics.precision import Plan, dtype_name
 
 # The others wait while the main one downloads, encodes or draws class images.
 PATIENCE = timedelta(hours=12)

@@ -10,14 +10,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.config.privacy import without_paths
 from nbkit.data.images import crop_to, nearest_bucket, read_image
 from nbkit.data.sampler import Variants
 from nbkit.errors import Error
-from nbkit.models.families.base import Family
-from nbkit.training.sampling import Reference, SampleOptions
+from nbkit.families.base import Family
+from nbkit.families.text import Prompt
+from nbkit.objectives import objective_of
 
 # The pairs that an edit's gallery shows.
 TRAINING_PAIRS, HELD_OUT_PAIRS = 1, 2
@@ -29,6 +32,53 @@ _FIRST_OPTION = re.compile(
 # ai-toolkit also spells some out.
 _LETTERS = {"seed": "d", "steps": "s", "cfg": "l"}
 _SAMPLERS = {"k_euler": "euler", "k_euler_a": "euler_a", "dpmsolver++": "dpmpp_2m"}
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The image that an edit starts from."""
+
+    name: str
+    image: Image.Image
+
+
+@dataclass(frozen=True)
+class SampleOptions:
+    """How a picture is drawn, beside its prompt and seed."""
+
+    width: int
+    height: int
+    steps: int
+    guidance: float
+    negative: Prompt | None = None
+    sampler: str | None = None
+    reference: Reference | None = None
+
+    @classmethod
+    def plain(cls, hparams: Hyperparameters) -> "SampleOptions":
+        return cls(hparams.resolution, hparams.resolution, hparams.sample_steps, hparams.sample_guidance)
+
+    @classmethod
+    def of(cls, config: Config, hparams: Hyperparameters, family: Family) -> "SampleOptions":
+        """Those of the gallery. Raises if this model cannot follow them."""
+        width, height = config.sample_width or hparams.resolution, config.sample_height or hparams.resolution
+        if width % (multiple := family.size_multiple) or height % multiple:
+            nearest = f"{width - width % multiple} x {height - height % multiple}"
+            raise Error(f"A sample's width and height must be multiples of {multiple} for this model. Try {nearest}.")
+        if config.sampler and (objective := objective_of(config)).scheduler:
+            raise Error(f"This {objective.title or 'result'} has a sampler of its own. Leave sampler out.")
+        if config.sampler and config.sampler not in family.samplers:
+            raise Error(f"{family.title} has a sampler of its own. Leave sampler out.")
+        if (negative := config.sample_negative_prompt) and not family.takes_negative_prompt:
+            raise Error(f"{family.title} takes no negative prompt. Leave it out.")
+        guidance = hparams.sample_guidance if config.sample_guidance is None else config.sample_guidance
+        if negative and guidance <= (off := family.unguided):
+            raise Error(
+                f"A negative prompt needs a sample_guidance above {off:g}. Raise that, or leave the prompt out."
+            )
+        # The stock pipelines skip no layer for a negative prompt.
+        prompt = Prompt(negative) if negative else None
+        return cls(width, height, config.sample_steps or hparams.sample_steps, guidance, prompt, config.sampler)
 
 
 @dataclass(frozen=True)
@@ -129,7 +179,7 @@ class SampleRequests:
         elif "n" in given and family.takes_negative_prompt:
             settings["sample_negative_prompt"] = given.pop("n") or None
         sampler = given.get("ss", "").lower()
-        if (sampler := _SAMPLERS.get(sampler, sampler)) in family.samplers and not self._config.lcm:
+        if (sampler := _SAMPLERS.get(sampler, sampler)) in family.samplers and not objective_of(self._config).scheduler:
             settings["sampler"] = sampler
             del given["ss"]
         return settings

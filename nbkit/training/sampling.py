@@ -4,87 +4,38 @@ Nothing is cast or moved, and autocast stays off: the pipeline runs as it would 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from PIL import Image
 
-from nbkit.config import Config
-from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.errors import Error
-from nbkit.memory.planner import Planner
-from nbkit.models.families.base import Family
-from nbkit.models.loading import free_memory, load_weights
-from nbkit.models.model import Model, tile_side
-from nbkit.models.precision import dtype_name
-from nbkit.models.text import Prompt, Prompter
+from nbkit.families.text import Prompt
+from nbkit.loading.components import free_memory, load_weights
+from nbkit.model import Model, tile_side
+from nbkit.numerics.precision import dtype_name
 from nbkit.storage.checksummed import Tensors
-from nbkit.training.batches import Encodings
+from nbkit.training.data import TrainingData
+from nbkit.training.encodings import Encodings
+from nbkit.training.sample_requests import SampleOptions
 
 
 class NotFiniteError(Exception):
     """A picture would have come out black. The message gives the cause and the remedy."""
 
 
-@dataclass(frozen=True)
-class Reference:
-    """The image that an edit starts from."""
-
-    name: str
-    image: Image.Image
-
-
-@dataclass(frozen=True)
-class SampleOptions:
-    """How a picture is drawn, beside its prompt and seed."""
-
-    width: int
-    height: int
-    steps: int
-    guidance: float
-    negative: Prompt | None = None
-    sampler: str | None = None
-    reference: Reference | None = None
-
-    @classmethod
-    def plain(cls, hparams: Hyperparameters) -> "SampleOptions":
-        return cls(hparams.resolution, hparams.resolution, hparams.sample_steps, hparams.sample_guidance)
-
-    @classmethod
-    def of(cls, config: Config, hparams: Hyperparameters, family: Family) -> "SampleOptions":
-        """Those of the gallery. Raises if this model cannot follow them."""
-        width, height = config.sample_width or hparams.resolution, config.sample_height or hparams.resolution
-        if width % (multiple := family.size_multiple) or height % multiple:
-            nearest = f"{width - width % multiple} x {height - height % multiple}"
-            raise Error(f"A sample's width and height must be multiples of {multiple} for this model. Try {nearest}.")
-        if config.sampler and (config.lcm or config.sampler not in family.samplers):
-            raise Error(f"{'An LCM-LoRA' if config.lcm else family.title} has a sampler of its own. Leave sampler out.")
-        if (negative := config.sample_negative_prompt) and not family.takes_negative_prompt:
-            raise Error(f"{family.title} takes no negative prompt. Leave it out.")
-        guidance = hparams.sample_guidance if config.sample_guidance is None else config.sample_guidance
-        if negative and guidance <= (off := family.unguided):
-            raise Error(
-                f"A negative prompt needs a sample_guidance above {off:g}. Raise that, or leave the prompt out."
-            )
-        # The stock pipelines skip no layer for a negative prompt.
-        prompt = Prompt(negative) if negative else None
-        return cls(width, height, config.sample_steps or hparams.sample_steps, guidance, prompt, config.sampler)
-
-
 class SampleGenerator:
     """Holds the VAE, so keep it only while generating."""
 
-    def __init__(self, model: Model, planner: Planner, encodings: Encodings, prompter: Prompter) -> None:
-        self.model, self._planner, self._encodings, self._prompter = model, planner, encodings, prompter
-        self._hparams, self._is_lcm = planner.estimator.hparams, planner.estimator.config.lcm
+    def __init__(self, model: Model, data: TrainingData, encodings: Encodings) -> None:
+        self.model, self._encodings, self._prompter = model, encodings, data.prompter
+        self._hparams, self._scheduler = data.hparams, data.objective.scheduler
         self.vae: Any = None
 
     def generate(
         self, prompt: str, seed: int, options: SampleOptions, on_progress: Callable[[float], None] = lambda _: None
     ) -> Image.Image:
         """`on_progress` is told the share of the picture that is done."""
-        return self._planner.retry_on_oom(
+        return self._encodings.planner.retry_on_oom(
             self.model,
             "sampling",
             lambda: self._generate(self._pipeline(options.sampler), prompt, seed, options, on_progress),
@@ -100,7 +51,7 @@ class SampleGenerator:
             self.vae = load_weights(family.source, "vae", model.plan)
         if model.memory.is_tiled:
             family.enable_tiling(self.vae, tile_side(self._hparams.resolution))
-        pipeline = family.pipeline({family.denoiser: denoiser, "vae": self.vae}, self._is_lcm, sampler)
+        pipeline = family.pipeline({family.denoiser: denoiser, "vae": self.vae}, self._scheduler, sampler)
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 
@@ -122,7 +73,7 @@ class SampleGenerator:
         # Checked at the decoder, because the pipeline goes on to clamp infinities to black or white.
         checking = self.vae.decoder.register_forward_hook(lambda _, __, pixels: self._require_finite(pixels, "vae"))
         with checking, self.model.as_exported():
-            return family.draw(
+            return family.generate(
                 pipeline,
                 check_latents,
                 **family.pipeline_inputs(embeddings),

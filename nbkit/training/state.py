@@ -12,11 +12,11 @@ import torch
 
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.families.base import Family
 from nbkit.interrupts import uninterrupted
-from nbkit.models.families.base import Family
-from nbkit.models.model import Model
-from nbkit.models.precision import TRAINED
-from nbkit.models.source import INDEX
+from nbkit.loading.source import INDEX
+from nbkit.model import Model
+from nbkit.numerics.precision import TRAINED
 from nbkit.storage.checksummed import ChecksummedFile, StoredTensors, TensorMap, Tensors
 from nbkit.storage.history import History, StepRecord
 from nbkit.training.optimizer import Optimizer, learning_rates

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from nbkit.data.dataset import Example
 from nbkit.data.images import without_ends
 from nbkit.errors import Error
-from nbkit.models.hub import Address, Repository
+from nbkit.loading.hub import Address, Repository
 from nbkit.runtime import how_to_install
 
 USUAL_TAGGER = "SmilingWolf/wd-swinv2-tagger-v3"

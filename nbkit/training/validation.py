@@ -4,65 +4,71 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
-import transformers
-from PIL import Image
 
-from nbkit.config import Config
-from nbkit.data.dataset import Example
-from nbkit.data.images import without_ends
-from nbkit.data.sampler import TrainingItem
 from nbkit.errors import Error
 from nbkit.events import advance, say, tracked, warning
 from nbkit.memory.forecast import MOST_INTERVALS
-from nbkit.models.hub import transformers_folder
-from nbkit.models.loading import NO_REMOTE_CODE, quiet_transformers, without_progress_bars
+from nbkit.model import Model
 from nbkit.seeds import digest
-from nbkit.storage.history import History
+from nbkit.storage import migrations
+from nbkit.storage.checksummed import Tensors
 from nbkit.storage.run import Run, shareable
 from nbkit.storage.samples import TRIALS, Sample, read_samples
 from nbkit.training.data import TrainingData
-from nbkit.training.objectives import Objective
+from nbkit.training.encodings import Encodings
+from nbkit.training.likeness import Likeness
+from nbkit.training.losses import Losses
 from nbkit.training.sample_requests import SampleRequest
 from nbkit.training.sampling import NotFiniteError, SampleGenerator
+from nbkit.training.state import TrainState
 
 # The share of a run's time that galleries take, if `sample_every` is left out.
 SHARE_OF_TIME = 0.1
 # After this many steps their speed counts as known.
 STEPS_TIMED = 5
-LIKENESS_MODEL = "facebook/dinov2-small"
-MOST_REFERENCES, SIDE = 32, 256
-_DRAWING = "Drawing samples"
-# Left out, these do not enter the validation set's stored name, which format 1 made without them.
-_NAMED_IF_SET = ("timestep_shift", "masks", "unmasked_weight", "training_adapter")
+_TASK = "Generating samples"
 
 
 class Validator:
-    def __init__(self, config: Config, data: TrainingData, run: Run, history: History, objective: Objective) -> None:
-        self._config, self._data, self._run, self._history = config, data, run, history
+    def __init__(
+        self, data: TrainingData, run: Run, state: TrainState, losses: Losses, encodings: Encodings, sample_model: Model
+    ) -> None:
+        """`sample_model` generates the samples. It is the one that trains, or its distilled sibling."""
+        self._data, self._run, self._state, self._history = data, run, state, state.history
+        self._losses, self._encodings, self.sample_model = losses, encodings, sample_model
         self._settings = shareable(data.settings())
         self._likeness: Likeness | None = None
-        self._scores_likeness = config.likeness
-        # A resumed run may change any of these, and its loss then measures something else.
-        names = [name for name in ("noise_offset", *objective.settings) if name not in _NAMED_IF_SET]
-        settings = [getattr(config, name) for name in names]
-        settings += [(name, value) for name in _NAMED_IF_SET if (value := getattr(config, name))]
-        self._set_name = digest([(item.seed, item.caption, repr(item.crop)) for item in data.validation], settings)[:8]
+        self._scores_likeness = data.config.likeness
         self.first: list[Sample] = []
         self.latest: list[Sample] = []
         self.step_seconds: deque[float] = deque(maxlen=50)
         # What it takes to get the trained model back, after another has drawn the samples.
-        self.reload_seconds = 0.0
+        self._reload_seconds = 0.0
         # The step of the last gallery that gave no sample, and the seconds that it took. It counts as a gallery.
         self.failed = (0, 0.0)
-        files = run.sample_files(history) if history else {}
+        files = run.sample_files(state.history) if state.history else {}
         # Every sample so far, with a tiny image.
         self.measured = [sample for paths in files.values() for sample in read_samples(paths, largest=1)]
         if self.measured:
             self.first, self.latest = (read_samples(files[self.measured[end].step]) for end in (0, -1))
+        self._set_name = self._validation_set()
+
+    def _validation_set(self) -> str:
+        """A name for what the validation loss measures, since a resumed run may change that."""
+        config, items = (
+            self._data.config,
+            [(each.seed, each.caption, repr(each.crop)) for each in self._data.validation],
+        )
+        of_loss = ["noise_offset", *self._losses.model.schedule.settings]
+        earlier = migrations.earlier_validation_set(items, config, of_loss)
+        if any(sample.validation_set == earlier for sample in self.measured):
+            return earlier
+        names = {*of_loss, "masks", "unmasked_weight", "training_adapter"}
+        return digest(items, config.model_dump(include=names, exclude_defaults=True))[:8]
 
     @property
     def seconds_a_step(self) -> float:
@@ -88,24 +94,35 @@ class Validator:
             return math.inf
         total = self._data.hparams.steps
         budget = total * self.seconds_a_step * SHARE_OF_TIME / (1 - SHARE_OF_TIME)
-        cost = max(sum(sample.seconds for sample in self.latest) + self.reload_seconds, self.failed[1])
+        cost = max(sum(sample.seconds for sample in self.latest) + self._reload_seconds, self.failed[1])
         intervals = min(MOST_INTERVALS, budget // cost - 1) if cost else MOST_INTERVALS
         return total // max(1, intervals)
 
+    def validate(self) -> list[Sample]:
+        """Make the gallery of the step that the run is at, and keep it in the run folder."""
+        model = self._losses.model
+        self._encodings.load(model)
+        with self._state.using(self._state.result()):
+            samples = self._gallery(SampleGenerator(self.sample_model, self._data, self._encodings))
+        if not model.is_loaded and len(self._history) < self._data.hparams.steps:
+            started = time.monotonic()
+            self._encodings.load(model)
+            self._reload_seconds = time.monotonic() - started
+        return samples
+
     @torch.no_grad()
-    def loss(self, losses_of: Callable[[Sequence[TrainingItem], bool], torch.Tensor]) -> float | None:
+    def _loss(self) -> float | None:
         if not (items := self._data.validation):
             return None
-        losses = [losses_of([item], False) for item in tracked("Measuring the validation loss", items)]
+        losses = [self._losses.of_each([item]) for item in tracked("Measuring the validation loss", items)]
         loss = torch.cat(losses).mean().item()
         return loss if math.isfinite(loss) else None
 
-    def validate(self, generator: SampleGenerator, measure_loss: Callable[[], float | None]) -> list[Sample]:
-        """Make the gallery of the step that the run is at, and keep it in the run folder."""
+    def _gallery(self, generator: SampleGenerator) -> list[Sample]:
         # Before the clock starts: a download would make galleries look too slow to repeat.
         self._load_likeness()
         step, requests, started = len(self._history), self._data.samples.gallery, time.monotonic()
-        loss, samples = measure_loss(), []
+        loss, samples = self._encodings.planner.retry_on_oom(self._losses.model, "sampling", self._loss), []
         for number, request in enumerate(requests):
             try:
                 sample = self._sample(generator, request, step, (number, len(requests)))
@@ -123,7 +140,7 @@ class Validator:
             started += sample.seconds
             samples.append(sample)
             self._run.write_sample(sample, self._history)
-        advance(_DRAWING, 100, 100)
+        advance(_TASK, 100, 100)
         self.latest = samples
         if not self.first or self.first[0].step >= step:
             self.first = samples
@@ -132,19 +149,24 @@ class Validator:
         return samples
 
     def trials(
-        self, generator: SampleGenerator, request: SampleRequest, step: int, strengths: Collection[float]
+        self, request: SampleRequest, strengths: Collection[float], earlier: tuple[int, Tensors] | None
     ) -> list[Sample]:
-        """Pictures that the user asked for. They are kept apart from the gallery."""
-        samples = []
-        for number, strength in enumerate(strengths):
-            try:
-                with generator.model.at_strength(strength):
-                    sample = self._sample(generator, request, step, (number, len(strengths)))
-            except NotFiniteError as error:
-                raise Error(f"Cannot draw that at strength {strength:g}: {error}") from None
-            samples.append(replace(sample, strength=strength))
-            self._run.write_sample(samples[-1], self._history, TRIALS)
-        advance(_DRAWING, 100, 100)
+        """Pictures that the user asked for, of now or of an earlier step and its weights. They are no gallery's."""
+        model, prompter, samples = self.sample_model, self._data.prompter, []
+        say(*request.notes, *prompter.truncation_notes({}, [request.prompt]))
+        self._encodings.load(model, *filter(None, [prompter.sample(request.prompt), request.options.negative]))
+        step, tensors = earlier or (len(self._history), self._state.result())
+        generator = SampleGenerator(model, self._data, self._encodings)
+        with self._state.using(tensors):
+            for number, strength in enumerate(strengths):
+                try:
+                    with model.at_strength(strength):
+                        sample = self._sample(generator, request, step, (number, len(strengths)))
+                except NotFiniteError as error:
+                    raise Error(f"Cannot generate that at strength {strength:g}: {error}") from None
+                samples.append(replace(sample, strength=strength))
+                self._run.write_sample(samples[-1], self._history, TRIALS)
+        advance(_TASK, 100, 100)
         return samples
 
     def _sample(
@@ -153,7 +175,7 @@ class Validator:
         (number, count), prompt, seed, options = position, request.prompt, request.seed, request.options
 
         def show(share: float) -> None:
-            advance(_DRAWING, int(100 * (number + share) / count), 100, "%")
+            advance(_TASK, int(100 * (number + share) / count), 100, "%")
 
         show(0)
         image = generator.generate(prompt, seed, options, show)
@@ -170,33 +192,3 @@ class Validator:
         except Error as error:
             self._scores_likeness = False
             say(warning(f"likeness is not scored, because {error}"))
-
-
-class Likeness:
-    """How much a sample looks like the user's images: the DreamBooth paper's DINO score, with DINOv2.
-
-    The model stays on the CPU, where it takes 90 MB.
-    """
-
-    def __init__(self, examples: Sequence[Example]) -> None:
-        folder = transformers_folder(LIKENESS_MODEL)
-        try:
-            with quiet_transformers(), without_progress_bars():
-                self._processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-                self._model = transformers.AutoModel.from_pretrained(folder, use_safetensors=True, **NO_REMOTE_CODE)
-        except Exception as error:  # Those of each file's reader.
-            raise Error(
-                f"{LIKENESS_MODEL} cannot be loaded ({type(error).__name__}). Delete {folder.parent.parent}."
-            ) from None
-        references = sorted(examples, key=lambda example: example.picture_digest)[:MOST_REFERENCES]
-        embeddings = [self._embedding(example.load(SIDE)) for example in tracked("Studying your images", references)]
-        self._mean = torch.stack(embeddings).mean(dim=0)
-
-    def of(self, image: Image.Image) -> float:
-        """The mean cosine between its embedding and each of theirs."""
-        return (self._embedding(image) @ self._mean).item()
-
-    @torch.no_grad()
-    def _embedding(self, image: Image.Image) -> torch.Tensor:
-        pooled = self._model(**self._processor(images=without_ends(image), return_tensors="pt")).pooler_output[0]
-        return torch.nn.functional.normalize(pooled, dim=0)

@@ -1,7 +1,7 @@
 import pytest
 
 import nbkit
-from nbkit.ui.suggestion import validation_losses
+from nbkit.training.suggestion import validation_losses
 from tests.support.checks import finished
 
 

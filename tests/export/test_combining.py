@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 
 import nbkit
 from nbkit.__main__ import main
+from nbkit.adapters.matching import lora_factors
 from nbkit.events import listen
-from nbkit.models.adapters.matching import lora_factors
-from nbkit.models.families import open_model
+from nbkit.families import open_model
 from tests.support.checks import difference, distance, finished, redraw, snapshot, stock_pipeline
 from tests.support.recipes import WITH_QWEN
 

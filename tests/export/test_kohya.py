@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 
 import nbkit
 from nbkit.export.whole_model import in_original_layout
-from nbkit.models.families import open_model
-from nbkit.models.families.sd import SD1, SD2
-from nbkit.models.single_file import FilePart
-from nbkit.models.text import clip_key
-from nbkit.models.weight_file import WeightFile
+from nbkit.families import open_model
+from nbkit.families.sd import SD1, SD2
+from nbkit.families.text import clip_key
+from nbkit.loading.single_file import FilePart
+from nbkit.loading.weight_file import WeightFile
 from tests.support.checks import difference, finished, redraw, same_bits, stock_pipeline, stock_pipeline_with_export
 from tests.support.recipes import WITH_QWEN
 
@@ -206,6 +206,6 @@ def test_any_step_of_the_gallery_exports_also_from_a_branch(configure, tmp_path)
 
 def test_a_dora_opens_the_base_weights_once(configure):
     trainer = finished(configure(adapter="dora", steps=1))
-    with patch("nbkit.models.published.WeightFile", wraps=WeightFile) as opened:
+    with patch("nbkit.loading.published.WeightFile", wraps=WeightFile) as opened:
         trainer.export("kohya")
     assert opened.call_count == 1

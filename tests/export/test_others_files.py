@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nbkit
-from nbkit.models.adapters.matching import lora_factors
-from nbkit.models.families import open_model
+from nbkit.adapters.matching import lora_factors
+from nbkit.families import open_model
 from tests.support.checks import difference, distance, finished, redraw, stock_pipeline
 
 BLOCK = "mid_block.attentions.0.transformer_blocks.0"

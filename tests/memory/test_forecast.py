@@ -13,7 +13,7 @@ import nbkit
 from nbkit.__main__ import main
 from nbkit.memory.forecast import forecast_for
 from nbkit.memory.trace import AllocationTracker
-from nbkit.models import precision
+from nbkit.numerics import precision
 from nbkit.runtime import GIB, NAMED, Machine
 from tests.support.checks import edit_json, forecast_of_a_step
 

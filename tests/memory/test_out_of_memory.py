@@ -6,8 +6,8 @@ import transformers
 from diffusers.models.autoencoders.vae import Decoder
 
 import nbkit
-from nbkit.models import precision
-from nbkit.models.quantization import QuantizedLinear
+from nbkit.numerics import precision
+from nbkit.numerics.quantization import QuantizedLinear
 from nbkit.runtime import Machine
 from nbkit.storage.checksummed import read_verified
 from tests.support.checks import DENOISERS, calls_to, difference, distance, finished, gradients, same_bits

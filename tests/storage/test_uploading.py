@@ -8,9 +8,9 @@ import pytest
 
 import nbkit
 from nbkit.events import redirected
+from nbkit.notebook.display import Page
 from nbkit.storage.checkpoints import prune
 from nbkit.storage.writer import writer_of
-from nbkit.ui.display import Page
 from tests.support.widgets import text_of
 
 TIMEOUT = "2026-01-01T10:00:00.000Z [E] QueryManager timed out for /MyDrive/private"

@@ -6,7 +6,7 @@ import zipfile
 import ipywidgets
 
 import nbkit
-from nbkit.ui.preview import Preview
+from nbkit.notebook.preview import Preview
 from tests.support.widgets import choose, click, widgets_in
 
 

@@ -265,7 +265,7 @@ def _cuda_module(gpu):
 def simulated_t4():
     """Holds in the thread that enters it. Gives the `Gpu`."""
     # These choose their kernels on import, by whether there is a GPU.
-    import nbkit.models  # noqa: F401, I001
+    import nbkit.workarounds  # noqa: F401, I001
     import bitsandbytes  # noqa: F401
     import peft  # noqa: F401
     from diffusers import AutoencoderKL  # noqa: F401

@@ -2,7 +2,7 @@
 
 import torch
 
-from nbkit.models.adapters.base import Adapter
+from nbkit.adapters.base import Adapter
 
 
 class Gain(Adapter):

@@ -10,8 +10,8 @@ from diffusers.image_processor import VaeImageProcessor
 from torch import nn
 
 from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.models.families.base import Family, LatentSpace
-from nbkit.models.text import TextEncoder
+from nbkit.families.base import Family, LatentSpace
+from nbkit.families.text import TextEncoder
 
 WIDTH, TOKENS = 64, 12
 
@@ -64,7 +64,7 @@ class ToyPipeline(diffusers.DiffusionPipeline):
 
 class Toy(Family):
     title, pipeline_name, classes = "Toy", "ToyPipeline", (ToyPipeline, ToyDenoiser)
-    denoiser, block_lists, objective = "denoiser", ("stages",), "flow_matching"
+    denoiser, block_lists = "denoiser", ("stages",)
     text_encoders = (TextEncoder("text_encoder", "tokenizer", TOKENS, target_layers=("q_proj", "v_proj")),)
 
     def defaults(self):

@@ -9,9 +9,8 @@ from html import unescape
 import ipywidgets
 from PIL import Image
 
-from nbkit import review
-from nbkit.ui import draft, parts
-from nbkit.ui.feedback import LABELS
+from nbkit.notebook import draft, parts, review
+from nbkit.notebook.feedback import LABELS
 
 
 def widgets_in(view, with_hidden=False):

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 import nbkit
 from nbkit.config import catalog
+from nbkit.families import z_image
 from nbkit.memory.forecast import forecast_for
-from nbkit.models.families import z_image
 from tests.support.checks import (
     difference,
     distance,
@@ -116,7 +116,7 @@ def test_a_licence_is_named_before_any_weights_download(configure, model, hub, c
     def leave(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("nbkit.models.source.ModelFolder.fetch_weights", leave)
+    monkeypatch.setattr("nbkit.loading.source.ModelFolder.fetch_weights", leave)
     for start in (nbkit.Trainer, nbkit.load_pipeline):
         capsys.readouterr()
         with pytest.raises(KeyboardInterrupt):

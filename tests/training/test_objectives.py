@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 import nbkit
-from nbkit.models.families.flux import Flux
+from nbkit.families.flux import Flux
 from tests.support.checks import DENOISERS, calls_to, edit_json, stock_pipeline
 
 PROMPT = "a photo of sks toy"

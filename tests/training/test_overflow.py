@@ -124,7 +124,7 @@ def test_an_overflow_that_begins_mid_run_is_skipped_once_and_then_repaired(confi
 def test_load_pipeline_redraws_a_repaired_run_in_fp16(configure, scaled, monkeypatch):
     trainer = finished(configure(model=scaled(*OVERFLOWS["between blocks"][:3]), precision="fp16"))
     sample, plan = trainer.validate()[0], trainer.plan
-    monkeypatch.setattr("nbkit.models.families.base.make_plan", lambda *_: plan)
+    monkeypatch.setattr("nbkit.families.base.make_plan", lambda *_: plan)
     pipeline = nbkit.load_pipeline(trainer.config.model, trainer.export())
     assert pipeline.unet.conv_in.weight.dtype == torch.float16
     assert difference(redraw(pipeline, sample), sample.image).mean() < 1

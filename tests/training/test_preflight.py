@@ -13,7 +13,7 @@ def test_the_runs_bits_are_those_of_a_run_without_one(configure, tmp_path, monke
     config = configure(optimizer=optimizer, precision="fp16", adapter="dora", adapter_dropout=0.1, ema=True)
     nbkit.Trainer(config).run(steps=2)
     checked = finished(config)
-    monkeypatch.setattr(nbkit.Trainer, "_preflight", lambda *_: None)
+    monkeypatch.setattr("nbkit.training.setup.preflight", lambda *_: None)
     plain = finished(config.replace(output=tmp_path / "plain"))
     assert same_bits(read_verified(checked.save())[0], read_verified(plain.save())[0])
 

@@ -48,7 +48,13 @@ def test_drawing_carries_on_after_stop_and_damage_and_is_reused(configure, tmp_p
 def test_drawing_shows_its_progress(configure):
     with redirected((events := []).append):
         nbkit.Trainer(configure(**PRIOR))
-    assert [event.done for event in events if getattr(event, "task", "") == "Drawing class images"] == [0, 1, 2, 3, 4]
+    assert [event.done for event in events if getattr(event, "task", "") == "Generating class images"] == [
+        0,
+        1,
+        2,
+        3,
+        4,
+    ]
 
 
 def test_the_users_own_images_count_and_stay(configure, tmp_path):

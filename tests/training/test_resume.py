@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import nbkit
-from nbkit.models.model import unload_models
-from nbkit.models.precision import make_plan
+from nbkit.model import unload_models
+from nbkit.numerics.precision import make_plan
 from nbkit.runtime import this_machine
 from nbkit.storage.checksummed import read_verified
 from tests.support.checks import DENOISERS, calls_to, finished, has_learned, same_bits, saved_steps, snapshot
@@ -115,7 +115,7 @@ def test_other_images_are_pointed_out(configure, photos, capsys, done, outcome):
 def test_another_gpu_is_noted(configure, monkeypatch, capsys):
     def on(hardware, precision):
         plan = make_plan(precision, "unet", ["text_encoder"], replace(this_machine(), name=hardware))
-        monkeypatch.setattr("nbkit.models.families.base.make_plan", lambda *_: plan)
+        monkeypatch.setattr("nbkit.families.base.make_plan", lambda *_: plan)
         nbkit.Trainer(configure()).run(steps=2)
         return capsys.readouterr().out
 

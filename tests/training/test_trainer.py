@@ -136,7 +136,7 @@ def test_the_wrong_kind_of_argument_is_explained():
     ("settings", "message"),
     [
         ({"prompt": None}, "no caption for 2.png, 3.png, 4.png. Set prompt"),
-        ({"resolution": 36}, "multiple of 8 for this model. Try 32"),
+        ({"resolution": 36}, "multiple of 8 for this model. For 36, try 32"),
         ({"target_layers": ["to_q", "to_kk"]}, "'to_kk' in target_layers matches no layer.*Did you mean 'to_k'"),
         ({"target_layers": ["attn1"]}, "other than a linear or convolution layer"),
         ({"target_blocks": ["mid_blocks"]}, "'mid_blocks' in target_blocks holds none.*Did you mean 'mid_block'"),

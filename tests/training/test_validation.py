@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import nbkit
 from nbkit.storage.checksummed import read_verified
-from nbkit.ui.suggestion import validation_losses
+from nbkit.training.suggestion import validation_losses
 from tests.support.checks import DENOISERS, calls_to, edit_json, finished, same_bits, stock_pipeline_with_export
 from tests.support.pictures import encoded, halves, write
 

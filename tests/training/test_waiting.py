@@ -21,13 +21,13 @@ def test_every_long_phase_reports_from_its_start_to_its_end(configure, model, hu
         "Loading the unet",
         "Encoding text (text_encoder)",
         "Encoding images",
-        "Drawing class images",
+        "Generating class images",
         "Measuring the validation loss",
-        "Drawing samples",
+        "Generating samples",
     }
     assert [task for task, (first, *_) in tasks.items() if first.done or not tasks[task][-1].has_ended] == []
     # It moves within a picture, too.
-    assert len({event.done for event in tasks["Drawing samples"]}) > 3
+    assert len({event.done for event in tasks["Generating samples"]}) > 3
 
 
 def test_a_real_model_without_a_gpu_is_refused_before_its_weights_download(configure, model_copy, hub, tmp_path):
@@ -40,7 +40,7 @@ def test_a_real_model_without_a_gpu_is_refused_before_its_weights_download(confi
 
 def test_a_notebook_refuses_before_any_download_unless_the_cpu_is_allowed(configure, model, hub, monkeypatch):
     hub.folders["org/model"] = model("sd1")
-    monkeypatch.setattr("nbkit.trainer.REAL_PARAMETERS", 0)
+    monkeypatch.setattr("nbkit.training.setup.REAL_PARAMETERS", 0)
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
     for name in ("org/model", model("sd1")):
         with pytest.raises(nbkit.Error, match="Settings > Accelerator"):

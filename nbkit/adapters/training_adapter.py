@@ -1,0 +1,80 @@
+"""A frozen LoRA that undoes a model's distillation while it trains, so that the new adapter need not.
+
+It is added to each layer's output and never merged, so samples are drawn by exactly the model that the export is for.
+That costs each of its layers a few more passes over its input and output.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from nbkit.adapters.matching import lora_factors
+from nbkit.config import Config
+from nbkit.errors import Error, some_of
+from nbkit.events import warning
+from nbkit.families.base import Family
+from nbkit.loading.single_file import SingleFile
+from nbkit.numerics.matmul import Factors
+from nbkit.numerics.precision import Plan
+from nbkit.numerics.quantization import HalfLinear
+
+
+class TrainingAdapter:
+    def __init__(self, location: str, family: Family) -> None:
+        """Reads the file's header alone."""
+        try:
+            self.file = SingleFile(location)
+        except Error as error:
+            raise Error(f'training_adapter cannot be opened. {error} To do without, set it to "none".') from None
+        self._family = family
+        self.numbers = sum(math.prod(place.shape) for place in self.file.header.places.values())
+        self.is_on = True
+
+    @classmethod
+    def of(cls, config: Config, family: Family) -> "TrainingAdapter | None":
+        location = config.training_adapter or family.usual_training_adapter()
+        return cls(location, family) if location and location != "none" else None
+
+    def read(self) -> dict[str, Factors]:
+        """By the denoiser's layer."""
+        family, prefix = self._family, f"{self._family.denoiser}."
+        factors = lora_factors(self.file.fetch(), family)
+        if others := [name for name, (down, _) in factors.items() if down.ndim != 2 or not name.startswith(prefix)]:
+            raise Error(
+                f"training_adapter may change only the {family.denoiser}'s linear layers, and {self.file.name} also "
+                f"changes {some_of(others, most=2)}. Give another file."
+            )
+        return {name.removeprefix(prefix): pair for name, pair in factors.items()}
+
+    def attach(self, denoiser: nn.Module, factors: dict[str, Factors], plan: Plan) -> None:
+        """After the trained adapter, so that a DoRA does not rescale it."""
+        choice = plan.components[self._family.denoiser]
+
+        def layer_of(matrix: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+            if choice.is_scaled:
+                return HalfLinear.of(matrix.to(plan.device), choice).prepare(choice, None)
+            return partial(_product, matrix.to(plan.device, plan.compute))
+
+        for name, (down, up) in factors.items():
+            denoiser.get_submodule(name).register_forward_hook(partial(self._add, layer_of(down), layer_of(up)))
+
+    def _add(self, down: Callable, up: Callable, _: nn.Module, inputs: tuple, output: torch.Tensor) -> torch.Tensor:
+        return output + up(down(inputs[0])) if self.is_on else output
+
+
+def _product(matrix: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
+    return functional.linear(input, matrix.to(input.dtype))
+
+
+def distillation_notes(adapter: TrainingAdapter | None, family: Family) -> Iterator[str]:
+    if adapter:
+        yield f"It trains under {adapter.file.name}, which is left out of the samples and the export."
+    elif family.is_distilled:
+        yield warning(
+            "this model is distilled, and a long run weakens its drawing in few steps. Train on its base model, with "
+            "this one as sample_model, or give a training_adapter."
+        )

@@ -1,0 +1,185 @@
+"""FLUX.1 dev and schnell. Only dev is conditioned on a guidance value."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.nn.functional import pad
+
+from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.families.base import Family, patch_positions, to_latents, to_tokens
+from nbkit.families.text import Clip, Prompt, TextEncoder, clip_key
+from nbkit.loading.single_file import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, SingleFile, vae_key
+from nbkit.storage.checksummed import Tensors
+
+_OUTSIDE_BLOCKS = {"x_embedder": "img_in", "context_embedder": "txt_in", "proj_out": "final_layer.linear"}
+_OUTSIDE_BLOCKS |= {"norm_out.linear": "final_layer.adaLN_modulation.1"}
+for _ours, _theirs in {"timestep": "time", "text": "vector", "guidance": "guidance"}.items():
+    _OUTSIDE_BLOCKS[f"time_text_embed.{_ours}_embedder.linear_1"] = f"{_theirs}_in.in_layer"
+    _OUTSIDE_BLOCKS[f"time_text_embed.{_ours}_embedder.linear_2"] = f"{_theirs}_in.out_layer"
+_DOUBLE = {
+    "norm1.linear": "img_mod.lin",
+    "norm1_context.linear": "txt_mod.lin",
+    "attn.to_out.0": "img_attn.proj",
+    "attn.to_add_out": "txt_attn.proj",
+    "attn.norm_q": "img_attn.norm.query_norm",
+    "attn.norm_k": "img_attn.norm.key_norm",
+    "attn.norm_added_q": "txt_attn.norm.query_norm",
+    "attn.norm_added_k": "txt_attn.norm.key_norm",
+    "ff.net.0.proj": "img_mlp.0",
+    "ff.net.2": "img_mlp.2",
+    "ff_context.net.0.proj": "txt_mlp.0",
+    "ff_context.net.2": "txt_mlp.2",
+}
+_SINGLE = {"norm.linear": "modulation.lin", "proj_out": "linear2"}
+_SINGLE |= {"attn.norm_q": "norm.query_norm", "attn.norm_k": "norm.key_norm"}
+_DOUBLE_FUSED = {f"attn.to_{letter}": ("img_attn.qkv", (row, 3)) for row, letter in enumerate("qkv")}
+_DOUBLE_FUSED |= {f"attn.add_{letter}_proj": ("txt_attn.qkv", (row, 3)) for row, letter in enumerate("qkv")}
+_SINGLE_FUSED = {
+    name: ("linear1", (row, 7)) for row, name in enumerate(("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"))
+}
+
+
+def transformer_key(name: str, config: ComponentConfig) -> FileKey:
+    layer, _, kind = name.rpartition(".")
+    if not (match := re.fullmatch(r"(single_)?transformer_blocks\.(\d+)\.(.+)", layer)):
+        return FileKey(f"{_OUTSIDE_BLOCKS[layer]}.{kind}", swapped=layer == "norm_out.linear")
+    block, plain, fused = ("single", _SINGLE, _SINGLE_FUSED) if match[1] else ("double", _DOUBLE, _DOUBLE_FUSED)
+    inner, share = fused.get(match[3]) or (plain[match[3]], None)
+    return FileKey(f"{block}_blocks.{match[2]}.{inner}.{'scale' if inner.endswith('_norm') else kind}", share)
+
+
+def t5_key(name: str, config: ComponentConfig) -> FileKey:
+    return FileKey(name.replace("encoder.embed_tokens", "shared"))
+
+
+DEPTHS = {"num_layers": "(double|transformer)_blocks", "num_single_layers": "single_(transformer_)?blocks"}
+_PARTS = {
+    "transformer": FilePart(DENOISER_PREFIXES, transformer_key, DEPTHS),
+    "vae": FilePart(("vae.",), vae_key),
+    "text_encoder": FilePart(("text_encoders.clip_l.transformer.",), clip_key),
+    "text_encoder_2": FilePart(("text_encoders.t5xxl.transformer.",), t5_key),
+}
+FLUX_DEV = Layout("black-forest-labs/FLUX.1-dev", "flux-1-dev", _PARTS)
+FLUX_SCHNELL = Layout("black-forest-labs/FLUX.1-schnell", "flux-1-schnell", _PARTS)
+
+
+class _RotatingAttention:
+    """FLUX's attention, with each rotary embedding as one complex product. diffusers makes six passes for it."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: torch.Tensor,
+        encoder_hidden_states: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        image_rotary_emb: Any = None,
+    ) -> Any:
+        def heads(states: torch.Tensor, *layers: Any) -> list[torch.Tensor]:
+            query, key, value = (layer(states).unflatten(-1, (attn.heads, -1)) for layer in layers[:3])
+            return [layers[3](query), layers[4](key), value]
+
+        parts = heads(hidden_states, attn.to_q, attn.to_k, attn.to_v, attn.norm_q, attn.norm_k)
+        if (text := encoder_hidden_states) is not None:
+            added = heads(text, attn.add_q_proj, attn.add_k_proj, attn.add_v_proj, attn.norm_added_q, attn.norm_added_k)
+            parts = [torch.cat(pair, dim=1) for pair in zip(added, parts, strict=True)]
+        # Each angle is there twice, for the two numbers that it rotates.
+        turns = torch.complex(*(each[:, None, ::2] for each in image_rotary_emb))
+        pairs = (torch.view_as_complex(part.unflatten(-1, (-1, 2))) for part in parts[:2])
+        parts[:2] = (torch.view_as_real(pair * turns).flatten(-2) for pair in pairs)
+        query, key, value = (part.transpose(1, 2) for part in parts)
+        output = functional.scaled_dot_product_attention(query, key, value, attention_mask)
+        output = output.transpose(1, 2).flatten(2)
+        if text is None:
+            return output
+        of_text, of_image = output.split([text.shape[1], hidden_states.shape[1]], dim=1)
+        return attn.to_out[0](of_image), attn.to_add_out(of_text)
+
+
+class Flux(Family):
+    title = "FLUX.1"
+    pipeline_name = "FluxPipeline"
+    runs_in_forge = True
+    denoiser = "transformer"
+    # 512 tokens of T5 are the stock pipeline's default, for schnell too.
+    text_encoders = (
+        Clip("text_encoder", "tokenizer"),
+        TextEncoder("text_encoder_2", "tokenizer_2", positions=512, block_lists=("encoder.block",)),
+    )
+    block_lists = ("transformer_blocks", "single_transformer_blocks")
+    feed_forward = ("ff.net.0.proj", "ff.net.2")
+    patch = 2
+    new_tokens_caveat = (
+        "ComfyUI reads FLUX's new tokens in another way than diffusers, so they may have less effect there."
+    )
+
+    @property
+    def guided(self) -> bool:
+        return self.denoiser_config.get("guidance_embeds", False)
+
+    @property
+    def layout(self) -> Layout:
+        return FLUX_DEV if self.guided else FLUX_SCHNELL
+
+    def defaults(self) -> Hyperparameters:
+        return Hyperparameters(
+            resolution=512,
+            target_layers=("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"),
+            sample_steps=20 if self.guided else 4,
+            sample_guidance=3.5 if self.guided else 0.0,
+            steps=1000,
+            learning_rate=2e-4,
+        )
+
+    def encode_text(self, name: str, encoder: Any, ids: torch.Tensor, prompts: Sequence[Prompt]) -> Tensors:
+        if name == "text_encoder":
+            return {"pooled_prompt_embeds": encoder(ids).pooler_output}
+        return {"prompt_embeds": encoder(ids).last_hidden_state}
+
+    def prompt_shapes(self, windows: int) -> dict[str, tuple[int, ...]]:
+        return {
+            "prompt_embeds": (self.text_encoders[1].positions, self.denoiser_config["joint_attention_dim"]),
+            "pooled_prompt_embeds": (self.denoiser_config["pooled_projection_dim"],),
+        }
+
+    def predict(
+        self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors
+    ) -> torch.Tensor:
+        # A position is (0, row, column) for a patch, and all zeros for a text token.
+        positions = pad(patch_positions(noisy), (1, 0))
+        output = denoiser(
+            hidden_states=to_tokens(noisy),
+            encoder_hidden_states=prompt["prompt_embeds"],
+            pooled_projections=prompt["pooled_prompt_embeds"],
+            timestep=timesteps / 1000,
+            img_ids=positions,
+            txt_ids=positions.new_zeros(prompt["prompt_embeds"].shape[1], 3),
+            guidance=extras["guidance"] if self.guided else None,
+        ).sample
+        return to_latents(output, noisy)
+
+    def speed_up_fp32_layers(self, denoiser: Any) -> None:
+        denoiser.set_attn_processor(_RotatingAttention())
+
+    @classmethod
+    def layout_of(cls, file: SingleFile) -> Layout | None:
+        has_blocks = file.has_key(r"double_blocks\.0\.img_mod\.lin\.weight|transformer_blocks\.0\.ff_context\.net")
+        if not (has_blocks and file.has_key(r"vector_in\.in_layer|(^|\.)x_embedder\.weight")):
+            return None
+        return FLUX_DEV if file.has_key(r"guidance_(in|embedder)\.") else FLUX_SCHNELL
+
+    def model_spec(self) -> dict[str, str]:
+        return super().model_spec() | {"implementation": "https://github.com/black-forest-labs/flux"}
+
+    def kohya_metadata(self) -> dict[str, object]:
+        return {"base_model_version": "flux1", "v2": False, "network_module": "networks.lora_flux"}
+
+    def single_file_code(self, location: str) -> str:
+        if self.quantization_in_files(self.denoiser) == "gguf":
+            location += ", quantization_config=diffusers.GGUFQuantizationConfig()"
+        return (
+            f"transformer = diffusers.FluxTransformer2DModel.from_single_file({location})\n"
+            f'pipeline = diffusers.DiffusionPipeline.from_pretrained("{self.layout.original}", transformer=transformer)'
+        )

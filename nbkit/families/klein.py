@@ -1,0 +1,143 @@
+"""FLUX.2 klein, 4B and 9B, base and distilled. It also learns edits, from a reference image beside the noisy one."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from PIL import Image
+from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
+
+from nbkit.config import catalog
+from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.families import flux
+from nbkit.families.base import Family, patch_positions, to_latents, to_tokens
+from nbkit.families.qwen import Qwen, hidden_states
+from nbkit.families.text import Prompt
+from nbkit.loading.single_file import (
+    DENOISER_PREFIXES,
+    ComponentConfig,
+    FileKey,
+    FilePart,
+    Layout,
+    SingleFile,
+    rewritten,
+)
+from nbkit.storage.checksummed import Tensors
+
+# The stock pipeline's choice of the encoder's layers, and its first coordinate of a reference's positions.
+_TEXT_LAYERS, _REFERENCE_TIME = (9, 18, 27), 10
+_BLOCKS_OF_4B = 5
+_TO_FLUX = {
+    r"^time_guidance_embed": "time_text_embed",
+    r"linear_in": "net.0.proj",
+    r"linear_out": "net.2",
+    r"attn\.to_out\.weight": "proj_out.weight",
+}
+_OWN = {r"(modulation\w*)\.linear": r"\1.lin", r"single_transformer(.+)attn\.to_qkv_mlp_proj": r"single\1linear1"}
+
+
+def transformer_key(name: str, config: ComponentConfig) -> FileKey:
+    """Most layers have the name of their counterpart in FLUX.1."""
+    own = rewritten(name, _OWN)
+    return FileKey(own) if own != name else flux.transformer_key(rewritten(name, _TO_FLUX), config)
+
+
+_TRANSFORMER = FilePart(DENOISER_PREFIXES, transformer_key, flux.DEPTHS)
+KLEIN = Layout(catalog.KLEIN_BASE_4B, "flux-2-klein", {"transformer": _TRANSFORMER})
+
+
+class Klein(Family):
+    title = "FLUX.2 klein"
+    pipeline_name = "Flux2KleinPipeline"
+    denoiser = "transformer"
+    # The transformer attends to the padding, so it stays.
+    text_encoders = (Qwen(special_tokens=12, thinking=False, kept_layers=len(_TEXT_LAYERS)),)
+    block_lists = ("transformer_blocks", "single_transformer_blocks")
+    patch = 2
+    takes_references = True
+
+    @property
+    def is_distilled(self) -> bool:
+        return self.source.index.get("is_distilled", False)
+
+    @property
+    def layout(self) -> Layout:
+        return KLEIN
+
+    def defaults(self) -> Hyperparameters:
+        attention = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+        return Hyperparameters(
+            resolution=512,
+            target_layers=(*attention, "linear_in", "linear_out", "to_qkv_mlp_proj", "to_out"),
+            sample_steps=4 if self.is_distilled else 50,
+            sample_guidance=1.0 if self.is_distilled else 4.0,
+            steps=1000,
+        )
+
+    def timestep_shift(self, tokens: int) -> float:
+        """Its logarithm rises from 0.5 at 256 px to 1.15 at 1024 px."""
+        return math.exp(0.5 + 0.65 * (tokens - 256) / (4096 - 256))
+
+    def pipeline_options(self) -> dict[str, Any]:
+        return {"is_distilled": self.is_distilled}
+
+    def generate(self, pipeline: Any, on_step: Callable[[int, torch.Tensor], None], **arguments: Any) -> Image.Image:
+        # The pipeline refuses a reference with a side under 64 px, or eight times the other, which training takes.
+        with patch.object(pipeline.image_processor, "check_image_input"):
+            return super().generate(pipeline, on_step, **arguments)
+
+    def negative_prompt(self) -> str | None:
+        return None if self.is_distilled else ""
+
+    def encode_text(self, name: str, encoder: Any, ids: Tensors, prompts: Sequence[Prompt]) -> Tensors:
+        return {"prompt_embeds": torch.cat(hidden_states(encoder, ids, _TEXT_LAYERS), dim=-1)}
+
+    def prompt_shapes(self, windows: int) -> dict[str, tuple[int, ...]]:
+        return {"prompt_embeds": (self.text_encoders[0].positions, self.denoiser_config["joint_attention_dim"])}
+
+    def encode_image(self, vae: Any, pixels: torch.Tensor) -> Tensors:
+        """Its makers take the distribution's mode, and normalise each number of a patch."""
+        patches = pixel_unshuffle(vae.encode(pixels).latent_dist.mode(), self.patch)
+        mean, variance = vae.bn.running_mean.view(-1, 1, 1), vae.bn.running_var.view(-1, 1, 1)
+        latents = pixel_shuffle((patches - mean) / (variance + vae.config.batch_norm_eps).sqrt(), self.patch)
+        return {"mean": latents, "std": torch.zeros_like(latents)}
+
+    def predict(
+        self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors
+    ) -> torch.Tensor:
+        # A position is (time, row, column, 0) for a patch, and (0, 0, 0, number) for a text token.
+        tokens, places = to_tokens(noisy), pad(patch_positions(noisy), (0, 1))
+        count, text = tokens.shape[1], prompt["prompt_embeds"]
+        positions = pad(places, (1, 0))
+        if "reference" in extras:
+            tokens = torch.cat([tokens, to_tokens(extras["reference"].to(noisy.dtype))], dim=1)
+            positions = torch.cat([positions, pad(places, (1, 0), value=_REFERENCE_TIME)])
+        output = denoiser(
+            hidden_states=tokens,
+            encoder_hidden_states=text,
+            timestep=timesteps / 1000,
+            img_ids=positions,
+            txt_ids=pad(torch.arange(text.shape[1], device=text.device)[:, None], (3, 0)),
+        ).sample
+        return to_latents(output[:, :count], noisy)
+
+    def kohya_metadata(self) -> dict[str, object]:
+        size = "9b" if self.denoiser_config["num_layers"] > _BLOCKS_OF_4B else "4b"
+        return {"base_model_version": f"flux_2_klein_{size}", "network_module": "networks.lora_flux_2"}
+
+    def sample_code(self, arguments: dict[str, Any], ending: str = ".images[0]") -> str:
+        if negative := arguments.pop("negative_prompt", None):
+            arguments["negative_prompt_embeds"] = f"pipeline.encode_prompt({negative})[0]"
+        return super().sample_code(arguments, ending)
+
+    @classmethod
+    def layout_of(cls, file: SingleFile) -> Layout | None:
+        # FLUX.2-dev has the same layers, and takes a guidance value.
+        if not file.has_key(r"double_stream_modulation_img\.") or file.has_key(r"guidance_(in|embedder)\."):
+            return None
+        is_9b = file.has_key(r"(double|(^|\.)transformer)_blocks\.7\.")
+        base, distilled = (catalog.KLEIN_BASE_9B, catalog.KLEIN_9B) if is_9b else (KLEIN.original, catalog.KLEIN_4B)
+        return replace(KLEIN, original=base if file.is_named("base") else distilled, is_guessed=True)

@@ -1,0 +1,102 @@
+"""Z-Image and Z-Image Turbo. Its time runs the other way: 0 is noise, and it predicts the way to the image."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from nbkit.config import catalog
+from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.families.base import Family
+from nbkit.families.qwen import Qwen, hidden_states
+from nbkit.families.text import Prompt
+from nbkit.loading.single_file import (
+    DENOISER_PREFIXES,
+    ComponentConfig,
+    FileKey,
+    FilePart,
+    Layout,
+    SingleFile,
+    rewritten,
+)
+from nbkit.storage.checksummed import Tensors
+
+TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
+# The width and the layers that it fits.
+_PUBLISHED_SIZE = (3840, 30)
+_RULES = {r"^all_(\w+)\.2-1": r"\1", r"to_out\.0": "out", r"norm_([qk])\.": r"\1_norm.", r"to_[qkv]\.": "qkv."}
+
+
+def transformer_key(name: str, config: ComponentConfig) -> FileKey:
+    fused = re.search(r"\.to_([qkv])\.", name)
+    return FileKey(rewritten(name, _RULES), ("qkv".index(fused[1]), 3) if fused else None)
+
+
+_DEPTHS = {"n_layers": "layers", "n_refiner_layers": "noise_refiner"}
+Z_IMAGE = Layout(catalog.Z_IMAGE, "z-image", {"transformer": FilePart(DENOISER_PREFIXES, transformer_key, _DEPTHS)})
+
+
+class ZImage(Family):
+    title = "Z-Image"
+    pipeline_name = "ZImagePipeline"
+    denoiser = "transformer"
+    text_encoders = (Qwen(special_tokens=8, thinking=True, is_ragged=True),)
+    block_lists = ("layers", "noise_refiner", "context_refiner")
+    patch, packs_patches = 2, False
+    unguided = 0.0
+
+    @property
+    def is_distilled(self) -> bool:
+        """The two differ in no config but the scheduler's: the base model shifts by 6, and Turbo by 3."""
+        return self.source.config("scheduler").get("shift", 1) <= 3
+
+    @property
+    def layout(self) -> Layout:
+        return Z_IMAGE
+
+    def defaults(self) -> Hyperparameters:
+        return Hyperparameters(
+            resolution=512,
+            target_layers=("to_q", "to_k", "to_v", "to_out.0", "w1", "w2", "w3"),
+            sample_steps=8 if self.is_distilled else 50,
+            sample_guidance=0.0 if self.is_distilled else 5.0,
+            steps=1000,
+        )
+
+    def timestep_shift(self, tokens: int) -> float:
+        return 2.0
+
+    def usual_training_adapter(self) -> str | None:
+        fits = (self.denoiser_config["dim"], self.denoiser_config["n_layers"]) == _PUBLISHED_SIZE
+        return TURBO_ADAPTER if self.is_distilled and fits else None
+
+    def negative_prompt(self) -> str | None:
+        return ""
+
+    def encode_text(self, name: str, encoder: Any, ids: Tensors, prompts: Sequence[Prompt]) -> Tensors:
+        return {"prompt_embeds": hidden_states(encoder, ids, [-2])[0]}
+
+    def prompt_shapes(self, windows: int) -> dict[str, tuple[int, ...]]:
+        return {"prompt_embeds": (windows, self.denoiser_config["cap_feat_dim"])}
+
+    def pipeline_inputs(self, embeddings: Tensors) -> dict[str, Any]:
+        return {name: list(tensor) for name, tensor in embeddings.items()}
+
+    def predict(
+        self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors
+    ) -> torch.Tensor:
+        outputs = denoiser(list(noisy.unsqueeze(2)), (1000 - timesteps) / 1000, list(prompt["prompt_embeds"])).sample
+        return -torch.stack(outputs).squeeze(2)
+
+    def kohya_metadata(self) -> dict[str, object]:
+        return {"base_model_version": "z_image", "network_module": "networks.lora_zimage"}
+
+    @classmethod
+    def layout_of(cls, file: SingleFile) -> Layout | None:
+        # Lumina 2 has the same layers, without the padding tokens.
+        if not (file.has_key(r"noise_refiner\.0\.") and file.has_key("cap_pad_token")):
+            return None
+        is_turbo = file.is_named("turbo|zit") and not file.is_named("de.?turbo")
+        return replace(Z_IMAGE, original=catalog.Z_IMAGE_TURBO if is_turbo else catalog.Z_IMAGE, is_guessed=True)

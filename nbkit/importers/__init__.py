@@ -1,0 +1,1 @@
+"""Reads other trainers' commands and configs: text in, and a `Config` out."""

@@ -1,0 +1,287 @@
+"""Nerogar's OneTrainer: a saved config or a preset, with its concepts and samples inside it or in their own files."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import PureWindowsPath
+from typing import Any
+
+from nbkit.config.toml import read_document
+from nbkit.errors import Error
+from nbkit.importers.trainers.keys import Keys, Rules
+from nbkit.importers.trainers.layers import names_a_unet_block, put_layers
+from nbkit.importers.trainers.sources import Source, put_epochs, put_sources, side_of
+from nbkit.importers.trainers.translation import Translation
+
+# Earlier layouts name the parts of a model in other ways.
+_OLDEST_VERSION = 6
+_UNETS = "15 20 20_base 21 21_base xl_10_base"
+_ARCHITECTURES = {f"stable_diffusion_{name}": "unet" for name in _UNETS.split()} | {
+    "flux_dev_1": "flux",
+    "flux_2": "klein",
+    "z_image": "z-image",
+    "anima": "anima",
+    "krea_2": "krea",
+}
+# What its window puts into layer_filter for a preset, as a pattern.
+_PRESETS = {
+    "unet": {"attn-mlp": "attentions", "attn-only": "attn"},
+    "flux": {"attn-mlp": r"attn|ff\.net|proj_mlp", "attn-only": "attn", "blocks": "transformer_block"},
+    "klein": {"blocks": "transformer_block"},
+    "z-image": {"attn-mlp": "^layers.*(attention|feed_forward)", "attn-only": "^layers.*attention", "blocks": "layers"},
+    "anima": {"attn-mlp": "attn|ff", "attn-only": "attn", "blocks": "transformer_block"},
+    "krea": {"attn-mlp": "attn|ff", "attn-only": "attn", "blocks": "transformer_blocks"},
+}
+_OPTIMIZERS = {
+    "adamw": "adamw",
+    "adamw_8bit": "adamw8bit",
+    "prodigy": "prodigy",
+    "adafactor": "adafactor",
+    "schedule_free_adamw": "adamw_schedulefree",
+}
+_SCHEDULES = {name: name for name in ("constant", "linear", "cosine")}
+_SCHEDULES["cosine_with_hard_restarts"] = "cosine_with_restarts"
+_PRECISIONS = {"float_32": "fp32", "tfloat_32": "fp32", "float_16": "fp16", "bfloat_16": "bf16"}
+
+# Its files hold every option of every model and optimizer, and a key that is not listed here is unused or about speed.
+_RULES = Rules(
+    unneeded="*",
+    left_out="""
+        perturbation_noise_weight generalized_offset_noise normalize_masked_area_loss masked_prior_preservation_weight
+        enable_random_[!f]* enable_fixed_* caps_randomize_enable loss_weight force_circular_padding attention_mask
+        learning_rate_min_factor lokr_decompose_both lokr_use_tucker lokr_weight_decompose
+    """,
+    refused={
+        "trains with the plain mean squared error": "mse_strength mae_strength log_cosh_strength huber_strength",
+        "scales neither the loss nor the rate by the batch": "loss_scaler learning_rate_scaler",
+        "trains on all timesteps": "min_noising_strength max_noising_strength",
+        "learns new tokens through placeholders": "additional_embeddings",
+        "reads captions from the file beside each image": "prompt_source",
+        "separates tags by commas": "tag_delimiter",
+        "reads an edit's starting images from references": "custom_conditioning_image",
+        "has one list of resolutions for all concepts": "enable_resolution_override",
+        "uses learning_rate as it is": "relative_step scale_parameter",
+    },
+    harmless={
+        "mse_strength": 1,
+        "max_noising_strength": 1,
+        "loss_weight": 1,
+        "prompt_source": "sample",
+        "tag_delimiter": ",",
+    },
+)
+
+
+def is_config(document: Mapping[str, Any]) -> bool:
+    return any(str(key).lower() in ("base_model_name", "training_method") for key in document)
+
+
+def read_config(run: Translation, document: Mapping[str, Any]) -> None:
+    keys = Keys(document, run)
+    if keys.get("__version", int, _OLDEST_VERSION) < _OLDEST_VERSION:
+        raise Error("This config is from an old OneTrainer. Load it in a current one, and save it again.")
+    model_type = keys.get("model_type", str, "stable_diffusion_15").lower()
+    if model_type not in _ARCHITECTURES:
+        raise Error(f"model_type is a model that nbkit does not train. It has {', '.join(_ARCHITECTURES).upper()}.")
+    run.architecture = _ARCHITECTURES[model_type]
+    denoiser = keys.table("unet" if run.architecture == "unet" else "transformer" if "transformer" in keys else "prior")
+    _model(run, keys, denoiser)
+    epoch = _data_and_length(run, keys)
+    _adapter(run, keys)
+    _optimizer(run, keys, denoiser, clips=2 if "xl" in model_type else 1)
+    _loss(run, keys, denoiser, model_type)
+    _gallery(run, keys, epoch)
+    run.put_precision(keys, "train_dtype", _PRECISIONS)
+    run.report_unread(_RULES)
+
+
+def _model(run: Translation, keys: Keys, denoiser: Keys) -> None:
+    base = run.path(keys, "base_model_name", "model", may_be_remote=True)
+    own = run.path(denoiser, "model_name", "model", may_be_remote=True)
+    run.put(model=own or base, components_from=base if own else None)
+    run.put(vae=run.path(keys.table("vae"), "model_name", "vae", may_be_remote=True))
+    destination = PureWindowsPath(keys.get("output_model_destination", str, "").strip())
+    if destination.name:
+        run.put_output(destination.parent.as_posix(), destination.name.removesuffix(".safetensors"))
+
+
+def _data_and_length(run: Translation, keys: Keys) -> int:
+    """Returns the steps in an epoch, or 0 if the images cannot be counted."""
+    concepts = keys.tables("concepts")
+    if not concepts and "concept_file_name" in keys:
+        concepts = Keys({"concepts": run.companion_with_data(keys, "concept_file_name")}, run).tables("concepts")
+    run.put(folder_repeats=False)
+    is_masked = keys.get("masked_training", bool, False)
+    common = {"caption_lines": "random", "masks": None if is_masked else "none"}
+    sources = [_source(run, concept, common) for concept in concepts if _is_trained_on(run, concept)]
+    sources = put_sources(run, sources or [Source("", 1, common)], [])
+    run.put(
+        resolution=_resolutions(keys), crop="bucket" if keys.get("aspect_ratio_bucketing", bool, True) else "center"
+    )
+    if is_masked:
+        run.copy(keys, "unmasked_weight", "unmasked_weight", float, 0.1)
+        if keys.get("unmasked_probability", float, 0.1):
+            run.notes.append("Left out: unmasked_probability. nbkit uses the masks at every step.")
+    run.copy(keys, "batch_size", "batch_size", int, 1)
+    run.copy(keys, "gradient_accumulation_steps", "accumulation", int, 1)
+    # It drops the images that do not fill a batch, and shows each at one of the resolutions.
+    batches = sum(source.samples for source in sources) // max(run.count("batch_size"), 1)
+    epochs, accumulation = keys.get("epochs", int, 100), max(run.count("accumulation"), 1)
+    put_epochs(run, epochs, batches * epochs // accumulation, sources)
+    return batches // accumulation
+
+
+def _is_trained_on(run: Translation, concept: Keys) -> bool:
+    if not concept.get("enabled", bool, True):
+        concept.skip(*concept.values)
+        return False
+    kind = concept.get("type", str, "validation" if concept.get("validation_concept", bool) else "standard").lower()
+    if kind == "validation":
+        run.notes.append("A validation concept is left out. To measure overfitting, set held_out.")
+    elif kind != "standard":
+        run.refuse(concept.name("type"), "has class images, and no prior prediction")
+    return kind == "standard" and concept.get("balancing", float, 1.0) > 0
+
+
+def _source(run: Translation, concept: Keys, common: dict[str, Any]) -> Source:
+    image, text = concept.table("image"), concept.table("text")
+    settings = {
+        "flip": image.get("enable_random_flip", bool, False),
+        "shuffle_tags": text.get("enable_tag_shuffling", bool, False),
+        "keep_tags": text.get("keep_tags_count", int, 1),
+        "tag_dropout": text.get("tag_dropout_probability", float, 0.0) if text.get("tag_dropout_enable", bool) else 0.0,
+    }
+    if settings["tag_dropout"] and text.get("tag_dropout_mode", str, "full").lower() != "random":
+        run.notes.append("nbkit drops each tag on its own, as with the tag_dropout_mode RANDOM.")
+    folder = concept.get("path", str) if "data" in run.overrides else run.path(concept, "path")
+    balancing, subfolders = concept.get("balancing", float, 1.0), concept.get("include_subdirectories", bool, False)
+    source = Source(folder or "", balancing, settings | common, reads_subfolders=subfolders)
+    if concept.get("balancing_strategy", str, "repeats").lower() == "repeats":
+        return source
+    if not source.images:
+        run.refuse(concept.name("balancing_strategy"), "needs the images to turn samples into repeats", "repeats")
+    return replace(source, repeats=balancing / max(len(source.images), 1))
+
+
+def _resolutions(keys: Keys) -> list[int] | None:
+    text = keys.get("resolution", str, "512").replace(" ", "").lower()
+    if size := re.fullmatch(r"(\d{1,9})x(\d{1,9})", text):
+        return [side_of(int(size[1]), int(size[2]))]
+    if re.fullmatch(r"\d{1,9}(,\d{1,9})*", text):
+        return [int(side) for side in text.split(",")]
+    keys.reject("resolution", "sides with commas between them, or a size such as 512x768")
+    return None
+
+
+def _adapter(run: Translation, keys: Keys) -> None:
+    run.choose(keys, "training_method", "adapter", {"lora": "lora", "fine_tune": "none"}, "fine_tune")
+    if run["adapter"] == "none":
+        return
+    run.choose(keys, "peft_type", "adapter", {name: name for name in ("lora", "loha", "lokr")}, "lora")
+    if keys.get("lora_decompose", bool) and run["adapter"] == "lora":
+        run.put(adapter="dora")
+    run.copy(keys, "lokr_dim" if run["adapter"] == "lokr" else "lora_rank", "rank", int, 16)
+    run.copy(keys, "lora_alpha", "alpha", float, 1.0)
+    run.copy(keys, "dropout_probability", "adapter_dropout", float)
+    run.put(start_from=run.path(keys, "lora_model_name", "start_from"))
+    if run["adapter"] == "lokr":
+        run.put(lokr_factor=max(0, keys.get("lokr_decompose_factor", int, -1)) or None)
+        if keys.get("lokr_full_matrix", bool):
+            run.put_whole_lokr()
+
+    key = "lora_layers" if "lora_layers" in keys else "layer_filter"
+    patterns = [text.strip() for text in keys.get(key, str, "").split(",")]
+    if not keys.get("layer_filter_regex", bool):
+        patterns = [re.escape(text) for text in patterns]
+    if run.architecture == "unet" and names_a_unet_block(" ".join(patterns)):
+        run.refuse(key, "cannot match single blocks of a UNet", "target_layers")
+    if key not in keys.values:
+        patterns = [keys.choice("layer_filter_preset", _PRESETS[run.architecture] | {"full": ""}, "full") or ""]
+    try:
+        put_layers(run, key, lambda layer: any(re.search(pattern, layer) for pattern in patterns))
+    except re.error:
+        keys.reject(key, "regular expressions with commas between them")
+
+
+def _optimizer(run: Translation, keys: Keys, denoiser: Keys, clips: int) -> None:
+    options = keys.table("optimizer")
+    run.choose(options, "optimizer", "optimizer", _OPTIMIZERS, "adamw")
+    run.put_optimizer_options(options, [options.get("beta1", float), options.get("beta2", float)])
+    run.put(max_grad_norm=keys.get("clip_grad_norm", float, 0.0 if "clip_grad_norm" in keys.values else 1.0))
+    if not denoiser.get("train", bool, True):
+        run.refuse(denoiser.name("train"), "always trains the denoiser")
+    default = keys.get("learning_rate", float, 3e-6)
+    encoders = [keys.table(name) for name in ("text_encoder", "text_encoder_2")[:clips]]
+    learning = [each for each in encoders if each.get("train", bool, True)]
+    if learning and run.architecture not in ("unet", "flux"):
+        run.refuse("text_encoder.train", "trains no text encoder but CLIP", "train_text_encoder")
+    elif 0 < len(learning) < clips:
+        run.refuse("Training one text encoder alone", "trains both or neither", "train_text_encoder")
+    run.put_rates(
+        denoiser.get("learning_rate", float, default), [each.get("learning_rate", float, default) for each in learning]
+    )
+    run.copy(encoders[0], "dropout_probability", "caption_dropout", float)
+    if learning:
+        after = learning[0].get("stop_training_after", float, 30)
+        unit = learning[0].get("stop_training_after_unit", str, "epoch").lower()
+        whole = {"epoch": keys.get("epochs", int, 100), "step": run.count("steps")}.get(unit)
+        if whole and after:
+            run.put(text_encoder_fraction=min(1.0, after / whole))
+        elif unit != "never":
+            run.notes.append("Left out: text_encoder.stop_training_after. Set text_encoder_fraction.")
+
+    if run["optimizer"] != "adamw_schedulefree":
+        run.choose(keys, "learning_rate_scheduler", "lr_schedule", _SCHEDULES, "constant")
+        run.copy(keys, "learning_rate_cycles", "lr_cycles", float)
+    # Its warm-up counts batches, and applies to the constant schedule too.
+    length, accumulation = keys.get("learning_rate_warmup_steps", float, 200), max(run.count("accumulation"), 1)
+    run.put_warm_up("learning_rate_warmup_steps", length if length <= 1 else length / accumulation, length <= 1)
+    run.put(ema=keys.get("ema", str, "off").lower() != "off")
+    run.copy(keys, "ema_decay", "ema_decay", float, 0.999)
+
+
+def _loss(run: Translation, keys: Keys, denoiser: Keys, model_type: str) -> None:
+    run.copy(keys, "offset_noise_weight", "noise_offset", float)
+    weight = keys.get("loss_weight_fn", str, "constant").lower()
+    distribution = keys.get("timestep_distribution", str, "uniform").lower()
+    is_unet = run.architecture == "unet"
+    if weight == "min_snr_gamma" and is_unet:
+        run.copy(keys, "loss_weight_strength", "min_snr_gamma", float, 5.0)
+    elif weight != "constant":
+        run.notes.append("Left out: loss_weight_fn. nbkit has MIN_SNR_GAMMA, for SD and SDXL.")
+    if is_unet:
+        if distribution != "uniform" or keys.get("timestep_shift", float, 1.0) != 1:
+            run.refuse("timestep_distribution or timestep_shift", "draws the timesteps of SD and SDXL evenly")
+        rescaled = keys.get("rescale_noise_scheduler_to_zero_terminal_snr", bool)
+        velocity = keys.get("force_v_prediction", bool) or rescaled
+        skipped, last = keys.get("text_encoder_layer_skip", int, 0), 2 if "xl" in model_type else 1
+        run.put(prediction_type="v_prediction" if velocity else None, zero_terminal_snr=rescaled or None)
+        run.put(clip_skip=last + skipped if skipped else None, caption_tokens=75)
+        return
+    choices = {"uniform": "uniform", "logit_normal": "logit_normal"}
+    run.choose(keys, "timestep_distribution", "timestep_weighting", choices, "uniform")
+    if distribution == "logit_normal":
+        # Its bias favours more noise, and logit_mean less.
+        run.put(logit_mean=0 - keys.get("noising_bias", float, 0), logit_std=1 + keys.get("noising_weight", float, 0))
+    if keys.get("dynamic_timestep_shifting", bool):
+        run.put_shift_by_size(6400 if run.architecture == "krea" else 4096)
+    else:
+        run.copy(keys, "timestep_shift", "timestep_shift", float, 1.0)
+    if run.architecture == "flux":
+        run.copy(denoiser, "guidance_scale", "train_guidance", float)
+
+
+def _gallery(run: Translation, keys: Keys, epoch: int) -> None:
+    samples = keys.tables("samples")
+    if not samples and (path := run.companion(keys, "sample_definition_file_name")):
+        samples = Keys({"samples": read_document(path)}, run).tables("samples")
+    shown = [each for each in samples if each.get("enabled", bool, True) and "prompt" in each]
+    lines = [
+        run.sample_line(each, "diffusion_steps", each.get("cfg_scale", float), "negative_prompt") for each in shown
+    ]
+    run.put(sample_prompts=lines)
+    after, unit = int(keys.get("sample_after", float, 0)), keys.get("sample_after_unit", str, "minute").lower()
+    if unit == "epoch" and not epoch:
+        run.put(sample_epochs=after or None)
+    elif "sample_epochs" not in run.overrides:
+        run.put(sample_every={"step": after, "epoch": after * epoch, "never": 0}.get(unit))

@@ -1,0 +1,248 @@
+"""The settings made so far from another trainer's config, and the steps that all of those trainers share."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from nbkit.config.toml import read_document
+from nbkit.errors import Error
+from nbkit.importers.trainers.keys import Findings, Keys, is_off
+from nbkit.runtime import gpu_without_bf16
+
+LARGEST_RANK = 1024
+# The optimizer libraries' own defaults, where they are not nbkit's.
+_OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "prodigy": {"weight_decay": 0.0, "prodigy_bias_correction": False, "prodigy_safeguard_warmup": False},
+    "adafactor": {"weight_decay": 0.0},
+    "adamw_schedulefree": {"weight_decay": 0.0},
+}
+_PRODIGY_OPTIONS = {
+    "d_coef": ("prodigy_d_coef", float),
+    "beta3": ("prodigy_beta3", float),
+    "decouple": ("prodigy_decouple", bool),
+    "use_bias_correction": ("prodigy_bias_correction", bool),
+    "safeguard_warmup": ("prodigy_safeguard_warmup", bool),
+}
+# A rate from here up is a multiplier, for an optimizer that finds its own step size.
+SMALLEST_MULTIPLIER = 0.1
+
+
+def located(location: str, beside: Path | None) -> str:
+    """A relative path is tried from the current folder, then from `beside`. Anything else stays as it is."""
+    if os.path.exists(os.path.expanduser(location)):  # noqa: PTH110, PTH111 (these never raise)
+        return location
+    paths = (folder / location.replace("\\", "/") for folder in (Path(), beside or Path()))
+    return next((str(path) for path in paths if os.path.exists(path)), location)  # noqa: PTH110
+
+
+@dataclass(kw_only=True)
+class Translation(Findings):
+    overrides: Mapping[str, Any]
+    # The settings to use for a model, data or output that the config does not name.
+    fallbacks: Mapping[str, Any]
+    # The folder of the file that is being read.
+    beside: Path | None
+    # A key of `layers.LAYERS`.
+    architecture: str = "unet"
+    settings: dict[str, Any] = field(default_factory=dict)
+    # The key that each setting came from.
+    key_of: dict[str, str] = field(default_factory=dict)
+    without_effect: list[str] = field(default_factory=list)
+    not_found: list[str] = field(default_factory=list)
+    # Whether that trainer spends half of its samples on class images.
+    has_class_images: bool = False
+
+    def __getitem__(self, setting: str) -> Any:
+        return self.overrides.get(setting, self.settings.get(setting))
+
+    def count(self, setting: str) -> int:
+        """The setting as a number, which a flag gives as text. A wrong value is reported with the other settings."""
+        return int(text) if re.fullmatch(r"\d{1,18}", text := str(self[setting])) else 0
+
+    def is_on(self, setting: str) -> bool:
+        """For a setting that is on unless it is turned off."""
+        return self[setting] is None or not is_off(self[setting])
+
+    def put(self, **settings: Any) -> None:
+        self.settings |= {name: value for name, value in settings.items() if value is not None}
+
+    def copy(self, keys: Keys, key: str, setting: str, kind: Any, default: Any = None) -> None:
+        if setting in self.overrides:
+            keys.skip(key)
+            return
+        self.put(**{setting: keys.get(key, kind, default)})
+        if key in keys:
+            self.key_of[setting] = keys.name(key)
+
+    def choose(self, keys: Keys, key: str, setting: str, choices: Mapping[str, Any], default: str | None) -> None:
+        if setting in self.overrides:
+            keys.skip(key)
+        else:
+            self.put(**{setting: keys.choice(key, choices, default)})
+
+    def refuse(self, name: str, reason: str, replaced_by: str | None = None) -> None:
+        """`reason` completes "nbkit ...". An override of `replaced_by` takes the key's place."""
+        if replaced_by not in self.overrides:
+            remedy = f"Change it, or pass {replaced_by}=..." if replaced_by else "Change it."
+            self.problems.append(f"{name} cannot be followed: nbkit {reason}. {remedy}")
+
+    def ignore(self, keys: Keys, *names: str) -> None:
+        """For the keys that their own trainer would not use in this run either."""
+        self.without_effect += [keys.name(name) for name in names if name in keys]
+        keys.skip(*names)
+
+    def path(self, keys: Keys, key: str, setting: str | None = None, may_be_remote: bool = False) -> str | None:
+        """The key's location, which is noted if it is not here. None if `setting` is overridden."""
+        if setting in self.overrides:
+            keys.skip(key)
+            return None
+        if not (location := keys.get(key, str, "").strip()):
+            return None
+        location = located(os.path.expandvars(location), self.beside)
+        is_remote = may_be_remote and re.fullmatch(r"demo|\w+://.*|\w[\w.-]*/[\w.-]+(/.*)?", location)
+        if not is_remote and not os.path.exists(os.path.expanduser(location)):  # noqa: PTH110, PTH111
+            self.not_found.append(keys.name(key))
+        return location
+
+    def companion(self, keys: Keys, key: str) -> Path | None:
+        """A file that the config names. On another machine, it is most likely beside the config."""
+        if not (location := keys.get(key, str, "").strip()):
+            return None
+        name = PureWindowsPath(location).name
+        for candidate in (located(location, self.beside), str((self.beside or Path()) / name), name):
+            if os.path.isfile(path := os.path.expanduser(candidate)):  # noqa: PTH111, PTH113
+                return Path(path)
+        return None
+
+    def companion_with_data(self, keys: Keys, key: str) -> Any:
+        """The content of the file that lists the images, or None if the run can do without it."""
+        if path := self.companion(keys, key):
+            return read_document(path)
+        missing = f"The file that {keys.name(key)} names is not here"
+        if "data" not in self.overrides and "data" not in self.fallbacks:
+            raise Error(f"{missing}. Put it beside the config or in the current folder, or pass data=...")
+        is_pasted_toml = not self.beside and key == "dataset_config" and not keys.is_strict
+        remedy = "Paste both files, that one last." if is_pasted_toml else "Check the number of steps."
+        self.notes.append(f"{missing}, so its repeats and other settings are missing. {remedy}")
+        return None
+
+    def put_output(self, folder: str, name: str) -> None:
+        """Those trainers keep many runs in one folder, and nbkit one."""
+        if os.name != "nt" and PureWindowsPath(folder).drive:
+            folder, name = "", name or PureWindowsPath(folder).name
+            if "output" not in self.overrides:
+                self.notes.append(f"The output folder is on a Windows drive, so the run goes to {name}.")
+        if folder or name:
+            self.put(output=str(Path(located(folder, self.beside).replace("\\", "/"), name)))
+
+    def put_precision(self, keys: Keys, key: str, choices: Mapping[str, str]) -> None:
+        self.choose(keys, key, "precision", choices, None)
+        if self.settings.get("precision") == "bf16" and (gpu := gpu_without_bf16()):
+            self.put(precision="auto")
+            self.notes.append(f'{keys.name(key)} becomes precision="auto", because {gpu} only emulates bf16.')
+
+    def put_rates(self, denoiser: float, text_encoders: Iterable[float]) -> None:
+        """`text_encoders` has a rate for each one that learns."""
+        rates = [rate for rate in text_encoders if rate]
+        self.put(train_text_encoder=bool(rates))
+        if len(set(rates)) > 1:
+            self.refuse("A second text encoder rate", "has one rate for all text encoders", "text_encoder_lr")
+        if "optimizer" in self.overrides and (denoiser >= SMALLEST_MULTIPLIER) != (self["optimizer"] == "prodigy"):
+            if "learning_rate" not in self.overrides:
+                self.notes.append("The config's learning rates are for another optimizer, so nbkit's default is used.")
+            return
+        self.put(learning_rate=denoiser, text_encoder_lr=rates[0] if rates else None)
+
+    def put_optimizer_options(self, options: Keys, betas: list[float | None]) -> None:
+        """`options` are the arguments of the optimizer's class, which all of these trainers pass on."""
+        if "optimizer" in self.overrides or not self["optimizer"]:
+            options.skip(*options.values)
+            return
+        self.put(**_OPTIMIZER_DEFAULTS.get(self["optimizer"], {}))
+        self.copy(options, "weight_decay", "weight_decay", float)
+        if self["optimizer"] != "adafactor":
+            self.put(**dict(zip(("adam_beta1", "adam_beta2"), betas, strict=False)))
+            self.copy(options, "eps", "adam_epsilon", float)
+        for key, (setting, kind) in _PRODIGY_OPTIONS.items() if self["optimizer"] == "prodigy" else ():
+            self.copy(options, key, setting, kind)
+
+    def put_warm_up(self, name: str, length: float, is_share: bool) -> None:
+        steps = self.count("steps")
+        if is_share and length and not steps and "lr_warmup_steps" not in self.overrides:
+            self.notes.append(f"There is no warm-up: {name} is a share of steps not yet counted. Set lr_warmup_steps.")
+        self.put(lr_warmup_steps=int(length * steps if is_share else length))
+
+    def make_room_for_class_images(self) -> None:
+        """Those trainers count class images among a step's samples, and nbkit adds one to each photo."""
+        if not self.has_class_images:
+            return
+        why = "Half of that trainer's samples are class images, and nbkit puts one beside each photo"
+        for name in ("batch_size", "accumulation"):
+            if name not in self.overrides and self.count(name) and self.count(name) % 2 == 0:
+                self.settings[name] //= 2
+                self.notes.append(f"{why}. So {name} is {self[name]}, which makes the same steps.")
+                return
+        own_length = self.overrides.keys() & {"steps", "epochs"}
+        # Under a length of the user's, a warm-up has been counted in nbkit's steps already.
+        for name in ("sample_every", "checkpoint_every", *(() if own_length else ("steps", "lr_warmup_steps"))):
+            if self.settings.get(name):
+                self.settings[name] = math.ceil(self.settings[name] / 2)
+        if self["steps"] and not own_length:
+            self.notes.append(f"{why}. So steps is {self['steps']}, which shows each photo as often.")
+
+    def put_whole_lokr(self) -> None:
+        """Those trainers ask for a LoKr without a low rank by giving a huge one. Its scale is then 1."""
+        self.settings |= {"rank": LARGEST_RANK, "alpha": None}
+        if 0 < self.count("lokr_factor") < 16:
+            self.notes.append(f"A LoKr factor with a side above {2 * LARGEST_RANK} gets rank {LARGEST_RANK}.")
+
+    def check_convolutions(self, name: str, rank: int, alpha: float) -> None:
+        own_rank, own_alpha = self.settings.get("rank"), self.settings.get("alpha")
+        if not own_rank or not own_alpha:
+            return
+        if not math.isclose(alpha / rank, own_alpha / own_rank):
+            self.refuse(name, "scales convolutions by the same alpha / rank as the other layers", "alpha")
+        if rank != own_rank:
+            self.notes.append(f"Convolutions get the same rank as the other layers, not that of {name}.")
+
+    def put_shift_by_size(self, most_tokens: int = 4096) -> None:
+        """FLUX's rule: the shift's logarithm rises from 0.5 at 256 patches to 1.15 at `most_tokens`."""
+        sides = self["resolution"] if isinstance(self["resolution"], list | tuple) else [self["resolution"]]
+        tokens = [(int(side) / 16) ** 2 for side in sides if re.fullmatch(r"\d{1,9}", str(side))]
+        # klein follows this rule by default.
+        if self.architecture == "klein" or not tokens:
+            return
+        logarithm = 0.5 + 0.65 * (sum(tokens) / len(tokens) - 256) / (most_tokens - 256)
+        self.put(timestep_shift=round(math.exp(min(logarithm, 4)), 3))
+        if len(tokens) > 1:
+            self.notes.append("All resolutions get one timestep_shift, that of their mean area.")
+
+    def pipeline_guidance(self, cfg_scale: float | None) -> float | None:
+        """The pipelines of Z-Image and Krea 2 count guidance from 0, and the trainers from 1."""
+        if cfg_scale is not None and self.architecture in ("z-image", "krea"):
+            return max(0.0, cfg_scale - 1)
+        return cfg_scale
+
+    def sample_line(self, sample: Keys, steps_key: str, guidance: float | None, negative_key: str) -> str:
+        """A sample that a table describes, as a prompt with kohya's options."""
+        seed = sample.get("seed", int)
+        options = {
+            "w": sample.get("width", int),
+            "h": sample.get("height", int),
+            "s": sample.get(steps_key, int),
+            "l": guidance,
+            "d": None if seed is None or seed < 0 else seed,
+            "n": self.negative_prompt(sample, negative_key, guidance),
+        }
+        given = (f"--{letter} {value}" for letter, value in options.items() if value is not None)
+        return " ".join([sample.get("prompt", str, "").strip(), *given])
+
+    def negative_prompt(self, keys: Keys, key: str, cfg_scale: float | None) -> str | None:
+        """None where sampling would not use it."""
+        text = keys.get(key, str, "").strip()
+        is_used = self.architecture != "flux" and (cfg_scale is None or cfg_scale > 1)
+        return text if text and is_used else None

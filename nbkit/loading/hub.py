@@ -1,0 +1,175 @@
+"""A Hugging Face model repository, downloaded one needed file at a time."""
+
+import errno
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from urllib.parse import unquote
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from nbkit import network
+from nbkit.errors import Error
+from nbkit.loading.download import Download, OnBytes, file_metadata, first_bytes
+from nbkit.network import HubError, Token
+from nbkit.storage import pins
+from nbkit.storage.headers import Header, Place
+
+_ID = r"(?P<id>\w[\w.-]*/\w[\w.-]*)"
+_SHORT = re.compile(rf"{_ID}(/(?P<file>.+\.(safetensors|gguf)))?")
+_URL = re.compile(
+    rf"(https?://)?(www\.)?(huggingface\.co|hf\.co)/{_ID}(/(tree|blob|resolve)/(?P<revision>[^/]+)(/(?P<file>.+))?)?/?"
+)
+
+
+class AbsentError(Error):
+    """The repository is there, and the file is not."""
+
+
+@dataclass(frozen=True)
+class Address:
+    repo_id: str
+    revision: str | None
+    file: str | None
+
+
+def parse_address(name: str, revision: str | None) -> Address | None:
+    """An id, an id with a file's path after it, or the URL of either."""
+    if not (match := _URL.fullmatch(name) or _SHORT.fullmatch(name)):
+        return None
+    in_url = unquote(match.groupdict().get("revision") or "main")
+    revision = revision or in_url
+    return Address(match["id"], None if revision == "main" else revision, match["file"] and unquote(match["file"]))
+
+
+class Repository:
+    def __init__(self, address: Address, first_file: str) -> None:
+        """Finds the commit that has `first_file`. A gated repository refuses here, which costs no download."""
+        self.repo_id = address.repo_id
+        # Set if the Hub failed, and only the cache is used.
+        self._failure: HubError | None = None
+        with self._explained(first_file):
+            self.commit = pins.resolve(self.repo_id, address.revision, partial(self._commit_with, first_file))
+
+    def _commit_with(self, file: str, revision: str) -> str:
+        cached = huggingface_hub.try_to_load_from_cache(self.repo_id, file, revision=revision)
+        self._revision, self._is_cached = revision, isinstance(cached, str)
+        ask = partial(file_metadata, self.repo_id, file, revision)
+        try:
+            with self._explained(file, errors.RevisionNotFoundError):
+                return str(network.request(self.repo_id, ask, self._is_cached).commit_hash)
+        except HubError as error:
+            if not isinstance(cached, str):
+                raise
+            self._failure = error
+            return Path(cached).parents[file.count("/")].name
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Each file's size in bytes. Empty if the Hub is unreachable and the model is cached."""
+
+        def list_files(token: Token) -> dict[str, int]:
+            info = huggingface_hub.model_info(
+                self.repo_id,
+                revision=self.commit,
+                files_metadata=True,
+                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+                token=token,
+            )
+            return {file.rfilename: file.size or 0 for file in info.siblings or []}
+
+        if not self._failure:
+            try:
+                with self._explained("the list of files"):
+                    return network.request(self.repo_id, list_files)
+            except HubError as error:
+                if not self._is_cached:
+                    raise
+                self._failure = error
+        return {}
+
+    def require_listing(self) -> None:
+        """Call before saying that a file is missing: without the Hub's list, only the cache is known to lack it."""
+        if self._failure:
+            raise self._failure
+
+    def cached(self, name: str) -> Path | None:
+        path = huggingface_hub.try_to_load_from_cache(self.repo_id, name, revision=self.commit)
+        return Path(path) if isinstance(path, str) else None
+
+    def download(self, name: str, on_bytes: OnBytes | None = None) -> Path:
+        with self._explained(name):
+            return Download(self.repo_id, name, self.commit, on_bytes).run(self._revision)
+
+    def header(self, name: str) -> Header | None:
+        """Fetch only the header of a safetensors file. None if the file is something else."""
+
+        def parse(token: Token) -> Header | None:
+            try:
+                parsed = huggingface_hub.parse_safetensors_file_metadata(
+                    self.repo_id, name, revision=self.commit, token=token
+                )
+            except errors.SafetensorsParsingError:
+                return None
+            # These count from the header's end, so they give a tensor's size, and not where to read it.
+            places = {key: Place(tuple(tensor.shape), *tensor.data_offsets) for key, tensor in parsed.tensors.items()}
+            return Header({key: tensor.dtype for key, tensor in parsed.tensors.items()}, parsed.metadata or {}, places)
+
+        with self._explained(name):
+            return network.request(self.repo_id, parse)
+
+    def start_of(self, name: str, count: int) -> bytes:
+        with self._explained(name):
+            return network.request(self.repo_id, partial(first_bytes, self.repo_id, name, self.commit, count))
+
+    @contextmanager
+    def _explained(self, name: str, but: type[Exception] = Error) -> Iterator[None]:
+        try:
+            yield
+        except (Error, but):
+            raise
+        except errors.HFValidationError:
+            raise Error(f"{self.repo_id} is neither a folder here nor a Hugging Face id. Check the spelling.") from None
+        except errors.RevisionNotFoundError:
+            raise Error(f"{self.repo_id} has no such branch, tag or commit. Check revision.") from None
+        except errors.RemoteEntryNotFoundError:
+            raise AbsentError(f"{self.repo_id} has no {name}. Copy the file's URL from its page again.") from None
+        except Exception as error:
+            if getattr(error, "errno", None) in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
+                raise Error(f"Cannot write to {constants.HF_HUB_CACHE}. Set HF_HOME to a folder of yours.") from None
+            reason = f"HTTP {status}" if (status := network.status_of(error)) else type(error).__name__
+            raise HubError(
+                f"Could not download {name} of {self.repo_id} ({reason}). Check the connection and any proxy, "
+                "then run this again."
+            ) from None
+
+
+def is_cached(name: str, revision: str | None, file: str) -> bool:
+    if not (address := parse_address(name, revision)):
+        return False
+    revision = pins.pin_of(address.repo_id, address.revision) or address.revision
+    return isinstance(huggingface_hub.try_to_load_from_cache(address.repo_id, file, revision=revision), str)
+
+
+def transformers_folder(name: str) -> Path:
+    """A transformers model's folder: the one given, or that of its configs, tokenizer and safetensors in the cache."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    repository = Repository(Address(name, None, None), "config.json")
+    folder = repository.download("config.json").parent
+    for file in sorted(repository.sizes):
+        if re.fullmatch(r"[^/]+\.(json|txt|jinja|model)|model[^/]*\.safetensors", file):
+            repository.download(file)
+    if not has_every_shard([path.name for path in folder.glob("*.safetensors")]):
+        repository.require_listing()
+    return folder
+
+
+def has_every_shard(names: list[str]) -> bool:
+    """Whether these files are a whole set of weights, as far as their names tell."""
+    counts = [int(match[1]) for name in names if (match := re.search(r"-\d+-of-(\d+)", name))]
+    return len(counts) >= counts[0] if counts else any(not name.endswith(".json") for name in names)

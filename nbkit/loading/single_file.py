@@ -1,0 +1,356 @@
+"""A checkpoint as people download it: one safetensors or GGUF file, in its model's original layout.
+
+It is read a tensor at a time, under diffusers' names. diffusers' own converter takes only whole checkpoints, and works
+in one direction. kohya's LoRA files use the same layout.
+"""
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from nbkit.errors import Error, some_of
+from nbkit.loading.download import OnBytes
+from nbkit.loading.hub import Repository, parse_address
+from nbkit.loading.weight_file import (
+    GGUF_HEADER_BYTES,
+    WeightFile,
+    gguf_header,
+    header_of,
+    is_readable,
+    quantization_of,
+)
+from nbkit.numerics.quantization import QuantizedLinear, Weight, dense
+from nbkit.seeds import digest
+from nbkit.storage import headers
+
+_LORA = re.compile(r"lora[._](down|A|linear_layer)|\.lokr_w1|\.hada_w1|\.oft_blocks")
+_WRAPPERS = re.compile(r"(^|[._])(_orig_mod|_(checkpoint|fsdp)_wrapped_module)(?=[._])|(^|\.)module(?=\.)")
+# Other names of a tensor: early CLIPs', diffusers' first for a VAE's attention, and those in FLUX.2's VAE.
+_OTHER_NAMES = (
+    {r"^text_model\.": ""},
+    {"to_q": "query", "to_k": "key", "to_v": "value", r"to_out\.0": "proj_attn"},
+    {"^quant_conv": "encoder.quant_conv", "^post_quant_conv": "decoder.post_quant_conv"},
+)
+# What files keep that has no part in drawing: schedules, the state of training, tables, and the heads of encoders.
+# SD 2 does not use its encoder's last block.
+_NEEDLESS = re.compile(
+    r"^[^.]*$|(^|\.)(model_ema|loss|pos_embedder|embedding_manager)\.|(sigmas|_ids|_mask|_extra_state|comfy_quant)$"
+    r"|text_projection|embed_tokens|^(cond_stage_model|conditioner\.embedders\.0)\.model\.transformer\.resblocks\."
+)
+
+ComponentConfig = Mapping[str, Any]
+DENOISER_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "net.", "transformer.", "")
+VAE_PREFIXES = ("first_stage_model.", "vae.")
+
+
+class Stored(NamedTuple):
+    read: Callable[[], Weight]
+    # How many of its file's bytes that needs.
+    end: float
+
+
+@dataclass(frozen=True)
+class FileKey:
+    """Where one of diffusers' tensors is in a single file."""
+
+    key: str
+    # For layers that are fused into one: this one's first row, and the total rows, in units of the model's width.
+    share: tuple[int, int] | None = None
+    # Its two halves come in the other order.
+    swapped: bool = False
+    transposed: bool = False
+    # A linear layer that is stored as a 1 x 1 convolution.
+    as_convolution: bool = False
+    flattened: bool = False
+
+
+@dataclass(frozen=True)
+class FilePart:
+    """One component within a single file."""
+
+    # The prefixes that its keys may have. Exports use the first.
+    prefixes: tuple[str, ...]
+    key_of: Callable[[str, ComponentConfig], FileKey]
+    # The entries of its config that count blocks, each with a pattern for that list's name in a file.
+    depths: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The single files of one model."""
+
+    # The repository that has the configs and tokenizers, and any component that a file lacks.
+    original: str
+    # The architecture's name in Stability's model spec.
+    spec_name: str
+    # By component, the denoiser first.
+    parts: dict[str, FilePart]
+    # Whether only the file's name tells `original` from a sibling with the same layers.
+    is_guessed: bool = False
+
+
+def vae_key(name: str, config: ComponentConfig) -> FileKey:
+    if "z_dim" in config:
+        return _wan_vae_key(name, config)
+    last_level = len(config["block_out_channels"]) - 1
+    attention = {"group_norm": "norm", "to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "proj_out"}
+    rules: dict[str, str | Callable[[re.Match[str]], str]] = {
+        r"mid_block\.attentions\.0\.(.+)\.": lambda match: f"mid.attn_1.{attention[match[1]]}.",
+        r"mid_block\.resnets\.(\d+)": lambda match: f"mid.block_{int(match[1]) + 1}",
+        r"up_blocks\.(\d+)": lambda match: f"up.{last_level - int(match[1])}",
+        r"down_blocks": "down",
+        r"resnets": "block",
+        r"samplers\.0": "sample",
+        r"conv_shortcut": "nin_shortcut",
+        r"conv_norm_out": "norm_out",
+    }
+    return FileKey(rewritten(name, rules), as_convolution=".to_" in name and name.endswith(".weight"))
+
+
+def _wan_vae_key(name: str, config: ComponentConfig) -> FileKey:
+    """Qwen-Image's VAE comes from Wan's, which numbers the decoder's residual blocks and upsamplers as one list."""
+    per_level, steps = config["num_res_blocks"] + 2, {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
+    rules: dict[str, str | Callable[[re.Match[str]], str]] = {
+        r"\.(norm[12]|conv[12])\.": lambda match: f".residual.{steps[match[1]]}.",
+        r"mid_block\.resnets\.(\d+)": lambda match: f"middle.{2 * int(match[1])}",
+        r"mid_block\.attentions\.0": "middle.1",
+        r"upsamplers\.0": f"resnets.{per_level - 1}",
+        r"up_blocks\.(\d+)\.resnets\.(\d+)": lambda match: f"upsamples.{int(match[1]) * per_level + int(match[2])}",
+        r"down_blocks": "downsamples",
+        r"conv_shortcut": "shortcut",
+        r"norm_out": "head.0",
+        r"conv_out": "head.2",
+        r"post_quant_conv": "conv2",
+        r"conv_in|quant_conv": "conv1",
+    }
+    return FileKey(rewritten(name, rules))
+
+
+def rewritten(name: str, rules: Mapping[str, Any]) -> str:
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def unwrapped(key: str) -> str:
+    """Without what torch.compile, activation checkpointing and distributed training add to a tensor's name."""
+    return _WRAPPERS.sub("", key).lstrip("._")
+
+
+def is_single_file(name: str) -> bool:
+    path = Path(name).expanduser()
+    return path.is_file() or (
+        not path.is_dir() and path.suffix.lower() in (".safetensors", ".sft", ".gguf", *headers.BY_SUFFIX)
+    )
+
+
+class SingleFile:
+    """A file on the Hub is checked by its header, and downloaded when a tensor is first needed."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.local_path = name, Path(name).expanduser().absolute()
+        self._repository: Repository | None = None
+        self.hub_id: str | None = None
+        self.url: str | None = None
+        address = None if self.local_path.parent.is_dir() else parse_address(name, revision)
+        if self.local_path.is_file():
+            self.header = header_of(self.local_path)
+        elif refusal := headers.BY_SUFFIX.get(self.local_path.suffix.lower()):
+            raise Error(f"{name} {refusal}")
+        elif address and address.file:
+            self._repository, self._file = Repository(address, address.file), address.file
+            self.hub_id = f"{address.repo_id}/{address.file}"
+            self.url = f"https://huggingface.co/{address.repo_id}/blob/{address.revision or 'main'}/{address.file}"
+            if not (header := _header_on_the_hub(self._repository, address.file)):
+                raise Error(f"{name} {headers.NOT_WEIGHTS}")
+            self.header = header
+        elif "://" in name:
+            raise Error(f"{name} is not on Hugging Face. Download it, and give the file's path.")
+        else:
+            raise Error(
+                f"There is no file at {self.local_path}. Check the path; if it is on Drive, connect Drive first."
+            )
+        self.keys = self.header.dtypes.keys()
+        self._by_name = {unwrapped(key): key for key in self.keys}
+
+    def fetch(self, on_bytes: OnBytes | None = None) -> Path:
+        return self._repository.download(self._file, on_bytes) if self._repository else self.local_path
+
+    @property
+    def is_downloaded(self) -> bool:
+        return not self._repository or self._repository.cached(self._file) is not None
+
+    def quantization(self, part: FilePart) -> str | None:
+        prefix = self.prefix_of(part) or ""
+        kinds = (quantization_of(self.header, key) for name, key in self._by_name.items() if name.startswith(prefix))
+        return next(filter(None, kinds), None)
+
+    def has_quantized(self, part: FilePart, config: ComponentConfig, names: Iterable[str]) -> bool:
+        """Whether all of these tensors are quantized."""
+        keys = (self._key_of(name, self.prefix_of(part) or "", part, config).key for name in names)
+        return all(key in self.keys and quantization_of(self.header, key) for key in keys)
+
+    @cached_property
+    def bytes_a_quantized_weight(self) -> float:
+        """A GGUF file mixes several formats."""
+        places = [place for place in self.header.places.values() if len(place.shape) == 2]
+        return sum(place.end - place.start for place in places) / sum(math.prod(place.shape) for place in places)
+
+    def download_bytes(self) -> int:
+        return self._repository.sizes.get(self._file, 0) if self._repository else 0
+
+    @cached_property
+    def fingerprint(self) -> str:
+        if self._repository:
+            return digest(self._repository.commit, self._file)
+        return digest(headers.sampled_hash(self.local_path))
+
+    def has_key(self, pattern: str) -> bool:
+        return any(re.search(pattern, name) for name in self._by_name)
+
+    def is_named(self, pattern: str) -> bool:
+        return bool(re.search(pattern, Path(self.name).name, re.IGNORECASE))
+
+    def require_no_lora(self) -> None:
+        if self.has_key(_LORA.pattern):
+            raise Error(
+                f"{self.name} is a LoRA, not a base model. Set model to the model that it was trained on. "
+                "To train an nbkit or diffusers LoRA further, give it as start_from."
+            )
+
+    def unrecognised(self, supported: str) -> Error:
+        """The error for a file that no family recognises."""
+        if self.has_key(r"(^|\.)decoder\.conv(_in|1)\.") and not self.has_key(r"diffusion_model\."):
+            return Error(f"{self.name} is a VAE, not a base model. Give it as vae, beside a model.")
+        if self.has_key(r"^down_blocks\.|^text_model\.|^encoder\.block\."):
+            return Error(
+                f"{self.name} is one part of a model. Give the folder or the hub id that has model_index.json."
+            )
+        return Error(f"{self.name} is not a checkpoint of {supported}. Choose one of those.")
+
+    def prefix_of(self, part: FilePart) -> str | None:
+        """None if the file lacks that component."""
+        return next(
+            (prefix for prefix in part.prefixes if any(name.startswith(prefix) for name in self._by_name)), None
+        )
+
+    def depths(self, part: FilePart) -> dict[str, int]:
+        """How many blocks each list has. People add blocks to a model, and prune them."""
+        prefix, depths = re.escape(self.prefix_of(part) or ""), {}
+        for entry, blocks in part.depths.items():
+            matches = map(re.compile(rf"{prefix}(?:{blocks})\.(?P<number>\d+)\.").match, self._by_name)
+            if numbers := {match["number"] for match in matches if match}:
+                depths[entry] = len(numbers)
+        return depths
+
+    def vae_part(self) -> FilePart:
+        for prefix in ("", *VAE_PREFIXES):
+            if any(f"{prefix}decoder.{first}.weight" in self._by_name for first in ("conv_in", "conv1")):
+                return FilePart((prefix,), vae_key)
+        raise Error(f"vae is {self.name}, which holds no VAE that nbkit reads. Give another, or leave vae out.")
+
+    def require_whole(
+        self, component: str, part: FilePart, config: ComponentConfig, shapes: Mapping[str, torch.Size]
+    ) -> set[str]:
+        """The keys of these tensors. The header alone shows whether all are there, in sizes and formats that fit."""
+        prefix = self.prefix_of(part) or ""
+        keys = {name: self._key_of(name, prefix, part, config) for name in shapes}
+        remedy = "Choose a plain text-to-image checkpoint, or set components_from to a model of the same architecture."
+        if component == "vae":
+            remedy = "Give a VAE of the model's family as vae."
+        for name, file_key in keys.items():
+            key = file_key.key
+            if key not in self.keys:
+                raise Error(f"{self.name} lacks {key}, so its {component} is not a standard one. {remedy}")
+            if not is_readable(self.header, key):
+                raise Error(
+                    f"{self.name} is quantized to integers ({self.header.dtypes[key]}) in a way that nbkit "
+                    "does not know. Download its NF4, fp8, fp16 or bf16 version, or a GGUF such as Q4_K_S or Q8_0."
+                )
+            # Fused and NF4 tensors are checked as they load.
+            is_plain = not file_key.share and quantization_of(self.header, key) != "nf4"
+            if is_plain and math.prod(found := self.header.places[key].shape) != shapes[name].numel():
+                raise Error(
+                    f"In {self.name}, {key} is {list(found)}, where a standard model has {list(shapes[name])}. {remedy}"
+                )
+        return {file_key.key for file_key in keys.values()}
+
+    def unused(self, used: Collection[str], within: str, not_within: tuple[str, ...]) -> list[str]:
+        """The weights under the prefix `within` that the model has no place for. Further blocks are refused."""
+        quantized = {key.removesuffix(".weight") for key in used if quantization_of(self.header, key)}
+        unused = [
+            key
+            for name, key in self._by_name.items()
+            if key not in used and name.startswith(within) and not name.startswith(not_within)
+            if math.prod(self.header.places[key].shape) > 1 and not _NEEDLESS.search(name)
+            if key.endswith(".bias") or re.sub(r"\.(weight\..+|\w+)$", "", key) not in quantized
+        ]
+        numbered = {_unnumbered(key) for key in used}
+        if more := [key for key in unused if len(self.header.places[key].shape) > 1 and _unnumbered(key) in numbered]:
+            raise Error(
+                f"{self.name} has more blocks or layers than its model's config, such as {some_of(more, most=2)}. "
+                "Choose a standard file, or set components_from to a model of the same architecture."
+            )
+        return unused
+
+    def stored(
+        self, file: WeightFile, part: FilePart, config: ComponentConfig, shapes: Mapping[str, torch.Size]
+    ) -> dict[str, Stored]:
+        """The tensors named in `shapes`. Reading raises ValueError if one has another shape."""
+        prefix, read_fused = self.prefix_of(part) or "", lru_cache(maxsize=1)(file.read)
+        keys = {name: self._key_of(name, prefix, part, config) for name in shapes}
+        return {
+            name: Stored(
+                partial(_unfused, read_fused if key.share else file.read, key, shapes[name]), file.end_of(key.key)
+            )
+            for name, key in keys.items()
+            if key.key in self.keys
+        }
+
+    def _key_of(self, name: str, prefix: str, part: FilePart, config: ComponentConfig) -> FileKey:
+        """Some files have diffusers' names or `_OTHER_NAMES`, and ComfyUI's own `weight` for `scale`."""
+        file_key = part.key_of(name, config)
+        if key := self._by_name.get(prefix + file_key.key):
+            return replace(file_key, key=key)
+        others = (*(rewritten(name, rules) for rules in _OTHER_NAMES), re.sub(r"\.scale$", ".weight", file_key.key))
+        key = next(filter(None, (self._by_name.get(prefix + other) for other in (name, *others))), None)
+        return FileKey(key) if key else replace(file_key, key=prefix + file_key.key)
+
+
+def _unnumbered(key: str) -> str:
+    return re.sub(r"\.\d+(?=\.)", ".", key)
+
+
+def _header_on_the_hub(repository: Repository, name: str) -> headers.Header | None:
+    if cached := repository.cached(name):
+        return header_of(cached)
+    if not name.lower().endswith(".gguf"):
+        return repository.header(name)
+    return gguf_header(name, repository.start_of(name, GGUF_HEADER_BYTES), repository.sizes[name])
+
+
+def _unfused(read: Callable[[str], Weight], file_key: FileKey, shape: torch.Size) -> Weight:
+    """Rows are taken in the file's own format, so a quantized weight stays as it is."""
+    weight = read(file_key.key)
+    if file_key.share or file_key.swapped:
+        rows = torch.arange(weight.shape[0])
+        if file_key.share:
+            first = file_key.share[0] * len(rows) // file_key.share[1]
+            rows = rows[first : first + shape[0]]
+        if file_key.swapped:
+            rows = rows.roll(len(rows) // 2)
+        weight = weight.rows(rows) if isinstance(weight, QuantizedLinear) else weight[rows]
+    if file_key.transposed:
+        weight = dense(weight).T
+    if file_key.flattened and weight.shape.numel() == shape.numel():
+        weight = dense(weight).view(shape)
+    # Linear layers and 1 x 1 convolutions stand for each other.
+    if [side for side in weight.shape if side != 1] != [side for side in shape if side != 1]:
+        raise ValueError(f"{file_key.key} is {list(weight.shape)}, where a standard model has {list(shape)}")
+    return weight if weight.shape == shape else dense(weight).reshape(shape)

@@ -1,0 +1,155 @@
+"""Reading one tensor at a time from a safetensors or GGUF file, which may still be downloading.
+
+A quantized weight is returned with its scales, as a layer, and is not widened. The libraries' own readers need the
+whole file, so this reads the bytes that the header points to.
+"""
+
+import math
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nbkit.errors import Error
+from nbkit.numerics.quantization import NF4_BLOCK, Fp8Linear, GgufLinear, Nf4Linear, Weight, dense
+from nbkit.storage.headers import Header, Place, read_header
+
+_FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, **_FP8}
+_DTYPES = _FLOATS | {"U8": torch.uint8, "I64": torch.int64}
+# The formats that every supported diffusers can dequantize.
+_GGUF = {"Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"}
+_NF4_STATE = "quant_state.bitsandbytes__nf4"
+# An fp8 layer's other tensors. The inputs' scale matters only to arithmetic in fp8.
+_WEIGHT_SCALES, _INPUT_SCALES = ("scale_weight", "weight_scale"), ("scale_input", "input_scale")
+# A denoiser's GGUF header takes about 60 kB.
+GGUF_HEADER_BYTES = 2**20
+
+
+def is_readable(header: Header, key: str) -> bool:
+    return header.dtypes[key] in _FLOATS or quantization_of(header, key) is not None
+
+
+def quantization_of(header: Header, key: str) -> str | None:
+    if f"{key}.{_NF4_STATE}" in header.dtypes:
+        return "nf4"
+    return "fp8" if header.dtypes[key] in _FP8 else "gguf" if header.dtypes[key] in _GGUF else None
+
+
+def header_of(path: Path, size: int | None = None) -> Header:
+    """`size` is what the file will have, if it is still downloading."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(GGUF_HEADER_BYTES)
+    except OSError:
+        start = b""  # read_header names the cause
+    if not start.startswith(b"GGUF"):
+        return read_header(path, size)
+    return gguf_header(str(path), start, size) if size else _gguf_header(str(path), path)
+
+
+def gguf_header(name: str, start: bytes, size: int) -> Header:
+    """From a file's first bytes. gguf maps every tensor, so it is given a sparse file of the whole length."""
+    with tempfile.TemporaryDirectory() as folder, (path := Path(folder, "start.gguf")).open("wb") as file:
+        file.write(start)
+        file.truncate(size)
+        file.flush()
+        return _gguf_header(name, path)
+
+
+def _gguf_header(name: str, path: Path) -> Header:
+    from gguf import GGUFReader
+
+    try:
+        reader, dtypes, places = GGUFReader(path), {}, {}
+        for tensor in reader.tensors:
+            # ComfyUI's converter reshapes a tensor that does not divide into blocks.
+            original = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}")
+            shape = tuple(map(int, original.contents() if original else reversed(tensor.shape)))
+            dtypes[tensor.name] = tensor.tensor_type.name
+            places[tensor.name] = Place(shape, int(tensor.data_offset), int(tensor.data_offset + tensor.n_bytes))
+    except (ValueError, LookupError, OverflowError):
+        raise Error(f"{name} is a GGUF file that is damaged or cut short. Download it again.") from None
+    return Header(dtypes, {}, places)
+
+
+class WeightFile:
+    def __init__(self, path: Path, size: int | None = None) -> None:
+        """`size` is what the file will have, if it is still downloading."""
+        self._path, self.header = path, header_of(path, size)
+        self._by_parent = defaultdict(list)
+        for key in self.header.dtypes:
+            self._by_parent[key.removesuffix(".bitsandbytes__nf4").rpartition(".")[0]].append(key)
+
+    def end_of(self, key: str) -> int:
+        """How much of the file `read` needs."""
+        return max(self.header.places[each].end for each in (key, *self._companions(key)))
+
+    def read(self, key: str) -> Weight:
+        if not is_readable(self.header, key):
+            raise ValueError(f"{key} is quantized in a way that nbkit does not know")
+        match quantization_of(self.header, key):
+            case "fp8":
+                return self._fp8(key)
+            case "nf4":
+                return self._nf4(key)
+            case "gguf":
+                return self._gguf(key)
+        return self._tensor(key)
+
+    def _companions(self, key: str) -> list[str]:
+        """The tensors that hold a quantized one's scales."""
+        layer, _, part = key.rpartition(".")
+        if quantization_of(self.header, key) != "fp8" or part != "weight":
+            return self._by_parent.get(key, [])
+        beside = (other for other in self.header.dtypes if other.startswith(f"{layer}."))
+        return [other for other in beside if "scale" in (name := other[len(layer) + 1 :]) and name not in _INPUT_SCALES]
+
+    def _bytes(self, key: str) -> torch.Tensor:
+        place = self.header.places[key]
+        content = np.fromfile(self._path, np.uint8, place.end - place.start, offset=place.start)
+        if len(content) < place.end - place.start:
+            raise ValueError("its file is cut short")
+        return torch.from_numpy(content)
+
+    def _tensor(self, key: str) -> torch.Tensor:
+        if (dtype := _DTYPES.get(self.header.dtypes[key])) is None:
+            raise ValueError(f"{key} has a dtype that nbkit does not know")
+        return self._bytes(key).view(dtype).view(self.header.places[key].shape)
+
+    def _fp8(self, key: str) -> Weight:
+        codes, names = self._tensor(key), self._companions(key)
+        scales = self._tensor(names[0]) if names else torch.ones(1)
+        is_known = not names or (len(names) == 1 and names[0].endswith(_WEIGHT_SCALES) and scales.is_floating_point())
+        if not (is_known and scales.numel() in (1, *codes.shape[:1]) and scales.squeeze().ndim <= 1):
+            raise Error(
+                f"{self._path.name} scales its fp8 weights in a way that nbkit does not know ({names[0]}). "
+                "Download its fp16 or bf16 version."
+            )
+        if codes.ndim == 2:
+            return Fp8Linear(codes, scales.float())
+        return codes.float() * scales.float().reshape(-1, *[1] * (codes.ndim - 1))
+
+    def _nf4(self, key: str) -> Weight:
+        from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
+
+        parts = {name.removeprefix(f"{key}."): self._tensor(name) for name in self._companions(key)}
+        try:
+            state, codes = QuantState.from_dict(parts, device=torch.device("cpu")), self._bytes(key).view(-1, 1)
+        except KeyError as error:
+            raise ValueError(f"its file lacks the {error.args[0]} of {key}") from None
+        if state.blocksize != NF4_BLOCK or len(state.shape) != 2:
+            return dequantize_4bit(codes, state)
+        # With double quantization the scales are quantized too.
+        scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+        return Nf4Linear(state.shape, codes, scales.float())
+
+    def _gguf(self, key: str) -> Weight:
+        from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+        shape, format = self.header.places[key].shape, self.header.dtypes[key]
+        layer = GgufLinear((math.prod(shape[:-1]), shape[-1]), self._bytes(key), format)
+        has_whole_blocks = shape[-1] % GGML_QUANT_SIZES[GGMLQuantizationType[format]][0] == 0
+        return layer if len(shape) == 2 and has_whole_blocks else dense(layer).view(shape)

@@ -1,0 +1,175 @@
+"""The dashboard: the events that one cell has received so far, as a page of bounded size."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+
+import psutil
+
+from nbkit import markup, runtime
+from nbkit.events import Message, Progress
+from nbkit.notebook.figures import chart_row, grid, settings_table, smoothed_losses, training_charts, validation_charts
+from nbkit.storage.samples import Sample
+from nbkit.training.status import RunReturned, Status
+
+MOST_LINES = 30
+CHARTS_SHARE_OF_TIME = 0.004
+# The first drawing also imports matplotlib, which says nothing of the next one's cost.
+SECONDS_AFTER_FIRST_CHARTS = 10.0
+FIRST_CHARTED_STEP = 10
+
+
+class Dashboard:
+    def __init__(self) -> None:
+        self.task: Progress | None = None
+        self.is_training = False
+        self._task_began = (0.0, 0)
+        self._status: Status | None = None
+        self._lines: deque[str] = deque(maxlen=MOST_LINES)
+        self._details: deque[str] = deque(maxlen=MOST_LINES)
+        self._samples: tuple[tuple[Sample, ...], str] = ((), "")
+        self._charts = _Charts()
+
+    def take(self, event: object) -> None:
+        match event:
+            case Message(lines, is_detail):
+                (self._details if is_detail else self._lines).extend(lines)
+            case Status():
+                # Another trainer has other curves, even at the same step.
+                if self._status and self._status.branch is not event.branch:
+                    self._charts = _Charts(self._charts.seconds)
+                self._status, self.is_training, self.task = event, True, None
+            case RunReturned():
+                self.is_training, self.task = False, None
+            case Progress():
+                if not self.task or self.task.task != event.task:
+                    self._task_began = (time.monotonic(), event.done)
+                self.task = None if event.has_ended else event
+
+    @property
+    def has_only_a_task(self) -> bool:
+        return not (self._status or self._lines or self._details)
+
+    @property
+    def seconds_on_charts(self) -> float:
+        return self._charts.seconds
+
+    def text(self) -> str:
+        status = self._status
+        return "\n".join([*self._lines, *([f"Step {len(status.branch.history)} of {status.steps}"] if status else [])])
+
+    def html(self) -> str:
+        parts = [*map(markup.line, self._lines)]
+        if self._details:
+            parts.append(markup.folded("Details", "".join(markup.text(line, markup.MUTED) for line in self._details)))
+        if status := self._status:
+            # The task's place is kept, so that nothing jumps when one begins.
+            task = f'<div style="height:2.6em">{self._task()}</div>' if self.is_training else ""
+            self._charts.update(status, is_final=not self.is_training)
+            parts.insert(0, self._headline(status) + task + self._charts.html + self._newest(status))
+            parts.append(markup.folded("Settings", settings_table(status.config.model_dump(exclude_defaults=True))))
+        if not self.is_training:
+            parts.append(self._task())
+        return f'<div style="max-width:62em">{"".join(parts)}</div>'
+
+    def _headline(self, status: Status) -> str:
+        done = len(status.branch.history)
+        state = "training" if self.is_training else "paused"
+        if done >= status.steps:
+            state = "finished"
+        title = markup.title(f"{status.name}: step {done} of {status.steps}, {state}")
+        bar = markup.bar(done / status.steps, markup.GOOD if state == "finished" else markup.ACCENT, height=8)
+        return title + bar + markup.row((markup.fact(*fact) for fact in self._facts(status)), gap="6px 28px")
+
+    def _facts(self, status: Status) -> Iterator[tuple[str, str]]:
+        history, seconds = status.branch.history, status.seconds_a_step
+        if left := status.steps - len(history):
+            yield "Time left", duration(seconds * left) if seconds else "measuring"
+        if seconds:
+            yield "Speed", f"{seconds:.1f} s a step" if seconds > 1 else f"{1 / seconds:.1f} steps/s"
+        if self._charts.smoothed_loss:
+            step, loss = self._charts.smoothed_loss
+            yield "Loss, smoothed", f"{loss:.4f}" + ("" if step == len(history) else f" at step {step}")
+            yield "Learning rate", f"{history[-1].learning_rate:.2g}"
+        yield from _memory()
+        safe = _safe_checkpoint(status)
+        if status.saves_only_locally:
+            safe += " (later ones are on this machine only)"
+        yield "Safe checkpoint", safe
+
+    def _task(self) -> str:
+        if not (task := self.task):
+            return ""
+        if task.total is None:
+            return markup.text(f"{task.task}…", markup.MUTED) + '<progress style="display:block;height:8px"></progress>'
+        amount = f"{task.done}%" if task.unit == "%" else f"{task.done} of {task.total} {task.unit}".strip()
+        began, done_then = self._task_began
+        if task.done > done_then and (elapsed := time.monotonic() - began) > 2:
+            amount += f", {duration(elapsed / (task.done - done_then) * (task.total - task.done))} left"
+        return markup.text(f"{task.task}: {amount}", markup.MUTED) + markup.bar(
+            task.done / task.total, markup.ACCENT, 4
+        )
+
+    def _newest(self, status: Status) -> str:
+        samples = (*status.first, *status.newest)
+        # Making the thumbnails is most of an update's cost.
+        if [*map(id, samples)] != [*map(id, self._samples[0])]:
+            self._samples = samples, grid(samples, suggested=None, largest=224)
+        return self._samples[1]
+
+
+class _Charts:
+    """Drawing them takes far longer than the rest of the page, so they are redrawn less often."""
+
+    def __init__(self, seconds: float = 0.0) -> None:
+        self.html, self.seconds = "", seconds
+        # The step and the loss at which the smoothed curve ends, so that the number and the curve never disagree.
+        self.smoothed_loss: tuple[int, float] | None = None
+        self._drawn: tuple[int, int, int] | None = None
+        self._validation: tuple[int, list[str]] = (0, [])
+        self._due = 0.0
+
+    def update(self, status: Status, is_final: bool) -> None:
+        history, started = status.branch.history, time.monotonic()
+        state = len(history), len(status.measured), len(status.branch.checkpoints)
+        if state == self._drawn or not (is_final or (started >= self._due and len(history) >= FIRST_CHARTED_STEP)):
+            return
+        if len(status.measured) != self._validation[0]:
+            self._validation = len(status.measured), validation_charts(status.measured, status.steps)
+        loss, rate = training_charts(status.branch, status.steps)
+        is_first = not self.html
+        self.html, self._drawn = chart_row([loss, *self._validation[1], rate]), state
+        self.smoothed_loss = next(reversed(smoothed_losses(history).items()), None)
+        self.seconds += (cost := time.monotonic() - started)
+        self._due = started + (SECONDS_AFTER_FIRST_CHARTS if is_first else cost / CHARTS_SHARE_OF_TIME)
+
+
+def duration(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{minutes} min" if minutes < 90 else f"{seconds / 3600:.1f} h"
+
+
+def _safe_checkpoint(status: Status) -> str:
+    """Drive never confirms an upload, so on Drive this is never certain."""
+    written, uploaded = status.written_step, status.uploaded_step
+    if written is None:
+        return "none yet"
+    if not status.is_on_drive:
+        return f"none: step {written} is not on Drive" if runtime.is_colab() else f"step {written}"
+    if uploaded == written:
+        return f"probably step {uploaded}"
+    if uploaded is None:
+        return f"not known: step {written} may still be uploading"
+    return f"probably step {uploaded}; step {written} may still be uploading"
+
+
+def _memory() -> Iterator[tuple[str, str]]:
+    def share(used: int, total: int) -> str:
+        return f"{used / 2**30:.1f} of {total / 2**30:.0f} GiB"
+
+    if (cuda := sys.modules["torch"].cuda).is_initialized():
+        yield "GPU memory, peak", share(cuda.max_memory_reserved(), cuda.get_device_properties().total_memory)
+    yield "RAM", share(psutil.Process().memory_info().rss, psutil.virtual_memory().total)

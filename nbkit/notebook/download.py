@@ -1,0 +1,196 @@
+"""Buttons that download a file from the kernel to the user's computer, in Colab, Kaggle and Jupyter alike.
+
+Each of those serves files in its own way, or only some folders, and Colab may drop a message over 1 MB. So a script
+asks for the file piece by piece through a hidden text box, and joins the pieces in the browser. Each answer changes a
+hidden element, which wakes the script: a hidden tab would slow a timer to once a minute.
+"""
+
+import base64
+import io
+import json
+import zipfile
+from collections.abc import Iterator, Mapping
+from functools import partial
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from nbkit import markup
+from nbkit.export.result import Result
+from nbkit.notebook import parts, widgets
+from nbkit.notebook.display import run_listeners, running_cell
+from nbkit.storage.files import cause
+from nbkit.storage.history import History
+from nbkit.storage.run import public_name
+
+PIECE_BYTES = 2**19
+_FETCH = """
+(async () => {
+  const box = this.closest('.nbkit-download'), ask = box.querySelector('textarea');
+  const answer = box.querySelector('.nbkit-answer'), note = this.nextElementSibling;
+  const pieces = [], click = String(Math.random());
+  const send = text => { ask.value = text; ask.dispatchEvent(new Event('input', {bubbles: true})); };
+  let wake, at = 0, reply;
+  const observer = new MutationObserver(() => wake());
+  observer.observe(answer, {childList: true, subtree: true, characterData: true});
+  this.disabled = true;
+  note.textContent = 'Waiting for the kernel, which answers when no cell is running…';
+  try {
+    while (true) {
+      const request = `${click} ${at}`;
+      send(request);
+      do await new Promise(done => wake = done); while (!answer.textContent.includes(request + ' {'));
+      reply = JSON.parse(answer.textContent.slice(answer.textContent.indexOf('{')));
+      if (reply.error) return note.textContent = reply.error;
+      if (!reply.data) break;
+      const text = atob(reply.data), bytes = new Uint8Array(text.length);
+      for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+      pieces.push(new Blob([bytes]));
+      at += bytes.length;
+      note.textContent = `${Math.min(100, Math.floor(100 * at / reply.size))}%`;
+    }
+    const link = document.createElement('a');
+    // In an inline handler, a bare URL is the document's address.
+    link.href = window.URL.createObjectURL(new Blob(pieces, {type: 'application/octet-stream'}));
+    link.download = reply.name;
+    link.click();
+    setTimeout(() => window.URL.revokeObjectURL(link.href), 600000);
+    note.textContent = "It is in your browser's downloads.";
+  } finally { observer.disconnect(); send(''); setTimeout(() => this.disabled = false, 500); }
+})()
+"""
+
+
+class DownloadButton:
+    """A folder comes as a zip, which is made on the way and takes no room on Drive."""
+
+    def __init__(self, path: Path, purpose: str, is_main: bool = False) -> None:
+        self._path, is_folder = path, path.is_dir()
+        files = sorted(each for each in path.rglob("*") if each.is_file()) if is_folder else [path]
+        self._sizes = {file: file.stat().st_size for file in files}
+        self._name, self._size = f"{path.name}.zip" if is_folder else path.name, sum(self._sizes.values())
+        self._read = self._zipped if is_folder else partial(self._pieces_of, path)
+        # The transfer under way: the request that it expects, and what it has yet to send.
+        self._expected, self._pieces = "", iter(list[bytes]())
+        self._ask = widgets.Textarea().add_class("nbkit-hidden")
+        self._answer = widgets.HTML().add_class("nbkit-hidden").add_class("nbkit-answer")
+        self._ask.observe(self._asked, "value")
+        style = "jupyter-button mod-primary" if is_main else "jupyter-button"
+        html = (
+            f'<button class="{style}" style="height:28px;padding:0 10px;margin-right:8px" onclick="{escape(_FETCH)}">'
+            f"Download ({tqdm.format_sizeof(self._size, 'B')})</button><span></span>"
+            + markup.text(f"{self._name}: {purpose}", markup.MUTED)
+        )
+        self.widget = widgets.VBox([widgets.HTML(html), self._ask, self._answer]).add_class("nbkit-download")
+
+    def _asked(self, change: dict[str, str]) -> None:
+        """Answers with the request, and then JSON. An empty request clears the answer, which may be saved."""
+        click, _, offset = (request := change["new"]).rpartition(" ")
+        reply = self._reply(click, int(offset)) if offset.isdecimal() else None
+        self._answer.value = escape(f"{request} {json.dumps(reply)}", quote=False) if reply else ""
+
+    def _reply(self, click: str, offset: int) -> dict[str, object]:
+        """No data means the end."""
+        if not offset:
+            self._pieces = self._read()
+        elif self._expected != f"{click} {offset}":
+            return {"error": "The download was interrupted. Press the button again."}
+        try:
+            data = next(self._pieces, b"")
+        except OSError as error:
+            return {"error": f"Cannot read {self._path.name}: {cause(error)}. Export it again."}
+        self._expected = f"{click} {offset + len(data)}"
+        return {"name": self._name, "size": self._size, "data": base64.b64encode(data).decode()}
+
+    def _pieces_of(self, path: Path) -> Iterator[bytes]:
+        """The file is opened for each piece, because Drive may be mounted anew in between."""
+        size, first = self._sizes[path], b""
+        for offset in range(0, size, PIECE_BYTES):
+            with path.open("rb") as file:
+                # An export's header names its weights, and comes in another order each time that it is written.
+                head = file.read(min(PIECE_BYTES, 2**16))
+                file.seek(offset)
+                data = file.read(PIECE_BYTES)
+            if len(data) != min(PIECE_BYTES, size - offset) or head != (first := first or head):
+                raise OSError("it has changed")
+            yield data
+
+    def _zipped(self) -> Iterator[bytes]:
+        # Weights hardly shrink. Plain storing would need each file's checksum before its content.
+        with zipfile.ZipFile(pipe := _Pipe(), "w", zipfile.ZIP_DEFLATED, compresslevel=0) as archive:
+            for path in self._sizes:
+                with archive.open(path.relative_to(self._path.parent).as_posix(), "w", force_zip64=True) as entry:
+                    for piece in self._pieces_of(path):
+                        entry.write(piece)
+                        yield from pipe.drained(PIECE_BYTES)
+        yield from pipe.drained(1)
+
+
+class _Pipe(io.RawIOBase):
+    """A file that cannot seek, and holds only what has not been taken from it."""
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+
+    def write(self, content: Any) -> int:
+        self._held += content
+        return len(content)
+
+    def drained(self, at_least: int) -> Iterator[bytes]:
+        while len(self._held) >= at_least:
+            yield bytes(self._held[:PIECE_BYTES])
+            del self._held[:PIECE_BYTES]
+
+
+def downloads(result: Result, files: Mapping[Path, str]) -> list[widgets.Widget]:
+    buttons = (DownloadButton(path, files[path], is_main=not number).widget for number, path in enumerate(files))
+    return [widgets.HTML(_how_to_use(result)), *buttons]
+
+
+class DownloadSection:
+    """What `download()` shows. Its buttons step aside when a later cell, or `Review`, turns to another run."""
+
+    def __init__(self, result: Result, files: Mapping[Path, str]) -> None:
+        self._folder, self._step, self._lineage = result.run.path, result.step, result.lineage
+        self._done, self._cell = len(result.history), running_cell()
+        self._notice, self._content = widgets.HTML(), widgets.VBox(downloads(result, files))
+        listed = "".join(markup.text(f"{path}: {purpose}", markup.MUTED) for path, purpose in files.items())
+        self._static_html = _how_to_use(result) + listed
+        key = "download", (self._folder, self._step)
+        self.widget = parts.panel(self._notice, self._content, key=key, on_close=lambda: run_listeners.pop(key, None))
+        run_listeners[key] = self._follow
+
+    def show(self) -> None:
+        parts.show(self.widget, self._static_html)
+
+    def _follow(self, folder: Path, history: History) -> None:
+        if running_cell() == self._cell:
+            return
+        is_same = folder == self._folder and history.lineage(self._step) == self._lineage
+        notice = ""
+        if not is_same:
+            now = f"the notebook has turned to {folder.name}"
+            if folder == self._folder:
+                now = "that run has since gone back, or begun again"
+            notice = f"This was step {self._step} of {self._folder.name}, but {now}. Run this cell again for its files."
+        elif len(history) > self._done:
+            notice = f"{folder.name} has since trained on to step {len(history)}. Run this cell again to catch up."
+        self._notice.value = markup.notice(notice, markup.CAUTION) if notice else ""
+        parts.set_visible(self._content, is_same)
+
+
+def _how_to_use(result: Result) -> str:
+    done, total = result.details.step, result.settings["steps"]
+    heading = f"{result.run.path.name}, step {result.step}"
+    if done < total:
+        heading += f" (unfinished: {done} of {total} steps)"
+    facts = [markup.fact("Base model", public_name(result.settings["model"]))] if not result.is_whole_model else []
+    if result.trigger:
+        facts.append(markup.fact("Trigger words", result.trigger))
+    if usage := result.objective.usage_elsewhere:
+        facts.append(markup.fact("Strength", f"1, with {usage}"))
+    elif not result.is_whole_model:
+        facts.append(markup.fact("Strength", "Start at 1, as in the gallery. Try 0.7 if it overpowers your prompt."))
+    return markup.title(heading) + markup.row(facts, gap="6px 28px")

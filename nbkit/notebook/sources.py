@@ -1,0 +1,171 @@
+"""Fits a run's photos to settings that name other folders, as a pasted config does."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from itertools import cycle
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from nbkit import demo
+from nbkit.config.schema import Concepts, Config, read_pasted
+from nbkit.config.toml import REPEAT_FOLDER
+from nbkit.data.files import folder_files, zip_files
+from nbkit.data.uploads import is_zip, unpacked
+from nbkit.errors import Error
+from nbkit.importers.trainers.sources import namesake
+from nbkit.storage.inputs import exists
+
+# The other folders of images that settings can name.
+_PARTNERS = ("masks", "references", "class_data")
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    return config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
+
+
+def with_source(
+    settings: dict[str, Any], source: Path, replaced: Sequence[str], runs: Path
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The changes that add a source in the place of the `replaced` ones, and where each folder now is.
+
+    Folders are found within it by their names, and keep their settings. If none is, it stands for the first.
+    """
+    lines, counts = as_list(settings.get("data")), _repeats(settings)
+    partners = _missing_partners(settings)
+    if _is_zip(source) and (len(replaced) > 1 or partners) and _names_any([*replaced, *partners], source):
+        source = unpacked(runs, source)
+    places = {each: place for each in (*replaced, *partners) if (place := namesake(each, [source]))}
+    kept = [each for each in lines if each != demo.NAME]
+    if str(source) not in places.values() and places.keys().isdisjoint(replaced):
+        if replaced:
+            places[first := replaced[0]] = str(source)
+            named = REPEAT_FOLDER.fullmatch(PureWindowsPath(first).name)
+            if named and counts and settings.get("folder_repeats", True) and not _has_repeat_folder(source):
+                counts[first] *= int(named[1])
+        else:
+            kept.append(str(source))
+    return _relisted(settings, kept, places, counts), places
+
+
+def without_sources(settings: dict[str, Any], gone: Collection[str]) -> dict[str, Any]:
+    """The changes that take these out, with their repeats and their concepts."""
+    return _relisted(settings, [each for each in as_list(settings["data"]) if each not in gone], {}, _repeats(settings))
+
+
+def _relisted(
+    settings: dict[str, Any], sources: list[str], places: dict[str, str], counts: dict[str, int]
+) -> dict[str, Any]:
+    def moved(table: dict[str, Any]) -> dict[str, Any]:
+        return {name: places[table[name]] for name in _PARTNERS if table.get(name) in places}
+
+    by_place = {places.get(each, each): each for each in sources}
+    changes = moved(settings) | {"data": [*by_place]}
+    if counts and (len(as_list(settings.get("repeats"))) > 1 or counts != _repeats(settings)):
+        changes["repeats"] = [counts.get(each, 1) for each in by_place.values()]
+    if concepts := _concepts(settings):
+        own = (each for each in concepts if each["data"] in by_place.values())
+        changes["concepts"] = [each | moved(each) | {"data": places.get(each["data"], each["data"])} for each in own]
+    return changes
+
+
+def _repeats(settings: dict[str, Any]) -> dict[str, int]:
+    """By source. Empty if the setting has a mistake."""
+    lines, repeats = as_list(settings.get("data")), as_list(settings.get("repeats")) or [1]
+    if len(repeats) not in (1, len(lines)) or not all(str(each).isdecimal() for each in repeats):
+        return {}
+    return dict(zip(lines, cycle(map(int, repeats))))
+
+
+def read_pasted_for(
+    photos: Sequence[str], text: str, fallbacks: Mapping[str, Any], runs: Path
+) -> tuple[Config, list[str]]:
+    """A pasted text's settings and notes, for a run that keeps its name and any photos."""
+    own = {"output": fallbacks["output"]}
+    if not photos:
+        return read_pasted(text, own, fallbacks)
+    named, notes = None, list[str]()
+    with suppress(Error):  # what it names may be on another machine
+        named, notes = read_pasted(text, own, fallbacks)
+    if named and named.data != os.devnull:
+        # Repeats go by position, so a source takes that of its namesake.
+        folders = as_list(named.data)
+        photos = sorted(photos, key=lambda each: [not _names_any([folder], Path(each)) for folder in folders])
+        photos = [_for_importer(each, settings_of(named), runs) for each in photos]
+    try:
+        return read_pasted(text, own | {"data": photos}, fallbacks)
+    except Error:
+        if not named:
+            raise
+    # nbkit's own configs tie settings to folders by their paths.
+    settings, left = settings_of(named), as_list(named.data)
+    for source in photos:
+        changes, places = with_source(settings, Path(source), left, runs)
+        settings |= changes
+        left = [each for each in left if each in settings["data"] and each not in places]
+    return Config(**settings | without_sources(settings, left), output=named.output), notes
+
+
+def without_missing_classes(settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The changes that leave out the class folders which are neither here nor to be filled, and those folders."""
+    missing, concepts = _missing_partners(settings), _concepts(settings)
+    tables = [each for each in (settings, *concepts) if not (settings | each).get("class_prompt")]
+    if not (folders := [each["class_data"] for each in tables if each.get("class_data") in missing]):
+        return {}, []
+    changes: dict[str, Any] = {"class_data": None} if settings.get("class_data") in folders else {}
+    if concepts:
+        kept = ({name: value for name, value in each.items() if value not in folders} for each in concepts)
+        changes["concepts"] = [each for each in kept if len(each) > 1]
+    return changes, folders
+
+
+def _for_importer(source: str, named: dict[str, Any], runs: Path) -> str:
+    """An importer cannot look into a zip, for the folders that its config names or for their repeats."""
+    path, wanted = Path(source).expanduser(), [*as_list(named["data"]), *_missing_partners(named)]
+    if _is_zip(path) and (_has_repeat_folder(path) or (len(wanted) > 1 and _names_any(wanted, path))):
+        return str(unpacked(runs, path))
+    return source
+
+
+def _is_zip(source: Path) -> bool:
+    return is_zip(source.name) and source.is_file()
+
+
+def _folders_in(source: Path) -> set[str]:
+    """Their names, with its own."""
+    top, files = zip_files(source) if _is_zip(source) else ("", folder_files(source) if source.is_dir() else [])
+    own = top or (source.stem if _is_zip(source) else source.name)
+    return {own, *(name for file in files for name in file.name.split("/")[:-1])}
+
+
+def _names_any(folders: Sequence[str], source: Path) -> bool:
+    return not _folders_in(source.expanduser()).isdisjoint(PureWindowsPath(each).name for each in folders)
+
+
+def _has_repeat_folder(source: Path) -> bool:
+    """A zip's own name gives no repeats."""
+    names = _folders_in(source)
+    if _is_zip(source) and not zip_files(source)[0]:
+        names -= {source.stem}
+    return any(map(REPEAT_FOLDER.fullmatch, names))
+
+
+def _missing_partners(settings: dict[str, Any]) -> list[str]:
+    named = (table.get(name) for table in (settings, *_concepts(settings)) for name in _PARTNERS)
+    # A keyword, such as "alpha", has no slash.
+    return [each for each in dict.fromkeys(named) if each and len(PureWindowsPath(each).parts) > 1 and not exists(each)]
+
+
+def _concepts(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """The form may hold them as text. With a mistake in it, they stay as they were typed."""
+    try:
+        concepts = TypeAdapter(Concepts).validate_python(settings.get("concepts") or ())
+    except ValidationError:
+        return []
+    return [each.model_dump(mode="json", exclude_none=True) for each in concepts]

@@ -1,0 +1,112 @@
+"""What an objective declares: its loss, the prompts and the memory that this needs, its defaults and its sampling."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar
+
+from nbkit import demo
+from nbkit.config import Config
+from nbkit.config.hyperparameters import GOALS, Goal, Hyperparameters, resolutions_of
+from nbkit.config.schema import has_references
+from nbkit.errors import Error
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from nbkit.families.base import Family
+    from nbkit.families.text import Prompt, Prompter
+    from nbkit.model import Model
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One micro-batch, on the device."""
+
+    latents: Tensor
+    noise: Tensor
+    # Uniform in [0, 1), one for each sample. The noise schedule turns it into a timestep.
+    quantiles: Tensor
+    # A second such number, for whatever else an objective picks at random.
+    spare_quantiles: Tensor
+    # The embeddings of each sample's "caption", and of the objective's own `prompts`.
+    prompts: dict[str, dict[str, Tensor]]
+    # See `Family.predict`.
+    extras: dict[str, Tensor]
+    # The weight of the loss at each latent, if a sample has a mask.
+    loss_weights: Tensor | None
+
+    def mean(self, errors: Tensor) -> Tensor:
+        """Each sample's, under its mask."""
+        return (errors if self.loss_weights is None else errors * self.loss_weights).mean(dim=(1, 2, 3))
+
+
+class Objective(ABC):
+    # Checkpoints record it, and a run cannot change it.
+    name: ClassVar[str]
+    # What its export is called, unless that is simply the adapter's title.
+    title: ClassVar[str | None] = None
+    # Without a subject there are no trigger words, no goal and no validation loss.
+    learns_subject: ClassVar[bool] = True
+    # Whether `losses` calls `add_noise`, and so follows the noise schedule's settings.
+    uses_add_noise: ClassVar[bool] = True
+    # How many calls of `model.predict` in one loss need gradients. The memory forecast counts the activations of each.
+    predictions_with_gradients: ClassVar[int] = 1
+    # The diffusers scheduler that samples the result, if not the model's own.
+    scheduler: ClassVar[str | None] = None
+    # How to sample the result in diffusers and in other tools, to follow the words "Use it with".
+    usage_in_diffusers: ClassVar[str | None] = None
+    usage_elsewhere: ClassVar[str | None] = None
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @classmethod
+    def is_chosen(cls, config: Config) -> bool:
+        """Whether these settings ask for it."""
+        return True
+
+    @abstractmethod
+    def losses(self, model: Model, batch: Batch, hparams: Hyperparameters) -> Tensor:
+        """One for each sample, in fp32."""
+
+    def prompts(self, prompter: Prompter) -> dict[str, Prompt]:
+        """Those that it needs beside the caption, by name. They are encoded once, and every batch has them."""
+        return {}
+
+    def defaults(self, family: Family) -> Hyperparameters:
+        """Raises if it cannot train this family."""
+        hparams = family.defaults()
+        if goal := self.goal:
+            hparams = replace(hparams, steps=round(hparams.steps * goal.steps))
+            # A resumed run refuses other layers, so a full fine-tune, which uses none, must not change them.
+            if goal.adapts_feed_forward and not self.config.is_full_fine_tune:
+                hparams = replace(hparams, target_layers=hparams.target_layers + family.feed_forward)
+        if self.config.is_full_fine_tune and self.config.model == demo.NAME:
+            hparams = replace(hparams, **demo.FINE_TUNE_DEFAULTS)
+        return hparams
+
+    # The rest follows from the above.
+
+    @property
+    def goal(self) -> Goal | None:
+        """The run's preset, if it applies. The demo model is too small for one."""
+        config = self.config
+        return GOALS[config.goal] if config.goal and self.learns_subject and config.model != demo.NAME else None
+
+    def hyperparameters(self, family: Family, images: int = 1) -> Hyperparameters:
+        """What a run uses, with this many images in an epoch: the defaults, overridden by the settings."""
+        config = self.config
+        hparams = self.defaults(family).overridden_by(config, images)
+        if has_references(config) and not family.takes_references:
+            raise Error(f"references is for models that learn edits, and {family.title} does not. Leave it out.")
+        if config.adapt_convolutions and not config.is_full_fine_tune:
+            if not family.convolutions:
+                raise Error(f"{family.title} has no convolutions to adapt. Turn adapt_convolutions off.")
+            hparams = replace(hparams, target_layers=hparams.target_layers + family.convolutions)
+        for side in resolutions_of(config, hparams.resolution):
+            if extra := side % (multiple := family.size_multiple):
+                nearest = max(multiple, side - extra)
+                raise Error(f"resolution must be a multiple of {multiple} for this model. For {side}, try {nearest}.")
+        return hparams

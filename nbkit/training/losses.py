@@ -1,0 +1,39 @@
+"""A step's micro-batches, and the loss of each."""
+
+from collections.abc import Sequence
+
+import torch
+
+from nbkit.data.sampler import Sampler, TrainingItem
+from nbkit.model import Model
+from nbkit.training.batches import BatchLoader
+from nbkit.training.data import TrainingData
+from nbkit.training.encodings import Encodings
+
+MicroBatch = Sequence[TrainingItem]
+
+
+class Losses:
+    def __init__(self, model: Model, data: TrainingData, encodings: Encodings) -> None:
+        self.model, self._data, self._loader = model, data, BatchLoader(model, data, encodings)
+        # Prior preservation adds the sampler of its class images.
+        self.samplers: list[Sampler] = [data.sampler]
+
+    def micro_batches(self, step: int, share: slice = slice(None)) -> list[MicroBatch]:
+        """Those of the step after this many, as large as the memory plan allows. `share` is one process's."""
+        batches = [batch for sampler in self.samplers for batch in sampler.batches(step, share)]
+        size = self.model.memory.micro_batch_size
+        return [batch[first : first + size] for batch in batches for first in range(0, len(batch), size)]
+
+    def prefetch(self, step: int, share: slice) -> None:
+        """Have the host prepare that step's first micro-batch while the device is busy."""
+        self._loader.prefetch(self.micro_batches(step, share)[:1])
+
+    def of_each(self, items: MicroBatch, text_learns: bool = False) -> torch.Tensor:
+        self.model.load()
+        self.model.seed_dropout([item.seed for item in items])
+        return self._data.objective.losses(self.model, self._loader.batch(items, text_learns), self._data.hparams)
+
+    def __call__(self, items: MicroBatch, text_learns: bool) -> torch.Tensor:
+        """A micro-batch's share of its step's loss."""
+        return self.of_each(items, text_learns).sum() * (items[0].weight / self._data.sampler.samples_per_step)

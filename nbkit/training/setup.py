@@ -1,0 +1,195 @@
+"""Building a run's parts from its config, and bringing them to the step where the run stands.
+
+Everything that can refuse the run comes before the first write and the first large download.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from nbkit import events
+from nbkit.adapters import make_trainables
+from nbkit.adapters.tokens import NewTokens, Placeholders
+from nbkit.adapters.training_adapter import distillation_notes
+from nbkit.config import Config
+from nbkit.config.schema import idle_settings, is_remote, outranked_settings, require_config
+from nbkit.errors import Error, some_of
+from nbkit.events import say, warning
+from nbkit.families import open_model, open_sample_model
+from nbkit.families.base import Family
+from nbkit.families.schedules import SCHEDULE_SETTINGS
+from nbkit.memory.estimate import Estimator
+from nbkit.memory.forecast import NOT_COMPILED, file_sizes, forecast_of
+from nbkit.memory.planner import Planner
+from nbkit.model import Model
+from nbkit.runtime import how_to_get_a_gpu, is_interactive, require_supported_gpu
+from nbkit.storage.budget import Budget
+from nbkit.storage.pins import pinned, pins_of
+from nbkit.storage.resume import Start, find_start
+from nbkit.storage.run import Run
+from nbkit.training.data import TrainingData, read_captioned
+from nbkit.training.encodings import Encodings
+from nbkit.training.losses import Losses
+from nbkit.training.optimizer import learning_rate_warnings
+from nbkit.training.preflight import preflight
+from nbkit.training.prior import ClassImages
+from nbkit.training.processes import Processes
+from nbkit.training.saving import Checkpointer
+from nbkit.training.starting_point import start_from
+from nbkit.training.state import TrainState
+from nbkit.training.status import RunChosen
+from nbkit.training.validation import Validator
+from nbkit.workarounds import ignore_outdated_torchao
+
+# The smallest real denoisers have 860 million.
+REAL_PARAMETERS = 10**8
+
+
+@dataclass(frozen=True)
+class Parts:
+    run: Run
+    processes: Processes
+    data: TrainingData
+    planner: Planner
+    model: Model
+    encodings: Encodings
+    losses: Losses
+    state: TrainState
+    checkpointer: Checkpointer
+    budget: Budget
+    validator: Validator
+
+
+def set_up(config: Config) -> Parts:
+    require_config(config)
+    require_supported_gpu()
+    if not (processes := Processes()).is_main:
+        events.listen(lambda _: None)
+    run = Run(config.output, read_only=not processes.is_main)
+    events.emit(RunChosen(run.path))
+    if is_interactive() and is_remote(config.model) and not torch.cuda.is_available():
+        _require_cpu_allowed(config)
+
+    with pinned(commits := pins_of(config)):
+        dataset, family = read_captioned(config), open_model(config)
+        sample_family = open_sample_model(config, family)
+    data = TrainingData(dataset, config, family, sample_family)
+    class_images = ClassImages(config, data, family, run)
+
+    with pinned(commits), processes.main_first():
+        start = find_start(config, run)
+        planner = _planner(data, family, start, processes)
+        model = _model(data, planner)
+        state = TrainState(model, config, data.hparams)
+        checkpointer = Checkpointer(run, start, state, model, data, commits)
+        notes = [*_notes(data, model, sample_family, processes), *_restore(start, checkpointer, state, model, data)]
+        is_finished = state.step >= data.hparams.steps
+
+        notes += run.open_for_writing(config, start.folder_existed, has_progress=state.step > 0)
+        if not is_finished:
+            checkpointer.take_lease()
+        run.writer.flush()
+        if start.is_fork and config.branch_from and start.checkpoint:
+            # A whole model's snapshots are too large to copy.
+            origin = Run(start.checkpoint.path.parents[1])
+            run.copy_shared_steps(origin, state.history, with_snapshots=bool(model.adapters))
+
+        encodings = Encodings(data, planner, run, lambda: class_images.captions)
+        losses = Losses(model, data, encodings)
+        sample_model = model if sample_family is family else model.on_sibling(sample_family)
+        validator = Validator(data, run, state, losses, encodings, sample_model)
+        say(*data.dataset.summary())
+        say(*str(model.plan).splitlines(), is_detail=True)
+        if model.memory.is_forecast and not is_finished:
+            say(*forecast_of(planner, model.memory, len(data.samples.gallery), sample_family).lines())
+        say(*notes, position(run, state.step, data.hparams.steps))
+
+        # A finished run needs no model to show its gallery or to export.
+        if not is_finished:
+            say(*class_images.notes(state.step))
+            preflight(losses, data, encodings, state.history)
+            if sampler := class_images.sampler(model, encodings):
+                losses.samplers.append(sampler)
+                encodings.add_images(sampler.images())
+        # Only now has the cache taken its share of the free space.
+        numbers = sum(parameter.numel() for parameter in model.parameters.values())
+        sizes = file_sizes(config, data.hparams, family, numbers, len(data.samples.gallery))
+        budget = Budget(run.writer, config, sizes, checkpointer.details(), model.parameters)
+        if start.is_fork:
+            checkpointer.save(budget)
+    if not is_finished:
+        budget.announce()
+    return Parts(run, processes, data, planner, model, encodings, losses, state, checkpointer, budget, validator)
+
+
+def position(run: Run, step: int, steps: int) -> str:
+    state = "is finished at" if step >= steps else "carries on from" if step else "starts at"
+    return f"The run in {run.path} {state} step {step} of {max(steps, step)}."
+
+
+def _planner(data: TrainingData, family: Family, start: Start, processes: Processes) -> Planner:
+    config, hparams = data.config, data.hparams
+    plan = family.plan_for(config)
+    plan = replace(plan, device=processes.own(plan.device))
+    estimator = Estimator(config, hparams, family, plan, data.most_windows, data.has_references)
+    is_real = estimator.parameters(family.denoiser) > REAL_PARAMETERS
+    if is_real and not plan.machine.is_gpu and (family.source.hub_id or is_interactive()):
+        _require_cpu_allowed(config)
+    before = start.checkpoint.details if start.checkpoint else None
+    kept = before.base_weights if before and 0 < before.step < hparams.steps else None
+    return Planner(estimator, kept, is_alone=processes.count == 1)
+
+
+def _model(data: TrainingData, planner: Planner) -> Model:
+    """With its trained tensors, and as yet without the base weights."""
+    config, estimator, memory = data.config, planner.estimator, planner.choose()
+    family, plan = estimator.family, estimator.plan
+    # Training does not use peft, but a user's next cell may load the export with it.
+    ignore_outdated_torchao()
+    trainables = make_trainables(family, config, data.hparams, plan.device)
+    if tokens := Placeholders(config).tokens:
+        trainables += [NewTokens(name, each, tokens, config.seed) for name, each in data.tokenizers.items()]
+    return Model(family, config, plan, memory, trainables, data.tokenizers, estimator.training_adapter)
+
+
+def _restore(
+    start: Start, checkpointer: Checkpointer, state: TrainState, model: Model, data: TrainingData
+) -> list[str]:
+    """Fill the state from the checkpoint, or from `start_from`. Returns notes for the user."""
+    config, notes = data.config, [*start.notes, *checkpointer.restore(start)]
+    if not start.checkpoint and config.start_from and model.adapters:
+        tensors, note = start_from(Path(config.start_from).expanduser(), model, config, data.hparams.steps)
+        state.load_weights(state.weights() | tensors)
+        notes.append(note)
+    if model.fp32_blocks and model.plan.can_overflow:
+        notes.append(f"These overflowed in fp16, and run in fp32: {some_of(model.fp32_blocks)}.")
+    return notes
+
+
+def _notes(data: TrainingData, model: Model, sample_family: Family, processes: Processes) -> Iterator[str]:
+    """What the user should know about the settings."""
+    config, family, plan = data.config, model.family, model.plan
+    yield from map(warning, [*plan.warnings, *learning_rate_warnings(config, data.hparams)])
+    yield from dict.fromkeys([*data.notes, *family.source.notes, *sample_family.source.notes])
+    yield from outranked_settings(config)
+    yield from distillation_notes(model.training_adapter, family)
+    unused = {*SCHEDULE_SETTINGS} - {*(model.schedule.settings if data.objective.uses_add_noise else ())}
+    given = sorted(config.model_dump(include=unused, exclude_defaults=True))
+    if idle := dict.fromkeys([*given, *idle_settings(config)]):
+        yield f"These settings have no effect in this {family.title} run: {', '.join(idle)}."
+    yield from processes.notes(data.sampler.samples_per_step, plan)
+    if model.xformers_fault:
+        yield f"xformers {model.xformers_fault}, so PyTorch's own attention is used."
+    if config.compile and not (model.memory.can_compile(config, plan) or model.memory.is_forecast):
+        yield NOT_COMPILED
+
+
+def _require_cpu_allowed(config: Config) -> None:
+    if not config.allow_cpu:
+        raise Error(
+            f"There is no GPU here, and without one {config.model} takes days to train. No weights were downloaded. "
+            f"{how_to_get_a_gpu()} To train on the CPU all the same, set allow_cpu. To look at a run or export it, "
+            "use the review notebook, which needs no GPU."
+        )

@@ -1,0 +1,171 @@
+"""FLUX.2 klein, Z-Image, Anima and Krea 2, held to their stock pipelines, which know each one's conventions."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from unittest.mock import patch
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+import nbkit
+from nbkit.model import Model
+from tests.support.checks import distance, finished, gradients, redraw, stock_pipeline
+from tests.support.checks import stock_pipeline_with_export as with_export
+
+FAMILIES = ["klein", "z-image", "anima", "krea"]
+PROMPT = "a photo of sks toy"
+
+
+def picture(seed, size):
+    pixels = np.random.default_rng(seed).integers(0, 256, (2, 2, 3), dtype=np.uint8)
+    return Image.fromarray(pixels).resize(size, Image.Resampling.NEAREST)
+
+
+def folder_with(image, folder):
+    folder.mkdir()
+    image.save(folder / "photo.png")
+    return folder
+
+
+def without_spread(model, gain=1, centre=0):
+    """Its VAE then gives an image the same latents each time, less `centre` and times `gain`."""
+    tensors = load_file(file := model / "vae/diffusion_pytorch_model.safetensors")
+    last = "quant_conv" if "quant_conv.bias" in tensors else "encoder.conv_out"
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    tensors[f"{last}.weight"][4:], tensors[f"{last}.bias"][4:] = 0, -30
+    tensors[f"{last}.weight"] *= gain
+    tensors[f"{last}.bias"][:4] = (tensors[f"{last}.bias"][:4] - centre) * gain
+    save_file(tensors, file, {"format": "pt"})
+    return model
+
+
+def pixels_of(image):
+    return torch.tensor(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1
+
+
+@torch.no_grad()
+def clean_latents(family, pipeline, image):
+    vae, pixels = pipeline.vae, pixels_of(image)
+    if family == "klein":
+        return pipeline._unpatchify_latents(pipeline._encode_vae_image(pixels, None))
+    if family == "z-image":
+        return (vae.encode(pixels).latent_dist.mean - 0.1159) * 0.3611
+    mean, std = (torch.tensor(vae.config[name]).view(4, 1, 1) for name in ("latents_mean", "latents_std"))
+    return (vae.encode(pixels[:, :, None]).latent_dist.mean[:, :, 0] - mean) / std
+
+
+def as_argument(family, pipeline, latents):
+    if family == "klein":
+        return pipeline._patchify_latents(latents)
+    if family == "krea":
+        return pipeline._pack_latents(latents, *latents.shape)
+    return latents[:, :, None] if family == "anima" else latents
+
+
+def stock_estimate(family, pipeline, noisy, sigma, size, **more):
+    """Where one unguided Euler step from `sigma` to 0 lands, with its gradients."""
+    scheduler, found = diffusers.FlowMatchEulerDiscreteScheduler(shift=1.0), []
+    step = scheduler.step
+
+    def first_step(*args, **kwargs):
+        with_gradients()
+        found.append(step(*args, **kwargs)[0])
+        raise KeyboardInterrupt
+
+    def with_gradients(*_):
+        torch.set_grad_enabled(True)
+
+    arguments = {"prompt": PROMPT, "width": size[0], "height": size[1], "sigmas": [sigma], "num_inference_steps": 1}
+    if family == "anima":
+        pipeline.update_components(scheduler=scheduler, guider=diffusers.ClassifierFreeGuidance(1.0))
+    else:
+        pipeline.scheduler, arguments["guidance_scale"] = scheduler, 1.0 if family == "klein" else 0.0
+    with (
+        patch.object(pipeline.scheduler, "step", first_step),
+        pipeline.transformer.register_forward_pre_hook(with_gradients),
+        suppress(KeyboardInterrupt),
+    ):
+        pipeline(**arguments, **more, latents=as_argument(family, pipeline, noisy))
+    return found[0]
+
+
+@pytest.mark.parametrize(("family", "is_edit"), [*((family, False) for family in FAMILIES), ("klein", True)])
+def test_loss_and_gradients_are_those_of_the_stock_samplers_step(configure, model_copy, tmp_path, family, is_edit):
+    """An Euler step to 0 is `noisy - sigma * velocity`, so its miss over sigma is the velocity's error."""
+    image, before = picture(0, size := (128, 72)), picture(1, size)
+    settings = {"data": folder_with(image, tmp_path / "one"), "resolution": 96, "max_grad_norm": 0, "alpha": 3}
+    settings |= {"references": folder_with(before, tmp_path / "before")} if is_edit else {}
+    trainer = nbkit.Trainer(configure(model=without_spread(model_copy(family)), **settings))
+    trainer.run(steps=2)
+    pipeline = with_export(trainer)
+    with patch.object(Model, "predict", autospec=True, side_effect=Model.predict) as predict:
+        found = gradients(trainer)
+    (_, noisy, timestep, *_), loss = predict.call_args.args, trainer._state.history[-1].loss
+    sigma, crop = timestep.item() / 1000, trainer._data.sampler.variants[0].crops[0]
+    assert crop.size[0] > crop.size[1]
+
+    clean = clean_latents(family, pipeline, crop.apply(image))
+    noise = (noisy - (1 - sigma) * clean) / sigma
+    assert abs(noise.mean()) < 0.1 and abs(noise.std() - 1) < 0.1
+    lora = {name: each.requires_grad_() for name, each in pipeline.transformer.named_parameters() if ".lora_" in name}
+    more = {"image": crop.apply(before)} if is_edit else {}
+    estimate, target = stock_estimate(family, pipeline, noisy, sigma, crop.size, **more), clean
+    target = as_argument(family, pipeline, target)
+    target = pipeline._pack_latents(target) if family == "klein" else target
+    expected = ((estimate - target) / sigma).square().mean()
+    expected.backward()
+    stock = {"transformer." + name.replace(".default_0", ""): each.grad for name, each in lora.items()}
+    # The export has alpha / rank within its up matrices.
+    stock |= {
+        name: each * trainer.config.alpha / trainer.config.rank for name, each in stock.items() if "lora_B" in name
+    }
+    assert loss == pytest.approx(expected.item(), rel=1e-4)
+    assert stock.keys() == found.keys() and distance(found, [stock[name] for name in found]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "shift", "expected"),
+    [("klein", None, math.exp(0.5 - 0.65 * 240 / 3840)), ("z-image", None, 2), ("anima", 4, 4), ("krea", None, 2.5)],
+)
+def test_the_shift_multiplies_the_odds_of_noise(configure, tmp_path, family, shift, expected):
+    odds = []
+    for name, each in {"unshifted": 1, "shifted": shift}.items():
+        trainer = nbkit.Trainer(configure(family, output=tmp_path / name, crop="center", timestep_shift=each))
+        with patch.object(Model, "predict", autospec=True, side_effect=Model.predict) as predict:
+            trainer.step()
+        odds.append((timestep := predict.call_args.args[2].item()) / (1000 - timestep))
+    assert odds[1] / odds[0] == pytest.approx(expected, rel=1e-4)
+
+
+@torch.no_grad()
+def unscaled_latents(vae, image):
+    is_for_video = isinstance(vae, diffusers.AutoencoderKLQwenImage)
+    return vae.encode(pixels_of(image)[:, :, None] if is_for_video else pixels_of(image)).latent_dist.mean
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_trained_on_one_picture_the_stock_sampler_draws_it(configure, model_copy, tmp_path, family):
+    """A random VAE cannot give a picture back, so the mark is the picture's latents, at the decoder's door."""
+    image, other, model = picture(0, (16, 16)), picture(1, (16, 16)), model_copy(family)
+    vae = stock_pipeline(model).vae
+    both = torch.cat([unscaled_latents(vae, each) for each in (image, other)]).transpose(0, 1).flatten(1)
+    without_spread(model, gain=1 / both.std(dim=1).mean(), centre=both.mean(dim=1))
+    settings = {"adapter": "none", "resolution": 16, "steps": 800, "batch_size": 8, "learning_rate": 4e-3}
+    settings |= {"lr_schedule": "cosine", "sample_steps": 10, "timestep_weighting": "uniform"}
+    settings |= {"sample_guidance": 0 if family in ("z-image", "krea") else 1}
+    # Its tiny model knows only relative positions, and is slower to tell the patches apart.
+    settings |= {"steps": 3000} if family == "anima" else {}
+    trainer = finished(configure(model=model, data=folder_with(image, tmp_path / "one"), **settings))
+    (sample,), pipeline = trainer.validate(), with_export(trainer)
+    mark, wrong = (unscaled_latents(pipeline.vae, each) for each in (image, other))
+    # Ten steps can mend the error of a reversed timestep. One step cannot.
+    for steps, most in ((1, 1), (10, 0.2)):
+        with patch.object(pipeline.vae, "decode", side_effect=pipeline.vae.decode) as decode:
+            redraw(pipeline, replace(sample, sample_steps=steps))
+        assert (decode.call_args.args[0] - mark).norm() < most * (wrong - mark).norm()
