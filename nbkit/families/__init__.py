@@ -1,92 +1,57 @@
-"""The model families, and finding which one a model belongs to."""
+"""The model families. Importing this gives their facts and no torch; `opening.open_model` loads a family's code.
 
+A family's folder has its facts in `__init__.py`, its code and key names in `model.py`, its tiny models in `tiny.py`,
+and what other trainers call it in `other_trainers.py`.
+"""
+
+from collections.abc import Callable
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
 
-from nbkit.config import Config
-from nbkit.errors import Error
-from nbkit.families.anima import Anima
-from nbkit.families.base import Family
-from nbkit.families.flux import Flux
-from nbkit.families.klein import Klein
-from nbkit.families.krea import Krea
-from nbkit.families.sd import StableDiffusion
-from nbkit.families.sdxl import StableDiffusionXL
-from nbkit.families.z_image import ZImage
-from nbkit.loading.components import require_weights
-from nbkit.loading.single_file import Layout, SingleFile, is_single_file
-from nbkit.loading.source import ModelSource
+from nbkit import demo
+from nbkit.families.facts import Facts, KnownModel
 
-FAMILIES: list[type[Family]] = [StableDiffusion, StableDiffusionXL, Flux, Klein, ZImage, Anima, Krea]
-
-
-def open_model(config: Config, needs_weights: bool = True) -> Family:
-    """Detect and check a model from its small files alone."""
-    family = _open_single_file(config) if is_single_file(config.model) else _open_folder(config)
-    if needs_weights:
-        require_weights(family.source, family.weighted_components, is_vae_replaced=bool(config.vae))
-    return family
+# In the order of the form's menu. A family from outside the package is appended.
+FAMILIES: list[Facts] = [
+    resolve_name("nbkit.families.klein:FACTS"),
+    resolve_name("nbkit.families.z_image:FACTS"),
+    resolve_name("nbkit.families.anima:FACTS"),
+    resolve_name("nbkit.families.krea:FACTS"),
+    resolve_name("nbkit.families.flux:FACTS"),
+    resolve_name("nbkit.families.sd:SDXL_FACTS"),
+    resolve_name("nbkit.families.sd:FACTS"),
+]
 
 
-def open_sample_model(config: Config, family: Family, needs_weights: bool = True) -> Family:
-    """The model that draws the samples. It takes the prompts that `family` encoded, which spares a large download."""
-    if not config.sample_model or config.is_full_fine_tune:
-        return family
-    if any(encoder.target_layers for encoder in family.text_encoders):
-        raise Error(f"sample_model is for models with a distilled sibling, and not for {family.title}. Leave it out.")
-    own = {"model": config.sample_model, "revision": None, "variant": None, "components_from": None}
-    try:
-        sibling = open_model(config.replace(**own), needs_weights)
-    except Error as error:
-        raise Error(f"sample_model cannot be opened. {error}") from None
-    if type(sibling) is not type(family) or _layers(sibling) != _layers(family):
-        raise Error(
-            f"sample_model is {config.sample_model}, which has other layers than {config.model}, and cannot take its "
-            "adapter. Give that model's distilled sibling, or leave sample_model out."
-        )
-    return sibling
+def titles(holds: Callable[[Facts], object] = lambda _: True, last: str = "and") -> str:
+    """For a message: the families of which something holds, as "A, B and C"."""
+    *others, final = [facts.title for facts in FAMILIES if holds(facts)]
+    return f"{', '.join(others)} {last} {final}" if others else final
 
 
-def _layers(family: Family) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in family.skeleton(family.denoiser).named_parameters()}
+def menu() -> list[KnownModel]:
+    """The models that the form offers, the demo first."""
+    return sorted((entry for facts in FAMILIES for entry in facts.models), key=lambda entry: entry.model != demo.NAME)
 
 
-def _open_folder(config: Config) -> Family:
-    source = ModelSource(config)
-    kind = source.index.get("_class_name")
-    for family in FAMILIES:
-        if family.pipeline_name == kind:
-            return family(source, config)
-    raise Error(f"{source.name} is a {kind}, which nbkit cannot train. Choose a text-to-image model of: {_titles()}.")
+def known_model(name: str | None) -> KnownModel | None:
+    """The entry of a hub id, of a file in its repository, or of its distilled sibling, which has the same terms."""
+
+    def repository(model: str) -> list[str]:
+        return model.lower().split("/")[:2]
+
+    ids = ((entry, model) for entry in menu() for model in (entry.model, entry.distilled) if model and name)
+    return next((entry for entry, model in ids if repository(model) == repository(name or "")), None)
 
 
-def _open_single_file(config: Config) -> Family:
-    file = SingleFile(config.model, config.revision)
-    file.require_no_lora()
-    for family in FAMILIES:
-        if layout := family.layout_of(file):
-            source = ModelSource(config, file, layout)
-            if source.index.get("_class_name") != family.pipeline_name:
-                raise Error(
-                    f"components_from is {config.components_from or layout.original}, of another family than "
-                    f"{file.name}. Give one like {layout.original}."
-                )
-            if layout.is_guessed and not config.components_from:
-                source.notes.append(
-                    f"By its name, {Path(file.name).name} is read as {layout.original}. If it is that model's base or "
-                    "distilled sibling, set components_from to the sibling."
-                )
-            _take_depths(source, file, layout)
-            return family(source, config)
-    raise file.unrecognised(_titles())
+def guess_family(model: str) -> Facts | None:
+    """By the last part of a model's name alone."""
+    name = Path(model).name.lower()
+    return next((facts for facts in FAMILIES if any(hint in name for hint in facts.name_hints)), None)
 
 
-def _take_depths(source: ModelSource, file: SingleFile, layout: Layout) -> None:
-    for component, part in layout.parts.items():
-        for entry, count in file.depths(part).items():
-            if count != (usual := source.config(component).get(entry)):
-                source.overrides.setdefault(component, {})[entry] = count
-                source.notes.append(f"The {component} of {Path(file.name).name} has {count} for {entry}, not {usual}.")
-
-
-def _titles() -> str:
-    return ", ".join(family.title for family in FAMILIES)
+def __getattr__(name: str) -> Any:
+    if name in ("open_model", "open_sample_model"):
+        return resolve_name(f"nbkit.families.opening:{name}")
+    raise AttributeError(name)

@@ -14,9 +14,10 @@ from PIL import Image
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from nbkit.config import Config
-from nbkit.config.catalog import known_model
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.errors import Error
+from nbkit.families import known_model, titles
+from nbkit.families.facts import Facts
 from nbkit.families.schedules import Diffusion, FlowMatching, NoiseSchedule
 from nbkit.families.text import Prompt, TextEncoder
 from nbkit.loading.components import component_class, load_scheduler, load_skeleton, pipeline_class
@@ -38,17 +39,12 @@ class LatentSpace:
 class Family(ABC):
     """One subclass per architecture. An instance knows one model's configs, and none of its weights."""
 
-    title: ClassVar[str]
-    # The pipeline that model_index.json names.
-    pipeline_name: ClassVar[str]
-    # Whether that is a modular pipeline, which has an index of another name and is loaded in two steps.
+    # Whether its pipeline is a modular one, which has an index of another name and is loaded in two steps.
     is_modular: ClassVar[bool] = False
     # Classes that model_index.json names, and that neither diffusers nor transformers has.
     classes: ClassVar[tuple[type, ...]] = ()
     denoiser: ClassVar[str]
     text_encoders: ClassVar[tuple[TextEncoder, ...]]
-    # Whether it was pretrained by flow matching, and not as a diffusion.
-    is_flow: ClassVar[bool] = True
     # The denoiser's attributes that hold its blocks. Only the linear layers within them are quantized.
     block_lists: ClassVar[tuple[str, ...]]
     # The layers that `adapt_convolutions` adds, and those that a goal may add.
@@ -58,8 +54,6 @@ class Family(ABC):
     patch: ClassVar[int] = 1
     # Whether the denoiser's `in_channels` counts a whole patch, which its caller then makes.
     packs_patches: ClassVar[bool] = True
-    # Whether `predict` and the pipeline take the image that an edit starts from.
-    takes_references: ClassVar[bool] = False
     # Whether its activations can pass fp16's limit. In fp16 its denoiser and encoders then scale their products.
     overflows_fp16: ClassVar[bool] = True
     # The linear layers that then stay in fp32. Their weights take twice the memory.
@@ -75,10 +69,11 @@ class Family(ABC):
     runs_in_a1111: ClassVar[bool] = False
     new_tokens_caveat: ClassVar[str | None] = None
 
-    def __init__(self, source: ModelSource, config: Config) -> None:
-        self.source = source
+    def __init__(self, facts: Facts, source: ModelSource, config: Config) -> None:
+        self.facts, self.title, self.source = facts, facts.title, source
+        self.takes_references = facts.takes_references
         source.classes = {kind.__name__: kind for kind in self.classes}
-        if self.pipeline_name not in {*source.classes, *dir(diffusers)}:
+        if self.facts.pipeline_name not in {*source.classes, *dir(diffusers)}:
             raise too_old("diffusers", self.title)
         self.known = known_model(source.hub_id) or known_model(source.layout.original if source.layout else None)
         if self.known and self.known.terms:
@@ -104,9 +99,6 @@ class Family(ABC):
         self.skeleton: Callable[[str], Any] = cache(partial(load_skeleton, source))
 
     # Every family defines these.
-
-    @abstractmethod
-    def defaults(self) -> Hyperparameters: ...
 
     @abstractmethod
     def encode_text(self, name: str, encoder: Any, ids: Any, prompts: Sequence[Prompt]) -> Tensors:
@@ -154,18 +146,23 @@ class Family(ABC):
 
     # A family overrides these to support more.
 
+    def defaults(self) -> Hyperparameters:
+        return replace(self.facts.defaults, **(self.facts.distilled_defaults if self.is_distilled else {}))
+
     def distillation_defaults(self) -> Hyperparameters | None:
         """For consistency distillation, if it can be distilled."""
         return None
 
     def read_prediction_settings(self, config: Config) -> None:
         if config.prediction_type or config.zero_terminal_snr:
-            raise Error("prediction_type and zero_terminal_snr are for SD and SDXL. Leave them out for this model.")
+            raise Error(
+                f"prediction_type and zero_terminal_snr are for {_diffusions()}. Leave them out for this model."
+            )
 
     def skipped_layers(self, clip_skip: int | None) -> int:
         """The setting as the stock pipeline's `clip_skip`, which counts from the layer that the family uses."""
         if clip_skip not in (None, 1):
-            raise Error(f"clip_skip is for SD and SDXL, and this is {self.title}. Leave it out.")
+            raise Error(f"clip_skip is for {_diffusions()}, and this is {self.title}. Leave it out.")
         return 0
 
     def speed_up_fp32_layers(self, denoiser: Any) -> None:  # noqa: B027 (optional)
@@ -178,7 +175,7 @@ class Family(ABC):
 
     def usual_training_adapter(self) -> str | None:
         """The LoRA that undoes its distillation, if there is a published one."""
-        return None
+        return self.facts.training_adapter if self.is_distilled else None
 
     def timestep_shift(self, tokens: int) -> float | None:
         """The setting's default for an image of this many patches. None keeps the scheduler's own table."""
@@ -240,7 +237,9 @@ class Family(ABC):
     def single_file_code(self, location: str) -> str | None:
         """For a model card: any diffusers code that makes `pipeline` from a file. `location` is a literal."""
         return (
-            None if self.has_bare_files else f"pipeline = diffusers.{self.pipeline_name}.from_single_file({location})"
+            None
+            if self.has_bare_files
+            else f"pipeline = diffusers.{self.facts.pipeline_name}.from_single_file({location})"
         )
 
     def sample_code(self, arguments: dict[str, Any], ending: str = ".images[0]") -> str:
@@ -307,7 +306,7 @@ class Family(ABC):
 
     def noise_schedule(self, config: Config, device: torch.device) -> NoiseSchedule:
         scheduler = self.source.config("scheduler")
-        if not self.is_flow:
+        if not self.facts.is_flow:
             return Diffusion(scheduler, config, device)
         return FlowMatching(scheduler, config, device, lambda latents: self.timestep_shift(latents // self.patch**2))
 
@@ -329,6 +328,10 @@ class Family(ABC):
             name, options = (scheduler_name, {}) if scheduler_name else self.samplers[str(sampler)]
             scheduler = getattr(diffusers, name).from_config(scheduler.config, **options)
         return stock(**{**empty, **components, "scheduler": scheduler}, **self.pipeline_options())
+
+
+def _diffusions() -> str:
+    return titles(lambda facts: not facts.is_flow)
 
 
 def to_tokens(latents: torch.Tensor) -> torch.Tensor:

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import diffusers
 import torch
-from diffusers import DDPMScheduler, FlowMatchEulerDiscreteScheduler
-from diffusers.training_utils import compute_loss_weighting_for_sd3
 
+import nbkit.workarounds  # noqa: F401 (before any of diffusers' models)
 from nbkit.config import Config
 
 
@@ -35,7 +35,7 @@ class Diffusion(NoiseSchedule):
     settings = ("min_snr_gamma",)
 
     def __init__(self, scheduler_config: dict[str, Any], config: Config, device: torch.device) -> None:
-        scheduler = DDPMScheduler.from_config(scheduler_config)
+        scheduler = diffusers.DDPMScheduler.from_config(scheduler_config)
         self._alphas_cumprod, self._gamma = scheduler.alphas_cumprod.to(device), config.min_snr_gamma
         self._predicts_velocity = scheduler.config.prediction_type == "v_prediction"
         self.length = len(self._alphas_cumprod)
@@ -86,13 +86,16 @@ class FlowMatching(NoiseSchedule):
         default_shift: Callable[[int], float | None],
     ) -> None:
         """`default_shift` is given an image's number of latents. If it returns None, the scheduler's table is used."""
-        scheduler = FlowMatchEulerDiscreteScheduler.from_config(scheduler_config)
+        scheduler = diffusers.FlowMatchEulerDiscreteScheduler.from_config(scheduler_config)
         self._config, self._default_shift = config, default_shift
         # All three run from pure noise down to almost none.
         self._sigmas, self._timesteps = scheduler.sigmas.to(device), scheduler.timesteps.to(device)
         self._unshifted = torch.arange(len(self._timesteps), 0, -1, device=device) / len(self._timesteps)
 
     def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, quantiles: torch.Tensor) -> Noised:
+        # This module of diffusers imports its models, so it must come after the workarounds.
+        from diffusers.training_utils import compute_loss_weighting_for_sd3
+
         indices = _indices(self._redistributed(quantiles), len(self._timesteps))
         sigmas, timesteps = self._sigmas[indices], self._timesteps[indices]
         if shift := self._config.timestep_shift or self._default_shift(latents.shape[2:].numel()):

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from nbkit.config import catalog
-from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families.base import patch_positions, to_latents, to_tokens
+from nbkit.families.krea import RAW, TURBO
 from nbkit.families.qwen import Qwen, WithQwenImageVae, hidden_states
 from nbkit.families.text import Prompt
 from nbkit.loading.single_file import (
@@ -64,7 +63,7 @@ _DEPTHS = {
     "num_layerwise_text_blocks": r"(txt|text_)fusion\.layerwise_blocks",
     "num_refiner_text_blocks": r"(txt|text_)fusion\.refiner_blocks",
 }
-KREA = Layout(catalog.KREA_2, "krea-2", {"transformer": FilePart(DENOISER_PREFIXES, transformer_key, _DEPTHS)})
+KREA = Layout(RAW, "krea-2", {"transformer": FilePart(DENOISER_PREFIXES, transformer_key, _DEPTHS)})
 
 
 @dataclass(frozen=True)
@@ -78,8 +77,6 @@ class _Instructed(Qwen):
 
 
 class Krea(WithQwenImageVae):
-    title = "Krea 2"
-    pipeline_name = "Krea2Pipeline"
     denoiser = "transformer"
     text_encoders = (_Instructed(special_tokens=5, is_ragged=True, kept_layers=len(_USUAL_LAYERS)),)
     block_lists = ("transformer_blocks",)
@@ -93,15 +90,6 @@ class Krea(WithQwenImageVae):
     @property
     def layout(self) -> Layout:
         return KREA
-
-    def defaults(self) -> Hyperparameters:
-        return Hyperparameters(
-            resolution=512,
-            target_layers=("to_q", "to_k", "to_v", "to_out.0", "to_gate", "ff.gate", "ff.up", "ff.down"),
-            sample_steps=8 if self.is_distilled else 28,
-            sample_guidance=0.0 if self.is_distilled else 4.5,
-            steps=1000,
-        )
 
     def timestep_shift(self, tokens: int) -> float:
         return 2.5
@@ -146,6 +134,4 @@ class Krea(WithQwenImageVae):
     def layout_of(cls, file: SingleFile) -> Layout | None:
         if not file.has_key(r"(txtfusion|text_fusion)\.projector"):
             return None
-        return replace(
-            KREA, original=catalog.KREA_2_TURBO if file.is_named("turbo") else KREA.original, is_guessed=True
-        )
+        return replace(KREA, original=TURBO if file.is_named("turbo") else RAW, is_guessed=True)

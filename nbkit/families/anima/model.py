@@ -16,8 +16,9 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from nbkit.config import Config, catalog
-from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.config import Config
+from nbkit.families.anima import BASE
+from nbkit.families.facts import Facts
 from nbkit.families.qwen import Qwen, WithQwenImageVae
 from nbkit.families.text import Prompt
 from nbkit.loading.components import load_scheduler, pipeline_class
@@ -61,7 +62,7 @@ def transformer_key(name: str, config: ComponentConfig) -> FileKey:
 _DEPTHS = {"num_layers": "(transformer_)?blocks"}
 _TRANSFORMER = FilePart(_PREFIXES, transformer_key, _DEPTHS)
 _CONDITIONER = FilePart(tuple(f"{prefix}llm_adapter." for prefix in _PREFIXES), lambda name, _: FileKey(name), _DEPTHS)
-ANIMA = Layout(catalog.ANIMA, "anima", {"transformer": _TRANSFORMER, "text_conditioner": _CONDITIONER})
+ANIMA = Layout(BASE, "anima", {"transformer": _TRANSFORMER, "text_conditioner": _CONDITIONER})
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,6 @@ class _Plain(Qwen):
 
 
 class Anima(WithQwenImageVae):
-    title = "Anima"
-    pipeline_name = "AnimaModularPipeline"
     is_modular = True
     denoiser = "transformer"
     # The conditioner fills its output to 512 tokens with zeros. The transformer attends to those, so they stay.
@@ -87,8 +86,8 @@ class Anima(WithQwenImageVae):
     # Rounding in the modulation shifts every token alike, and so does not average out. These layers are small.
     fp32_layers = re.compile(r"norm\d\.linear_|^(time_embed|patch_embed|norm_out|proj_out)")
 
-    def __init__(self, source: ModelSource, config: Config) -> None:
-        super().__init__(source, config)
+    def __init__(self, facts: Facts, source: ModelSource, config: Config) -> None:
+        super().__init__(facts, source, config)
         _do_without_torchvision()
         # Each guider would say that diffusers' API for it may change.
         logging.getLogger("diffusers.guiders.guider_utils").setLevel(logging.ERROR)
@@ -96,15 +95,6 @@ class Anima(WithQwenImageVae):
     @property
     def layout(self) -> Layout:
         return ANIMA
-
-    def defaults(self) -> Hyperparameters:
-        return Hyperparameters(
-            resolution=768,
-            target_layers=("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2"),
-            sample_steps=30,
-            sample_guidance=4.0,
-            steps=1000,
-        )
 
     def timestep_shift(self, tokens: int) -> float:
         return 1.0

@@ -10,10 +10,9 @@ import torch
 from PIL import Image
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
-from nbkit.config import catalog
-from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.families import flux
 from nbkit.families.base import Family, patch_positions, to_latents, to_tokens
+from nbkit.families.flux import model as flux
+from nbkit.families.klein import BASE_4B, BASE_9B, DISTILLED_4B, DISTILLED_9B
 from nbkit.families.qwen import Qwen, hidden_states
 from nbkit.families.text import Prompt
 from nbkit.loading.single_file import (
@@ -46,18 +45,15 @@ def transformer_key(name: str, config: ComponentConfig) -> FileKey:
 
 
 _TRANSFORMER = FilePart(DENOISER_PREFIXES, transformer_key, flux.DEPTHS)
-KLEIN = Layout(catalog.KLEIN_BASE_4B, "flux-2-klein", {"transformer": _TRANSFORMER})
+KLEIN = Layout(BASE_4B, "flux-2-klein", {"transformer": _TRANSFORMER})
 
 
 class Klein(Family):
-    title = "FLUX.2 klein"
-    pipeline_name = "Flux2KleinPipeline"
     denoiser = "transformer"
     # The transformer attends to the padding, so it stays.
     text_encoders = (Qwen(special_tokens=12, thinking=False, kept_layers=len(_TEXT_LAYERS)),)
     block_lists = ("transformer_blocks", "single_transformer_blocks")
     patch = 2
-    takes_references = True
 
     @property
     def is_distilled(self) -> bool:
@@ -66,16 +62,6 @@ class Klein(Family):
     @property
     def layout(self) -> Layout:
         return KLEIN
-
-    def defaults(self) -> Hyperparameters:
-        attention = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
-        return Hyperparameters(
-            resolution=512,
-            target_layers=(*attention, "linear_in", "linear_out", "to_qkv_mlp_proj", "to_out"),
-            sample_steps=4 if self.is_distilled else 50,
-            sample_guidance=1.0 if self.is_distilled else 4.0,
-            steps=1000,
-        )
 
     def timestep_shift(self, tokens: int) -> float:
         """Its logarithm rises from 0.5 at 256 px to 1.15 at 1024 px."""
@@ -139,5 +125,5 @@ class Klein(Family):
         if not file.has_key(r"double_stream_modulation_img\.") or file.has_key(r"guidance_(in|embedder)\."):
             return None
         is_9b = file.has_key(r"(double|(^|\.)transformer)_blocks\.7\.")
-        base, distilled = (catalog.KLEIN_BASE_9B, catalog.KLEIN_9B) if is_9b else (KLEIN.original, catalog.KLEIN_4B)
+        base, distilled = (BASE_9B, DISTILLED_9B) if is_9b else (BASE_4B, DISTILLED_4B)
         return replace(KLEIN, original=base if file.is_named("base") else distilled, is_guessed=True)

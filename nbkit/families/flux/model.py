@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.functional import pad
 
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families.base import Family, patch_positions, to_latents, to_tokens
+from nbkit.families.flux import DEV, SCHNELL
 from nbkit.families.text import Clip, Prompt, TextEncoder, clip_key
 from nbkit.loading.single_file import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, SingleFile, vae_key
 from nbkit.storage.checksummed import Tensors
@@ -62,8 +64,8 @@ _PARTS = {
     "text_encoder": FilePart(("text_encoders.clip_l.transformer.",), clip_key),
     "text_encoder_2": FilePart(("text_encoders.t5xxl.transformer.",), t5_key),
 }
-FLUX_DEV = Layout("black-forest-labs/FLUX.1-dev", "flux-1-dev", _PARTS)
-FLUX_SCHNELL = Layout("black-forest-labs/FLUX.1-schnell", "flux-1-schnell", _PARTS)
+FLUX_DEV = Layout(DEV, "flux-1-dev", _PARTS)
+FLUX_SCHNELL = Layout(SCHNELL, "flux-1-schnell", _PARTS)
 
 
 class _RotatingAttention:
@@ -99,8 +101,6 @@ class _RotatingAttention:
 
 
 class Flux(Family):
-    title = "FLUX.1"
-    pipeline_name = "FluxPipeline"
     runs_in_forge = True
     denoiser = "transformer"
     # 512 tokens of T5 are the stock pipeline's default, for schnell too.
@@ -124,14 +124,7 @@ class Flux(Family):
         return FLUX_DEV if self.guided else FLUX_SCHNELL
 
     def defaults(self) -> Hyperparameters:
-        return Hyperparameters(
-            resolution=512,
-            target_layers=("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"),
-            sample_steps=20 if self.guided else 4,
-            sample_guidance=3.5 if self.guided else 0.0,
-            steps=1000,
-            learning_rate=2e-4,
-        )
+        return self.facts.defaults if self.guided else replace(self.facts.defaults, **self.facts.distilled_defaults)
 
     def encode_text(self, name: str, encoder: Any, ids: torch.Tensor, prompts: Sequence[Prompt]) -> Tensors:
         if name == "text_encoder":

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from nbkit.config import catalog
-from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families.base import Family
 from nbkit.families.qwen import Qwen, hidden_states
 from nbkit.families.text import Prompt
+from nbkit.families.z_image import BASE, TURBO
 from nbkit.loading.single_file import (
     DENOISER_PREFIXES,
     ComponentConfig,
@@ -23,8 +22,7 @@ from nbkit.loading.single_file import (
 )
 from nbkit.storage.checksummed import Tensors
 
-TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
-# The width and the layers that it fits.
+# The width and the layers that Turbo's training adapter fits.
 _PUBLISHED_SIZE = (3840, 30)
 _RULES = {r"^all_(\w+)\.2-1": r"\1", r"to_out\.0": "out", r"norm_([qk])\.": r"\1_norm.", r"to_[qkv]\.": "qkv."}
 
@@ -35,12 +33,10 @@ def transformer_key(name: str, config: ComponentConfig) -> FileKey:
 
 
 _DEPTHS = {"n_layers": "layers", "n_refiner_layers": "noise_refiner"}
-Z_IMAGE = Layout(catalog.Z_IMAGE, "z-image", {"transformer": FilePart(DENOISER_PREFIXES, transformer_key, _DEPTHS)})
+Z_IMAGE = Layout(BASE, "z-image", {"transformer": FilePart(DENOISER_PREFIXES, transformer_key, _DEPTHS)})
 
 
 class ZImage(Family):
-    title = "Z-Image"
-    pipeline_name = "ZImagePipeline"
     denoiser = "transformer"
     text_encoders = (Qwen(special_tokens=8, thinking=True, is_ragged=True),)
     block_lists = ("layers", "noise_refiner", "context_refiner")
@@ -56,21 +52,12 @@ class ZImage(Family):
     def layout(self) -> Layout:
         return Z_IMAGE
 
-    def defaults(self) -> Hyperparameters:
-        return Hyperparameters(
-            resolution=512,
-            target_layers=("to_q", "to_k", "to_v", "to_out.0", "w1", "w2", "w3"),
-            sample_steps=8 if self.is_distilled else 50,
-            sample_guidance=0.0 if self.is_distilled else 5.0,
-            steps=1000,
-        )
-
     def timestep_shift(self, tokens: int) -> float:
         return 2.0
 
     def usual_training_adapter(self) -> str | None:
         fits = (self.denoiser_config["dim"], self.denoiser_config["n_layers"]) == _PUBLISHED_SIZE
-        return TURBO_ADAPTER if self.is_distilled and fits else None
+        return super().usual_training_adapter() if fits else None
 
     def negative_prompt(self) -> str | None:
         return ""
@@ -99,4 +86,4 @@ class ZImage(Family):
         if not (file.has_key(r"noise_refiner\.0\.") and file.has_key("cap_pad_token")):
             return None
         is_turbo = file.is_named("turbo|zit") and not file.is_named("de.?turbo")
-        return replace(Z_IMAGE, original=catalog.Z_IMAGE_TURBO if is_turbo else catalog.Z_IMAGE, is_guessed=True)
+        return replace(Z_IMAGE, original=TURBO if is_turbo else BASE, is_guessed=True)

@@ -1,0 +1,25 @@
+"""Anima: Cosmos' video transformer on one frame."""
+
+from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.families.facts import NON_COMMERCIAL, Facts, KnownModel
+
+BASE = "circlestone-labs/Anima-Base-v1.0-Diffusers"
+
+FACTS = Facts(
+    title="Anima",
+    pipeline_name="AnimaModularPipeline",
+    code=f"{__name__}.model:Anima",
+    defaults=Hyperparameters(
+        resolution=768,
+        target_layers=("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2"),
+        sample_steps=30,
+        sample_guidance=4.0,
+        steps=1000,
+    ),
+    models=(
+        KnownModel("Anima", BASE, "Anime and illustration, from tags or sentences. Downloads 6 GB.", NON_COMMERCIAL),
+    ),
+    name_hints=("anima-",),
+    tiny_models=("anima",),
+    tiny_code=f"{__name__}.tiny:pipeline",
+)

@@ -1,0 +1,68 @@
+"""What is known of a model family before any of its code is loaded. Nothing here imports torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from pkgutil import resolve_name
+from typing import Any
+
+from nbkit.config.hyperparameters import Hyperparameters
+
+NON_COMMERCIAL = "forbids commercial use"
+
+
+@dataclass(frozen=True)
+class KnownModel:
+    """An entry of the form's menu, with what a user should know of the model before it is downloaded."""
+
+    title: str
+    model: str
+    # One line: what it is good for, and what it needs.
+    summary: str
+    # Its licence, if that restricts use.
+    licence: str | None = None
+    is_gated: bool = False
+    # Its distilled sibling, which takes the same LoRAs and samples in a few steps.
+    distilled: str | None = None
+    # The settings that choosing it in the form brings.
+    settings: Mapping[str, object] = field(default_factory=dict)
+    # For a model whose own configs cannot be relied on to say so. It also has zero terminal SNR.
+    predicts_velocity: bool = False
+
+    @property
+    def terms(self) -> str:
+        licence = f"Its licence {self.licence}: read it on the model's page." if self.licence else ""
+        gate = " It is gated: accept its terms on Hugging Face, and give a token." if self.is_gated else ""
+        return (licence + gate).strip()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Facts:
+    # Its name in messages.
+    title: str
+    # The pipeline that model_index.json names, by which a model is recognised.
+    pipeline_name: str
+    # Its subclass of `Family`, as "module:name".
+    code: str
+    defaults: Hyperparameters
+    # The defaults that differ for a model that is distilled to a few steps.
+    distilled_defaults: Mapping[str, Any] = field(default_factory=dict)
+    # A published LoRA that undoes that distillation while the model trains.
+    training_adapter: str | None = None
+    # Whether it was pretrained by flow matching, and not as a diffusion.
+    is_flow: bool = True
+    # Whether it learns edits: `predict` and the pipeline then take the image that an edit starts from.
+    takes_references: bool = False
+    # Its entries in the form's menu.
+    models: tuple[KnownModel, ...] = ()
+    # Lower-case parts of its models' names, by which the form guesses the family without opening a model.
+    name_hints: tuple[str, ...] = ()
+    # The names of its tiny models, and the function that makes the pipeline of one, as "module:name".
+    tiny_models: tuple[str, ...] = ()
+    tiny_code: str = ""
+
+
+def load(code: str) -> Any:
+    """Imports a family's `code` or `tiny_code`, and with it torch."""
+    import_module("nbkit.workarounds")  # before any of diffusers' models
+    return resolve_name(code)

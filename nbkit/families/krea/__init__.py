@@ -1,0 +1,33 @@
+"""Krea 2 Raw and Turbo."""
+
+from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.families.facts import Facts, KnownModel
+
+RAW, TURBO = "krea/Krea-2-Raw", "krea/Krea-2-Turbo"
+
+FACTS = Facts(
+    title="Krea 2",
+    pipeline_name="Krea2Pipeline",
+    code=f"{__name__}.model:Krea",
+    defaults=Hyperparameters(
+        resolution=512,
+        target_layers=("to_q", "to_k", "to_v", "to_out.0", "to_gate", "ff.gate", "ff.up", "ff.down"),
+        sample_steps=28,
+        sample_guidance=4.5,
+        steps=1000,
+    ),
+    distilled_defaults={"sample_steps": 8, "sample_guidance": 0.0},
+    models=(
+        KnownModel(
+            "Krea 2",
+            RAW,
+            "Styles and looks. The largest here: on a T4, NF4 weights at 512 px. Downloads 36 GB.",
+            "is Krea's community licence, which limits commercial use",
+            is_gated=True,
+            distilled=TURBO,
+        ),
+    ),
+    name_hints=("krea",),
+    tiny_models=("krea",),
+    tiny_code=f"{__name__}.tiny:pipeline",
+)

@@ -1,0 +1,81 @@
+"""Finding which family a model belongs to, from its small files alone."""
+
+from pathlib import Path
+
+from nbkit.config import Config
+from nbkit.errors import Error
+from nbkit.families import FAMILIES, titles
+from nbkit.families.base import Family
+from nbkit.families.facts import load
+from nbkit.loading.components import require_weights
+from nbkit.loading.single_file import Layout, SingleFile, is_single_file
+from nbkit.loading.source import ModelSource
+
+
+def open_model(config: Config, needs_weights: bool = True) -> Family:
+    """Detect and check a model from its small files alone."""
+    family = _open_single_file(config) if is_single_file(config.model) else _open_folder(config)
+    if needs_weights:
+        require_weights(family.source, family.weighted_components, is_vae_replaced=bool(config.vae))
+    return family
+
+
+def open_sample_model(config: Config, family: Family, needs_weights: bool = True) -> Family:
+    """The model that draws the samples. It takes the prompts that `family` encoded, which spares a large download."""
+    if not config.sample_model or config.is_full_fine_tune:
+        return family
+    if any(encoder.target_layers for encoder in family.text_encoders):
+        raise Error(f"sample_model is for models with a distilled sibling, and not for {family.title}. Leave it out.")
+    own = {"model": config.sample_model, "revision": None, "variant": None, "components_from": None}
+    try:
+        sibling = open_model(config.replace(**own), needs_weights)
+    except Error as error:
+        raise Error(f"sample_model cannot be opened. {error}") from None
+    if type(sibling) is not type(family) or _layers(sibling) != _layers(family):
+        raise Error(
+            f"sample_model is {config.sample_model}, which has other layers than {config.model}, and cannot take its "
+            "adapter. Give that model's distilled sibling, or leave sample_model out."
+        )
+    return sibling
+
+
+def _layers(family: Family) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in family.skeleton(family.denoiser).named_parameters()}
+
+
+def _open_folder(config: Config) -> Family:
+    source = ModelSource(config)
+    kind = source.index.get("_class_name")
+    for facts in FAMILIES:
+        if facts.pipeline_name == kind:
+            return load(facts.code)(facts, source, config)
+    raise Error(f"{source.name} is a {kind}, which nbkit cannot train. Choose a text-to-image model of: {titles()}.")
+
+
+def _open_single_file(config: Config) -> Family:
+    file = SingleFile(config.model, config.revision)
+    file.require_no_lora()
+    for facts in FAMILIES:
+        if layout := load(facts.code).layout_of(file):
+            source = ModelSource(config, file, layout)
+            if source.index.get("_class_name") != facts.pipeline_name:
+                raise Error(
+                    f"components_from is {config.components_from or layout.original}, of another family than "
+                    f"{file.name}. Give one like {layout.original}."
+                )
+            if layout.is_guessed and not config.components_from:
+                source.notes.append(
+                    f"By its name, {Path(file.name).name} is read as {layout.original}. If it is that model's base or "
+                    "distilled sibling, set components_from to the sibling."
+                )
+            _take_depths(source, file, layout)
+            return load(facts.code)(facts, source, config)
+    raise file.unrecognised(titles(last="or"))
+
+
+def _take_depths(source: ModelSource, file: SingleFile, layout: Layout) -> None:
+    for component, part in layout.parts.items():
+        for entry, count in file.depths(part).items():
+            if count != (usual := source.config(component).get(entry)):
+                source.overrides.setdefault(component, {})[entry] = count
+                source.notes.append(f"The {component} of {Path(file.name).name} has {count} for {entry}, not {usual}.")

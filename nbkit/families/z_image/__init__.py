@@ -1,0 +1,32 @@
+"""Z-Image and Z-Image Turbo."""
+
+from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.families.facts import Facts, KnownModel
+
+BASE, TURBO = "Tongyi-MAI/Z-Image", "Tongyi-MAI/Z-Image-Turbo"
+
+FACTS = Facts(
+    title="Z-Image",
+    pipeline_name="ZImagePipeline",
+    code=f"{__name__}.model:ZImage",
+    defaults=Hyperparameters(
+        resolution=512,
+        target_layers=("to_q", "to_k", "to_v", "to_out.0", "w1", "w2", "w3"),
+        sample_steps=50,
+        sample_guidance=5.0,
+        steps=1000,
+    ),
+    distilled_defaults={"sample_steps": 8, "sample_guidance": 0.0},
+    training_adapter="ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors",
+    models=(
+        KnownModel(
+            "Z-Image Turbo",
+            TURBO,
+            "Realistic photos in 8 steps. It trains under an adapter that keeps it that fast. Downloads 33 GB.",
+        ),
+        KnownModel("Z-Image", BASE, "More varied than Turbo, with negative prompts, in 50 steps. Downloads 21 GB."),
+    ),
+    name_hints=("z-image", "z_image"),
+    tiny_models=("z-image",),
+    tiny_code=f"{__name__}.tiny:pipeline",
+)
