@@ -99,7 +99,7 @@ class RunGallery(Gallery):
         """Since this gallery was made, the run may have gone back and reached other weights under the same number."""
         if history.lineage(step) != self.branch.history.lineage(step):
             raise Error(
-                f"{self.folder.name} has gone back or begun again, and no longer has the step {step} that was shown. "
+                f"{self.folder.name} has gone back or started again, and no longer has the step {step} that was shown. "
                 "Open the run again, and choose a step."
             )
 

@@ -29,7 +29,7 @@ ENOUGH_TO_HOLD_OUT, MOST_HELD_OUT = 20, 8
 # How many training images give the validation loss, if none is held out.
 TRAINING_IMAGES = 4
 # The forward passes of one validation loss: a third of what one guided sample takes.
-PASSES = 16
+VALIDATION_ITEMS = 16
 
 
 class TrainingData:
@@ -200,7 +200,7 @@ def _in_seeded_order(sampler: Sampler, seed: int) -> list[Variants]:
 
 def _validation_items(images: list[Variants], seed: int) -> list[TrainingItem]:
     """The same images, noise and timesteps every time, so that the loss can be compared from step to step."""
-    levels = max(2, PASSES // len(images))
+    levels = max(2, VALIDATION_ITEMS // len(images))
     return [
         TrainingItem(
             seed=derive_seed(seed, "validation", variants.example.picture_digest, level),
@@ -208,7 +208,7 @@ def _validation_items(images: list[Variants], seed: int) -> list[TrainingItem]:
             example=variants.example,
             crop=variants.crops[0],
             caption=variants.captions[0],
-            # Spread evenly over all of the passes, so that no two share a timestep.
+            # Spread evenly over all of the items, so that no two share a timestep.
             quantile=(level + (number + 0.5) / len(images)) / levels,
         )
         for number, variants in enumerate(images)

@@ -58,7 +58,7 @@ class Optimizer:
         return loss_value, finite
 
     def averaged(self, weights: Tensors) -> Tensors:
-        """What to draw with and to export. The library's `eval` would convert in place, and so round the run."""
+        """What to sample with and to export. The library's `eval` would convert in place, and so round the run."""
         if self._momentum is None:
             return weights
         states = {name: self._optimizer.state.get(self._parameters[name], {}) for name in weights}

@@ -33,7 +33,7 @@ from nbkit.training.sample_requests import SampleOptions
 from nbkit.training.sampling import NotFiniteError, SampleGenerator
 
 _PROMPT_KEY = "class_prompt"
-_DRAWN_NAME = re.compile(r"class-\d{5}( \(\d+\))*\.png")
+_GENERATED_NAME = re.compile(r"class-\d{5}( \(\d+\))*\.png")
 
 
 class ClassImages:
@@ -64,7 +64,7 @@ class ClassImages:
 
     @property
     def prompts(self) -> list[str]:
-        """What missing images are drawn from."""
+        """What missing images are generated from."""
         return [folder.prompt for folder in self._folders.values()]
 
     @cached_property
@@ -74,7 +74,7 @@ class ClassImages:
         return [*self.prompts, *(self._sampler_of(examples).captions() if examples else [])]
 
     def notes(self, steps_done: int) -> Iterator[str]:
-        """What `sampler` is going to draw, and where."""
+        """What `sampler` is going to generate, and where."""
         for folder in self._folders.values():
             yield from folder.notes(steps_done)
 
@@ -115,9 +115,9 @@ class _ClassFolder:
         return [replace(example, repeats=1) for example in examples[: self.wanted]]
 
     def notes(self, steps_done: int) -> Iterator[str]:
-        if others := {self._drawn_for(example) for example in self.examples} - {self.prompt}:
+        if others := {self._prompt_of(example) for example in self.examples} - {self.prompt}:
             yield warning(
-                f"{self._folder} holds class images that were drawn for {some_of(map(repr, others))}. "
+                f"{self._folder} holds class images that were generated for {some_of(map(repr, others))}. "
                 "For another class, choose another class_data."
             )
         if not (missing := self.wanted - len(self.examples)):
@@ -125,26 +125,26 @@ class _ClassFolder:
         if steps_done:
             yield warning(
                 f"the run has done {steps_done} steps, but {missing} of its {self.wanted} class images are missing "
-                f"from {self._folder}. Those that nbkit drew are drawn again. If your own were there, "
+                f"from {self._folder}. Those that nbkit generated are made again. If your own were there, "
                 f"press {how_to_stop()} and put them back, or the run carries on with others."
             )
         fewer = (
             f" To use only the {len(self.examples)} that are there, set class_images to that." if self._has_own else ""
         )
-        yield f"Drawing {missing} of {self.wanted} class images into {self._folder}.{fewer}"
+        yield f"Generating {missing} of {self.wanted} class images into {self._folder}.{fewer}"
 
     def fill(self, make_generator: Callable[[], SampleGenerator]) -> None:
         if len(self.examples) < self.wanted:
-            self._draw({example.name for example in self.examples}, make_generator)
+            self._generate({example.name for example in self.examples}, make_generator)
             del self.examples
 
     @property
     def _has_own(self) -> bool:
-        return not all(_DRAWN_NAME.fullmatch(example.name) for example in self.examples)
+        return not all(_GENERATED_NAME.fullmatch(example.name) for example in self.examples)
 
     def _is_damaged_or_a_copy(self, name: str) -> bool:
-        """Checks only pictures that nbkit drew. Decoding alone would miss a flipped bit."""
-        if not (match := _DRAWN_NAME.fullmatch(name)):
+        """Checks only pictures that nbkit generated. Decoding alone would miss a flipped bit."""
+        if not (match := _GENERATED_NAME.fullmatch(name)):
             return False
         try:
             with Image.open(self._folder / name) as image:
@@ -153,14 +153,14 @@ class _ClassFolder:
             return True
         return bool(match[1])
 
-    def _drawn_for(self, example: Example) -> str:
-        if not _DRAWN_NAME.fullmatch(example.name):
+    def _prompt_of(self, example: Example) -> str:
+        if not _GENERATED_NAME.fullmatch(example.name):
             return self.prompt
         with Image.open(self._folder / example.name) as image:
             return image.info.get(_PROMPT_KEY, self.prompt)
 
-    def _draw(self, present: set[str], make_generator: Callable[[], SampleGenerator]) -> None:
-        """A file's name decides its seed, so a stopped run carries on, and a damaged file is drawn again."""
+    def _generate(self, present: set[str], make_generator: Callable[[], SampleGenerator]) -> None:
+        """A file's name decides its seed, so a stopped run carries on, and a damaged file is made again."""
         if self._read_only:
             raise Error(f"This process does not see the class images in {self._folder}. Use a folder that all share.")
         missing = self.wanted - len(present)
@@ -173,7 +173,7 @@ class _ClassFolder:
                     self.prompt, derive_seed(self._concept.seed, name), SampleOptions.plain(self._hparams)
                 )
             except NotFiniteError as error:
-                raise Error(f"Cannot draw class images: {error}") from None
+                raise Error(f"Cannot generate class images: {error}") from None
             (text := PngInfo()).add_text(_PROMPT_KEY, self.prompt)
             image.save(content := io.BytesIO(), "PNG", pnginfo=text)
             if self._concept.class_data and _may_be_the_users(self._folder / name):
@@ -184,7 +184,7 @@ class _ClassFolder:
 
 
 def _may_be_the_users(path: Path) -> bool:
-    """A picture that nbkit drew has its prompt right after the PNG's header."""
+    """A picture that nbkit generated has its prompt right after the PNG's header."""
     try:
         with path.open("rb") as file:
             return bool(start := file.read(64)) and _PROMPT_KEY.encode() not in start

@@ -16,7 +16,7 @@ from nbkit.events import warning
 from nbkit.interrupts import Stopped, stop_pressed_twice
 from nbkit.numerics.precision import Plan, dtype_name
 
-# The others wait while the main one downloads, encodes or draws class images.
+# The others wait while the main one downloads, encodes or generates class images.
 PATIENCE = timedelta(hours=12)
 NUMBERS_PER_MESSAGE = 2**25
 

@@ -1,4 +1,4 @@
-"""What a gallery draws: each prompt with its seed and options, and for an edit the image that it starts from.
+"""What a gallery samples: each prompt with its seed and options, and for an edit the image that it starts from.
 
 A prompt may end in kohya's options, as in "a toy --w 768 --h 512 --d 1 --s 20 --l 4 --n blurry".
 """
@@ -44,7 +44,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class SampleOptions:
-    """How a picture is drawn, beside its prompt and seed."""
+    """How a picture is generated, beside its prompt and seed."""
 
     width: int
     height: int
@@ -100,7 +100,7 @@ def split_options(text: str) -> tuple[str, dict[str, str]]:
 
 
 class SampleRequests:
-    """`family` and `hparams` are those of the model that draws."""
+    """`family` and `hparams` are those of the model that generates the samples."""
 
     def __init__(self, config: Config, hparams: Hyperparameters, family: Family) -> None:
         # Each request copies the config, which must not cost as much as all of its prompts.
@@ -110,7 +110,7 @@ class SampleRequests:
     def add(self, prompt: str, given: dict[str, str], reference: Reference | None = None) -> None:
         first = self.request(without_paths(prompt), given, self._config.seed + len(self.gallery), reference)
         if first.prompt != prompt:
-            note = f'"{prompt}" is drawn without its path, since samples get passed on. No file is read for a prompt.'
+            note = f'"{prompt}" is sampled without its path, since samples get passed on. No file is read for a prompt.'
             first = replace(first, notes=(*first.notes, note))
         self.gallery += [replace(first, seed=first.seed + number) for number in range(self._config.samples_per_prompt)]
 
@@ -130,7 +130,7 @@ class SampleRequests:
         if path is None:
             return self.gallery[0].options.reference
         if not self._family.takes_references:
-            raise Error(f"reference is for FLUX.2 klein, and this is {self._family.title}. Leave it out.")
+            raise Error(f"reference is for models that learn edits, and {self._family.title} does not. Leave it out.")
         try:
             with Path(path).expanduser().open("rb") as file:
                 image, size = read_image(file)
@@ -157,7 +157,7 @@ class SampleRequests:
             config = config.replace(**settings, sample_negative_prompt=without_paths(negative) or None)
             options = SampleOptions.of(config, self._hparams, self._family)
         except Error as error:
-            raise Error(f'The sample of "{prompt}" cannot be drawn. {error}') from None
+            raise Error(f'The sample of "{prompt}" cannot be generated. {error}') from None
         return SampleRequest(prompt, seed, replace(options, reference=reference), tuple(map(_unfollowed, given)))
 
     def _settings_of(self, given: dict[str, str]) -> dict[str, Any]:

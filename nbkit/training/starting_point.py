@@ -74,7 +74,7 @@ def _require_same_kind(lora: LoraFile, changes: dict[str, Change], adapter: Adap
         raise Error(f"{lora.path} has {other.title} layers, and this run trains a {adapter.title}. {remedy}")
     if not isinstance(adapter, Dora) and any(change.is_dora for change in changes.values()):
         raise Error(f'{lora.path} has DoRA layers, and this run trains a {adapter.title}. Set adapter to "dora".')
-    # A resized file has a rank for each layer. Each is widened to the run's, which changes nothing that it draws.
+    # A resized file has a rank for each layer. Each is padded to the run's, which leaves its effect as it is.
     ranks = {change.rank for change in changes.values() if change.rank}
     if ranks and (max(ranks) > config.rank or (len(ranks) == 1 and ranks != {config.rank})):
         lower = ", or lower the file's with nbkit.resize_lora" if max(ranks) > config.rank else ""

@@ -17,7 +17,7 @@ from nbkit.runtime import how_to_install
 from nbkit.storage import drive
 from nbkit.storage.files import write_file
 from nbkit.storage.history import StepRecord
-from nbkit.storage.run import Run
+from nbkit.storage.run import Run, portable_settings, shareable
 from nbkit.storage.samples import Sample
 
 WANDB_SECONDS_TO_CONNECT = 20
@@ -83,7 +83,7 @@ class WeightsAndBiases:
             id=id_file.read_text(),
             resume="allow",
             reinit="finish_previous",
-            config=config.model_dump(mode="json"),
+            config=shareable(config.model_dump(mode="json", exclude={"output"}) | portable_settings(config)),
             allow_val_change=True,
             settings=wandb.Settings(init_timeout=WANDB_SECONDS_TO_CONNECT, console="off", quiet=True),
         )

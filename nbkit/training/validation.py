@@ -46,7 +46,7 @@ class Validator:
         self.first: list[Sample] = []
         self.latest: list[Sample] = []
         self.step_seconds: deque[float] = deque(maxlen=50)
-        # What it takes to get the trained model back, after another has drawn the samples.
+        # What it takes to get the trained model back, after another has generated the samples.
         self._reload_seconds = 0.0
         # The step of the last gallery that gave no sample, and the seconds that it took. It counts as a gallery.
         self.failed = (0, 0.0)
@@ -77,8 +77,8 @@ class Validator:
 
     def is_due(self) -> bool:
         step, every, total = len(self._history), self._data.hparams.sample_every, self._data.hparams.steps
-        drawn = {sample.prompt for sample in self.latest if sample.step == step}
-        if self._run.read_only or every == 0 or drawn >= {request.prompt for request in self._data.samples.gallery}:
+        sampled = {sample.prompt for sample in self.latest if sample.step == step}
+        if self._run.read_only or every == 0 or sampled >= {request.prompt for request in self._data.samples.gallery}:
             return False
         if step == 0 or step >= total:
             return True

@@ -102,7 +102,7 @@ def test_each_concept_draws_its_own_class_and_an_own_caption_outranks_the_prompt
     two["concepts"][1] |= {"class_prompt": "a dog", "class_images": 2, "class_data": mine}
     expected = {"a toy": 1, "a dog": 1, "a green dog": 1}
     assert captions_trained_on(configure(**two, sample_steps=1), expected, steps=3) == expected | {None: 3}
-    assert f"Drawing 1 of 2 class images into {mine}. To use only the 1" in capsys.readouterr().out
+    assert f"Generating 1 of 2 class images into {mine}. To use only the 1" in capsys.readouterr().out
 
 
 def test_class_images_that_cannot_be_used_are_refused(configure, two, tmp_path):

@@ -39,7 +39,7 @@ def test_drawing_carries_on_after_stop_and_damage_and_is_reused(configure, tmp_p
     assert len(list(folder.iterdir())) == 2
     (folder / "class-00000.png").write_bytes(b"")
     assert pictures_drawn_by_opening(config) == 3
-    assert "Drawing 3 of 4 class images" in capsys.readouterr().out
+    assert "Generating 3 of 4 class images" in capsys.readouterr().out
     assert snapshot(folder) == snapshot(tmp_path / "straight")
     assert len(set(snapshot(folder).values())) == 4
     assert pictures_drawn_by_opening(config.replace(output=tmp_path / "another")) == 0
@@ -108,9 +108,9 @@ def test_class_images_never_become_training_images(configure, photos):
 def test_class_images_drawn_for_another_prompt_are_pointed_out(configure, tmp_path, capsys):
     config = configure(class_prompt="a toy", class_images=1, class_data=tmp_path / "class")
     nbkit.Trainer(config)
-    assert "were drawn for" not in capsys.readouterr().out
+    assert "were generated for" not in capsys.readouterr().out
     nbkit.Trainer(config.replace(class_prompt="a dog"))
-    assert "were drawn for 'a toy'" in capsys.readouterr().out
+    assert "were generated for 'a toy'" in capsys.readouterr().out
 
 
 def test_a_class_image_that_drive_copied_or_changed_does_not_change_the_run(configure, uninterrupted, tmp_path):

@@ -43,7 +43,7 @@ def test_guidance_means_what_it_does_in_kohya(configure, capsys, family, options
     ("options", "cause"), [("--s 2 --w wide", "--w takes a whole number"), ("--s 0", "sample_steps")]
 )
 def test_a_bad_option_names_its_prompt(configure, options, cause):
-    with pytest.raises(nbkit.Error, match=f'sample of "a toy" cannot be drawn. {cause}'):
+    with pytest.raises(nbkit.Error, match=f'sample of "a toy" cannot be generated. {cause}'):
         nbkit.Trainer(configure(sample_prompts=f"a toy {options}"))
 
 
@@ -92,7 +92,7 @@ def test_an_edit_takes_the_size_that_is_set_and_no_path_into_its_prompt(configur
 
 
 def test_only_klein_takes_references(configure, references):
-    with pytest.raises(nbkit.Error, match=r"references is for FLUX\.2 klein"):
+    with pytest.raises(nbkit.Error, match="references is for models that learn edits"):
         nbkit.Trainer(configure("z-image", references=references))
 
 

@@ -45,6 +45,7 @@ def test_wandb_gets_one_run_across_a_resume_and_its_key_stays_out(configure, wan
     trainer = nbkit.Trainer(config)
     record = trainer.step()
     assert (wandb.run.project, wandb.run.config["rank"]) == ("toys", 2)
+    assert str(tmp_path.parent) not in str(dict(wandb.run.config))
     assert (wandb.run.summary["step"], wandb.run.summary["loss"]) == (3, pytest.approx(record.loss))
     trainer.run()
     assert wandb.run is None
