@@ -36,6 +36,8 @@ hypothesis_settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Importing torch and building models make many objects and little garbage.
 gc.set_threshold(50_000)
+# JupyterLab brings this optional check of URLs, which jsonschema, and so nbformat, would take four seconds to import.
+sys.modules["rfc3987_syntax"] = None
 
 SMALL_RUN = {"prompt": "a photo of sks toy", "resolution": 32, "steps": 6, "rank": 2, "learning_rate": 1e-2}
 SMALL_RUN |= {"sample_every": 0, "sample_steps": 3}
