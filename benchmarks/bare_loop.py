@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -72,11 +71,6 @@ class BareLoop:
         self.scaler.update()
         self.optimizer.zero_grad()
         return loss.item()
-
-
-def build(model: str, photos: str, resolution: int = 512, precision: Precision = "fp32") -> Callable[[], float]:
-    """Load and encode everything, and return `step`."""
-    return BareLoop(model, photos, resolution, precision)
 
 
 def main() -> None:

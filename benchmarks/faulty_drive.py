@@ -44,9 +44,9 @@ class FaultyDrive:
 
         Path.open, Path.unlink = faulty_open, trashing_unlink
 
-    def disconnect(self, runtime_began: float) -> None:
-        """Each change that was too recent to be safe meets its own fate, so they arrive in no order."""
-        unsafe_from = max(runtime_began, time.time() - UPLOAD_SECONDS)
+    def disconnect(self, runtime_started: float) -> None:
+        """Each change that was too recent to be safe may be damaged, lost or late, so files arrive in no order."""
+        unsafe_from = max(runtime_started, time.time() - UPLOAD_SECONDS)
         late = _files(self._in_transit)
         for path in _files(self.mount):
             if path.stat().st_mtime >= unsafe_from:

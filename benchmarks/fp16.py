@@ -32,7 +32,7 @@ def compare_gradients(config: nbkit.Config) -> str:
             found[precision] = gradients(trainer)
         shares[precision] = work.share_in_fp16
     half, bf16 = (distance(found[precision], found["fp32"]) for precision in ("fp16", "bf16"))
-    return f"off by {half:.2%} (target: 1%, and under bf16's {bf16:.2%}), {shares['fp16']:.1%} in fp16 (target: 95%)"
+    return f"off by {half:.2%} in fp16 and {bf16:.2%} in bf16; {shares['fp16']:.1%} of the matmul work is in fp16"
 
 
 @torch.no_grad()

@@ -39,10 +39,11 @@ RECIPES = [
     "--rank 2 --precision fp16 --class-prompt circle --class-images 3",
     "--adapter none --optimizer adamw8bit",
 ]
-MOST_LIVES = 200
+MOST_RESTARTS = 200
+NO_INTERRUPTION = (600, [])
 PHRASES = {
     "resumes from a checkpoint": "carries on from step|is finished at step",
-    "checkpoints passed over": r"^Skipped (step-|the checkpoint)",
+    "checkpoints skipped": r"^Skipped (step-|the checkpoint)",
     "fresh starts after a torn first checkpoint": "very first checkpoint",
     "outages that training went on through": "IS NOT TAKING FILES",
 }
@@ -55,8 +56,11 @@ class Ending:
     seconds: float
 
 
-def live(flags: list[str], folder: Path, drive: FaultyDrive | None, seed: int, blow: tuple[float, list[int]]) -> Ending:
-    """One process, which is sent these signals after this many seconds."""
+def train(
+    flags: list[str], folder: Path, drive: FaultyDrive | None, seed: int, interruption: tuple[float, list[int]]
+) -> Ending:
+    """One process. `interruption` is a number of seconds, and the signals that the process is sent after them."""
+    delay, signals = interruption
 
     def child() -> None:
         with (folder / "log").open("w") as log:
@@ -72,8 +76,8 @@ def live(flags: list[str], folder: Path, drive: FaultyDrive | None, seed: int, b
     sys.stdout.flush()
     started, process = time.time(), multiprocessing.get_context("fork").Process(target=child)
     process.start()
-    process.join(blow[0])
-    for number in blow[1] if process.exitcode is None else ():
+    process.join(delay)
+    for number in signals if process.exitcode is None else ():
         os.kill(process.pid, number)
         time.sleep(0.01)
     process.join(120)
@@ -98,35 +102,35 @@ def bits(output: Path) -> str:
 
 def uninterrupted(flags: list[str]) -> tuple[str, float]:
     with tempfile.TemporaryDirectory() as name:
-        ending = live([*flags, "--output", f"{name}/run"], Path(name), None, 0, (600, []))
+        ending = train([*flags, "--output", f"{name}/run"], Path(name), None, 0, NO_INTERRUPTION)
         if ending.code:
             sys.exit(ending.log)
         return bits(Path(name, "run")), ending.seconds
 
 
-def battered(flags: list[str], seconds: float, kills: int, random: Random, counts: Counter[str]) -> str:
+def interrupted(flags: list[str], seconds: float, kills: int, random: Random, counts: Counter[str]) -> str:
     """Press Run all until the run is finished and whole on Drive. It is killed until `counts` has `kills`."""
     with tempfile.TemporaryDirectory() as name:
-        drive, way_out = FaultyDrive(folder := Path(name), random, counts), []
+        drive, remedy = FaultyDrive(folder := Path(name), random, counts), []
         output = drive.mount / "run"
-        for _ in range(MOST_LIVES):
+        for _ in range(MOST_RESTARTS):
             stops = {"Stops": [signal.SIGINT], "double Stops": [signal.SIGINT] * 2, "SIGTERMs": [signal.SIGTERM]}
             kind = random.choice([*stops, *["kills"] * 9])
-            blow = (random.uniform(0.05, 0.45 * seconds), stops.get(kind, [signal.SIGKILL]))
-            began, arguments = time.time(), [*flags, "--output", str(output), *way_out]
-            ending = live(
-                arguments, folder, drive, random.getrandbits(32), blow if counts["kills"] < kills else (600, [])
-            )
+            interruption = (random.uniform(0.05, 0.45 * seconds), stops.get(kind, [signal.SIGKILL]))
+            started, arguments = time.time(), [*flags, "--output", str(output), *remedy]
+            if counts["kills"] >= kills:
+                interruption = NO_INTERRUPTION
+            ending = train(arguments, folder, drive, random.getrandbits(32), interruption)
             counts.update(re.findall(r"^FAULT (.*)", ending.log, re.MULTILINE))
             counts.update({what: len(re.findall(text, ending.log, re.MULTILINE)) for what, text in PHRASES.items()})
-            way_out = []
+            remedy = []
             if "Traceback" in ending.log:
                 sys.exit(ending.log)
             if ending.code in (-signal.SIGKILL, -signal.SIGTERM, INTERRUPTED):
                 counts[kind] += 1
             elif "No checkpoint in" in ending.log:
                 counts["refusals to restart unasked, answered with back_to_step=0"] += 1
-                way_out = ["--back-to-step", "0"]
+                remedy = ["--back-to-step", "0"]
             elif "Cannot write" in ending.log:
                 counts["refusals to start on a Drive that takes no files"] += 1
             elif ending.code:
@@ -135,7 +139,7 @@ def battered(flags: list[str], seconds: float, kills: int, random: Random, count
                 return bits(output)
             # Otherwise only the kernel has died, and the runtime goes on uploading.
             if ending.code and random.random() < 0.8:
-                drive.disconnect(began)
+                drive.disconnect(started)
                 shutil.rmtree(folder / "local disk", ignore_errors=True)
         sys.exit(f"The run does not come to an end:\n{ending.log}")
 
@@ -151,7 +155,7 @@ def main() -> int:
     for runs, recipe in enumerate(itertools.cycle(RECIPES), start=1):
         flags = [*COMMON.split(), "--sample-steps", "2", *recipe.split()]
         expected, seconds = twins[recipe] = twins.get(recipe) or uninterrupted(flags)
-        is_same = battered(flags, seconds, arguments.kills, random, counts) == expected
+        is_same = interrupted(flags, seconds, arguments.kills, random, counts) == expected
         different += not is_same
         print(f"Run {runs}, {counts['kills']} kills so far: {'the same bits' if is_same else 'DIFFERENT'} ({recipe})")
         if counts["kills"] >= arguments.kills:

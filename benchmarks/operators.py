@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nbkit
-from benchmarks import bare_loop
+from benchmarks.bare_loop import BareLoop
 from tests.support.autocast import cuda_autocast_rules
 
 # Each of these would wait for a GPU.
@@ -63,7 +63,7 @@ def main() -> None:
     with cuda_autocast_rules(), tempfile.TemporaryDirectory() as output:
         settings = {"prompt": "sks", "crop": "center", "precision": "fp16", "resolution": resolution}
         own = count(nbkit.Trainer(nbkit.Config(model=model, data=photos, output=output, **settings)).step)
-        bare = count(bare_loop.build(model, photos, resolution, "fp16"))
+        bare = count(BareLoop(model, photos, resolution, "fp16"))
     for name in ("Operators", "Casts", "Bytes cast", "Waits"):
         print(f"{name}: nbkit {own[name]:,}, the bare loop {bare[name]:,}")
 

@@ -49,7 +49,7 @@ def main() -> None:
     ratios = statistics.quantiles((own / other for own, other in pairs), n=4)
     print(
         f"A step takes {statistics.median(own for own, _ in pairs):.3f} s, which is {ratios[1]:.3f} times the other's "
-        f"(quartiles {ratios[0]:.3f} and {ratios[2]:.3f}). The target is 1."
+        f"(quartiles {ratios[0]:.3f} and {ratios[2]:.3f})."
     )
 
 

@@ -197,18 +197,9 @@ def print_table(results: list[tuple[str, dict[str, Any]]]) -> None:
     ours = results[0][1]
     peaks = {"rss": "Peak RSS", "training_rss": "Peak RSS up to the last step", "cuda": "Peak CUDA memory"}
     peaks = {key: title for key, title in peaks.items() if key in ours}
-    rows = [
-        [
-            "",
-            "Median step",
-            "Range",
-            "nbkit's, in turn",
-            "nbkit's speed",
-            *(f"{title} (nbkit's share)" for title in peaks.values()),
-        ]
-    ]
-    rows[0].append("Trained")
-    rows.append(["---"] * len(rows[0]))
+    memory_titles = [f"{title} (nbkit's share)" for title in peaks.values()]
+    heading = ["", "Median step", "Range", "nbkit's, in turn", "nbkit's speed", *memory_titles, "Trained"]
+    rows = [heading, ["---"] * len(heading)]
     for side, result in results:
         seconds = result["seconds"]
         median, beside = statistics.median(seconds), statistics.median(result["beside"])
