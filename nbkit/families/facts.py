@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.families.other_trainers import OtherTrainers
 
 NON_COMMERCIAL = "forbids commercial use"
 
@@ -49,6 +50,8 @@ class Facts:
     distilled_defaults: Mapping[str, Any] = field(default_factory=dict)
     # A published LoRA that undoes that distillation while the model trains.
     training_adapter: str | None = None
+    # The default of the setting `timestep_shift`. None keeps the scheduler's own table.
+    timestep_shift: float | None = None
     # Whether it was pretrained by flow matching, and not as a diffusion.
     is_flow: bool = True
     # Whether it learns edits: `predict` and the pipeline then take the image that an edit starts from.
@@ -57,6 +60,8 @@ class Facts:
     models: tuple[KnownModel, ...] = ()
     # Lower-case parts of its models' names, by which the form guesses the family without opening a model.
     name_hints: tuple[str, ...] = ()
+    # What they call it, and how they train it. Without this, none of their commands or configs is read for it.
+    other_trainers: OtherTrainers = field(default_factory=OtherTrainers)
     # The names of its tiny models, and the function that makes the pipeline of one, as "module:name".
     tiny_models: tuple[str, ...] = ()
     tiny_code: str = ""

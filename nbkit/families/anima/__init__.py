@@ -1,6 +1,7 @@
 """Anima: Cosmos' video transformer on one frame."""
 
 from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.families.anima.other_trainers import OTHER_TRAINERS
 from nbkit.families.facts import NON_COMMERCIAL, Facts, KnownModel
 
 BASE = "circlestone-labs/Anima-Base-v1.0-Diffusers"
@@ -16,10 +17,12 @@ FACTS = Facts(
         sample_guidance=4.0,
         steps=1000,
     ),
+    timestep_shift=1.0,
     models=(
         KnownModel("Anima", BASE, "Anime and illustration, from tags or sentences. Downloads 6 GB.", NON_COMMERCIAL),
     ),
     name_hints=("anima-",),
+    other_trainers=OTHER_TRAINERS,
     tiny_models=("anima",),
     tiny_code=f"{__name__}.tiny:pipeline",
 )

@@ -2,6 +2,7 @@
 
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families.facts import NON_COMMERCIAL, Facts, KnownModel
+from nbkit.families.flux.other_trainers import OTHER_TRAINERS
 
 DEV, SCHNELL = "black-forest-labs/FLUX.1-dev", "black-forest-labs/FLUX.1-schnell"
 
@@ -28,6 +29,7 @@ FACTS = Facts(
         ),
     ),
     name_hints=("flux",),
+    other_trainers=OTHER_TRAINERS,
     tiny_models=("flux-dev", "flux-schnell"),
     tiny_code=f"{__name__}.tiny:pipeline",
 )

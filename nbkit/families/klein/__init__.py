@@ -2,6 +2,7 @@
 
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families.facts import NON_COMMERCIAL, Facts, KnownModel
+from nbkit.families.klein.other_trainers import OTHER_TRAINERS
 
 BASE_4B, BASE_9B = "black-forest-labs/FLUX.2-klein-base-4B", "black-forest-labs/FLUX.2-klein-base-9B"
 DISTILLED_4B, DISTILLED_9B = "black-forest-labs/FLUX.2-klein-4B", "black-forest-labs/FLUX.2-klein-9B"
@@ -40,6 +41,7 @@ FACTS = Facts(
         ),
     ),
     name_hints=("klein",),
+    other_trainers=OTHER_TRAINERS,
     tiny_models=("klein",),
     tiny_code=f"{__name__}.tiny:pipeline",
 )

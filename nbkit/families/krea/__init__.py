@@ -2,6 +2,7 @@
 
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families.facts import Facts, KnownModel
+from nbkit.families.krea.other_trainers import OTHER_TRAINERS
 
 RAW, TURBO = "krea/Krea-2-Raw", "krea/Krea-2-Turbo"
 
@@ -17,6 +18,7 @@ FACTS = Facts(
         steps=1000,
     ),
     distilled_defaults={"sample_steps": 8, "sample_guidance": 0.0},
+    timestep_shift=2.5,
     models=(
         KnownModel(
             "Krea 2",
@@ -28,6 +30,7 @@ FACTS = Facts(
         ),
     ),
     name_hints=("krea",),
+    other_trainers=OTHER_TRAINERS,
     tiny_models=("krea",),
     tiny_code=f"{__name__}.tiny:pipeline",
 )

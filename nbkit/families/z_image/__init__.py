@@ -2,6 +2,7 @@
 
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families.facts import Facts, KnownModel
+from nbkit.families.z_image.other_trainers import OTHER_TRAINERS
 
 BASE, TURBO = "Tongyi-MAI/Z-Image", "Tongyi-MAI/Z-Image-Turbo"
 
@@ -18,6 +19,7 @@ FACTS = Facts(
     ),
     distilled_defaults={"sample_steps": 8, "sample_guidance": 0.0},
     training_adapter="ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors",
+    timestep_shift=2.0,
     models=(
         KnownModel(
             "Z-Image Turbo",
@@ -27,6 +29,7 @@ FACTS = Facts(
         KnownModel("Z-Image", BASE, "More varied than Turbo, with negative prompts, in 50 steps. Downloads 21 GB."),
     ),
     name_hints=("z-image", "z_image"),
+    other_trainers=OTHER_TRAINERS,
     tiny_models=("z-image",),
     tiny_code=f"{__name__}.tiny:pipeline",
 )
