@@ -5,7 +5,7 @@ At most one is in memory, however many trainers a kernel has built. A model that
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -22,12 +22,13 @@ from nbkit.families.base import Family
 from nbkit.families.schedules import NoiseSchedule
 from nbkit.families.text import EncodedText, read_by_the_denoiser
 from nbkit.interrupts import stop_if_asked
-from nbkit.loading.components import free_memory, load_weights, return_freed_memory
-from nbkit.numerics.blocks import blocks_of, compile_repeated_blocks, run_in_fp32, use_xformers, xformers_fault
-from nbkit.numerics.fused import fuse_layers
-from nbkit.numerics.matmul import scale_attention, streams_kept_in_fp16
-from nbkit.numerics.precision import TRAINED, Plan, cast_attention_inputs
+from nbkit.loading.components import free_memory, load_weights, published_reader, return_freed_memory
+from nbkit.numerics.autocast import cast_attention_inputs
+from nbkit.numerics.fp32_blocks import blocks_of, run_in_fp32
+from nbkit.numerics.kernels import compile_repeated_blocks, fuse_layers, xformers_fault
+from nbkit.numerics.precision import TRAINED, Plan
 from nbkit.storage.checksummed import Tensors
+from nbkit.workarounds import use_xformers
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class MemoryPlan:
 
     # "full", "fp8", "nf4", or "gguf" for a file in that format.
     base_weights: str
-    # The most images in one forward and backward pass.
+    # The most images in one micro-batch, which is one forward and backward pass.
     micro_batch_size: int
     # The blocks with activation checkpointing. None is all of them.
     checkpointed: frozenset[str] | None
@@ -54,7 +55,7 @@ class MemoryPlan:
 
     def can_compile(self, config: Config, plan: Plan) -> bool:
         """A compiler would keep every dequantized weight, and compile again for each sample's dropout."""
-        return config.compile and self.base_weights == "full" and not (plan.is_scaled or config.adapter_dropout)
+        return config.compile and self.base_weights == "full" and plan.can_compile and not config.adapter_dropout
 
 
 def tile_side(resolution: int) -> int:
@@ -141,7 +142,7 @@ class Model:
     def run_in_fp32(self, block: str) -> None:
         components = self.load()
         self.fp32_blocks.append(block)
-        run_in_fp32(block, components[block.partition(".")[0]], self.family.source, self.plan)
+        apply_fp32_blocks([block], components, self.family, self.plan)
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters.values():
@@ -162,16 +163,9 @@ class Model:
             for adapter, state in zip(self.adapters, before, strict=True):
                 adapter.state = state
 
-    @contextmanager
-    def as_exported(self) -> Iterator[None]:
+    def as_exported(self) -> AbstractContextManager[None]:
         """Without the training adapter."""
-        try:
-            if self.training_adapter:
-                self.training_adapter.is_on = False
-            yield
-        finally:
-            if self.training_adapter:
-                self.training_adapter.is_on = True
+        return self.training_adapter.turned_off() if self.training_adapter else nullcontext()
 
     def seed_dropout(self, sample_seeds: Sequence[int]) -> None:
         for adapter in self.adapters:
@@ -216,13 +210,11 @@ class Model:
         denoiser.enable_gradient_checkpointing(partial(self._run_block, block_names))
         if is_compiled:
             compile_repeated_blocks(denoiser)
-        for block in self.fp32_blocks:
-            if plan.can_overflow and (component := block.partition(".")[0]) in components:
-                run_in_fp32(block, components[component], family.source, plan)
+        apply_fp32_blocks(self.fp32_blocks, components, family, plan)
         saves_memory = memory.checkpointed != frozenset() or memory.base_weights != "full"
         for module in _blocks(components).values():
             module.register_forward_pre_hook(stop_if_asked)
-            # On a CPU, recomputing and dequantizing leave gaps in the heap, which it would otherwise keep.
+            # On a CPU, checkpointing and dequantizing leave gaps in the heap, which it would otherwise keep.
             if memory.is_forecast and saves_memory and not plan.machine.is_gpu:
                 module.register_forward_pre_hook(return_freed_memory)
         return components
@@ -239,19 +231,26 @@ class Model:
                 return block(*args)
 
         # No block uses a global generator, and saving a GPU's generator state would synchronize with it.
-        with streams_kept_in_fp16() if self._precision.is_scaled else nullcontext():
+        with self._precision.arithmetic.checkpointing():
             return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False)
 
 
 def prepare_for_training(denoiser: nn.Module, family: Family, plan: Plan, is_compiled: bool = False) -> None:
     """For a denoiser that has its adapter. A compiler fuses layers by itself."""
     cast_attention_inputs(denoiser)
-    if plan.is_scaled:
+    if plan.activations != plan.compute:
         family.speed_up_fp32_layers(denoiser)
-        scale_attention(denoiser)
+    plan.arithmetic.prepare_attention(denoiser)
     if plan.compute != TRAINED and not is_compiled:
         fuse_layers(denoiser)
         share_inputs(denoiser)
+
+
+def apply_fp32_blocks(blocks: Iterable[str], components: Any, family: Family, plan: Plan) -> None:
+    """Run in fp32 these blocks of `components`, which once overflowed, if they could again under this plan."""
+    for block in blocks if plan.can_overflow else ():
+        if (name := block.partition(".")[0]) in components:
+            run_in_fp32(block, components[name], plan, published_reader(family.source, name, plan))
 
 
 _loaded: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -268,6 +267,4 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _blocks(components: nn.ModuleDict) -> dict[str, nn.Module]:
-    return {
-        name: block for component, model in components.items() for name, block in blocks_of(model, component).items()
-    }
+    return {name: block for key, model in components.items() for name, block in blocks_of(model, f"{key}.").items()}

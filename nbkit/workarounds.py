@@ -1,45 +1,142 @@
-"""Finding, loading and adapting models. Importing this works around libraries that would otherwise get in the way."""
+"""Every use of a library's private part, and every patch of a library.
+
+When a new release of a library breaks nbkit, look here first: tests/test_workarounds.py has a check for each name in
+this file. Importing it applies the patches at its end, so import it before any of diffusers' models.
+"""
 
 import logging
 import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial, update_wrapper
 from importlib import import_module
+from typing import Any
 
+import torch
 from diffusers.utils import import_utils
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 
-def quiet_optional_kernels() -> None:
-    """These warn on import of kernels that nbkit does without. One advises trusting remote code."""
-    for name in ("xformers", "bitsandbytes.backends.cpu.ops"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """From now, `owner.name(...)` calls `wrapper(stock_method, ...)`. Other objects of its class are not affected.
+
+    nbkit replaces a library's method in no other way. A module's hooks come first where they can do the job, but they
+    cannot run its `forward` within a context, several times or not at all. Putting the module inside another would
+    change its class and its parameters' names, which libraries and files rely on.
+    """
+    stock = getattr(owner, name)
+    setattr(owner, name, update_wrapper(partial(wrapper, stock), stock))
 
 
-def import_bitsandbytes_without_hub_kernels() -> None:
-    """On a CPU with AVX-512 bf16, its import fetches code from the Hub if it can import `kernels`."""
-    kernels = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
-        with suppress(ImportError):
-            import_module("bitsandbytes")
-    finally:
-        del sys.modules["kernels"]
-        if kernels:
-            sys.modules["kernels"] = kernels
+# torch
 
 
-def ignore_broken_xformers() -> None:
-    """diffusers' models import any xformers that is installed, even one built for another torch."""
-    if import_utils.is_xformers_available():
-        try:
-            import_module("xformers.ops")
-        except Exception:
-            import_utils._xformers_available = False
+def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """In a few kernel launches for the whole list, as is `foreach_mul`."""
+    torch._foreach_copy_(list(targets), list(sources))
 
 
-def hide_outdated_torchao_from_diffusers() -> None:
-    """diffusers quantizes only with torchao 0.15 or later. Beside Colab's 0.10, its 0.41.0 can import no model."""
-    if import_utils.is_torchao_version("<", "0.15"):
-        import_utils._torchao_available = False
+def foreach_mul(tensors: Sequence[torch.Tensor], factor: float) -> Sequence[torch.Tensor]:
+    return torch._foreach_mul(list(tensors), factor)
+
+
+def allocates(operator: Any) -> bool:
+    """False for an ATen operator that returns a view, or works in place."""
+    is_alias = any(result.alias_info for result in operator._schema.returns)
+    return not (is_alias or operator is torch.ops.aten._unsafe_view.default)
+
+
+def unfused_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """The fallback of `scaled_dot_product_attention`, which keeps each attention matrix, in fp32."""
+    return torch.ops.aten._scaled_dot_product_attention_math(query, key, value)[0]
+
+
+# diffusers and transformers
+
+
+def repeated_blocks(denoiser: nn.Module) -> list[nn.Module]:
+    """The blocks that diffusers lists as worth compiling."""
+    return [block for block in denoiser.modules() if type(block).__name__ in getattr(denoiser, "_repeated_blocks", ())]
+
+
+def modules_kept_in_fp32(model: nn.Module) -> set[str]:
+    """The names of the modules that a model's class lists as overflowing in fp16."""
+    return set(getattr(model, "_keep_in_fp32_modules", None) or ())
+
+
+def use_default_attention(config: Any) -> None:
+    """A transformers config may name an attention kernel on the Hub, which building the model would fetch."""
+    config._attn_implementation = None
+
+
+def use_xformers(denoiser: nn.Module) -> None:
+    """diffusers has two kinds of attention layer, and its switches for whole models each know only one."""
+    from diffusers.models.attention_dispatch import AttentionBackendName
+    from diffusers.models.attention_processor import AttnProcessor2_0, XFormersAttnProcessor
+
+    layer: Any
+    for layer in denoiser.modules():
+        if isinstance(processor := getattr(layer, "processor", None), AttnProcessor2_0):
+            layer.set_processor(XFormersAttnProcessor())
+        elif processor:
+            processor._attention_backend = AttentionBackendName.XFORMERS
+
+
+class _One:
+    def __rtruediv__(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+
+def skip_division_by_one(layer: nn.Module) -> None:
+    """diffusers divides the output of every attention and residual block by 1, which costs a kernel each way."""
+    for divisor in ("rescale_output_factor", "output_scale_factor"):
+        if getattr(layer, divisor, None) == 1:
+            setattr(layer, divisor, _One())
+
+
+def pool_at_end_token(encoder: Any, tokenizer: Any) -> None:
+    """As ComfyUI does. Under the published configs, CLIP pools at the highest id, which would be a new token's."""
+    getattr(encoder, "text_model", encoder).eos_token_id = tokenizer.eos_token_id
+
+
+def mark_as_adapted(pipeline: Any, components: Iterable[str]) -> None:
+    """`set_adapters` and `unload_lora_weights` reach only the components that the pipeline's class lists."""
+    pipeline._lora_loadable_modules = [*dict.fromkeys([*getattr(pipeline, "_lora_loadable_modules", ()), *components])]
+
+
+def gguf_dequantizer(format: Any) -> Callable[..., torch.Tensor]:
+    """It takes the blocks' bytes, a block's count of numbers and of bytes, and a dtype. gguf's own needs NumPy."""
+    from diffusers.quantizers.gguf.utils import dequantize_functions
+
+    return dequantize_functions[format]
+
+
+# peft
+
+
+def fill_peft_layer(layer: Any, adapter: str, parts: Mapping[str, torch.Tensor], rank: int, alpha: float) -> None:
+    """Replace one adapter's tensors in a layer of peft's. Its own loader takes only the shapes that it chose."""
+    is_lora = hasattr(layer, "lora_alpha")
+    layer.r[adapter], (layer.lora_alpha if is_lora else layer.alpha)[adapter] = rank, alpha
+    holders = {name: holder for name in layer.adapter_layer_names if adapter in (holder := getattr(layer, name))}
+    if not is_lora:
+        like = next(iter(holders.values()))[adapter]
+        for holder in holders.values():
+            del holder[adapter]
+        for part, tensor in parts.items():
+            getattr(layer, part)[adapter] = nn.Parameter(tensor.to(like).contiguous())
+        return
+    for part, tensor in parts.items():
+        module = holders[part.removesuffix(".weight")][adapter]
+        module.weight = nn.Parameter(tensor.to(module.weight).contiguous())
+    if "lora_magnitude_vector.weight" not in parts:
+        # A plain layer within a DoRA.
+        layer.use_dora[adapter] = False
+        layer.lora_variant.pop(adapter, None)
 
 
 def ignore_outdated_torchao() -> None:
@@ -53,7 +150,42 @@ def ignore_outdated_torchao() -> None:
                 vars(module)["is_torchao_available"] = lambda: False
 
 
-quiet_optional_kernels()
-import_bitsandbytes_without_hub_kernels()
-ignore_broken_xformers()
-hide_outdated_torchao_from_diffusers()
+# On import
+
+
+def _quiet_needless_warnings() -> None:
+    # These warn on import of kernels that nbkit does without. One advises trusting remote code.
+    for name in ("xformers", "bitsandbytes.backends.cpu.ops"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    # Some VAEs' configs have an entry that newer diffusers does not take, and warns of each time that one is built.
+    logging.getLogger("diffusers.configuration_utils").addFilter(lambda log: "{'force_upcast'" not in log.getMessage())
+
+
+def _import_bitsandbytes_without_hub_kernels() -> None:
+    """On a CPU with AVX-512 bf16, its import fetches code from the Hub if it can import `kernels`."""
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        with suppress(ImportError):
+            import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
+
+
+def _hide_broken_packages_from_diffusers() -> None:
+    # Its models import any xformers that is installed, even one built for another torch.
+    if import_utils.is_xformers_available():
+        try:
+            import_module("xformers.ops")
+        except Exception:
+            import_utils._xformers_available = False
+    # It quantizes only with torchao 0.15 or later. Beside Colab's 0.10, its 0.41.0 can import no model.
+    if import_utils.is_torchao_version("<", "0.15"):
+        import_utils._torchao_available = False
+
+
+_quiet_needless_warnings()
+_import_bitsandbytes_without_hub_kernels()
+_hide_broken_packages_from_diffusers()

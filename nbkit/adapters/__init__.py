@@ -55,7 +55,7 @@ def choose_layers(model: nn.Module, endings: Sequence[str], blocks: Sequence[str
     layers: list[str] = []
     for ending in endings:
         matches = [name for name in adaptable if f".{name}".endswith(f".{ending}")]
-        # FLUX.2's to_out is a linear layer in some blocks, and a list of layers in others.
+        # In some models to_out is a linear layer in one block, and a list of layers in another.
         layers += (usable := [name for name in matches if adaptable[name]])
         if not usable:
             known = {

@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 from nbkit.config import Config
-from nbkit.numerics.matmul import Factors, frozen_linears, is_scaled
-from nbkit.numerics.precision import TRAINED, as_autocast_would, autocast_dtype
+from nbkit.numerics.arithmetic import Factors, arithmetic_of, frozen_linears
+from nbkit.numerics.autocast import as_autocast_would, autocast_dtype
+from nbkit.numerics.precision import TRAINED
 from nbkit.seeds import derive_seed
 from nbkit.storage.checksummed import TensorMap, Tensors
 
@@ -65,7 +66,7 @@ class KohyaLayer:
 
 
 def fused_factors(layers: Sequence[KohyaLayer], up: str, down: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """One low-rank product for layers that are fused. It has a higher rank, in which each keeps its own block."""
+    """One pair of low-rank factors for layers that are fused. Its rank is the sum of theirs."""
     ups = [
         layer.in_file_order(layer.trained[up].flatten(1)) if layer.trained else torch.zeros(layer.shape[0], 0)
         for layer in layers
@@ -142,11 +143,11 @@ class Adapter(Trainable):
     # An adapter may override these.
 
     def factors(self, layer: "AdaptedLayer") -> Factors | None:
-        """If `forward` begins by adding a low-rank product: its matrices, which the base layer then adds itself."""
+        """If `forward` begins by adding `input @ down.T @ up.T`: those matrices, for the base layer to add itself."""
         return None
 
     def finish(self, layer: "AdaptedLayer", output: torch.Tensor) -> torch.Tensor:
-        """What `forward` does after adding that product."""
+        """What `forward` does after that addition."""
         return output
 
     def prepare(self, layer: "AdaptedLayer") -> None:
@@ -173,20 +174,20 @@ class Adapter(Trainable):
             self.prepare(layer)
 
     def dropout(self, layer: "AdaptedLayer", input: torch.Tensor) -> torch.Tensor:
-        """A sample's mask is the same in any batch, on any process, and when its activations are recomputed."""
+        """A sample's mask is the same in any batch, on any process, and under activation checkpointing."""
         if not (self.config.adapter_dropout and torch.is_grad_enabled()):
             return input
         kept = torch.empty(input.shape, dtype=torch.bool, device=input.device)
         generator, share = torch.Generator(kept.device), 1 - self.config.adapter_dropout
-        # Krea 2's first blocks take each token of each sample as a row.
+        # Some blocks have a row for each token of each sample, so the first dimension is not always the sample.
         seeds = self.state.sample_seeds
         for row, seed in zip(kept.view(len(seeds), -1), seeds, strict=True):
             generator.manual_seed(derive_seed(seed, "dropout", f"{self.component}.{layer.name}"))
             row.bernoulli_(share, generator=generator)
         return input * kept / share
 
-    def widened(self, layer: str, parts: Tensors, up: str, down: str) -> Tensors:
-        """Two factors of a lower rank than this adapter's, with the same product. The added rank can still learn."""
+    def padded_to_rank(self, layer: str, parts: Tensors, up: str, down: str) -> Tensors:
+        """Two factors, padded to this adapter's rank. `up @ down` stays the same, and the added rank can learn."""
         fresh, rank = {part: self._layers[layer][part].detach().cpu() for part in (up, down)}, len(parts[down])
         # One side of the added rank is zero, and the other keeps its starting values.
         added = fresh[up][:, rank:] * (not fresh[down].any())
@@ -223,7 +224,7 @@ class AdaptedLayer(nn.Module):
         # The base layer is registered first, because libraries read a model's dtype from its first parameter.
         self.base_layer = base_layer
         self.trained = nn.ParameterList(tensors.values())
-        # SDXL's pipeline reads this of one layer.
+        # Some pipelines read this of a layer.
         self.in_features = getattr(base_layer, "in_features", None)
         # The layers that take the same input right after this one, and what an earlier layer computed for this one.
         self.followers: list[AdaptedLayer] = []
@@ -231,7 +232,7 @@ class AdaptedLayer(nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        """The base layer's. Z-Image reads the dtype of one."""
+        """The base layer's. Some denoisers read its dtype."""
         return self.base_layer.weight
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -249,11 +250,9 @@ class AdaptedLayer(nn.Module):
         return adapted if strength == 1 else torch.lerp(output, adapted, strength)
 
     def _factors_to_fuse(self, input: torch.Tensor) -> Factors | None:
-        """Only for a linear layer whose products are in 16 bits."""
         base, adapter = self.base_layer, self.adapter
-        is_narrow = is_scaled(base) or (autocast_dtype(input) and not torch.compiler.is_compiling())
         is_plain = isinstance(base, nn.Linear) and adapter.state.strength == 1 and not adapter.config.adapter_dropout
-        return adapter.factors(self) if is_narrow and is_plain else None
+        return adapter.factors(self) if is_plain and arithmetic_of(base).fuses_lora(input) else None
 
     def _fused(self, input: torch.Tensor, factors: Factors) -> torch.Tensor:
         loras = [factors, *filter(None, map(self.adapter.factors, self.followers))]

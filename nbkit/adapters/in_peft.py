@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from diffusers.utils.peft_utils import set_weights_and_activate_adapters
-from torch import nn
 
-from nbkit.adapters.lora import MAGNITUDE
 from nbkit.adapters.lora_file import Change
+from nbkit.workarounds import fill_peft_layer
 
 
 def add_peft_adapters(components: Mapping[str, Any], adapter: str, changes: Mapping[str, Change]) -> list[str]:
@@ -45,33 +44,12 @@ def _add(model: Any, adapter: str, changes: Mapping[str, Change]) -> None:
         config = peft.LoraConfig(**shared, lora_alpha=alpha, use_dora=any(each.is_dora for each in changes.values()))
     else:
         config = (peft.LoKrConfig if kind == "lokr" else peft.LoHaConfig)(**shared, alpha=alpha)
-    # peft draws starting values, which must not move the user's random numbers.
+    # peft's random initialization must not advance the user's generator.
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Already found a `peft_config`")
         model.add_adapter(config, adapter)
     for name, change in changes.items():
-        layer = model.get_submodule(name)
-        layer.r[adapter], (layer.lora_alpha if kind == "lora" else layer.alpha)[adapter] = ranks[name], alphas[name]
-        _set_parts(layer, adapter, change)
+        fill_peft_layer(model.get_submodule(name), adapter, change.parts, ranks[name], alphas[name])
     # Only now, because peft would match every layer against every pattern, which takes long for a resized LoRA.
     config.rank_pattern = {f"^{name}": value for name, value in ranks.items() if value != rank}
     config.alpha_pattern = {f"^{name}": value for name, value in alphas.items() if value != alpha}
-
-
-def _set_parts(layer: Any, adapter: str, change: Change) -> None:
-    """The file's tensors replace peft's, whose shapes may be others."""
-    holders = {name: holder for name in layer.adapter_layer_names if adapter in (holder := getattr(layer, name))}
-    if change.kind != "lora":
-        like = next(iter(holders.values()))[adapter]
-        for holder in holders.values():
-            del holder[adapter]
-        for part, tensor in change.parts.items():
-            getattr(layer, part)[adapter] = nn.Parameter(tensor.to(like).contiguous())
-        return
-    for part, tensor in change.parts.items():
-        module = holders[part.removesuffix(".weight")][adapter]
-        module.weight = nn.Parameter(tensor.to(module.weight).contiguous())
-    if MAGNITUDE not in change.parts:
-        # A plain layer within a DoRA.
-        layer.use_dora[adapter] = False
-        layer.lora_variant.pop(adapter, None)

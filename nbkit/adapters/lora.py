@@ -1,7 +1,7 @@
 """LoRA (Hu et al., 2021) and DoRA (Liu et al., 2024). Tests hold both equal to peft's, which loads the exports.
 
-peft's own layers are not used for training: its LoRA widens each input to fp32 only for autocast to narrow it again,
-and its DoRA builds the full update in every pass and keeps upcast copies of quantized weights.
+peft's own layers are not used for training: its LoRA upcasts each input to fp32 only for autocast to cast it back,
+and its DoRA builds the full update in every forward pass and keeps upcast copies of quantized weights.
 """
 
 from collections.abc import Sequence
@@ -14,10 +14,12 @@ from torch.nn import functional
 
 from nbkit.adapters.base import AdaptedLayer, Adapter, KohyaLayer, fused_factors
 from nbkit.config import Config
-from nbkit.numerics.matmul import Factors, cast_together
-from nbkit.numerics.precision import TRAINED, autocast_dtype, autocast_kind
+from nbkit.numerics.arithmetic import Factors
+from nbkit.numerics.autocast import CastTogether, autocast_dtype, without_autocast
+from nbkit.numerics.precision import TRAINED
 from nbkit.seeds import derive_seed
 from nbkit.storage.checksummed import TensorMap, Tensors
+from nbkit.workarounds import foreach_mul
 
 DOWN, UP = "lora_A.weight", "lora_B.weight"
 # diffusers drops a text encoder's magnitudes unless their names end in ".weight".
@@ -49,19 +51,17 @@ class Lora(Adapter):
         model.register_forward_pre_hook(self._cast_factors)
 
     def _cast_factors(self, *_: object) -> None:
-        """Casts every linear layer's matrices at once, which spares a large UNet 1,800 launches in a forward pass."""
+        """Casts all linear layers' matrices at once, which spares a large UNet 1,800 launches per forward pass."""
         self.state = replace(self.state, cast_factors={})
         layers = {name: tensors for name, tensors in self._layers.items() if tensors[UP].ndim == 2}
         downs, ups = ([tensors[part] for tensors in layers.values()] for part in (DOWN, UP))
         if layers and (dtype := autocast_dtype(ups[0])):
-            cast = cast_together(
-                [*downs, *(ups if self.scale == 1 else torch._foreach_mul(tuple(ups), self.scale))], dtype
-            )
+            cast = CastTogether.apply(dtype, *downs, *(ups if self.scale == 1 else foreach_mul(ups, self.scale)))
             by_layer = {name: (cast[at], cast[len(layers) + at]) for at, name in enumerate(layers)}
             self.state = replace(self.state, cast_factors=by_layer)
 
     def imported(self, layer: str, parts: Tensors, scale: float) -> Tensors:
-        return parts | self.widened(layer, parts | {UP: parts[UP] * (scale / self.scale)}, UP, DOWN)
+        return parts | self.padded_to_rank(layer, parts | {UP: parts[UP] * (scale / self.scale)}, UP, DOWN)
 
     @classmethod
     def peft_settings(cls, config: Config) -> dict[str, Any]:
@@ -104,7 +104,7 @@ class Dora(Lora):
     def _norms(self, layer: AdaptedLayer) -> torch.Tensor:
         """The norm of each row of W + BA, without building BA. As in the paper's section 4.3, it has no gradient."""
         weight = layer.base_layer.weight
-        with torch.autocast(autocast_kind(weight.device), enabled=False):
+        with without_autocast(weight.device):
             base = weight.flatten(1).to(TRAINED)
             down, up = layer.tensors[DOWN].flatten(1), layer.tensors[UP].flatten(1) * self.scale
             added = (up * (2 * base @ down.T + up @ (down @ down.T))).sum(dim=1)

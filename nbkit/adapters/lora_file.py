@@ -56,7 +56,7 @@ class Change:
     kind: str
     # In fp32, by peft's names.
     parts: Tensors
-    # What their product is multiplied by: usually alpha / rank.
+    # What the change to the weight is multiplied by: usually alpha / rank.
     scale: float
 
     @property

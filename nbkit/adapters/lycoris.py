@@ -1,7 +1,7 @@
 """LoKr and LoHa (Yeh et al., 2024). Tests hold both equal to peft's, which loads the exports.
 
-peft's own layers are not used for training: they build every layer's full update in each pass, and could overflow
-in fp16. The starting values are LyCORIS's, because people's learning rates come from there.
+peft's own layers are not used for training: they build every layer's full update in each forward pass, and could
+overflow in fp16. The starting values are LyCORIS's, because people's learning rates come from there.
 """
 
 import math
@@ -11,21 +11,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from nbkit.adapters.base import AdaptedLayer, Adapter, KohyaLayer, fused_factors
 from nbkit.config import Config
 from nbkit.errors import Error
-from nbkit.numerics.matmul import is_scaled
-from nbkit.numerics.precision import HALF, TRAINED
+from nbkit.numerics.arithmetic import arithmetic_of
+from nbkit.numerics.precision import TRAINED
 from nbkit.seeds import derive_seed
 from nbkit.storage.checksummed import TensorMap, Tensors
 
 Linear = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
-# A LoKr's second factor is either whole, or the product of the last two.
+# A LoKr's second factor is either whole, or `SECOND_UP @ SECOND_DOWN`.
 FIRST, SECOND, SECOND_UP, SECOND_DOWN = "lokr_w1", "lokr_w2", "lokr_w2_a", "lokr_w2_b"
-# The two low-rank products of a LoHa.
+# A LoHa's two pairs of low-rank factors.
 PAIRS = {"hada_w1_a": "hada_w1_b", "hada_w2_a": "hada_w2_b"}
 
 
@@ -38,14 +37,13 @@ class _Lycoris(Adapter):
 
     @abstractmethod
     def output_change(self, tensors: TensorMap, input: torch.Tensor, linear: Linear) -> torch.Tensor:
-        """For a linear layer. `linear` makes the products that involve the input."""
+        """For a linear layer. `linear` does the matmuls that involve the input."""
 
     def forward(self, layer: AdaptedLayer, input: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
         base, input = layer.base_layer, self.dropout(layer, input)
         if isinstance(base, nn.Conv2d):
             return output + layer.apply_weight(input, self.weight_change(layer.tensors).view(base.weight.shape))
-        linear = _ScaledLinear.apply if is_scaled(base) else functional.linear
-        return output + self.output_change(layer.tensors, input, linear)
+        return output + self.output_change(layer.tensors, input, arithmetic_of(base).linear)
 
     def _generator(self, layer: str) -> torch.Generator:
         return torch.Generator().manual_seed(derive_seed(self.config.seed, "adapter", f"{layer}.{self.name}"))
@@ -100,7 +98,7 @@ class Lokr(_Lycoris):
                 f"The LoKr in start_from has a whole second factor for {layer}, and this run one of a low rank. "
                 f"Set rank to {math.ceil(max(parts[SECOND].shape[:2]) / 2)} or more."
             )
-        return {FIRST: parts[FIRST] * (scale / self.scale)} | self.widened(layer, parts, SECOND_UP, SECOND_DOWN)
+        return {FIRST: parts[FIRST] * (scale / self.scale)} | self.padded_to_rank(layer, parts, SECOND_UP, SECOND_DOWN)
 
     @classmethod
     def peft_settings(cls, config: Config) -> dict[str, Any]:
@@ -157,7 +155,7 @@ class Loha(_Lycoris):
     def imported(self, layer: str, parts: Tensors, scale: float) -> Tensors:
         parts = parts | {"hada_w2_a": parts["hada_w2_a"] * (scale / self.scale)}
         for up, down in PAIRS.items():
-            parts |= self.widened(layer, parts, up, down)
+            parts |= self.padded_to_rank(layer, parts, up, down)
         return parts
 
     @classmethod
@@ -171,7 +169,7 @@ class Loha(_Lycoris):
 
     @classmethod
     def kohya_tensors(cls, layers: Sequence[KohyaLayer], config: Config) -> Tensors:
-        """Each of the two products is fused as a LoRA is."""
+        """Each pair of factors is fused as a LoRA is."""
         parts: Tensors = {}
         for up, down in PAIRS.items():
             parts[up], parts[down] = fused_factors(layers, up, down)
@@ -188,30 +186,3 @@ def _first_side(side: int, factor: int | None) -> int:
     if factor and not side % factor:
         return factor
     return max(number for number in range(1, min(factor or side, math.isqrt(side)) + 1) if not side % number)
-
-
-class _ScaledLinear(torch.autograd.Function):
-    """An fp32 product of an input and a trained matrix, made in fp16. See `products.py` for frozen ones.
-
-    Every operand is scaled to a norm of at most 2⁷, so no product in either direction can pass 2¹⁴.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        (input, input_scale), (weight, weight_scale) = _narrowed(input), _narrowed(weight)
-        ctx.save_for_backward(input, input_scale, weight, weight_scale)
-        return functional.linear(input, weight) * (input_scale * weight_scale)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor]:
-        input, input_scale, weight, weight_scale = ctx.saved_tensors
-        gradient, scale = _narrowed(gradient)
-        of_input = (gradient @ weight) * (scale * weight_scale) if ctx.needs_input_grad[0] else None
-        return of_input, (gradient.flatten(0, -2).T @ input.flatten(0, -2)) * (scale * input_scale)
-
-
-def _narrowed(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The fp16 tensor, and the power of two that it must be multiplied by."""
-    # Below the limit, the squares that make a norm vanish in fp32.
-    scale = (torch.linalg.vector_norm(tensor).clamp(min=2.0**-48).log2().ceil() - 7).exp2().view(1)
-    return torch.div(tensor, scale, out=tensor.new_empty(tensor.shape, dtype=HALF)), scale

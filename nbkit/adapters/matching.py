@@ -24,7 +24,7 @@ from nbkit.errors import Error, some_of
 from nbkit.families.base import Family
 from nbkit.loading.components import published_reader
 from nbkit.loading.single_file import FileKey
-from nbkit.numerics.matmul import Factors
+from nbkit.numerics.arithmetic import Factors
 from nbkit.numerics.precision import TRAINED
 from nbkit.storage.checksummed import Tensors
 
@@ -79,7 +79,7 @@ def match_layers(lora: LoraFile, family: Family) -> tuple[dict[str, Change], lis
             if part.rank != 0:
                 where = f"{place.name} in {lora.path}"
                 changes[place.name] = joined(changes.get(place.name), _shaped(part, place.shape), where)
-    # A few may be missing from a model of the same family, as schnell lacks the guidance layers of FLUX.1 dev.
+    # A model of the same family may lack a few, such as the layers that embed the guidance.
     of_denoiser = [name for name in unmatched if not is_of_an_encoder(name)]
     if len(of_denoiser) > sum(name.startswith(f"{family.denoiser}.") for name in changes):
         refuse_file(lora, family, f"it has layers that the model lacks: {some_of(of_denoiser, most=2)}")
@@ -145,7 +145,7 @@ def _places(family: Family) -> dict[str, list[_Place]]:
                 places[plain_name(f"{component}.{name}")] = stack
                 if component == family.denoiser:
                     places[plain_name(name)] = stack
-    # XLabs and ComfyUI have a name for the attention's rows alone, in the layer that FLUX.1 also fuses an MLP into.
+    # XLabs and ComfyUI have a name for the attention's rows alone, in a layer that also has an MLP's.
     return places | {f"{name}_qkv": each[:3] for name, each in places.items() if len(each) > 3}
 
 

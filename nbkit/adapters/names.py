@@ -54,7 +54,7 @@ def plain_name(layer: str) -> str:
     if not (encoder := _ENCODERS.match(name)):
         return rewritten(name, _ENDINGS)
     name, whose = _WITHIN_ENCODERS.sub("", name[encoder.end() :], count=1), encoder["name"] or ""
-    # FLUX's T5 is the second encoder to OneTrainer, and the third to sd-scripts.
+    # A T5 beside a CLIP is the second encoder to OneTrainer, and the third to sd-scripts.
     if name.startswith("encoder_block_"):
         return f"text_encoder_t5_{name}"
     number = whose[-1] if whose.startswith("te") and whose[-1].isdigit() else "2" if whose == "clip_g" else "1"

@@ -10,6 +10,7 @@ from nbkit.adapters.base import Trainable, empty_parameter
 from nbkit.config import Config
 from nbkit.numerics.precision import TRAINED
 from nbkit.seeds import derive_seed
+from nbkit.workarounds import pool_at_end_token
 
 ROWS = "new_tokens"
 
@@ -17,11 +18,6 @@ ROWS = "new_tokens"
 def embedding_key(component: str) -> str:
     """The name of an encoder's rows in an embeddings file. diffusers' scripts fix those of the first two encoders."""
     return {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}.get(component, component)
-
-
-def pool_at_end_token(encoder: Any, tokenizer: Any) -> None:
-    """As ComfyUI does. Under the published configs, CLIP pools at the highest id, which would be a new token's."""
-    getattr(encoder, "text_model", encoder).eos_token_id = tokenizer.eos_token_id
 
 
 class Placeholders:

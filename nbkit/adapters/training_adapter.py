@@ -1,16 +1,16 @@
 """A frozen LoRA that undoes a model's distillation while it trains, so that the new adapter need not.
 
-It is added to each layer's output and never merged, so samples are drawn by exactly the model that the export is for.
-That costs each of its layers a few more passes over its input and output.
+It is added to each layer's output and never merged, so samples come from exactly the model that the export is for.
+That costs each of its layers two thin matmuls and an addition.
 """
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from nbkit.adapters.matching import lora_factors
 from nbkit.config import Config
@@ -18,9 +18,9 @@ from nbkit.errors import Error, some_of
 from nbkit.events import warning
 from nbkit.families.base import Family
 from nbkit.loading.single_file import SingleFile
-from nbkit.numerics.matmul import Factors
+from nbkit.numerics.arithmetic import Factors
 from nbkit.numerics.precision import Plan
-from nbkit.numerics.quantization import HalfLinear
+from nbkit.numerics.quantization import frozen_matmul
 
 
 class TrainingAdapter:
@@ -31,8 +31,8 @@ class TrainingAdapter:
         except Error as error:
             raise Error(f'training_adapter cannot be opened. {error} To do without, set it to "none".') from None
         self._family = family
-        self.numbers = sum(math.prod(place.shape) for place in self.file.header.places.values())
-        self.is_on = True
+        self.parameter_count = sum(math.prod(place.shape) for place in self.file.header.places.values())
+        self._is_on = True
 
     @classmethod
     def of(cls, config: Config, family: Family) -> "TrainingAdapter | None":
@@ -53,21 +53,20 @@ class TrainingAdapter:
     def attach(self, denoiser: nn.Module, factors: dict[str, Factors], plan: Plan) -> None:
         """After the trained adapter, so that a DoRA does not rescale it."""
         choice = plan.components[self._family.denoiser]
+        for name, pair in factors.items():
+            down, up = (frozen_matmul(matrix.to(plan.device), choice) for matrix in pair)
+            denoiser.get_submodule(name).register_forward_hook(partial(self._add, down, up))
 
-        def layer_of(matrix: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-            if choice.is_scaled:
-                return HalfLinear.of(matrix.to(plan.device), choice).prepare(choice, None)
-            return partial(_product, matrix.to(plan.device, plan.compute))
-
-        for name, (down, up) in factors.items():
-            denoiser.get_submodule(name).register_forward_hook(partial(self._add, layer_of(down), layer_of(up)))
+    @contextmanager
+    def turned_off(self) -> Iterator[None]:
+        self._is_on = False
+        try:
+            yield
+        finally:
+            self._is_on = True
 
     def _add(self, down: Callable, up: Callable, _: nn.Module, inputs: tuple, output: torch.Tensor) -> torch.Tensor:
-        return output + up(down(inputs[0])) if self.is_on else output
-
-
-def _product(matrix: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
-    return functional.linear(input, matrix.to(input.dtype))
+        return output + up(down(inputs[0])) if self._is_on else output
 
 
 def distillation_notes(adapter: TrainingAdapter | None, family: Family) -> Iterator[str]:
@@ -75,6 +74,6 @@ def distillation_notes(adapter: TrainingAdapter | None, family: Family) -> Itera
         yield f"It trains under {adapter.file.name}, which is left out of the samples and the export."
     elif family.is_distilled:
         yield warning(
-            "this model is distilled, and a long run weakens its drawing in few steps. Train on its base model, with "
+            "this model is distilled, and a long run weakens its few-step sampling. Train on its base model, with "
             "this one as sample_model, or give a training_adapter."
         )

@@ -17,9 +17,10 @@ from nbkit.config.schema import has_references
 from nbkit.families.base import Family
 from nbkit.families.text import MOST_PROMPTS
 from nbkit.loading.components import is_kept_in_fp32, load_skeleton
-from nbkit.memory.trace import NEVER, AllocationTracker, Arithmetic, Block, blocks_traced
+from nbkit.memory.trace import NEVER, AllocationTracker, Block, MetaKernels, blocks_traced
 from nbkit.model import MemoryPlan, prepare_for_training, tile_side
-from nbkit.numerics.precision import HALF, QUANTIZED_BYTES, TRAINED, WIDE, Plan
+from nbkit.numerics.arithmetic import FP16, FP32
+from nbkit.numerics.precision import QUANTIZED_BYTES, TRAINED, Plan
 from nbkit.numerics.quantization import freeze_skeleton, quantizable_layers
 from nbkit.objectives import objective_of
 
@@ -31,17 +32,19 @@ META = torch.device("meta")
 STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16, "adafactor": 0, "adamw_schedulefree": 8}
 
 
-def state_bytes(config: Config, trained_numbers: int) -> int:
+def state_bytes(config: Config, trained_parameters: int) -> int:
     """The bytes of the trained tensors, their average and the optimizer's state."""
     copies = 2 if config.ema else 1
-    return trained_numbers * (copies * TRAINED.itemsize + STATE_BYTES[config.optimizer])
+    return trained_parameters * (copies * TRAINED.itemsize + STATE_BYTES[config.optimizer])
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _Trace:
+    """One micro-batch, without checkpointing. The arrays have the bytes that are alive after each allocation."""
+
     activations: np.ndarray
     gradients: np.ndarray
-    # Sorted by the memory that recomputing frees per operation, most first.
+    # Sorted by the memory that checkpointing frees per FLOP, most first.
     blocks: list[Block]
     largest_attention_matrix: int
 
@@ -68,42 +71,43 @@ class Estimator:
         self.frozen_encoders = [
             encoder.name for encoder in family.text_encoders if encoder not in self._trained_encoders
         ]
-        # One that reads another is no transformers model, and is small.
+        # An encoder that reads another's outputs is no transformers model, and is small.
         self.streamable = frozenset(self.frozen_encoders) - {each.name for each in family.text_encoders if each.reads}
         self._predictions = objective_of(config).predictions_with_gradients
         self.weights = cache(self._weights)
-        self._pass, self._vae_peak = cache(self._trace_pass), cache(self._trace_vae)
+        self._denoiser_trace, self._vae_peak = cache(self._trace_denoiser), cache(self._trace_vae)
 
     def parameters(self, component: str) -> int:
         return self.family.skeleton(component).num_parameters()
 
     def _weights(self, component: str, base_weights: str = "full") -> float:
         """The bytes of a component's frozen weights."""
-        if self._is_trained_whole(component):
-            return 0
         model, choice = self.family.skeleton(component), self.plan.components[component]
+        if choice.is_trained:
+            return 0
         quantization = base_weights if component == self.family.denoiser else choice.quantization or "full"
         quantized = self._quantized_layers(component, quantization)
         linear = {name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
 
-        def bytes_a_number(name: str) -> float:
+        def bytes_per_weight(name: str) -> float:
             if (layer := name.removesuffix(".weight")) in quantized:
                 return (
                     QUANTIZED_BYTES.get(quantization)
                     or self.family.source.in_files[component][0].bytes_a_quantized_weight
                 )
             if is_kept_in_fp32(model, name, choice.activations):
-                return WIDE.itemsize
-            return (choice.storage if layer in linear and choice.scales(layer) else choice.activations).itemsize
+                return FP32.itemsize
+            is_replaced = layer in linear and choice.arithmetic.replaces(layer)
+            return (choice.storage if is_replaced else choice.activations).itemsize
 
-        return sum(item.numel() * bytes_a_number(name) for name, item in model.named_parameters())
+        return sum(item.numel() * bytes_per_weight(name) for name, item in model.named_parameters())
 
     def largest_tensor(self, component: str) -> int:
         """In fp32. An encoder's is its token embedding, which is an upper bound on a prompt's activations."""
-        return max(item.numel() for item in self.family.skeleton(component).parameters()) * WIDE.itemsize
+        return max(item.numel() for item in self.family.skeleton(component).parameters()) * FP32.itemsize
 
     @cached_property
-    def trained_numbers(self) -> int:
+    def trained_parameters(self) -> int:
         return sum(item.numel() for item in self._trained.parameters() if item.requires_grad)
 
     @cached_property
@@ -123,14 +127,15 @@ class Estimator:
         config = self.family.skeleton(name).config.get_text_config()
         (encoder,) = (encoder for encoder in self.family.text_encoders if encoder.name == name)
         # A block's inputs, its outputs, and those joined.
-        states = 3 * MOST_PROMPTS * encoder.positions * config.hidden_size * WIDE.itemsize
+        states = 3 * MOST_PROMPTS * encoder.positions * config.hidden_size * FP32.itemsize
         return 2 * self.largest_tensor(name) + self.weights(name) / config.num_hidden_layers + states
 
     def at_rest(self, base_weights: str) -> float:
         """The bytes that are held between steps."""
         encoders = sum(self.weights(encoder.name) for encoder in self._trained_encoders)
-        frozen_lora = self.training_adapter.numbers * self.plan.compute.itemsize if self.training_adapter else 0
-        return self._state + encoders + frozen_lora + self.weights(self.family.denoiser, base_weights)
+        frozen_lora = self.training_adapter.parameter_count if self.training_adapter else 0
+        denoiser = self.weights(self.family.denoiser, base_weights)
+        return self._state + encoders + frozen_lora * self.plan.compute.itemsize + denoiser
 
     def training(self, memory: MemoryPlan) -> float:
         config, traced = self.config, self._traced(memory.micro_batch_size)
@@ -141,7 +146,7 @@ class Estimator:
         images = self.hparams.batch_size * config.accumulation
         accumulates = config.class_prompt or images > memory.micro_batch_size or self._predictions > 1
         live += traced.gradients[-1] if accumulates else traced.gradients
-        text_bytes = self.trained_numbers * TRAINED.itemsize - traced.gradients[-1]
+        text_bytes = self.trained_parameters * TRAINED.itemsize - traced.gradients[-1]
         for encoder in self._trained_encoders:
             numbers = encoder.activations(self.family.skeleton(encoder.name).config, self.windows)
             text_bytes += memory.micro_batch_size * numbers * self.plan.activations.itemsize
@@ -174,16 +179,13 @@ class Estimator:
     def blocks(self, micro_batch_size: int) -> list[Block]:
         return self._traced(micro_batch_size).blocks
 
-    def _traced(self, micro_batch_size: int) -> _Pass:
+    def _traced(self, micro_batch_size: int) -> _Trace:
         """Several predictions on a micro-batch keep the same activations as one on that many times the images."""
-        return self._pass(micro_batch_size * self._predictions)
-
-    def _is_trained_whole(self, component: str) -> bool:
-        return self.config.is_full_fine_tune and component not in ("vae", *self.frozen_encoders)
+        return self._denoiser_trace(micro_batch_size * self._predictions)
 
     @property
     def _state(self) -> int:
-        return state_bytes(self.config, self.trained_numbers)
+        return state_bytes(self.config, self.trained_parameters)
 
     def _dequantizing(self, memory: MemoryPlan) -> int:
         sizes = self._quantized_layers(self.family.denoiser, memory.base_weights).values()
@@ -195,12 +197,12 @@ class Estimator:
             return {}
         layers = quantizable_layers(model := self.family.skeleton(component), self.family.blocks_in(component))
         # transformers does not quantize the layers that it keeps out of fp16.
-        kept = {name for name in layers if component != self.family.denoiser and is_kept_in_fp32(model, name, HALF)}
+        kept = {name for name in layers if component != self.family.denoiser and is_kept_in_fp32(model, name, FP16)}
         return {name: layer.weight.numel() for name, layer in layers.items() if name not in kept}
 
     @cached_property
     def _trained(self) -> torch.nn.ModuleDict:
-        """The components that learn, with their adapters. Quantizing would not change what a pass keeps."""
+        """The components that learn, with their adapters. Quantizing would not change the activations."""
         components = torch.nn.ModuleDict()
         for trainable in make_trainables(self.family, self.config.replace(adapter_dropout=0), self.hparams, META):
             components[trainable.component] = model = load_skeleton(self.family.source, trainable.component)
@@ -211,40 +213,38 @@ class Estimator:
         return components
 
     @torch.enable_grad()
-    def _trace_pass(self, size: int) -> _Pass:
+    def _trace_denoiser(self, size: int) -> _Trace:
         model: Any
         family, model, compute = self.family, self._trained[self.family.denoiser], self.plan.activations
         side = self.hparams.resolution // family.latents.scale
         tracker = AllocationTracker()
-        arithmetic = Arithmetic(compute, self.plan.machine.is_gpu, self.plan.has_fused_attention)
+        kernels = MetaKernels(compute, self.plan.machine.is_gpu, self.plan.has_fused_attention)
 
         def blank(*shape: int, dtype: torch.dtype = TRAINED) -> torch.Tensor:
             return torch.empty(size, *shape, dtype=dtype, device=META)
 
-        with tracker, blocks_traced(model, tracker, arithmetic, self.plan.is_scaled) as blocks:
+        with tracker, blocks_traced(model, tracker, kernels, self.plan.arithmetic) as blocks:
             shapes, text_learns = family.prompt_shapes(self.windows).items(), bool(self._trained_encoders)
             prompt = {name: blank(*shape, dtype=compute).requires_grad_(text_learns) for name, shape in shapes}
             noisy = blank(family.latents.channels, side, side, dtype=compute)
             extras = {"framing": blank(6), "guidance": blank()}
             if self.references:
                 extras["reference"] = blank(family.latents.channels, side, side)
-            with arithmetic, self.plan.autocast(META):
+            with kernels, self.plan.autocast(META):
                 loss = family.predict(model, noisy, blank(), prompt, extras).sum()
             loss.backward()
         gradients = {item.start: item for item in tracker.of([parameter.grad for parameter in model.parameters()])}
         activations = [item for item in tracker.all if item.start not in gradients]
         kept = [item for item in gradients.values() if item.end == NEVER]
-        traced = _Pass(
-            tracker.timeline(activations), tracker.timeline(kept), blocks, arithmetic.largest_attention_matrix
-        )
-        blocks.sort(key=lambda block: -block.saving / max(1, block.operations))
+        timelines = tracker.timeline(activations), tracker.timeline(kept)
         model.zero_grad()
-        return traced
+        blocks.sort(key=lambda block: -block.saving / max(1, block.flops))
+        return _Trace(*timelines, blocks, kernels.largest_attention_matrix)
 
     @torch.no_grad()
     def _trace_vae(self, direction: str, side: int) -> int:
         vae, latents = self.family.skeleton("vae"), self.family.latents
-        with AllocationTracker() as tracker, Arithmetic(WIDE, is_gpu=False):
+        with AllocationTracker() as tracker, MetaKernels(FP32, is_gpu=False):
             if direction == "encode":
                 self.family.encode_image(vae, torch.empty(1, 3, side, side, device=META))
             else:

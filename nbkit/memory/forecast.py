@@ -24,13 +24,13 @@ from nbkit.storage.pins import pinned, pins_of
 from nbkit.storage.run import run_in
 from nbkit.storage.writer import MEMORY_BYTES
 
-NOT_COMPILED = "compile has no effect with adapter_dropout, quantized weights or scaled products."
+NOT_COMPILED = "compile has no effect with adapter_dropout, quantized weights or scaled fp16."
 
 # The host memory that Python and its libraries take. The figure with a GPU is an assumption.
 _LIBRARIES_WITH_GPU, _LIBRARIES_WITHOUT_GPU = 2.5 * GIB, 0.7 * GIB
 # A forecast reads no images, and assumes this many.
 USUAL_IMAGES = 20
-PNG_BYTES_A_PIXEL = 2
+PNG_BYTES_PER_PIXEL = 2
 # The model that scores likeness is downloaded too, and stays on the CPU.
 _LIKENESS_BYTES = 90 * 10**6
 # The most intervals between galleries, if `sample_every` is left out.
@@ -85,20 +85,20 @@ def _forecast_on(machine: Machine, config: Config) -> Forecast:
     estimator = Estimator(config, objective.hyperparameters(family, USUAL_IMAGES), family, plan)
     planner = Planner(estimator, kept=run.base_weights if run and run.step else None)
     prompts = len(config.sample_prompts) or 1 + (len(objective.goal.sample_prompts) if objective.goal else 0)
-    drawing = open_sample_model(config, family, needs_weights=False)
-    forecast = forecast_of(planner, planner.choose(), prompts * config.samples_per_prompt, drawing)
+    sample_family = open_sample_model(config, family, needs_weights=False)
+    forecast = forecast_of(planner, planner.choose(), prompts * config.samples_per_prompt, sample_family)
     # `forecast_of` leaves these out, because a trainer shows them itself.
     terms = [family.known.terms] if family.known and family.known.terms else []
     return replace(forecast, choices=[*forecast.choices, *terms, *map(warning, plan.warnings)])
 
 
-def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, drawing: Family) -> Forecast:
-    """`samples` is the number of samples in one gallery, and `drawing` the model that draws them."""
+def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, sample_family: Family) -> Forecast:
+    """`samples` is the number of samples in one gallery, and `sample_family` the model that generates them."""
     estimator = planner.estimator
     family, machine = estimator.family, estimator.plan.machine
-    sizes = file_sizes(estimator.config, estimator.hparams, family, estimator.trained_numbers, samples)
+    sizes = file_sizes(estimator.config, estimator.hparams, family, estimator.trained_parameters, samples)
     if machine.is_gpu:
-        # Weights pass through the host one tensor at a time.
+        # Weights go through the host one tensor at a time.
         host = _LIBRARIES_WITH_GPU + 2 * max(estimator.largest_tensor(each.name) for each in family.text_encoders)
     else:
         host = _LIBRARIES_WITHOUT_GPU + estimator.peak(memory)
@@ -107,11 +107,11 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, drawing: Fam
     is_half = {name: estimator.plan.components[name].storage.itemsize == 2 for name in family.weighted_components}
     choices = list(_choices(planner, memory))
     for_training = estimator.training_adapter.file.download_bytes() if estimator.training_adapter else 0
-    for_drawing = 0
-    if drawing is not family:
-        for_drawing = drawing.source.download_bytes({name: is_half[name] for name in (family.denoiser, "vae")})
-        choices.append(f"{drawing.source.name} draws the samples, and takes the trained model's place meanwhile.")
-    download = family.source.download_bytes(is_half) + for_training + for_drawing
+    for_sampling = 0
+    if sample_family is not family:
+        for_sampling = sample_family.source.download_bytes({name: is_half[name] for name in (family.denoiser, "vae")})
+        choices.append(f"{sample_family.source.name} generates the samples, in the trained model's place.")
+    download = family.source.download_bytes(is_half) + for_training + for_sampling
     for_likeness = _LIKENESS_BYTES if estimator.config.likeness and estimator.hparams.sample_every != 0 else 0
     host += (BUFFER_BYTES if download else 0) + for_likeness
     if host > machine.host_memory:
@@ -132,15 +132,17 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, drawing: Fam
     )
 
 
-def file_sizes(config: Config, hparams: Hyperparameters, family: Family, trained_numbers: int, samples: int) -> Sizes:
-    snapshot = trained_numbers * TRAINED.itemsize
+def file_sizes(
+    config: Config, hparams: Hyperparameters, family: Family, trained_parameters: int, samples: int
+) -> Sizes:
+    snapshot = trained_parameters * TRAINED.itemsize
     export = family.parameter_count() * TRAINED.itemsize if config.is_full_fine_tune else snapshot
     if hparams.sample_every is None:
         galleries = 1 + min(MOST_INTERVALS, hparams.steps)
     else:
         galleries = 1 + math.ceil(hparams.steps / hparams.sample_every) if hparams.sample_every else 0
-    sample_bytes = galleries * samples * hparams.resolution**2 * PNG_BYTES_A_PIXEL
-    return Sizes(state_bytes(config, trained_numbers), snapshot, export, sample_bytes, galleries)
+    sample_bytes = galleries * samples * hparams.resolution**2 * PNG_BYTES_PER_PIXEL
+    return Sizes(state_bytes(config, trained_parameters), snapshot, export, sample_bytes, galleries)
 
 
 def _choices(planner: Planner, memory: MemoryPlan) -> Iterator[str]:
@@ -152,15 +154,15 @@ def _choices(planner: Planner, memory: MemoryPlan) -> Iterator[str]:
 
     count = len(blocks) if memory.checkpointed is None else len(memory.checkpointed)
     if config.gradient_checkpointing is not None:
-        yield f"{'All' if count else 'No'} blocks are recomputed, as gradient_checkpointing says."
+        yield f"{'All' if count else 'No'} blocks use activation checkpointing, as gradient_checkpointing says."
     elif count:
         without = needs(checkpointed=frozenset())
-        yield f"{count} of {len(blocks)} blocks are recomputed: keeping all would take {without}."
+        yield f"{count} of {len(blocks)} blocks use activation checkpointing: without it, the run would take {without}."
     else:
-        yield "No block is recomputed, because every activation fits."
+        yield "No block needs activation checkpointing, because every activation fits."
     if memory.micro_batch_size < (batch := estimator.hparams.batch_size):
         size = memory.micro_batch_size
-        yield f"A batch of {batch} is split into passes of {size}, which learn the same: more would not fit."
+        yield f"A batch of {batch} is split into micro-batches of {size}, which learn the same: more would not fit."
     if config.base_weights == "auto" and memory.base_weights != "full":
         why = memory.reason
         if place := planner.storages.index(memory.base_weights):

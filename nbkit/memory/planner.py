@@ -1,12 +1,13 @@
 """Choosing the fastest memory plan that fits, and a smaller one if memory runs out all the same.
 
-Accuracy is given up last: first blocks are recomputed, then the batch is split, and then weights go to fp8 and NF4.
+Accuracy is given up last: first comes activation checkpointing, then smaller micro-batches, then fp8 and NF4 weights.
 """
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any, Literal, TypeVar
 
 from nbkit.errors import Error
@@ -25,8 +26,8 @@ RANKS = (256, 64, 16)
 RESOLUTIONS = (1536, 1024, 896, 768, 640, 512, 384, 256)
 # A model gets no forecast if the machine has more than this many bytes for each of its parameters.
 AMPLE_BYTES = 2000
-# After running out, a third more of the blocks are recomputed at a time.
-TRIES_AT_RECOMPUTING = 3
+# After running out, a third more of the blocks are checkpointed at a time.
+TRIES_AT_CHECKPOINTING = 3
 
 
 class Planner:
@@ -34,16 +35,17 @@ class Planner:
         """`kept` is how a resumed run stored its base weights. That stays, because the adapter was trained on them."""
         self.estimator, self.kept, self._is_alone = estimator, kept, is_alone
         self._config, self._machine = estimator.config, estimator.plan.machine
+        self._is_fine_tune = estimator.plan.components[estimator.family.denoiser].is_trained
         # The storages that the settings allow, most precise first.
         self.storages: tuple[str, ...] = STORAGES
-        if self._config.is_full_fine_tune:
+        if self._is_fine_tune:
             self.storages = ("full",)
         elif self._config.base_weights != "auto":
             self.storages = (self._config.base_weights,)
         elif kept:
             self.storages = (kept,)
         elif in_files := estimator.family.quantization_in_files(estimator.family.denoiser):
-            # Widening them would gain nothing.
+            # Dequantizing them would gain nothing.
             self.storages = tuple(dict.fromkeys((in_files, "nf4")))
 
     def choose(self) -> MemoryPlan:
@@ -66,17 +68,12 @@ class Planner:
         """For a pipeline, which holds its text encoders too. Only one that no LoRA can change is streamed."""
         estimator, machine = self.estimator, self._machine
         large = estimator.streamable - {each.name for each in estimator.family.text_encoders if each.target_layers}
-        # An fp8 file is widened where there is room, because only then can a LoRA be fused into it.
-        may_widen = self._config.base_weights == "auto" and self.storages[0] == "fp8"
+        # An fp8 file is dequantized where there is room, because only then can a LoRA be fused into it.
+        may_dequantize = self._config.base_weights == "auto" and self.storages[0] == "fp8"
+        storages = STORAGES if may_dequantize else self.storages
         plans = [
             replace(self._smallest(storage), streamed=streamed, is_tiled=is_tiled)
-            for storage in (STORAGES if may_widen else self.storages)
-            for streamed, is_tiled in (
-                (frozenset[str](), False),
-                (frozenset[str](), True),
-                (large, False),
-                (large, True),
-            )
+            for storage, streamed, is_tiled in product(storages, (frozenset[str](), large), (False, True))
         ]
         if self._has_ample_memory:
             return plans[0]
@@ -129,9 +126,9 @@ class Planner:
             return plan
         counts = range(len(estimator.blocks(plan.micro_batch_size)))
         fewest = bisect_left(
-            counts, True, key=lambda count: estimator.training(self._recomputing(plan, count)) <= spare
+            counts, True, key=lambda count: estimator.training(self._checkpointing(plan, count)) <= spare
         )
-        return self._recomputing(plan, fewest)
+        return self._checkpointing(plan, fewest)
 
     def _can_fit(self, storage: str, room: float) -> bool:
         # Tracing takes a second or two, so look at the weights first.
@@ -151,22 +148,22 @@ class Planner:
             return "as in its files"
         return "as in the steps so far" if storage == self.kept else "larger weights would not fit"
 
-    def _recomputing(self, plan: MemoryPlan, count: int) -> MemoryPlan:
+    def _checkpointing(self, plan: MemoryPlan, count: int) -> MemoryPlan:
         names = [block.name for block in self.estimator.blocks(plan.micro_batch_size)]
         return replace(plan, checkpointed=frozenset(names[:count]) if count < len(names) else None)
 
     def _shrunk(self, plan: MemoryPlan, phase: Phase) -> tuple[MemoryPlan, str]:
         """The next smaller plan, and how it differs. Raises if there is none."""
         if phase == "sampling" and not plan.is_tiled:
-            return replace(plan, is_tiled=True), "pictures are decoded in tiles"
+            return replace(plan, is_tiled=True), "samples are decoded in tiles"
         if phase == "training" and plan.checkpointed is not None and self._config.gradient_checkpointing is None:
             total = len(self.estimator.blocks(plan.micro_batch_size)) if plan.is_forecast else 0
-            if (count := len(plan.checkpointed) + math.ceil(total / TRIES_AT_RECOMPUTING)) < total:
-                return self._recomputing(plan, count), f"{count} of {total} blocks are recomputed"
-            return replace(plan, checkpointed=None), "all blocks are recomputed"
+            if (count := len(plan.checkpointed) + math.ceil(total / TRIES_AT_CHECKPOINTING)) < total:
+                return self._checkpointing(plan, count), f"{count} of {total} blocks use activation checkpointing"
+            return replace(plan, checkpointed=None), "all blocks use activation checkpointing"
         if phase == "training" and plan.micro_batch_size > 1:
             size = (plan.micro_batch_size + 1) // 2
-            return replace(plan, micro_batch_size=size), f"a batch is split into passes of {size}"
+            return replace(plan, micro_batch_size=size), f"a batch is split into micro-batches of {size}"
         # Several processes must all hold the same weights.
         if plan.base_weights != self.storages[-1] and self._is_alone:
             storage = self.storages[self.storages.index(plan.base_weights) + 1]
@@ -206,17 +203,17 @@ class Planner:
             yield {"gradient_checkpointing": None}
         if (config.precision == "fp32" and self._machine.is_gpu) or not estimator.plan.has_fused_attention:
             yield {"precision": "auto"}
-        if not config.is_full_fine_tune:
+        if not self._is_fine_tune:
             smaller = STORAGES[STORAGES.index(storage) + 1 :] if storage in STORAGES else ("nf4",)
             yield from ({"base_weights": each} for each in smaller)
-        # A run that has begun cannot change these.
+        # A started run cannot change these.
         if not self.kept:
             eight_bit = {} if config.optimizer == "adamw8bit" else {"optimizer": "adamw8bit"}
             if eight_bit:
                 yield eight_bit
             if config.ema:
                 yield {**eight_bit, "ema": False}
-            if config.is_full_fine_tune:
+            if self._is_fine_tune:
                 yield {"adapter": "lora"}
             else:
                 yield from ({"rank": rank} for rank in RANKS if rank < config.rank)

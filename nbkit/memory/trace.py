@@ -10,11 +10,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nbkit.numerics.matmul import is_token_stream
-from nbkit.numerics.precision import WIDE
+from nbkit.numerics.arithmetic import FP32, Arithmetic
+from nbkit.workarounds import TorchDispatchMode, allocates, tree_leaves, tree_map_only, unfused_attention
 
 NEVER = -1
 
@@ -53,7 +51,7 @@ class AllocationTracker(TorchDispatchMode):
         return changes.cumsum()[:-1]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if any(result.alias_info for result in func._schema.returns) or func is torch.ops.aten._unsafe_view.default:
+        if not allocates(func):
             return func(*args, **kwargs or {})
         output = self._cached_call(func, args, kwargs or {})
         outputs = output if isinstance(output, tuple | list) else (output,)
@@ -92,7 +90,7 @@ class _FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         output = torch.empty_like(query)
-        ctx.save_for_backward(query, key, value, output, query.new_empty(query.shape[:-1], dtype=WIDE))
+        ctx.save_for_backward(query, key, value, output, query.new_empty(query.shape[:-1], dtype=FP32))
         return output
 
     @staticmethod
@@ -100,20 +98,20 @@ class _FusedAttention(torch.autograd.Function):
         return tuple(map(torch.empty_like, ctx.saved_tensors[:3]))
 
 
-class Arithmetic(TorchFunctionMode):
-    """Imitates autocast, which ignores meta tensors, and counts the forward pass's operations."""
+class MetaKernels(TorchFunctionMode):
+    """Imitates autocast and fused attention, which ignore meta tensors, and counts the forward pass's FLOPs."""
 
-    _NARROW = (functional.linear, functional.conv2d, functional.scaled_dot_product_attention)
-    _WIDE_ON_A_GPU = (functional.layer_norm, functional.group_norm, functional.rms_norm, functional.interpolate)
+    _IN_16_BITS = (functional.linear, functional.conv2d, functional.scaled_dot_product_attention)
+    _IN_FP32_ON_A_GPU = (functional.layer_norm, functional.group_norm, functional.rms_norm, functional.interpolate)
 
     def __init__(self, compute: torch.dtype, is_gpu: bool, has_fused_attention: bool = True) -> None:
         super().__init__()
-        self.operations, self._has_fused_attention = 0, has_fused_attention
+        self.flops, self._has_fused_attention = 0, has_fused_attention
         # In bytes. It stays 0 if attention is fused.
         self.largest_attention_matrix = 0
-        self._dtypes: dict[Callable[..., Any], torch.dtype] = dict.fromkeys(self._NARROW, compute)
+        self._dtypes: dict[Callable[..., Any], torch.dtype] = dict.fromkeys(self._IN_16_BITS, compute)
         if is_gpu:
-            self._dtypes |= dict.fromkeys(self._WIDE_ON_A_GPU, WIDE)
+            self._dtypes |= dict.fromkeys(self._IN_FP32_ON_A_GPU, FP32)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -121,57 +119,58 @@ class Arithmetic(TorchFunctionMode):
             args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), (args, kwargs))
         if func is functional.scaled_dot_product_attention:
             query, key, value = (*args, *(kwargs[name] for name in ("query", "key", "value") if name in kwargs))[:3]
-            self.operations += 4 * query.numel() * key.shape[-2]
+            self.flops += 4 * query.numel() * key.shape[-2]
             if self._has_fused_attention:
                 return _FusedAttention.apply(query, key, value)
-            # PyTorch's fallback, which builds each attention matrix in fp32 and keeps it for the backward pass.
-            matrix = query.shape[:-1].numel() * key.shape[-2] * WIDE.itemsize
+            matrix = query.shape[:-1].numel() * key.shape[-2] * FP32.itemsize
             self.largest_attention_matrix = max(self.largest_attention_matrix, matrix)
-            return torch.ops.aten._scaled_dot_product_attention_math(query, key, value)[0]
+            return unfused_attention(query, key, value)
         output = func(*args, **kwargs)
-        if func in self._NARROW:
-            self.operations += 2 * output.numel() * args[1].shape[1:].numel()
+        if func in self._IN_16_BITS:
+            self.flops += 2 * output.numel() * args[1].shape[1:].numel()
         elif func in (torch.Tensor.matmul, torch.Tensor.__matmul__):
-            self.operations += 2 * output.numel() * args[0].shape[-1]
+            self.flops += 2 * output.numel() * args[0].shape[-1]
         return output
 
 
 @dataclass(frozen=True)
 class Block:
-    """A block that can be recomputed. Doing so frees `saving` bytes from `start` to `end`, and costs `operations`."""
+    """Checkpointing this block frees `saving` bytes from `start` to `end`, and costs `flops`."""
 
     name: str
     saving: int
     start: int
     end: int
-    operations: int
+    flops: int
 
 
 @contextmanager
 def blocks_traced(
-    denoiser: Any, tracker: AllocationTracker, arithmetic: Arithmetic, is_scaled: bool
+    denoiser: Any, tracker: AllocationTracker, kernels: MetaKernels, arithmetic: Arithmetic
 ) -> Iterator[list[Block]]:
     """The list fills when the context ends, which must be after the backward pass."""
     names = {module: name for name, module in denoiser.named_modules()}
-    passes, blocks = [], list[Block]()
+    calls, blocks = [], list[Block]()
 
     def run(module: torch.nn.Module, *args: Any) -> Any:
-        first, before, inputs = len(tracker.all), arithmetic.operations, tracker.of(args)
+        first, before, inputs = len(tracker.all), kernels.flops, tracker.of(args)
         output = module(*args)
         returned = {allocation.start for allocation in tracker.of(output)}
-        kept = [item for item in tracker.all[first:] if item.end == NEVER and item.start not in returned]
-        halved = sum(item.nbytes // 2 for item in args if is_scaled and is_token_stream(item))
-        passes.append((names[module], inputs, halved, kept, len(tracker.all), arithmetic.operations - before))
+        saved = [item for item in tracker.all[first:] if item.end == NEVER and item.start not in returned]
+        copies = arithmetic.checkpointed_copies(args)
+        calls.append((names[module], inputs, copies, saved, len(tracker.all), kernels.flops - before))
         return output
 
     denoiser.enable_gradient_checkpointing(run)
     yield blocks
-    for name, inputs, halved, kept, start, operations in passes:
-        end = min((allocation.end for allocation in kept), default=start)
-        last = max((allocation.end for allocation in kept), default=start)
-        # To be recomputed, a block holds on to its inputs.
-        held = sum(allocation.size for allocation in inputs if NEVER < allocation.end < end)
-        if is_scaled:
-            # It holds them in fp16, and lets go of any fp32 one that its own backward pass would have kept.
-            held = halved - sum(allocation.size for allocation in inputs if end <= allocation.end <= last)
-        blocks.append(Block(name, sum(allocation.size for allocation in kept) - held, start, end, operations))
+    for name, inputs, copies, saved, start, flops in calls:
+        # The block's backward pass frees what it saved, from `end` to `last`.
+        end = min((allocation.end for allocation in saved), default=start)
+        last = max((allocation.end for allocation in saved), default=start)
+        if copies:
+            # Checkpointed, it holds these, and lets go of any input that it would have saved for that pass.
+            held = copies - sum(allocation.size for allocation in inputs if end <= allocation.end <= last)
+        else:
+            # Checkpointed, it holds even the inputs that would have been freed before that pass.
+            held = sum(allocation.size for allocation in inputs if NEVER < allocation.end < end)
+        blocks.append(Block(name, sum(allocation.size for allocation in saved) - held, start, end, flops))

@@ -3,19 +3,20 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from nbkit.errors import Error
+from nbkit.numerics.arithmetic import FP16, FP32, PLAIN, Arithmetic
+from nbkit.numerics.autocast import autocast_kind
+from nbkit.numerics.scaled_fp16 import ScaledFp16
 from nbkit.runtime import Machine, this_machine
 
 # Trained tensors, noise, targets and losses, whatever the plan.
-TRAINED = torch.float32
-# For values that may overflow in fp16, and the dtype that scaled products narrow them to.
-WIDE, HALF = torch.float32, torch.float16
+TRAINED = FP32
+WIDE = FP32  # TRANSITIONAL
 
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_DTYPES = {"fp32": FP32, "fp16": FP16, "bf16": torch.bfloat16}
 EXPORTED = {name: _DTYPES[name] for name in ("fp32", "fp16")}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 # Bytes for each weight. NF4 keeps an fp32 scale for every 64.
@@ -29,18 +30,31 @@ class Choice:
     reason: str
     # "fp8", "nf4" or "gguf" if the blocks' linear layers are stored so. They are dequantized for each use.
     quantization: str | None = None
-    # Whether only its matrix products, and their weights, are in fp16. See `products.py`.
-    is_scaled: bool = False
-    # Matches the names of the linear layers that then stay in fp32, unless they are quantized.
-    fp32_layers: re.Pattern[str] | None = None
+    arithmetic: Arithmetic = PLAIN
+    # False for frozen weights.
+    is_trained: bool = False
 
-    def scales(self, layer: str) -> bool:
-        return self.is_scaled and not (self.fp32_layers and self.fp32_layers.search(layer))
+    @property
+    def is_scaled(self) -> bool:  # TRANSITIONAL
+        return not self.arithmetic.is_stock
 
     @property
     def activations(self) -> torch.dtype:
         """The dtype of its inputs and outputs, and of the weights outside its linear layers."""
-        return WIDE if self.is_scaled else self.storage
+        return self.arithmetic.activations(self.storage)
+
+    @property
+    def has_stock_layers(self) -> bool:
+        """If not, some are `QuantizedLinear`: no library can load the component, save it, or merge a LoRA into it."""
+        return self.arithmetic.is_stock and not self.quantization
+
+    @property
+    def cache_key(self) -> str:
+        return self.arithmetic.cache_key(self.storage)
+
+    def cached_dtypes(self, outputs: Mapping[str, torch.Tensor]) -> dict[str, torch.dtype]:
+        """For the outputs that are cached in another dtype than their own: fp32 ones that fp16 matmuls made."""
+        return rounded_dtypes(outputs) if self.activations != self.storage else {}
 
     @property
     def stored_as(self) -> str:
@@ -54,28 +68,36 @@ class Plan:
     compute: torch.dtype
     components: dict[str, Choice]
     warnings: tuple[str, ...] = ()
-    # Whether the denoiser's products are scaled.
-    is_scaled: bool = False
+    # The denoiser's.
+    arithmetic: Arithmetic = PLAIN
+
+    @property
+    def is_scaled(self) -> bool:  # TRANSITIONAL
+        return not self.arithmetic.is_stock
 
     @property
     def activations(self) -> torch.dtype:
-        """The dtype of a training pass's activations."""
-        return WIDE if self.is_scaled else self.compute
+        """The dtype of the denoiser's activations in training."""
+        return self.arithmetic.activations(self.compute)
+
+    @property
+    def can_compile(self) -> bool:
+        return self.arithmetic.is_stock
 
     @property
     def hardware(self) -> str:
         return self.machine.name
 
     def autocast(self, device: torch.device | None = None) -> torch.autocast:
-        half = self.activations != torch.float32
-        # A weight is used once in a pass, so a cache of casts would only outlast the blocks that are recomputed.
+        half = self.activations != FP32
+        # A forward pass uses each weight once, so a cache would only keep the casts of checkpointed blocks alive.
         return torch.autocast(
             autocast_kind(device or self.device), self.compute if half else None, enabled=half, cache_enabled=False
         )
 
     @property
     def can_overflow(self) -> bool:
-        return self.activations == torch.float16
+        return self.activations == FP16
 
     @property
     def wider_precisions(self) -> str:
@@ -87,9 +109,10 @@ class Plan:
         return not (self.compute == torch.bfloat16 and self.machine.emulates_bf16)
 
     def loss_scaler(self) -> torch.amp.GradScaler:
-        return torch.amp.GradScaler(self.device.type, enabled=self.compute == torch.float16)
+        return torch.amp.GradScaler(self.device.type, enabled=self.compute == FP16)
 
     def summary(self, denoiser: str) -> str:
+        """Checkpoints store this, and a resume compares it, so its words must not change."""
         quantization = self.components[denoiser].quantization
         return f"{self.hardware} in {_NAMES[self.compute]}" + (f" with {quantization} weights" if quantization else "")
 
@@ -100,20 +123,22 @@ class Plan:
         quantized = replace(full, quantization=base_weights, reason=f"{why}; {full.reason}")
         return replace(self, components=self.components | {component: quantized})
 
-    def with_scaled_products(self, components: Iterable[str], fp32_layers: re.Pattern[str] | None) -> "Plan":
+    def with_scaled_fp16(self, components: Iterable[str], fp32_layers: re.Pattern[str] | None) -> "Plan":
         """For a model whose activations pass fp16's limit. `components` include the denoiser."""
-        if self.compute != HALF:
+        if self.compute != FP16:
             return self
-        scaled = dict(self.components)
+        choices, scaled = dict(self.components), ScaledFp16(fp32_layers)
         for name in components:
-            reason = f"{scaled[name].reason}; products are scaled"
-            scaled[name] = replace(scaled[name], is_scaled=True, fp32_layers=fp32_layers, reason=reason)
-        return replace(self, components=scaled, is_scaled=True)
+            reason = f"{choices[name].reason}; matmuls are scaled"
+            choices[name] = replace(choices[name], arithmetic=scaled, reason=reason)
+        return replace(self, components=choices, arithmetic=scaled)
+
+    with_scaled_products = with_scaled_fp16  # TRANSITIONAL
 
     def with_fine_tuning(self, components: Iterable[str]) -> "Plan":
         """The plan for training these components themselves, in place of an adapter."""
         kept = {name: choice for name, choice in self.components.items() if name != "adapter"}
-        return replace(self, components=kept | dict.fromkeys(components, self.components["adapter"]), is_scaled=False)
+        return replace(self, components=kept | dict.fromkeys(components, self.components["adapter"]), arithmetic=PLAIN)
 
     def for_export(self, dtype: torch.dtype) -> "Plan":
         """Every component on the host in one dtype, so that an exported pipeline's agree however it is loaded."""
@@ -136,17 +161,17 @@ def make_plan(precision: str, denoiser: str, text_encoders: Sequence[str], machi
     if precision != "auto":
         compute, reason = _DTYPES[precision], f'precision="{precision}"'
     elif not machine.is_gpu:
-        compute, reason = torch.float32, "half precision is slow on most CPUs"
+        compute, reason = FP32, "half precision is slow on most CPUs"
     elif machine.has_bf16:
         compute, reason = torch.bfloat16, "this GPU has native bf16"
     else:
-        compute, reason = torch.float16, "this GPU has no native bf16"
-    scaling = "; the loss is scaled" if compute == torch.float16 else ""
+        compute, reason = FP16, "this GPU has no native bf16"
+    scaling = "; the loss is scaled" if compute == FP16 else ""
     components = {
         denoiser: Choice(compute, compute, reason),
-        "adapter": Choice(TRAINED, compute, "small updates vanish in 16 bits" + scaling),
+        "adapter": Choice(TRAINED, compute, "small updates vanish in 16 bits" + scaling, is_trained=True),
         **dict.fromkeys(text_encoders, Choice(compute, compute, f"matches the {denoiser}")),
-        "vae": Choice(torch.float32, torch.float32, "some overflow in fp16, and it runs rarely"),
+        "vae": Choice(FP32, FP32, "some overflow in fp16, and it runs rarely"),
     }
     warnings: tuple[str, ...] = ()
     if compute == torch.bfloat16 and machine.emulates_bf16:
@@ -157,24 +182,7 @@ def make_plan(precision: str, denoiser: str, text_encoders: Sequence[str], machi
 
 def captioner_dtype() -> torch.dtype:
     """Language models are trained in bf16, and can overflow in fp16."""
-    return torch.bfloat16 if this_machine().has_bf16 else torch.float32
-
-
-def autocast_kind(device: torch.device) -> str:
-    """A forecast's meta tensors follow the CPU's autocast."""
-    return "cuda" if device.type == "cuda" else "cpu"
-
-
-def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
-    """None if autocast is off on its device."""
-    kind = autocast_kind(tensor.device)
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-
-
-def as_autocast_would(value: Any) -> Any:
-    """Cast once for all the layers that take it. Autocast would make, and keep, a copy for each."""
-    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
-    return value.to(dtype) if is_float and (dtype := autocast_dtype(value)) and value.dtype != dtype else value
+    return torch.bfloat16 if this_machine().has_bf16 else FP32
 
 
 def in_export_dtype(tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:
@@ -198,20 +206,6 @@ def accept_any_latents(vae: torch.nn.Module) -> None:
     vae.get_submodule(first_layer).register_forward_pre_hook(convert)
 
 
-def cast_attention_inputs(denoiser: torch.nn.Module) -> None:
-    """CUDA's autocast returns norms in fp32. Only SDPA accepts such queries and keys beside 16-bit values."""
-
-    def narrow_inputs(_: object, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        states = {name: as_autocast_would(value) for name, value in kwargs.items() if name.endswith("hidden_states")}
-        return (*map(as_autocast_would, args[:1]), *args[1:]), kwargs | states
-
-    for name, layer in denoiser.named_modules():
-        if name.endswith((".norm_q", ".norm_k", ".norm_added_q", ".norm_added_k")):
-            layer.register_forward_hook(lambda _, inputs, output: output.to(inputs[0].dtype))
-        elif hasattr(layer, "processor"):
-            layer.register_forward_pre_hook(narrow_inputs, with_kwargs=True)
-
-
 def require_finite(tensors: Mapping[str, torch.Tensor], step: int) -> None:
     """Finite gradients can still carry the weights out of range, at an absurd learning rate."""
     floats = (tensor for tensor in tensors.values() if tensor.is_floating_point())
@@ -228,5 +222,4 @@ def require_finite(tensors: Mapping[str, torch.Tensor], step: int) -> None:
 
 def rounded_dtypes(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.dtype]:
     """fp16, for each tensor that it can hold."""
-    half = EXPORTED["fp16"]
-    return {name: half for name, tensor in tensors.items() if (tensor.abs() <= torch.finfo(half).max).all()}
+    return {name: FP16 for name, tensor in tensors.items() if (tensor.abs() <= torch.finfo(FP16).max).all()}

@@ -5,14 +5,16 @@ and dequantized again for the backward pass. Other code sees an ordinary `nn.Lin
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
+from torch.nn import functional
 
-from nbkit.numerics.matmul import bounds_of, frozen_linears
-from nbkit.numerics.precision import HALF, WIDE, Choice
+from nbkit.numerics.arithmetic import FP16, FP32, PLAIN, frozen_linears
+from nbkit.numerics.precision import Choice
+from nbkit.workarounds import gguf_dequantizer
 
 _FP8 = torch.float8_e4m3fn
 NF4_BLOCK = 64
@@ -27,14 +29,14 @@ class QuantizedLinear(nn.Linear):
     kind: ClassVar[str]
     codes: torch.Tensor
     scales: torch.Tensor
-    # Only with scaled products.
+    # See `Arithmetic.weight_bounds`.
     bounds: torch.Tensor | None
 
     def __init__(self, shape: Sequence[int], codes: torch.Tensor, scales: torch.Tensor | None = None) -> None:
         """`codes` are integers, so that no library takes their dtype for the model's, or casts them."""
         nn.Module.__init__(self)
         self.out_features, self.in_features = shape
-        self.compute_dtype = WIDE
+        self.compute_dtype, self.arithmetic = FP32, PLAIN
         self.register_parameter("bias", None)
         for name, buffer in {"codes": codes, "scales": scales, "bounds": None}.items():
             self.register_buffer(name, buffer)
@@ -55,13 +57,13 @@ class QuantizedLinear(nn.Linear):
         # peft's DoRA refuses a plain tensor.
         return nn.Parameter(self.dequantize(self.compute_dtype), requires_grad=False)
 
-    def operand(self) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """For scaled products: an fp16 matrix, and any factor that makes it the weight."""
-        return self.dequantize(HALF), None
+    def fp16_weight(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """An fp16 matrix, and any scale that makes it the weight."""
+        return self.dequantize(FP16), None
 
     def prepare(self, choice: Choice, bias: nn.Parameter | None) -> Self:
         self.compute_dtype, self.bias = choice.activations, bias  # type: ignore[assignment]
-        self.bounds = bounds_of(self.operand()[0]) if choice.is_scaled else None
+        self.arithmetic, self.bounds = choice.arithmetic, choice.arithmetic.weight_bounds(self)
         return self
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -69,8 +71,7 @@ class QuantizedLinear(nn.Linear):
 
     def rows(self, index: torch.Tensor) -> "Weight":
         """A layer of these rows, as exact as this one."""
-        part = copy.copy(self)
-        part._buffers, part._parameters = dict(self._buffers), dict(self._parameters)
+        part = copy.deepcopy(self, memo={id(shared): shared for shared in (*self.buffers(), *self.parameters())})
         part.out_features, part.codes = len(index), self.codes.view(self.out_features, -1)[index]
         if self.scales is not None and self.scales.numel() > 1:
             part.scales = self.scales.view(self.out_features, -1)[index]
@@ -91,11 +92,11 @@ class HalfLinear(QuantizedLinear):
 
     @classmethod
     def of(cls, weight: torch.Tensor, choice: Choice) -> QuantizedLinear:
-        half = weight.to(HALF, copy=True, memory_format=torch.contiguous_format)
+        half = weight.to(FP16, copy=True, memory_format=torch.contiguous_format)
         return cls(weight.shape, half.view(torch.int16))
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
-        return self.codes.view(HALF).to(dtype)
+        return self.codes.view(FP16).to(dtype)
 
 
 class Fp8Linear(QuantizedLinear):
@@ -112,21 +113,24 @@ class Fp8Linear(QuantizedLinear):
         # A power of two costs a floating-point format nothing, and is exact in fp16 down to 2^-24.
         largest = (weight := weight.float()).abs().amax(dim=1, keepdim=True)
         scales = (largest / torch.finfo(_FP8).max).log2().ceil().clamp(min=-24).exp2()
-        if choice.is_scaled and scales.max() <= _SHARED_SCALE_SPREAD * scales.min():
+        # Only scaled fp16 gains from a single scale: see `fp16_weight`.
+        if not choice.arithmetic.is_stock and scales.max() <= _SHARED_SCALE_SPREAD * scales.min():
             scales = scales.max()
         return cls((weight / scales).to(_FP8), scales)
 
     def prepare(self, choice: Choice, bias: nn.Parameter | None) -> Self:
-        if torch.equal((narrow := self.scales.to(choice.activations)).float(), self.scales):
-            self.scales = narrow  # a product of mixed dtypes is slower
+        if torch.equal((cast := self.scales.to(choice.activations)).float(), self.scales):
+            self.scales = cast  # multiplying mixed dtypes is slower
         return super().prepare(choice, bias)
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
         return self.codes.view(self._format).to(dtype).mul_(self.scales)
 
-    def operand(self) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """A single scale joins that of the activations, which saves a pass over the weight."""
-        return (self.codes.view(self._format).to(HALF), self.scales) if len(self.scales) == 1 else super().operand()
+    def fp16_weight(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """A single scale joins that of the activations, which spares multiplying the whole weight by it."""
+        if len(self.scales) > 1:
+            return super().fp16_weight()
+        return self.codes.view(self._format).to(FP16), self.scales
 
 
 class Nf4Linear(QuantizedLinear):
@@ -148,7 +152,7 @@ class Nf4Linear(QuantizedLinear):
 
     def rows(self, index: torch.Tensor) -> Weight:
         shares_scales_between_rows = self.in_features % NF4_BLOCK
-        return self.dequantize(WIDE)[index] if shares_scales_between_rows else super().rows(index)
+        return self.dequantize(FP32)[index] if shares_scales_between_rows else super().rows(index)
 
 
 class GgufLinear(QuantizedLinear):
@@ -162,11 +166,10 @@ class GgufLinear(QuantizedLinear):
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
         import gguf
-        from diffusers.quantizers.gguf.utils import dequantize_functions
 
         numbers, size = gguf.GGML_QUANT_SIZES[format := gguf.GGMLQuantizationType[self._format]]
         # bf16 would round the blocks' scales.
-        blocks = dequantize_functions[format](self.codes.view(-1, size), numbers, size, HALF if dtype == HALF else WIDE)
+        blocks = gguf_dequantizer(format)(self.codes.view(-1, size), numbers, size, FP16 if dtype == FP16 else FP32)
         return blocks.reshape(self.shape).to(dtype)
 
 
@@ -174,7 +177,7 @@ QUANTIZED: dict[str, type[QuantizedLinear]] = {"fp8": Fp8Linear, "nf4": Nf4Linea
 
 
 def dense(weight: Weight) -> torch.Tensor:
-    return weight.dequantize(WIDE) if isinstance(weight, QuantizedLinear) else weight
+    return weight.dequantize(FP32) if isinstance(weight, QuantizedLinear) else weight
 
 
 def frozen_layer(
@@ -185,14 +188,22 @@ def frozen_layer(
         return weight.to(device)
     if in_blocks and may_quantize and choice.quantization in QUANTIZED:
         return QUANTIZED[choice.quantization].of(dense(weight.to(device)), choice)
-    return HalfLinear.of(dense(weight.to(device)), choice) if choice.scales(name) else dense(weight)
+    return HalfLinear.of(dense(weight.to(device)), choice) if choice.arithmetic.replaces(name) else dense(weight)
+
+
+def frozen_matmul(weight: torch.Tensor, choice: Choice) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A linear layer without a bias, to run beside a component's own. It is no part of the model."""
+    if not choice.arithmetic.is_stock:
+        return HalfLinear.of(weight, choice).prepare(choice, None)
+    stored = weight.to(choice.compute)
+    return lambda input: functional.linear(input, stored.to(input.dtype))
 
 
 def freeze_skeleton(model: nn.Module, choice: Choice) -> None:
-    """Give a model without weights the dtypes and the products of a loaded one that is not quantized."""
+    """Give a model without weights the dtypes and the layers of a loaded one that is not quantized."""
     nn.Module.to(model, choice.activations).requires_grad_(False)
     for name, layer in list(model.named_modules()):
-        if choice.scales(name) and isinstance(layer, nn.Linear):
+        if choice.arithmetic.replaces(name) and isinstance(layer, nn.Linear):
             model.set_submodule(name, HalfLinear.of(layer.weight, choice).prepare(choice, layer.bias))
 
 
