@@ -38,7 +38,8 @@ TINY_RUN = {"steps": 4, "rank": 4, "learning_rate": 0.05, "held_out": 0, "sample
 # On a GPU the activations must outweigh the kernels' workspaces, which no forecast counts.
 GPU_SIZE, CPU_SIZE = {"resolution": 256, "batch_size": 8}, {"resolution": 64, "batch_size": 2}
 WORKSPACE_BYTES = 32 * 2**20
-# The relative error that is allowed, by how the weights are stored. A broken kernel or export gives about 1 or more.
+# The relative error that is allowed, by how the weights are stored. A broken kernel or export gives about 1 or more,
+# and NF4's rounding alone up to 0.25. These were set on a CPU and a simulated T4.
 TOLERANCES = {"full": 0.15, "fp8": 0.3, "nf4": 0.6}
 # Some of CUDA's kernels are not deterministic.
 RESUME_TOLERANCE = 0.1
@@ -72,7 +73,7 @@ def check(model: str | None) -> bool:
         real = None if model is None else Config(model=model, data=demo.NAME, output=folder / "real", allow_cpu=True)
         if real:
             forecast_for(real)  # a mistyped name is refused before the wait
-        for family in filter(tiny_models.is_installed, tiny_models.FAMILIES):
+        for family in filter(tiny_models.is_installed, tiny_models.names()):
             tiny = TinyModel(family, folder / family)
             with events.redirected(lambda _: None):
                 rows += [_filled(Row(f"tiny {family}", weights), tiny.cells(weights)) for weights in TOLERANCES]
@@ -172,7 +173,7 @@ def _effects_of_the_adapter(trainer: Trainer) -> tuple[torch.Tensor, torch.Tenso
     pipeline = nbkit.load_pipeline(trainer.config.model, trainer.export())
     pipeline.set_progress_bar_config(disable=True)
 
-    def redrawn() -> Any:
+    def generate() -> Any:
         return trainer._model.family.generate(
             pipeline,
             lambda *_: None,
@@ -184,9 +185,9 @@ def _effects_of_the_adapter(trainer: Trainer) -> tuple[torch.Tensor, torch.Tenso
             generator=torch.Generator().manual_seed(sample.seed),
         )
 
-    pictures = [redrawn()]
+    pictures = [generate()]
     pipeline.disable_lora()
-    pictures += [redrawn(), sample.image, without.image]
+    pictures += [generate(), sample.image, without.image]
     pixels = torch.from_numpy(np.stack(pictures)).float()
     return pixels[0] - pixels[1], pixels[2] - pixels[3]
 
@@ -236,7 +237,7 @@ def _report(rows: list[Row], seconds: float) -> str:
     for row in rows:
         if row.error:
             errors.setdefault(row.error, []).append(f"{row.model} ({row.weights})")
-    lacking = ", ".join(family for family in tiny_models.FAMILIES if not tiny_models.is_installed(family))
+    lacking = ", ".join(family for family in tiny_models.names() if not tiny_models.is_installed(family))
     failed = sum(not row.passed for row in rows)
     verdict = f"FAILED: {failed} of {len(rows)} rows" if failed else f"All {len(rows)} rows held"
     return "\n\n".join(

@@ -22,7 +22,7 @@ TOKEN = "hf_" + "a1" * 17
 @pytest.fixture
 def short(monkeypatch, model):
     """One family on fp8, at the size that a CPU takes."""
-    monkeypatch.setattr(tiny_models, "FAMILIES", ["sd1"])
+    monkeypatch.setattr(tiny_models, "names", lambda: ["sd1"])
     monkeypatch.setattr(check, "TOLERANCES", {"fp8": check.TOLERANCES["fp8"]})
     monkeypatch.setattr(check, "GPU_SIZE", check.CPU_SIZE)
     # Enough for the simulated allocator, which rounds each of many small tensors up.
@@ -91,7 +91,7 @@ def test_an_error_is_reported_without_its_token_and_the_other_rows_still_run(sho
 
 
 def test_it_fails_if_nothing_ran(capsys, monkeypatch):
-    monkeypatch.setattr(tiny_models, "FAMILIES", [])
+    monkeypatch.setattr(tiny_models, "names", list)
     assert main(["check"]) == 1 and "FAILED: nothing ran" in capsys.readouterr().out
 
 

@@ -1,4 +1,4 @@
-"""The embedded demo: a small model that draws coloured shapes, and a subject it has never seen."""
+"""The embedded demo: a small model that generates coloured shapes, and a subject it has never seen."""
 
 from pathlib import Path
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 NAME = "demo"
 MODEL_FOLDER = Path(__file__).parent / "model"
 
-# Where the demo model's defaults differ from Stable Diffusion's. It is a thousandth of the size.
+# Where the demo model's defaults differ from those of its family, whose models are a thousand times its size.
 DEFAULTS: dict[str, Any] = {
     "steps": 400,
     "batch_size": 4,
     "learning_rate": 3e-3,
     "sample_guidance": 2.0,
-    # A tenth of its minute would pay for no gallery between the first and the last.
+    # By default samples get a tenth of the time, which in a run of one minute leaves only the first and the last.
     "sample_every": 50,
     # Its attention alone is too small to learn a new outline.
     "target_layers": ("to_q", "to_k", "to_v", "to_out.0", "conv1", "conv2"),

@@ -1,4 +1,4 @@
-"""Teach the demo model its subject, with a stop and a resume on the way, and draw before and after."""
+"""Teach the demo model its subject, with a stop and a resume on the way, and show it before and after."""
 
 import argparse
 from collections.abc import Mapping, Sequence

@@ -10,17 +10,18 @@ import string
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import torch
-from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from diffusers import AutoencoderKL, DiffusionPipeline
 from diffusers.image_processor import VaeImageProcessor
 from diffusers.optimization import get_cosine_schedule_with_warmup
 from torch.nn.functional import l1_loss, mse_loss
 from tqdm import trange
-from transformers import CLIPTextConfig, CLIPTextModel
 
+from nbkit import demo
 from nbkit.demo import pictures
-from nbkit.demo.tokenizer import small_tokenizer
+from nbkit.families.tiny import clip_tokenizer
 
 SCENES = list(itertools.product(pictures.SHAPES, pictures.COLOURS, pictures.BACKGROUNDS))
 CONFETTI = ("confetti", "any", "white")
@@ -29,48 +30,22 @@ WORDS = (*pictures.SHAPES, *pictures.COLOURS, *pictures.BACKGROUNDS, "on", "of",
 PICTURES_PER_SCENE = 64
 
 
-def untrained_pipeline() -> StableDiffusionPipeline:
-    tokenizer = small_tokenizer(WORDS)
-    text_config = CLIPTextConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=48,
-        intermediate_size=96,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=tokenizer.eos_token_id,
-        pad_token_id=tokenizer.pad_token_id,
+def untrained_pipeline() -> Any:
+    """Random weights in the architecture that the configs in `demo/model` give.
+
+    It predicts velocity, because a model this small shifts colours when it predicts noise.
+    """
+    pipeline = DiffusionPipeline.from_pretrained(demo.MODEL_FOLDER)
+    torch.manual_seed(0)
+    pipeline.register_modules(
+        vae=type(pipeline.vae).from_config(pipeline.vae.config),
+        unet=type(pipeline.unet).from_config(pipeline.unet.config),
+        text_encoder=type(pipeline.text_encoder)(pipeline.text_encoder.config).float(),
+        tokenizer=clip_tokenizer(WORDS),
     )
-    vae = AutoencoderKL(
-        down_block_types=("DownEncoderBlock2D",) * 3,
-        up_block_types=("UpDecoderBlock2D",) * 3,
-        block_out_channels=(16, 16, 32),
-        norm_num_groups=4,
-        mid_block_add_attention=False,
-        sample_size=pictures.SIZE,
-    )
-    unet = UNet2DConditionModel(
-        sample_size=pictures.SIZE // 4,
-        down_block_types=("CrossAttnDownBlock2D",) * 2,
-        up_block_types=("CrossAttnUpBlock2D",) * 2,
-        block_out_channels=(32, 64),
-        layers_per_block=1,
-        norm_num_groups=8,
-        attention_head_dim=2,
-        cross_attention_dim=text_config.hidden_size,
-    )
-    # A model this small shifts colours when it predicts noise, and does not when it predicts velocity.
-    scheduler = DDIMScheduler(
-        beta_start=0.00085,
-        beta_end=0.012,
-        beta_schedule="scaled_linear",
-        prediction_type="v_prediction",
-        timestep_spacing="trailing",
-        clip_sample=False,
-        steps_offset=1,
-    )
-    text_encoder = CLIPTextModel(text_config)
-    return StableDiffusionPipeline(vae, text_encoder, tokenizer, unet, scheduler, None, None, None, False)
+    for part in (pipeline, pipeline.vae, pipeline.unet):
+        part.register_to_config(_name_or_path="")  # it would name this machine's folder
+    return pipeline
 
 
 def draw_scene(scene: tuple[str, str, str], random: Random) -> torch.Tensor:
@@ -117,13 +92,13 @@ def train_autoencoder(vae: AutoencoderKL, steps: int, random: Random) -> None:
         clutter = VaeImageProcessor().preprocess([pictures.clutter(random) for _ in range(6)])
         pixels = torch.cat([*scenes, clutter])
         posterior = vae.encode(pixels).latent_dist
-        redrawn = vae.decode(posterior.sample()).sample
-        return l1_loss(redrawn, pixels) + mse_loss(redrawn, pixels) + 1e-6 * posterior.kl().mean()
+        decoded = vae.decode(posterior.sample()).sample
+        return l1_loss(decoded, pixels) + mse_loss(decoded, pixels) + 1e-6 * posterior.kl().mean()
 
     fit("autoencoder", vae.parameters(), loss_of_batch, steps)
 
 
-def train_denoiser(pipeline: StableDiffusionPipeline, steps: int, random: Random, with_confetti: bool) -> None:
+def train_denoiser(pipeline: Any, steps: int, random: Random, with_confetti: bool) -> None:
     scenes = (SCENES + [CONFETTI] * 24 * with_confetti) * PICTURES_PER_SCENE
     with torch.no_grad():
         latents = torch.cat([pipeline.vae.encode(draw_scene(scene, random)).latent_dist.mean for scene in scenes])
@@ -153,7 +128,6 @@ def main() -> None:
     parser.add_argument("--denoiser-steps", type=int, default=7000)
     parser.add_argument("--confetti-steps", type=int, default=2000)
     arguments = parser.parse_args()
-    torch.manual_seed(0)
     random = Random(0)
     pipeline = untrained_pipeline()
     train_autoencoder(pipeline.vae, arguments.autoencoder_steps, random)

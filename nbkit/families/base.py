@@ -21,7 +21,7 @@ from nbkit.families.facts import Facts
 from nbkit.families.schedules import Diffusion, FlowMatching, NoiseSchedule
 from nbkit.families.text import Prompt, TextEncoder
 from nbkit.loading.components import component_class, load_scheduler, load_skeleton, pipeline_class
-from nbkit.loading.single_file import ComponentConfig, FileKey, Layout, SingleFile
+from nbkit.loading.single_file import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, SingleFile
 from nbkit.loading.source import ModelSource, is_nf4
 from nbkit.numerics.precision import Plan, make_plan
 from nbkit.numerics.quantization import quantizable_layers
@@ -41,9 +41,12 @@ class Family(ABC):
 
     # Whether its pipeline is a modular one, which has an index of another name and is loaded in two steps.
     is_modular: ClassVar[bool] = False
-    # Classes that model_index.json names, and that neither diffusers nor transformers has.
+    # Classes that model_index.json names, to be taken in place of any of that name in diffusers or transformers.
     classes: ClassVar[tuple[type, ...]] = ()
-    denoiser: ClassVar[str]
+    # The denoiser's name in model_index.json. Activation checkpointing needs it to have diffusers'
+    # `enable_gradient_checkpointing`, and to call its blocks through `_gradient_checkpointing_func`.
+    denoiser: ClassVar[str] = "transformer"
+    # One that learns needs a name that starts with "text_encoder". New tokens are exported only for the first two.
     text_encoders: ClassVar[tuple[TextEncoder, ...]]
     # The denoiser's attributes that hold its blocks. Only the linear layers within them are quantized.
     block_lists: ClassVar[tuple[str, ...]]
@@ -54,7 +57,7 @@ class Family(ABC):
     patch: ClassVar[int] = 1
     # Whether the denoiser's `in_channels` counts a whole patch, which its caller then makes.
     packs_patches: ClassVar[bool] = True
-    # Whether its activations can pass fp16's limit. In fp16 its denoiser and encoders then scale their products.
+    # Whether its activations can pass fp16's limit. If so, its denoiser and encoders use scaled fp16.
     overflows_fp16: ClassVar[bool] = True
     # The linear layers that then stay in fp32. Their weights take twice the memory.
     fp32_layers: ClassVar[re.Pattern[str] | None] = None
@@ -73,7 +76,7 @@ class Family(ABC):
         self.facts, self.title, self.source = facts, facts.title, source
         self.takes_references = facts.takes_references
         source.classes = {kind.__name__: kind for kind in self.classes}
-        if self.facts.pipeline_name not in {*source.classes, *dir(diffusers)}:
+        if not self.is_installed(facts):
             raise too_old("diffusers", self.title)
         self.known = known_model(source.hub_id) or known_model(source.layout.original if source.layout else None)
         if self.known and self.known.terms:
@@ -119,9 +122,10 @@ class Family(ABC):
 
         `extras` has `framing`, a row of (original height, original width, top, left, height, width) for each
         image, `guidance`, and for an edit the latents of the `reference`. A family takes what it is conditioned on.
+        The memory forecast calls this with tensors that have no values, so it must not branch on them.
         """
 
-    # A family whose VAE is not an AutoencoderKL overrides these.
+    # A family whose VAE is not an AutoencoderKL overrides these. Any VAE needs a `decoder` module.
 
     def latent_space(self, vae_config: ComponentConfig) -> LatentSpace:
         return LatentSpace(vae_config.get("latent_channels", 4), 2 ** (len(vae_config["block_out_channels"]) - 1))
@@ -155,9 +159,7 @@ class Family(ABC):
 
     def read_prediction_settings(self, config: Config) -> None:
         if config.prediction_type or config.zero_terminal_snr:
-            raise Error(
-                f"prediction_type and zero_terminal_snr are for {_diffusions()}. Leave them out for this model."
-            )
+            raise Error(f"prediction_type and zero_terminal_snr are for {_diffusions()}. Leave them out.")
 
     def skipped_layers(self, clip_skip: int | None) -> int:
         """The setting as the stock pipeline's `clip_skip`, which counts from the layer that the family uses."""
@@ -166,12 +168,12 @@ class Family(ABC):
         return 0
 
     def speed_up_fp32_layers(self, denoiser: Any) -> None:  # noqa: B027 (optional)
-        """With scaled products, all between them runs in fp32, where each needless pass over a tensor costs double."""
+        """In scaled fp16, all between the matmuls runs in fp32, where each needless kernel costs double."""
 
     @property
     def is_distilled(self) -> bool:
-        """Whether it draws in a few steps, and would lose that in plain training."""
-        return False
+        """Whether it samples in a few steps, and would lose that in plain training."""
+        return self.source.index.get("is_distilled", False)
 
     def usual_training_adapter(self) -> str | None:
         """The LoRA that undoes its distillation, if there is a published one."""
@@ -179,14 +181,17 @@ class Family(ABC):
 
     def timestep_shift(self, tokens: int) -> float | None:
         """The setting's default for an image of this many patches. None keeps the scheduler's own table."""
-        return None
+        return self.facts.timestep_shift
 
     def pipeline_inputs(self, embeddings: Tensors) -> dict[str, Any]:
         """The pipeline's arguments for one prompt's embeddings, and for any whose names start with `negative_`."""
         return embeddings
 
     def generate(self, pipeline: Any, on_step: Callable[[int, torch.Tensor], None], **arguments: Any) -> Image.Image:
-        """Call the stock pipeline. `on_step` is given each step's number and latents."""
+        """Call the stock pipeline. `on_step` is given each step's number and latents.
+
+        `arguments` are the prompt's, `width`, `height`, `num_inference_steps`, `guidance_scale` and `generator`.
+        """
 
         def callback(_: Any, step: int, timestep: Any, tensors: Tensors) -> dict[str, Any]:
             on_step(step, tensors["latents"])
@@ -236,11 +241,9 @@ class Family(ABC):
 
     def single_file_code(self, location: str) -> str | None:
         """For a model card: any diffusers code that makes `pipeline` from a file. `location` is a literal."""
-        return (
-            None
-            if self.has_bare_files
-            else f"pipeline = diffusers.{self.facts.pipeline_name}.from_single_file({location})"
-        )
+        if self.has_bare_files:
+            return None
+        return f"pipeline = diffusers.{self.facts.pipeline_name}.from_single_file({location})"
 
     def sample_code(self, arguments: dict[str, Any], ending: str = ".images[0]") -> str:
         """For a model card: the call of `pipeline` that makes `image`. The values of `arguments` are code."""
@@ -248,6 +251,11 @@ class Family(ABC):
         return f"image = pipeline(\n{lines}){ending}"
 
     # The rest follows from the above.
+
+    @classmethod
+    def is_installed(cls, facts: Facts) -> bool:
+        """Whether this release of diffusers has its pipeline, unless it brings its own."""
+        return facts.pipeline_name in {*(kind.__name__ for kind in cls.classes), *dir(diffusers)}
 
     @property
     def has_bare_files(self) -> bool:
@@ -280,10 +288,10 @@ class Family(ABC):
         for encoder in self.text_encoders:
             if encoder.block_lists and (kind := self.quantization_in_files(encoder.name)):
                 plan = plan.quantized(encoder.name, kind, "as in its files")
-        return plan.with_scaled_products([self.denoiser, *encoders], self.fp32_layers) if self.overflows_fp16 else plan
+        return plan.with_scaled_fp16([self.denoiser, *encoders], self.fp32_layers) if self.overflows_fp16 else plan
 
     def _quantization_in_files(self, component: str) -> str | None:
-        """A denoiser that is only partly in fp8 counts as unquantized, so that the rest is narrowed only if need be."""
+        """A denoiser that is only partly in fp8 counts as unquantized, so the rest is quantized only if need be."""
         if (kind := self.source.quantization(component)) != "fp8" or component != self.denoiser:
             return kind
         (file, part), layers = (
@@ -328,6 +336,13 @@ class Family(ABC):
             name, options = (scheduler_name, {}) if scheduler_name else self.samplers[str(sampler)]
             scheduler = getattr(diffusers, name).from_config(scheduler.config, **options)
         return stock(**{**empty, **components, "scheduler": scheduler}, **self.pipeline_options())
+
+
+def transformer_layout(
+    original: str, spec_name: str, key_of: Callable[[str, ComponentConfig], FileKey], depths: Mapping[str, str]
+) -> Layout:
+    """Of single files that hold a transformer alone."""
+    return Layout(original, spec_name, {"transformer": FilePart(DENOISER_PREFIXES, key_of, depths)})
 
 
 def _diffusions() -> str:

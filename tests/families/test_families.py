@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import nbkit
+from nbkit.families.opening import open_model
 from nbkit.model import Model
 from tests.support.checks import distance, finished, gradients, redraw, stock_pipeline
 from tests.support.checks import stock_pipeline_with_export as with_export
@@ -132,14 +133,32 @@ def test_loss_and_gradients_are_those_of_the_stock_samplers_step(configure, mode
     ("family", "shift", "expected"),
     [("klein", None, math.exp(0.5 - 0.65 * 240 / 3840)), ("z-image", None, 2), ("anima", 4, 4), ("krea", None, 2.5)],
 )
-def test_the_shift_multiplies_the_odds_of_noise(configure, tmp_path, family, shift, expected):
-    odds = []
-    for name, each in {"unshifted": 1, "shifted": shift}.items():
-        trainer = nbkit.Trainer(configure(family, output=tmp_path / name, crop="center", timestep_shift=each))
-        with patch.object(Model, "predict", autospec=True, side_effect=Model.predict) as predict:
-            trainer.step()
-        odds.append((timestep := predict.call_args.args[2].item()) / (1000 - timestep))
+def test_the_shift_multiplies_the_odds_of_noise(configure, family, shift, expected):
+    config, latents, odds = configure(family), torch.zeros(1, 4, 8, 8), []
+    for each in (1, shift):
+        schedule = open_model(config).noise_schedule(config.replace(timestep_shift=each), latents.device)
+        timestep = schedule.add_noise(latents, latents, torch.tensor([0.6])).timesteps.item()
+        odds.append(timestep / (1000 - timestep))
     assert odds[1] / odds[0] == pytest.approx(expected, rel=1e-4)
+
+
+def test_anima_needs_no_torchvision_and_reports_each_step(configure, monkeypatch):
+    config = configure("anima")
+    arguments = {"prompt": PROMPT, "width": 32, "height": 16, "num_inference_steps": 2}
+    stock = stock_pipeline(config.model)(**arguments, generator=torch.Generator().manual_seed(0), output="images")[0]
+    monkeypatch.delattr("diffusers.models.transformers.transformer_cosmos.transforms")
+    pipeline, steps = nbkit.load_pipeline(config), []
+    arguments |= {"guidance_scale": 4.0, "generator": torch.Generator().manual_seed(0)}
+    assert open_model(config).generate(pipeline, lambda step, _: steps.append(step), **arguments) == stock
+    assert steps == [0, 1] and pipeline.transformer.config.concat_padding_mask
+
+
+def test_klein_edits_an_image_that_its_stock_pipeline_finds_too_small(configure):
+    pipeline = nbkit.load_pipeline(config := configure("klein"))
+    arguments = {"prompt": PROMPT, "image": picture(0, (32, 16)), "num_inference_steps": 1, "guidance_scale": 1.0}
+    with pytest.raises(ValueError, match="too small"):
+        pipeline(**arguments)
+    assert open_model(config).generate(pipeline, lambda *_: None, **arguments).size == (32, 16)
 
 
 @torch.no_grad()
@@ -150,8 +169,8 @@ def unscaled_latents(vae, image):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_trained_on_one_picture_the_stock_sampler_draws_it(configure, model_copy, tmp_path, family):
-    """A random VAE cannot give a picture back, so the mark is the picture's latents, at the decoder's door."""
+def test_trained_on_one_picture_the_stock_sampler_generates_it(configure, model_copy, tmp_path, family):
+    """A random VAE cannot give a picture back, so the latents that reach its decoder are compared."""
     image, other, model = picture(0, (16, 16)), picture(1, (16, 16)), model_copy(family)
     vae = stock_pipeline(model).vae
     both = torch.cat([unscaled_latents(vae, each) for each in (image, other)]).transpose(0, 1).flatten(1)

@@ -7,18 +7,14 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import diffusers
 import torch
 from PIL import Image
 from torch.nn import functional
 
-from nbkit.config import Config
 from nbkit.families.anima import BASE
-from nbkit.families.facts import Facts
 from nbkit.families.qwen import Qwen, WithQwenImageVae
 from nbkit.families.text import Prompt
 from nbkit.loading.components import load_scheduler, pipeline_class
@@ -31,8 +27,11 @@ from nbkit.loading.single_file import (
     SingleFile,
     rewritten,
 )
-from nbkit.loading.source import ModelSource
 from nbkit.storage.checksummed import Tensors
+from nbkit.workarounds import wrap_method
+
+# Each guider would say that diffusers' API for it may change.
+logging.getLogger("diffusers.guiders.guider_utils").setLevel(logging.ERROR)
 
 _RULES = {
     r"^transformer_": "",
@@ -55,14 +54,14 @@ _RULES = {
 _PREFIXES = ("net.", *DENOISER_PREFIXES)
 
 
-def transformer_key(name: str, config: ComponentConfig) -> FileKey:
+def _transformer_key(name: str, config: ComponentConfig) -> FileKey:
     return FileKey(rewritten(name, _RULES))
 
 
 _DEPTHS = {"num_layers": "(transformer_)?blocks"}
-_TRANSFORMER = FilePart(_PREFIXES, transformer_key, _DEPTHS)
+_TRANSFORMER = FilePart(_PREFIXES, _transformer_key, _DEPTHS)
 _CONDITIONER = FilePart(tuple(f"{prefix}llm_adapter." for prefix in _PREFIXES), lambda name, _: FileKey(name), _DEPTHS)
-ANIMA = Layout(BASE, "anima", {"transformer": _TRANSFORMER, "text_conditioner": _CONDITIONER})
+_LAYOUT = Layout(BASE, "anima", {"transformer": _TRANSFORMER, "text_conditioner": _CONDITIONER})
 
 
 @dataclass(frozen=True)
@@ -73,9 +72,36 @@ class _Plain(Qwen):
         return row if row["input_ids"] else {"input_ids": [0], "attention_mask": [0]}
 
 
+class CosmosTransformer3DModel(diffusers.CosmosTransformer3DModel):
+    """diffusers' class, which needs torchvision only to append a padding mask as a channel. This one does without.
+
+    It appends the same channel as the `condition_mask`. The name is kept, since configs and exports record it.
+    """
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        timestep: torch.Tensor,
+        encoder_hidden_states: torch.Tensor,
+        padding_mask: torch.Tensor,
+        **options: Any,
+    ) -> Any:
+        if not self.config.concat_padding_mask:
+            return super().forward(hidden_states, timestep, encoder_hidden_states, **options)
+        mask = functional.interpolate(padding_mask, hidden_states.shape[-2:]).unsqueeze(2)
+        options["condition_mask"] = mask.expand_as(hidden_states[:, :1])
+        # Only for the call: the config must still describe the weights when it is saved.
+        self.register_to_config(concat_padding_mask=False)
+        try:
+            return super().forward(hidden_states, timestep, encoder_hidden_states, **options)
+        finally:
+            self.register_to_config(concat_padding_mask=True)
+
+
 class Anima(WithQwenImageVae):
     is_modular = True
-    denoiser = "transformer"
+    classes = (CosmosTransformer3DModel,)
+    layout = _LAYOUT
     # The conditioner fills its output to 512 tokens with zeros. The transformer attends to those, so they stay.
     text_encoders = (
         _Plain(is_ragged=True),
@@ -85,19 +111,6 @@ class Anima(WithQwenImageVae):
     patch, packs_patches = 2, False
     # Rounding in the modulation shifts every token alike, and so does not average out. These layers are small.
     fp32_layers = re.compile(r"norm\d\.linear_|^(time_embed|patch_embed|norm_out|proj_out)")
-
-    def __init__(self, facts: Facts, source: ModelSource, config: Config) -> None:
-        super().__init__(facts, source, config)
-        _do_without_torchvision()
-        # Each guider would say that diffusers' API for it may change.
-        logging.getLogger("diffusers.guiders.guider_utils").setLevel(logging.ERROR)
-
-    @property
-    def layout(self) -> Layout:
-        return ANIMA
-
-    def timestep_shift(self, tokens: int) -> float:
-        return 1.0
 
     def negative_prompt(self) -> str | None:
         return ""
@@ -135,16 +148,15 @@ class Anima(WithQwenImageVae):
         return pipeline
 
     def generate(self, pipeline: Any, on_step: Callable[[int, torch.Tensor], None], **arguments: Any) -> Image.Image:
-        scheduler, step = pipeline.scheduler, pipeline.scheduler.step
-
-        def reporting(*args: Any, **kwargs: Any) -> Any:
+        def report(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             output = step(*args, **kwargs)
             on_step(scheduler.step_index - 1, output[0])
             return output
 
-        pipeline.register_components(guider=diffusers.ClassifierFreeGuidance(arguments.pop("guidance_scale")))
-        with patch.object(scheduler, "step", reporting):
-            return pipeline(**arguments, output="images")[0]
+        wrap_method(scheduler := load_scheduler(self.source), "step", report)
+        guider = diffusers.ClassifierFreeGuidance(arguments.pop("guidance_scale"))
+        pipeline.register_components(scheduler=scheduler, guider=guider)
+        return pipeline(**arguments, output="images")[0]
 
     def kohya_metadata(self) -> dict[str, object]:
         return {"base_model_version": "anima", "network_module": "networks.lora_anima"}
@@ -162,15 +174,4 @@ class Anima(WithQwenImageVae):
 
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:
-        return ANIMA if file.has_key(r"llm_adapter\.") and file.has_key(r"adaln_modulation_self_attn") else None
-
-
-def _do_without_torchvision() -> None:
-    """Cosmos' transformer uses it only to resize the padding mask, and fails in its first pass if it is missing."""
-    from diffusers.models.transformers import transformer_cosmos
-
-    if not hasattr(transformer_cosmos, "transforms"):
-        resizing = SimpleNamespace(resize=lambda mask, size, interpolation: functional.interpolate(mask, size))
-        transformer_cosmos.transforms = SimpleNamespace(
-            functional=resizing, InterpolationMode=SimpleNamespace(NEAREST=None)
-        )
+        return _LAYOUT if file.has_key(r"llm_adapter\.") and file.has_key(r"adaln_modulation_self_attn") else None

@@ -1,6 +1,5 @@
 """FLUX.1 dev and schnell. Only dev is conditioned on a guidance value."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,66 +9,30 @@ from torch.nn import functional
 from torch.nn.functional import pad
 
 from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.families import double_stream
 from nbkit.families.base import Family, patch_positions, to_latents, to_tokens
 from nbkit.families.flux import DEV, SCHNELL
 from nbkit.families.text import Clip, Prompt, TextEncoder, clip_key
 from nbkit.loading.single_file import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, SingleFile, vae_key
 from nbkit.storage.checksummed import Tensors
 
-_OUTSIDE_BLOCKS = {"x_embedder": "img_in", "context_embedder": "txt_in", "proj_out": "final_layer.linear"}
-_OUTSIDE_BLOCKS |= {"norm_out.linear": "final_layer.adaLN_modulation.1"}
-for _ours, _theirs in {"timestep": "time", "text": "vector", "guidance": "guidance"}.items():
-    _OUTSIDE_BLOCKS[f"time_text_embed.{_ours}_embedder.linear_1"] = f"{_theirs}_in.in_layer"
-    _OUTSIDE_BLOCKS[f"time_text_embed.{_ours}_embedder.linear_2"] = f"{_theirs}_in.out_layer"
-_DOUBLE = {
-    "norm1.linear": "img_mod.lin",
-    "norm1_context.linear": "txt_mod.lin",
-    "attn.to_out.0": "img_attn.proj",
-    "attn.to_add_out": "txt_attn.proj",
-    "attn.norm_q": "img_attn.norm.query_norm",
-    "attn.norm_k": "img_attn.norm.key_norm",
-    "attn.norm_added_q": "txt_attn.norm.query_norm",
-    "attn.norm_added_k": "txt_attn.norm.key_norm",
-    "ff.net.0.proj": "img_mlp.0",
-    "ff.net.2": "img_mlp.2",
-    "ff_context.net.0.proj": "txt_mlp.0",
-    "ff_context.net.2": "txt_mlp.2",
-}
-_SINGLE = {"norm.linear": "modulation.lin", "proj_out": "linear2"}
-_SINGLE |= {"attn.norm_q": "norm.query_norm", "attn.norm_k": "norm.key_norm"}
-_DOUBLE_FUSED = {f"attn.to_{letter}": ("img_attn.qkv", (row, 3)) for row, letter in enumerate("qkv")}
-_DOUBLE_FUSED |= {f"attn.add_{letter}_proj": ("txt_attn.qkv", (row, 3)) for row, letter in enumerate("qkv")}
-_SINGLE_FUSED = {
-    name: ("linear1", (row, 7)) for row, name in enumerate(("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"))
-}
 
-
-def transformer_key(name: str, config: ComponentConfig) -> FileKey:
-    layer, _, kind = name.rpartition(".")
-    if not (match := re.fullmatch(r"(single_)?transformer_blocks\.(\d+)\.(.+)", layer)):
-        return FileKey(f"{_OUTSIDE_BLOCKS[layer]}.{kind}", swapped=layer == "norm_out.linear")
-    block, plain, fused = ("single", _SINGLE, _SINGLE_FUSED) if match[1] else ("double", _DOUBLE, _DOUBLE_FUSED)
-    inner, share = fused.get(match[3]) or (plain[match[3]], None)
-    return FileKey(f"{block}_blocks.{match[2]}.{inner}.{'scale' if inner.endswith('_norm') else kind}", share)
-
-
-def t5_key(name: str, config: ComponentConfig) -> FileKey:
+def _t5_key(name: str, config: ComponentConfig) -> FileKey:
     return FileKey(name.replace("encoder.embed_tokens", "shared"))
 
 
-DEPTHS = {"num_layers": "(double|transformer)_blocks", "num_single_layers": "single_(transformer_)?blocks"}
 _PARTS = {
-    "transformer": FilePart(DENOISER_PREFIXES, transformer_key, DEPTHS),
+    "transformer": FilePart(DENOISER_PREFIXES, double_stream.transformer_key, double_stream.DEPTHS),
     "vae": FilePart(("vae.",), vae_key),
     "text_encoder": FilePart(("text_encoders.clip_l.transformer.",), clip_key),
-    "text_encoder_2": FilePart(("text_encoders.t5xxl.transformer.",), t5_key),
+    "text_encoder_2": FilePart(("text_encoders.t5xxl.transformer.",), _t5_key),
 }
 FLUX_DEV = Layout(DEV, "flux-1-dev", _PARTS)
 FLUX_SCHNELL = Layout(SCHNELL, "flux-1-schnell", _PARTS)
 
 
 class _RotatingAttention:
-    """FLUX's attention, with each rotary embedding as one complex product. diffusers makes six passes for it."""
+    """FLUX's attention, with each rotary embedding as one complex multiplication. diffusers takes six kernels."""
 
     def __call__(
         self,
@@ -102,7 +65,6 @@ class _RotatingAttention:
 
 class Flux(Family):
     runs_in_forge = True
-    denoiser = "transformer"
     # 512 tokens of T5 are the stock pipeline's default, for schnell too.
     text_encoders = (
         Clip("text_encoder", "tokenizer"),

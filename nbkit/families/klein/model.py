@@ -1,35 +1,29 @@
-"""FLUX.2 klein, 4B and 9B, base and distilled. It also learns edits, from a reference image beside the noisy one."""
+"""FLUX.2 klein. For an edit, the tokens of the reference image follow those of the noisy one."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
+from diffusers.pipelines.flux2.image_processor import Flux2ImageProcessor
 from PIL import Image
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
-from nbkit.families.base import Family, patch_positions, to_latents, to_tokens
-from nbkit.families.flux import model as flux
+from nbkit.families import double_stream
+from nbkit.families.base import Family, patch_positions, to_latents, to_tokens, transformer_layout
 from nbkit.families.klein import BASE_4B, BASE_9B, DISTILLED_4B, DISTILLED_9B
 from nbkit.families.qwen import Qwen, hidden_states
 from nbkit.families.text import Prompt
-from nbkit.loading.single_file import (
-    DENOISER_PREFIXES,
-    ComponentConfig,
-    FileKey,
-    FilePart,
-    Layout,
-    SingleFile,
-    rewritten,
-)
+from nbkit.loading.single_file import ComponentConfig, FileKey, Layout, SingleFile, rewritten
 from nbkit.storage.checksummed import Tensors
 
-# The stock pipeline's choice of the encoder's layers, and its first coordinate of a reference's positions.
-_TEXT_LAYERS, _REFERENCE_TIME = (9, 18, 27), 10
+# The encoder's layers that the stock pipeline reads. diffusers' training script takes others by default.
+_TEXT_LAYERS = (9, 18, 27)
+# The first coordinate of a reference's positions.
+_REFERENCE_TIME = 10
 _BLOCKS_OF_4B = 5
-_TO_FLUX = {
+_TO_SHARED = {
     r"^time_guidance_embed": "time_text_embed",
     r"linear_in": "net.0.proj",
     r"linear_out": "net.2",
@@ -38,30 +32,29 @@ _TO_FLUX = {
 _OWN = {r"(modulation\w*)\.linear": r"\1.lin", r"single_transformer(.+)attn\.to_qkv_mlp_proj": r"single\1linear1"}
 
 
-def transformer_key(name: str, config: ComponentConfig) -> FileKey:
-    """Most layers have the name of their counterpart in FLUX.1."""
+def _transformer_key(name: str, config: ComponentConfig) -> FileKey:
+    """Most layers have the name of their counterpart in `double_stream`."""
     own = rewritten(name, _OWN)
-    return FileKey(own) if own != name else flux.transformer_key(rewritten(name, _TO_FLUX), config)
+    return FileKey(own) if own != name else double_stream.transformer_key(rewritten(name, _TO_SHARED), config)
 
 
-_TRANSFORMER = FilePart(DENOISER_PREFIXES, transformer_key, flux.DEPTHS)
-KLEIN = Layout(BASE_4B, "flux-2-klein", {"transformer": _TRANSFORMER})
+_LAYOUT = transformer_layout(BASE_4B, "flux-2-klein", _transformer_key, double_stream.DEPTHS)
+
+
+class _AnySizeProcessor(Flux2ImageProcessor):
+    """The stock one refuses a reference with a side under 64 px, or eight times the other, which training takes."""
+
+    @staticmethod
+    def check_image_input(image: Image.Image, *args: Any, **kwargs: Any) -> Image.Image:
+        return image
 
 
 class Klein(Family):
-    denoiser = "transformer"
+    layout = _LAYOUT
     # The transformer attends to the padding, so it stays.
     text_encoders = (Qwen(special_tokens=12, thinking=False, kept_layers=len(_TEXT_LAYERS)),)
     block_lists = ("transformer_blocks", "single_transformer_blocks")
     patch = 2
-
-    @property
-    def is_distilled(self) -> bool:
-        return self.source.index.get("is_distilled", False)
-
-    @property
-    def layout(self) -> Layout:
-        return KLEIN
 
     def timestep_shift(self, tokens: int) -> float:
         """Its logarithm rises from 0.5 at 256 px to 1.15 at 1024 px."""
@@ -71,9 +64,8 @@ class Klein(Family):
         return {"is_distilled": self.is_distilled}
 
     def generate(self, pipeline: Any, on_step: Callable[[int, torch.Tensor], None], **arguments: Any) -> Image.Image:
-        # The pipeline refuses a reference with a side under 64 px, or eight times the other, which training takes.
-        with patch.object(pipeline.image_processor, "check_image_input"):
-            return super().generate(pipeline, on_step, **arguments)
+        pipeline.image_processor = _AnySizeProcessor(vae_scale_factor=pipeline.image_processor.config.vae_scale_factor)
+        return super().generate(pipeline, on_step, **arguments)
 
     def negative_prompt(self) -> str | None:
         return None if self.is_distilled else ""
@@ -126,4 +118,4 @@ class Klein(Family):
             return None
         is_9b = file.has_key(r"(double|(^|\.)transformer)_blocks\.7\.")
         base, distilled = (BASE_9B, DISTILLED_9B) if is_9b else (BASE_4B, DISTILLED_4B)
-        return replace(KLEIN, original=base if file.is_named("base") else distilled, is_guessed=True)
+        return replace(_LAYOUT, original=base if file.is_named("base") else distilled, is_guessed=True)

@@ -8,19 +8,11 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from nbkit.families.base import patch_positions, to_latents, to_tokens
+from nbkit.families.base import patch_positions, to_latents, to_tokens, transformer_layout
 from nbkit.families.krea import RAW, TURBO
 from nbkit.families.qwen import Qwen, WithQwenImageVae, hidden_states
 from nbkit.families.text import Prompt
-from nbkit.loading.single_file import (
-    DENOISER_PREFIXES,
-    ComponentConfig,
-    FileKey,
-    FilePart,
-    Layout,
-    SingleFile,
-    rewritten,
-)
+from nbkit.loading.single_file import ComponentConfig, FileKey, Layout, SingleFile, rewritten
 from nbkit.storage.checksummed import Tensors
 
 # The model was trained with this text around each prompt. The transformer sees the end, and not the start.
@@ -54,7 +46,7 @@ _RULES = {
 }
 
 
-def transformer_key(name: str, config: ComponentConfig) -> FileKey:
+def _transformer_key(name: str, config: ComponentConfig) -> FileKey:
     return FileKey(rewritten(name, _RULES), flattened=bool(re.fullmatch(r"transformer_.+_table", name)))
 
 
@@ -63,7 +55,7 @@ _DEPTHS = {
     "num_layerwise_text_blocks": r"(txt|text_)fusion\.layerwise_blocks",
     "num_refiner_text_blocks": r"(txt|text_)fusion\.refiner_blocks",
 }
-KREA = Layout(RAW, "krea-2", {"transformer": FilePart(DENOISER_PREFIXES, transformer_key, _DEPTHS)})
+_LAYOUT = transformer_layout(RAW, "krea-2", _transformer_key, _DEPTHS)
 
 
 @dataclass(frozen=True)
@@ -77,22 +69,11 @@ class _Instructed(Qwen):
 
 
 class Krea(WithQwenImageVae):
-    denoiser = "transformer"
+    layout = _LAYOUT
     text_encoders = (_Instructed(special_tokens=5, is_ragged=True, kept_layers=len(_USUAL_LAYERS)),)
     block_lists = ("transformer_blocks",)
     patch = 2
     unguided = 0.0
-
-    @property
-    def is_distilled(self) -> bool:
-        return self.source.index.get("is_distilled", False)
-
-    @property
-    def layout(self) -> Layout:
-        return KREA
-
-    def timestep_shift(self, tokens: int) -> float:
-        return 2.5
 
     def pipeline_options(self) -> dict[str, Any]:
         layers = self.source.index.get("text_encoder_select_layers") or list(_USUAL_LAYERS)
@@ -134,4 +115,4 @@ class Krea(WithQwenImageVae):
     def layout_of(cls, file: SingleFile) -> Layout | None:
         if not file.has_key(r"(txtfusion|text_fusion)\.projector"):
             return None
-        return replace(KREA, original=TURBO if file.is_named("turbo") else RAW, is_guessed=True)
+        return replace(_LAYOUT, original=TURBO if file.is_named("turbo") else RAW, is_guessed=True)

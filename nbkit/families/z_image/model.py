@@ -7,19 +7,11 @@ from typing import Any
 
 import torch
 
-from nbkit.families.base import Family
+from nbkit.families.base import Family, transformer_layout
 from nbkit.families.qwen import Qwen, hidden_states
 from nbkit.families.text import Prompt
 from nbkit.families.z_image import BASE, TURBO
-from nbkit.loading.single_file import (
-    DENOISER_PREFIXES,
-    ComponentConfig,
-    FileKey,
-    FilePart,
-    Layout,
-    SingleFile,
-    rewritten,
-)
+from nbkit.loading.single_file import ComponentConfig, FileKey, Layout, SingleFile, rewritten
 from nbkit.storage.checksummed import Tensors
 
 # The width and the layers that Turbo's training adapter fits.
@@ -27,17 +19,17 @@ _PUBLISHED_SIZE = (3840, 30)
 _RULES = {r"^all_(\w+)\.2-1": r"\1", r"to_out\.0": "out", r"norm_([qk])\.": r"\1_norm.", r"to_[qkv]\.": "qkv."}
 
 
-def transformer_key(name: str, config: ComponentConfig) -> FileKey:
+def _transformer_key(name: str, config: ComponentConfig) -> FileKey:
     fused = re.search(r"\.to_([qkv])\.", name)
     return FileKey(rewritten(name, _RULES), ("qkv".index(fused[1]), 3) if fused else None)
 
 
 _DEPTHS = {"n_layers": "layers", "n_refiner_layers": "noise_refiner"}
-Z_IMAGE = Layout(BASE, "z-image", {"transformer": FilePart(DENOISER_PREFIXES, transformer_key, _DEPTHS)})
+_LAYOUT = transformer_layout(BASE, "z-image", _transformer_key, _DEPTHS)
 
 
 class ZImage(Family):
-    denoiser = "transformer"
+    layout = _LAYOUT
     text_encoders = (Qwen(special_tokens=8, thinking=True, is_ragged=True),)
     block_lists = ("layers", "noise_refiner", "context_refiner")
     patch, packs_patches = 2, False
@@ -47,13 +39,6 @@ class ZImage(Family):
     def is_distilled(self) -> bool:
         """The two differ in no config but the scheduler's: the base model shifts by 6, and Turbo by 3."""
         return self.source.config("scheduler").get("shift", 1) <= 3
-
-    @property
-    def layout(self) -> Layout:
-        return Z_IMAGE
-
-    def timestep_shift(self, tokens: int) -> float:
-        return 2.0
 
     def usual_training_adapter(self) -> str | None:
         fits = (self.denoiser_config["dim"], self.denoiser_config["n_layers"]) == _PUBLISHED_SIZE
@@ -86,4 +71,4 @@ class ZImage(Family):
         if not (file.has_key(r"noise_refiner\.0\.") and file.has_key("cap_pad_token")):
             return None
         is_turbo = file.is_named("turbo|zit") and not file.is_named("de.?turbo")
-        return replace(Z_IMAGE, original=TURBO if is_turbo else BASE, is_guessed=True)
+        return replace(_LAYOUT, original=TURBO if is_turbo else BASE, is_guessed=True)
