@@ -44,6 +44,7 @@ def test_the_whole_check_holds_and_asks_the_hub_for_nothing(hub, tmp_path):
     assert f"All {3 * len(families)} rows held" in text and not hub.requests
 
 
+@pytest.mark.slow
 def test_on_a_t4_it_runs_in_fp16_and_names_the_card_and_the_versions(short, capsys):
     with simulated_t4():
         assert main(["check"]) == 0
@@ -69,6 +70,7 @@ def test_each_fault_fails_its_own_column(short, capsys, monkeypatch):
     assert "FAILED: 1 of 1 rows" in text
 
 
+@pytest.mark.slow
 def test_weights_that_unpack_wrongly_fail_the_gradients(short, capsys, monkeypatch):
     dequantize = Fp8Linear.dequantize
     monkeypatch.setattr(Fp8Linear, "dequantize", lambda *arguments: -dequantize(*arguments))

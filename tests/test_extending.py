@@ -38,7 +38,7 @@ def registered():
 
 
 @pytest.mark.parametrize(
-    ("family", "adapter"), [("toy", "lora"), ("sd2", "gain"), pytest.param("toy", "gain", marks=pytest.mark.slow)]
+    ("family", "adapter"), [("toy", "lora"), ("toy", "gain"), pytest.param("sd2", "gain", marks=pytest.mark.slow)]
 )
 def test_it_trains_samples_and_resumes_with_the_same_bits(configure, family, adapter):
     config = configure(family, adapter=adapter, train_text_encoder=True, sample_every=4, steps=4, learning_rate=0.05)

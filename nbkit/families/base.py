@@ -67,6 +67,8 @@ class Family(ABC):
     samplers: ClassVar[Mapping[str, tuple[str, dict[str, Any]]]] = {}
     # The pipeline's `guidance_scale` that turns classifier-free guidance off.
     unguided: ClassVar[float] = 1.0
+    # What sd-scripts' metadata calls the model.
+    kohya_version: ClassVar[str | None] = None
     # For the advice that follows a kohya export.
     runs_in_forge: ClassVar[bool] = False
     runs_in_a1111: ClassVar[bool] = False
@@ -237,7 +239,8 @@ class Family(ABC):
 
     def kohya_metadata(self) -> dict[str, object]:
         """The `ss_` entries of sd-scripts' metadata that depend on the family."""
-        return {}
+        entries = {"base_model_version": self.kohya_version, "network_module": self.facts.other_trainers.kohya.module}
+        return {name: value for name, value in entries.items() if value}
 
     def single_file_code(self, location: str) -> str | None:
         """For a model card: any diffusers code that makes `pipeline` from a file. `location` is a literal."""

@@ -21,7 +21,7 @@ def open_model(config: Config, needs_weights: bool = True) -> Family:
 
 
 def open_sample_model(config: Config, family: Family, needs_weights: bool = True) -> Family:
-    """The model that generates the samples. It takes the prompts that `family` encoded, which spares a large download."""
+    """The model for the samples. It takes the prompts that `family` encoded, which spares a large download."""
     if not config.sample_model or config.is_full_fine_tune:
         return family
     if any(encoder.target_layers for encoder in family.text_encoders):

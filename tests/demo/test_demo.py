@@ -26,7 +26,7 @@ def test_the_model_is_under_ten_megabytes():
 
 
 @pytest.mark.slow
-def test_the_model_draws_what_it_is_asked_for():
+def test_the_model_generates_what_it_is_asked_for():
     random, white = Random(1), pictures.BACKGROUNDS["white"]
     references = {
         f"a {colour} {shape}": [pictures.shape(shape, pictures.COLOURS[colour], white, random) for _ in range(100)]
@@ -83,6 +83,7 @@ def test_four_steps_with_an_lcm_lora_beat_four_steps_without(tmp_path):
     assert distilled < min(own_scheduler, lcm_scheduler)
 
 
+@pytest.mark.slow
 def test_the_pretraining_code_writes_a_model_like_the_shipped_one(tmp_path, monkeypatch):
     steps = ["--autoencoder-steps=1", "--denoiser-steps=1", "--confetti-steps=1"]
     monkeypatch.setattr(pretrain, "PICTURES_PER_SCENE", 1)

@@ -102,6 +102,7 @@ class Anima(WithQwenImageVae):
     is_modular = True
     classes = (CosmosTransformer3DModel,)
     layout = _LAYOUT
+    kohya_version = "anima"
     # The conditioner fills its output to 512 tokens with zeros. The transformer attends to those, so they stay.
     text_encoders = (
         _Plain(is_ragged=True),
@@ -157,9 +158,6 @@ class Anima(WithQwenImageVae):
         guider = diffusers.ClassifierFreeGuidance(arguments.pop("guidance_scale"))
         pipeline.register_components(scheduler=scheduler, guider=guider)
         return pipeline(**arguments, output="images")[0]
-
-    def kohya_metadata(self) -> dict[str, object]:
-        return {"base_model_version": "anima", "network_module": "networks.lora_anima"}
 
     def kohya_key(self, component: str, layer: str) -> FileKey:
         """Its makers count the conditioner as a part of the transformer."""

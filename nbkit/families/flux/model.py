@@ -129,7 +129,7 @@ class Flux(Family):
         return super().model_spec() | {"implementation": "https://github.com/black-forest-labs/flux"}
 
     def kohya_metadata(self) -> dict[str, object]:
-        return {"base_model_version": "flux1", "v2": False, "network_module": "networks.lora_flux"}
+        return super().kohya_metadata() | {"base_model_version": "flux1", "v2": False}
 
     def single_file_code(self, location: str) -> str:
         if self.quantization_in_files(self.denoiser) == "gguf":

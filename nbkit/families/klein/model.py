@@ -104,7 +104,7 @@ class Klein(Family):
 
     def kohya_metadata(self) -> dict[str, object]:
         size = "9b" if self.denoiser_config["num_layers"] > _BLOCKS_OF_4B else "4b"
-        return {"base_model_version": f"flux_2_klein_{size}", "network_module": "networks.lora_flux_2"}
+        return super().kohya_metadata() | {"base_model_version": f"flux_2_klein_{size}"}
 
     def sample_code(self, arguments: dict[str, Any], ending: str = ".images[0]") -> str:
         if negative := arguments.pop("negative_prompt", None):

@@ -70,6 +70,7 @@ class _Instructed(Qwen):
 
 class Krea(WithQwenImageVae):
     layout = _LAYOUT
+    kohya_version = "krea2"
     text_encoders = (_Instructed(special_tokens=5, is_ragged=True, kept_layers=len(_USUAL_LAYERS)),)
     block_lists = ("transformer_blocks",)
     patch = 2
@@ -107,9 +108,6 @@ class Krea(WithQwenImageVae):
         # All zeros for each text token, and then (0, row, column) for each patch.
         positions = pad(patch_positions(noisy), (1, 0, text.shape[1], 0))
         return to_latents(denoiser(to_tokens(noisy), text, timesteps / 1000, positions).sample, noisy)
-
-    def kohya_metadata(self) -> dict[str, object]:
-        return {"base_model_version": "krea2", "network_module": "networks.lora_krea2"}
 
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:

@@ -30,6 +30,7 @@ _LAYOUT = transformer_layout(BASE, "z-image", _transformer_key, _DEPTHS)
 
 class ZImage(Family):
     layout = _LAYOUT
+    kohya_version = "z_image"
     text_encoders = (Qwen(special_tokens=8, thinking=True, is_ragged=True),)
     block_lists = ("layers", "noise_refiner", "context_refiner")
     patch, packs_patches = 2, False
@@ -61,9 +62,6 @@ class ZImage(Family):
     ) -> torch.Tensor:
         outputs = denoiser(list(noisy.unsqueeze(2)), (1000 - timesteps) / 1000, list(prompt["prompt_embeds"])).sample
         return -torch.stack(outputs).squeeze(2)
-
-    def kohya_metadata(self) -> dict[str, object]:
-        return {"base_model_version": "z_image", "network_module": "networks.lora_zimage"}
 
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:
