@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 
 import nbkit
 from nbkit.config.fields import Field, fields_by_group
-from nbkit.config.schema import outranked_settings, read_file
+from nbkit.config.overrides import overridden
+from nbkit.config.schema import outranked_settings
 from nbkit.config.toml import RUN_SETTINGS
 from nbkit.errors import some_of, suggestion
 from nbkit.events import warning
-from nbkit.importers.trainers.formats import overridden
 from nbkit.runtime import NAMED
 from nbkit.storage.run import Run, holds_a_run
 
@@ -102,6 +102,8 @@ def _config(file: str | None, flags: dict[str, Any], **fallbacks: Any) -> nbkit.
     # A run that has lost that file still has its settings, in its checkpoints.
     if not (path := Path(file).expanduser()).exists() and path.name != RUN_SETTINGS:
         raise nbkit.Error(f"There is no settings file {file!r}. If that is part of a flag's value, quote the value.")
+    from nbkit.importers import read_file
+
     return read_file(path, flags, fallbacks)
 
 

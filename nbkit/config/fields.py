@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from nbkit.config.schema import MOST_CHARACTERS, MOST_IMAGES_A_STEP, MOST_ITEMS, MOST_PROMPTS, Config, about
+from nbkit.config.schema import Config, about
+from nbkit.config.validation import MOST_CHARACTERS, MOST_IMAGES_A_STEP, MOST_ITEMS, MOST_PROMPTS
 
 _LIMITS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
@@ -55,13 +56,14 @@ _INTRODUCTION = f"""\
 Each setting is an argument of `nbkit.Config`, a line of a TOML file, a field of the form, and a flag of
 `python -m nbkit train` (`--learning-rate 1e-4`). Where no default is shown and the meaning names none, it
 [depends on the model](models.md#defaults). "If changed" says what another value does to
-[a run that has begun](run-folder.md#changes-between-cells).
+[a started run](run-folder.md#changes-between-cells).
 
 A text has at most {MOST_CHARACTERS:,} characters, a list {MOST_ITEMS:,} items, and `sample_prompts` {MOST_PROMPTS:,}.
 `batch_size` times `accumulation` is at most {MOST_IMAGES_A_STEP:,}. The limit of `steps` holds for those that `epochs`
 makes too.
 
-`make docs` generates this page from `nbkit/config/schema.py`.
+"UNets" and "Flow models" are the two kinds of [model](models.md). `make docs` generates this page from
+`nbkit/config/schema.py`.
 """
 _KINDS = {"string": "text", "array": "list of text", "boolean": "true or false"}
 

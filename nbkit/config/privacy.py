@@ -1,8 +1,11 @@
-"""Local paths in the text of a setting. They hold a user's name, and exports and samples get passed on."""
+"""Takes tokens and local paths out of text. Settings are stored and shown, and exports and samples get passed on."""
 
 import re
 from typing import Any
+from urllib.parse import urlsplit
 
+_SECRET = r"(?:wandb_api_key|huggingface_token)"
+_SECRET_VALUE = re.compile(rf"""((?:--{_SECRET}[ \t]|{_SECRET}["']?[ \t]*[=:])[ \t]*["']?)\w[\w-]{{5,}}""", re.I)
 _FILE = r"\.(?i:png|jpe?g|webp|bmp|gif|tiff?|heic|avif|jxl|txt|json|toml|ya?ml|safetensors|ckpt|pt|bin|zip)\b"
 _NAMES_A_FILE = re.compile(rf"[/\\]|{_FILE}")
 # An option with its value, which may have spaces. That of --n is a prompt.
@@ -17,6 +20,24 @@ _PATH = re.compile(
     """,
     re.VERBOSE,
 )
+
+
+def without_secrets(location: str) -> str:
+    """Drops a URL's credentials and query, which can hold a token."""
+    if "://" not in location:
+        return location
+    url = urlsplit(location)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+def without_tokens(message: str) -> str:
+    """Masks Hugging Face access tokens, and the keys in kohya's configs."""
+    return re.sub(r"hf_[A-Za-z0-9]{12,}|(?<=--hub_token)\w{2,}", "...", without_keys(message))
+
+
+def without_keys(text: str) -> str:
+    """Masks the secrets that kohya's configs hold. The text can still be parsed."""
+    return _SECRET_VALUE.sub(r"\1...", text)
 
 
 def without_paths(value: Any) -> Any:

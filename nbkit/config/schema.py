@@ -1,14 +1,9 @@
 """Every setting, declared once. The form, the flags and `docs/settings.md` are generated from here."""
 
 import os
-import re
-import reprlib
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -23,22 +18,22 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from nbkit import demo
-from nbkit.config.toml import RUN_SETTINGS, parse, read_settings, without_keys
-from nbkit.errors import Error, label, suggestion
+from nbkit.config import validation
+from nbkit.config.privacy import without_secrets
+from nbkit.config.toml import parse_toml
+from nbkit.config.validation import MOST_IMAGES_A_STEP
+from nbkit.errors import Error, label
 from nbkit.events import warning
-from nbkit.importers.trainers.formats import RIVALS, Reader
 
 # The values of the setting `adapter`. An adapter defined outside the package appends its name.
 ADAPTER_NAMES = ["lora", "dora", "lokr", "loha", "none"]
 
-MOST_STEPS, MOST_IMAGES_A_STEP, MOST_CLASS_IMAGES = 10_000_000, 65_536, 100_000
-# Of any text and any list, and of the gallery's prompts.
-MOST_CHARACTERS, MOST_ITEMS, MOST_PROMPTS = 20_000, 10_000, 1000
-# A number that sizes nothing, such as an interval that stands for "never", only has to fit in 64 bits.
-_LARGEST = 2**63
+MOST_STEPS, MOST_CLASS_IMAGES = 10_000_000, 100_000
+# Two ways to say one thing. If both are set, the first counts.
+RIVALS = (("steps", "epochs"), ("sample_every", "sample_epochs"))
 
 Policy = Literal["applies", "refused", "ignored"]
-Kind = Literal["SD and SDXL", "Flow models"]
+Kind = Literal["UNets", "Flow models"]
 
 
 @dataclass(frozen=True)
@@ -76,19 +71,6 @@ def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def without_secrets(location: str) -> str:
-    """Drops a URL's credentials and query, which can hold a token. Settings are stored and shown."""
-    if "://" not in location:
-        return location
-    url = urlsplit(location)
-    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
-
-
-def without_tokens(message: str) -> str:
-    """Masks Hugging Face access tokens, and the keys in kohya's configs."""
-    return re.sub(r"hf_[A-Za-z0-9]{12,}|(?<=--hub_token)\w{2,}", "...", without_keys(message))
-
-
 def _known_adapter(value: object) -> object:
     if value not in ADAPTER_NAMES:
         *others, last = map(repr, ADAPTER_NAMES)
@@ -109,7 +91,7 @@ def _table(value: object) -> object:
     if not isinstance(value, str):
         return value
     try:
-        return parse(f"table = {{{value.strip().removeprefix('{').removesuffix('}')}}}", "TOML", "It")["table"]
+        return parse_toml(f"table = {{{value.strip().removeprefix('{').removesuffix('}')}}}", "It")["table"]
     except Error:
         raise ValueError('write it as in data = "toys", trigger = "sks toy", repeats = 2') from None
 
@@ -167,7 +149,7 @@ BASICS, DATA, CAPTIONS, MODEL, ADAPTER = "Basics", "Images", "Captions", "Base m
 TEXT, PRIOR = "Text encoders", "Prior preservation"
 OPTIMIZER, PRODIGY, LOSS, LCM = "Optimizer", "Prodigy", "Loss", "LCM distillation"
 HARDWARE, GALLERY, CHECKPOINTS = "Hardware", "Gallery and trackers", "Checkpoints"
-SD: Kind = "SD and SDXL"
+UNET: Kind = "UNets"
 FLOW: Kind = "Flow models"
 
 
@@ -194,16 +176,6 @@ def _distils(config: "Config") -> bool:
 
 def _follows(schedule: Schedule) -> Callable[["Config"], bool]:
     return lambda config: config.lr_schedule == schedule
-
-
-class SettingsError(Error):
-    def __init__(self, problems: list[tuple[str, str]]) -> None:
-        """`problems` holds (setting, message) pairs."""
-        super().__init__("\n".join(message for _, message in problems))
-        self.problems = problems
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SettingsError, (self.problems,)
 
 
 class Config(BaseModel):
@@ -251,7 +223,7 @@ class Config(BaseModel):
     references: Location | None = setting(
         None,
         DATA,
-        "FLUX.2 klein: a folder of the images that an edit starts from, named as those in data. "
+        "Models that learn edits: a folder of the images that an edit starts from, named as those in data. "
         "If left out, any pairs that are in data.",
     )
     image_column: Name | None = setting(None, DATA, "The column of a table or dataset that has the images.")
@@ -285,7 +257,7 @@ class Config(BaseModel):
         225,
         CAPTIONS,
         "the maximum caption length in tokens, encoded in chunks of 75.",
-        only=SD,
+        only=UNET,
         ge=75,
         le=225,
         multiple_of=75,
@@ -305,22 +277,22 @@ class Config(BaseModel):
         None,
         MODEL,
         'A frozen LoRA that undoes distillation in training, and is not in samples or exports; or "none". '
-        "If left out, Z-Image Turbo gets its usual one.",
+        "If left out, a distilled model gets its usual one, if it has one.",
     )
     clip_skip: int | None = setting(
         None,
         MODEL,
         "which CLIP layer to use, counted from the end as on model pages: 2 is the second to last.",
-        only=SD,
+        only=UNET,
         on_resume="refused",
         ge=1,
         le=12,
     )
     prediction_type: Literal["epsilon", "v_prediction"] | None = setting(
-        None, MODEL, "what the model predicts. Detected if left out.", only=SD, on_resume="refused"
+        None, MODEL, "what the model predicts. Detected if left out.", only=UNET, on_resume="refused"
     )
     zero_terminal_snr: bool | None = setting(
-        None, MODEL, "whether its last timestep is pure noise. Detected if left out.", only=SD, on_resume="refused"
+        None, MODEL, "whether its last timestep is pure noise. Detected if left out.", only=UNET, on_resume="refused"
     )
 
     adapter: AdapterName = setting(
@@ -365,7 +337,7 @@ class Config(BaseModel):
         False,
         ADAPTER,
         "also adapt the residual blocks' convolutions (LoCon).",
-        only=SD,
+        only=UNET,
         on_resume="refused",
         when=_adapts,
     )
@@ -428,9 +400,13 @@ class Config(BaseModel):
     )
     prior_weight: float = setting(1.0, PRIOR, "The weight of the class images' loss.", when=_keeps_prior, ge=0)
 
-    batch_size: int | None = setting(None, OPTIMIZER, "The most images in one pass through the model.", ge=1, le=4096)
+    batch_size: int | None = setting(None, OPTIMIZER, "The most images in one micro-batch.", ge=1, le=4096)
     accumulation: int = setting(
-        1, OPTIMIZER, "Gradient accumulation: batches per step, summed over all processes.", ge=1, le=MOST_IMAGES_A_STEP
+        1,
+        OPTIMIZER,
+        "Gradient accumulation: micro-batches per step, summed over all processes.",
+        ge=1,
+        le=MOST_IMAGES_A_STEP,
     )
     optimizer: Literal["adamw", "adamw8bit", "prodigy", "adafactor", "adamw_schedulefree"] = setting(
         "adamw",
@@ -480,7 +456,7 @@ class Config(BaseModel):
     )
 
     min_snr_gamma: float | None = setting(
-        None, LOSS, "min-SNR loss weighting, usually 5. Off if left out.", only=SD, gt=0
+        None, LOSS, "min-SNR loss weighting, usually 5. Off if left out.", only=UNET, gt=0
     )
     noise_offset: float = setting(0.0, LOSS, "Shifts each channel's noise, to learn dark and bright images.", ge=0)
     timestep_weighting: Weighting = setting("logit_normal", LOSS, "which noise levels count most.", only=FLOW)
@@ -491,10 +467,10 @@ class Config(BaseModel):
     logit_std: float = setting(1.0, LOSS, "the spread of logit_normal.", only=FLOW, gt=0)
     mode_scale: float = setting(1.29, LOSS, "how strongly mode favours the middle.", only=FLOW, ge=-1, le=1.75)
     train_guidance: float = setting(
-        1.0, LOSS, "the guidance value that FLUX.1-dev is given in training.", only=FLOW, ge=0, le=50
+        1.0, LOSS, "the guidance value in training, for a model that takes one as an input.", only=FLOW, ge=0, le=50
     )
 
-    lcm: bool = setting(False, LCM, "distil an LCM-LoRA, which samples in four steps.", only=SD, on_resume="refused")
+    lcm: bool = setting(False, LCM, "distil an LCM-LoRA, which samples in four steps.", only=UNET, on_resume="refused")
     lcm_guidance_min: float | None = setting(
         None, LCM, "The teacher's lowest guidance_scale.", when=_distils, ge=1, le=50
     )
@@ -512,7 +488,7 @@ class Config(BaseModel):
     gradient_checkpointing: bool | None = setting(
         None,
         HARDWARE,
-        "Recompute activations in the backward pass to save memory. If left out, only as many as needed to fit.",
+        "Activation checkpointing, which saves memory. If left out, only as many blocks as needed to fit.",
     )
     attention: Literal["sdpa", "xformers"] = setting("sdpa", HARDWARE, "xformers falls back to sdpa if it cannot run.")
     compile: bool = setting(
@@ -526,7 +502,7 @@ class Config(BaseModel):
     sample_model: Location | None = setting(
         None,
         GALLERY,
-        "a distilled sibling of model, which draws the samples in a few steps. model if left out.",
+        "a distilled sibling of model, which generates the samples in a few steps. model if left out.",
         only=FLOW,
         when=_adapts,
     )
@@ -547,7 +523,7 @@ class Config(BaseModel):
         None,
         GALLERY,
         "the samples' scheduler. The model's own if left out.",
-        only=SD,
+        only=UNET,
         when=lambda config: not config.lcm,
     )
     held_out: int | None = setting(
@@ -584,32 +560,27 @@ class Config(BaseModel):
     )
 
     def __init__(self, **settings: Any) -> None:
-        if too_large := [(name, fault) for name, value in settings.items() if (fault := _too_large(name, value))]:
-            raise SettingsError(too_large)
+        validation.check_sizes(settings.items())
         if "data" not in settings and (sources := _sources_in(settings.get("concepts"))):
             settings["data"] = sources
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            # One bad item also fails its whole list; the first complaint about a setting is the useful one.
-            problems = {problem["loc"][:1]: problem for problem in reversed(_most_useful_first(error))}
-            raise SettingsError([(str(name), _explain(item)) for (name,), item in reversed(problems.items())]) from None
+            helps = {name: about(name).help for name in Config.model_fields}
+            raise validation.explained(error, helps, Concept.model_fields) from None
         # Again, for the numbers and tables that were given as text.
-        too_large = [(name, fault) for name, value in self if (fault := _too_large(name, value))]
-        if found := too_large or list(_conflicts(self)):
-            raise SettingsError(found)
+        validation.check_sizes(self)
+        validation.check_conflicts(self)
 
     @classmethod
     def from_command(cls, text: str, **overrides: Any) -> "Config":
         """The settings of a pasted diffusers or kohya command. Prints what it did not need, and runs no shell."""
-        if not isinstance(text, str):
-            raise Error(f"A command is text, not a {type(text).__name__}. Paste it between r''' and '''.")
-        return _announced(*_masked(lambda reader: reader.command(text), overrides, {}))
+        return _importers().read_command(text, overrides)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> "Config":
         """The settings of a run folder, or in a file of nbkit or another trainer. Prints what it did not need."""
-        return read_file(path, overrides, {})
+        return _importers().read_file(path, overrides, {})
 
     def __setattr__(self, name: str, value: object) -> None:
         raise Error(f"A Config cannot be changed. Make a new one with config.replace({name}=...).")
@@ -626,65 +597,11 @@ class Config(BaseModel):
         return Config(**(self.model_dump() | changes))
 
 
-def read_file(path: str | os.PathLike[str], overrides: Mapping[str, Any], fallbacks: Mapping[str, Any]) -> Config:
-    """`fallbacks` stand in for a model, data or output that the file does not name."""
-    if not isinstance(path, str | os.PathLike) or "\n" in str(path):
-        raise Error("from_file takes the path of a file. Save the config, or paste it into the form.")
-    file = Path(os.path.expanduser(path))  # noqa: PTH111 (never raises)
-    folder = file if os.path.isdir(file) else file.parent if file.name == RUN_SETTINGS else None  # noqa: PTH112
-    if folder:
-        return _announced(*_masked(lambda reader: (reader.own(_settings_of_run(folder)), []), overrides, fallbacks))
-    return _announced(*_masked(lambda reader: reader.file(file), overrides, fallbacks))
+def _importers() -> Any:
+    """An edge of the package, which is loaded only when it is asked for."""
+    from nbkit import importers
 
-
-def _settings_of_run(folder: Path) -> dict[str, Any]:
-    from nbkit.storage.run import Run  # which imports this module
-
-    try:
-        return Run(folder).settings()
-    except SettingsError:
-        # A file that a user wrote under that name may need the overrides to be whole.
-        return read_settings(folder / RUN_SETTINGS)
-
-
-def read_pasted(text: str, overrides: Mapping[str, Any], fallbacks: Mapping[str, Any]) -> tuple[Config, list[str]]:
-    """The settings of a command or of a config file's content, and notes for the user."""
-    return _masked(lambda reader: reader.pasted(text), overrides, fallbacks)
-
-
-def _announced(config: Config, notes: list[str]) -> Config:
-    for note in notes:
-        print(note)
-    return config
-
-
-def _masked(
-    read: Callable[[Reader], tuple[Config, list[str]]], overrides: Mapping[str, Any], fallbacks: Mapping[str, Any]
-) -> tuple[Config, list[str]]:
-    """Reads with no token in a note or an error."""
-    try:
-        config, notes = read(Reader(Config, idle_settings, overrides, fallbacks))
-        return config, [without_tokens(note) for note in notes]
-    except Error as error:
-        message = without_tokens(str(error))
-    # Raised outside the except block, so that the unmasked error is not chained to it.
-    raise Error(message)
-
-
-def _too_large(name: str, value: object, depth: int = 0) -> str | None:
-    """What is wrong with a value that would be slow even to check or to quote."""
-    if isinstance(value, str) and len(value) > MOST_CHARACTERS:
-        return f"{name} has a text of {len(value):,} characters, and the limit is {MOST_CHARACTERS:,}. Shorten it."
-    if isinstance(value, int) and abs(value) > _LARGEST:
-        return f"{name} is too large a number. Give a smaller one."
-    if isinstance(value, Concept | dict):
-        value = [*dict(value).values()]
-    # The deepest values are those of a concept, in its list.
-    if not isinstance(value, list | tuple) or depth > 1:
-        return None
-    if len(value) > (most := MOST_PROMPTS if name == "sample_prompts" else MOST_ITEMS):
-        return f"{name} has {len(value):,} items, and the limit is {most:,}. Give fewer."
-    return next(filter(None, (_too_large(name, each, depth + 1) for each in value)), None)
+    return importers
 
 
 def _sources_in(concepts: object) -> list[str]:
@@ -692,87 +609,6 @@ def _sources_in(concepts: object) -> list[str]:
         return [concept.data for concept in TypeAdapter(Concepts).validate_python(concepts or ())]
     except ValidationError:
         return ["unknown"]  # so that only the mistake in concepts is reported
-
-
-def _conflicts(config: Config) -> Iterator[tuple[str, str]]:
-    """Settings that cannot work together on any model, as (setting to change, message)."""
-    if config.is_full_fine_tune:
-        remedy = 'or set adapter to "lora".'
-        if config.base_weights in ("fp8", "nf4"):
-            yield (
-                "base_weights",
-                f'A full fine-tune cannot change weights stored in {config.base_weights}. Use "full", {remedy}',
-            )
-        if config.placeholders:
-            yield (
-                "placeholders",
-                f"New tokens go beside an adapter, and a full fine-tune has none. Drop placeholders, {remedy}",
-            )
-        if config.lcm:
-            yield "lcm", f"LCM distillation needs the unchanged model as its teacher. Turn lcm off, {remedy}"
-    if config.lcm:
-        for name in ("train_text_encoder", "placeholders", "class_prompt"):
-            if getattr(config, name):
-                yield name, f"LCM distillation teaches speed and no subject, so it cannot use {name}. Train two runs."
-    sources = 1 if isinstance(config.data, str) else len(config.data)
-    if not isinstance(config.repeats, int) and len(config.repeats) != sources:
-        yield (
-            "repeats",
-            f"repeats has {len(config.repeats)} numbers, and data has {sources}. Give one for each, or one for all.",
-        )
-    if (images := (config.batch_size or 1) * config.accumulation) > MOST_IMAGES_A_STEP:
-        yield (
-            "accumulation",
-            f"batch_size x accumulation is {images:,} images a step. Lower it to {MOST_IMAGES_A_STEP:,} or less.",
-        )
-    in_data = {config.data} if isinstance(config.data, str) else set(config.data)
-    for location, count in Counter(concept.data for concept in config.concepts).items():
-        if location not in in_data:
-            yield "concepts", f"concepts has settings for {location}, which is not in data. Add it, or drop them."
-        elif count > 1:
-            yield "concepts", f"concepts names {location} twice. Give each source once."
-    if config.branch_from and config.start_from:
-        yield "start_from", "branch_from and start_from both say where the run starts. Give one."
-    if len(set(config.placeholders)) < len(config.placeholders):
-        yield "placeholders", "placeholders names a word twice. Give each once."
-
-
-def _most_useful_first(error: ValidationError) -> list[Any]:
-    """If a setting takes one value or a list, a bad list also fails as "not one value". Those errors go last."""
-    return sorted(
-        error.errors(),
-        key=lambda problem: isinstance(problem["input"], list | tuple) and problem["type"].endswith("_type"),
-    )
-
-
-_REMEDIES = dict.fromkeys(("int_parsing", "int_from_float"), "Give a whole number")
-_REMEDIES["float_parsing"] = "Give a number, such as 0.5 or 1e-4"
-_BRIEF = reprlib.Repr()
-# Long enough for a token to be seen whole, and masked.
-_BRIEF.maxstring, _BRIEF.maxlevel = 200, 1
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    name = str(problem["loc"][0])
-    if name == "concepts" and len(problem["loc"]) > 2:
-        key = str(problem["loc"][2])
-        if problem["type"] == "extra_forbidden":
-            return f"A concept has no setting called {key!r}. Its settings are: {', '.join(Concept.model_fields)}."
-        if problem["type"] == "missing":
-            return "concepts has a table without data. Name each one's source."
-        name = f"concepts: {key}"
-    if problem["type"] == "extra_forbidden":
-        return f"There is no setting called {name!r}." + (
-            suggestion(name, Config.model_fields) or f" The settings are: {', '.join(Config.model_fields)}."
-        )
-    if problem["type"] == "missing":
-        return f"The setting {name} is required. {about(name).help}"
-    remedy = _REMEDIES.get(problem["type"]) or problem["msg"].replace("Input should", "It should")
-    remedy = remedy.replace("Value error, w", "W")
-    shown = _BRIEF.repr(problem["input"])
-    if name in ("resolution", "repeats") and "," in shown:
-        remedy += f". For several, give a list, or --{name} once for each"
-    return f"{name} cannot be {shown}. {remedy}."
 
 
 def require_config(config: object) -> None:
@@ -821,3 +657,13 @@ def about(name: str) -> About:
 def is_remote(model: str) -> bool:
     """Whether this model would have to be downloaded."""
     return model != demo.NAME and not model.startswith(("/", ".", "~")) and "/" in model and not os.path.exists(model)  # noqa: PTH110 (never raises)
+
+
+# Until their users have switched:
+SD = UNET
+SettingsError = validation.SettingsError
+from nbkit.config.privacy import without_tokens  # noqa: E402, F401
+
+
+def read_pasted(*arguments: Any) -> Any:
+    return _importers().read_pasted(*arguments)

@@ -1,48 +1,42 @@
-"""Parses a command's flags as the script's argparse would, and collects the settings made from them.
+"""Parses a command's flags as the script's argparse would, and copies them into settings.
 
 Any value could be an access token, so messages name flags and variables and do not quote values.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, get_args
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from pydantic import BaseModel
+from nbkit.errors import some_of, suggestion
+from nbkit.families.other_trainers import Script
+from nbkit.importers.diffusers.tables import DIRECT, NUMBER_TYPES, TAKE_SEVERAL, UNNECESSARY
+from nbkit.importers.shell import UNCLOSED_QUOTE, Invocation, Word, grouped
+from nbkit.importers.translation import ACCESS_TOKEN, Translation, records
 
-from nbkit.errors import Error, some_of, suggestion
-from nbkit.importers.commands.scripts import DIRECT, NUMBER_TYPES, SCRIPTS, TAKE_SEVERAL, UNNECESSARY, script_called
-from nbkit.importers.commands.shell import UNCLOSED_QUOTE, Invocation, Word, is_flag
-
-_EVERY_FLAG = {flag: default for script in SCRIPTS.values() for flag, default in script.defaults.items()}
 _NO_VALUE = Word("", ("has no value. Give it one, or remove it.",))
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "": False}
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "True or False"}
-_REQUIRED_FLAGS = {
-    "model": ("pretrained_model_name_or_path", "pretrained_teacher_model"),
-    "data": ("instance_data_dir", "train_data_dir", "dataset_name"),
-}
 # A shorter --hub_token is a placeholder, such as "x" or "token", that may also be a word of a prompt.
 _SHORTEST_TOKEN = 6
 
 
-class Arguments:
-    """The words given to each flag: the script's are in `typed`, and the launcher's in `launcher`."""
+class Flags:
+    """The words given to each flag: the script's are in `typed`, and the launcher's in `launcher`.
 
-    def __init__(self, invocation: Invocation) -> None:
-        self.script = script_called(invocation.script_name)
-        self.changes_folder = invocation.changes_folder
-        self.problems: list[str] = []
+    A flag is parsed only when a setting needs it, so a bad value in an overridden or unused flag is no error.
+    """
+
+    def __init__(self, run: Translation, script: Script, invocation: Invocation) -> None:
+        self.run, self.script, self.problems = run, script, run.problems
         self.typed: dict[str, list[Word]] = {}
         self.launcher: dict[str, list[Word]] = {}
         self._tokens: list[str] = []
+        scripts = (each for record in records() for each in record.diffusers)
+        self._of_any_script = {flag: default for each in scripts for flag, default in each.defaults.items()}
         self._read_launcher(invocation.launcher_words)
         self._read_script(invocation.script_words)
-
-    def problems_with(self, word: Word) -> tuple[str, ...]:
-        has_hub_token = any(token in word.text for token in self._tokens)
-        if has_hub_token or re.search(r"hf_[A-Za-z0-9]{20,}|--hub_token", word.text):
-            return ("has an access token in its value, which nbkit must not store. Remove it.",)
-        return word.problems
+        # Typed flags that nothing has dealt with yet. Whatever stays here is reported.
+        self.unread = dict.fromkeys(self.typed)
 
     def _read_launcher(self, words: list[Word]) -> None:
         for name, values in grouped(words):
@@ -70,7 +64,7 @@ class Arguments:
             return candidates[0]
         if flag in UNNECESSARY:
             return flag
-        if flag in _EVERY_FLAG:
+        if flag in self._of_any_script:
             remedy = f"Remove it, and pass {DIRECT[flag]}=... to from_command." if flag in DIRECT else "Remove it."
             self.problems.append(f"{name} belongs to another script than {self.script.name}. {remedy}")
         elif candidates:
@@ -84,7 +78,7 @@ class Arguments:
         self._check_quotes(flag, values)
         if flag == "hub_token":
             self._tokens += [value.text for value in values if len(value.text) >= _SHORTEST_TOKEN]
-        if _EVERY_FLAG[flag] is False:
+        if self._of_any_script[flag] is False:
             self._reject_strays(f"--{flag}", values, "It takes no value: write it alone, or leave it out.")
             values = []
         elif not values:
@@ -99,7 +93,7 @@ class Arguments:
         for word in values:
             if UNCLOSED_QUOTE in word.problems:
                 self.problems.append(f"--{flag} {UNCLOSED_QUOTE}")
-            elif any(inner in _EVERY_FLAG for inner in re.findall(r"--(\w+)", word.text)):
+            elif any(inner in self._of_any_script for inner in re.findall(r"--(\w+)", word.text)):
                 self.problems.append(f"--{flag} has another flag inside its value. Add the missing quote or space.")
 
     def _reject_strays(self, place: str, words: list[Word], remedy: str) -> None:
@@ -107,50 +101,12 @@ class Arguments:
         if problems or any(word.text for word in words):
             self.problems += problems or [f"There is a stray word after {place}. {remedy}"]
 
-
-def grouped(words: list[Word]) -> Iterator[tuple[str, list[Word]]]:
-    """Each flag with the words up to the next one. Words before the first flag come under the name ""."""
-    name = ""
-    values: list[Word] = []
-    for word in words:
-        if not is_flag(word):
-            values.append(word)
-            continue
-        yield name, values
-        name = re.split(r"[^\w-]", word.text, maxsplit=1)[0]
-        rest = word.text[len(name) :]
-        values = [Word(rest.removeprefix("="), word.problems)] if rest or word.problems else []
-    yield name, values
-
-
-class Draft:
-    """The settings, notes and problems collected so far.
-
-    A flag is parsed only when a setting needs it, so a bad value in an overridden or unused flag is no error.
-    """
-
-    def __init__(self, arguments: Arguments, overrides: Mapping[str, Any], config_class: type[BaseModel]) -> None:
-        self.arguments, self.script, self.typed = arguments, arguments.script, arguments.typed
-        self.overrides = overrides
-        self._config_class = config_class
-        self.problems = list(arguments.problems)
-        self.notes: list[str] = []
-        # Typed flags that nothing has dealt with yet. Whatever stays here is reported.
-        self.unread = dict.fromkeys(self.typed)
-        self.settings: dict[str, Any] = {}
-        # The flag that each setting came from.
-        self.flag_of: dict[str, str] = {}
-
-    def __getitem__(self, setting: str) -> Any:
-        """The value so far, overrides included."""
-        return self.overrides.get(setting, self.settings.get(setting))
-
     def is_overridden(self, setting: str, *flags: str) -> bool:
         """Whether the caller gave this setting. If so, `flags` are marked as read."""
-        if setting in self.overrides:
+        if setting in self.run.overrides:
             for flag in flags:
                 self.unread.pop(flag, None)
-        return setting in self.overrides
+        return setting in self.run.overrides
 
     def value(self, flag: str) -> Any:
         """What was typed, or else the script's default. None if there is neither, or if it is unreadable."""
@@ -167,7 +123,10 @@ class Draft:
         return values if flag in TAKE_SEVERAL else values[0]
 
     def parse(self, flag: str, word: Word, kind: type = str) -> Any:
-        if problems := self.arguments.problems_with(word):
+        problems = word.problems
+        if ACCESS_TOKEN.search(word.text) or any(token in word.text for token in ("--hub_token", *self._tokens)):
+            problems = ("has an access token in its value, which nbkit must not store. Remove it.",)
+        if problems:
             self.problems += [f"--{flag} {problem}" for problem in problems]
             return None
         try:
@@ -178,15 +137,15 @@ class Draft:
         except (KeyError, ValueError):
             self.problems.append(f"--{flag} has a value that it cannot take. Give {_TYPE_NAMES[kind]}.")
             return None
+        # These flags have argparse's type=bool, to which any text is true.
         if value is False and word.text:
-            self.notes.append(f"--{flag} is off, as you wrote. The script would have read any value as True.")
+            self.run.notes.append(f"--{flag} is off, as you wrote. The script would have read any value as True.")
         return value
 
-    def put(self, setting: str, value: Any, flag: str = "") -> None:
-        if value is not None:
-            self.settings[setting] = value
-        if value is not None or flag in self.typed:
-            self.flag_of[setting] = flag
+    def put(self, setting: str, value: Any, flag: str) -> None:
+        self.run.put(**{setting: value})
+        if flag in self.typed:
+            self.run.key_of[setting] = f"--{flag}"
 
     def copy(self, flag: str, setting: str, convert: Callable[[Any], Any] = lambda value: value) -> None:
         if not self.is_overridden(setting, flag):
@@ -200,29 +159,3 @@ class Draft:
 
     def copy_choice(self, flag: str, setting: str, choices: Mapping[str, Any]) -> None:
         self.copy(flag, setting, lambda text: self.choose(flag, text, choices))
-
-    def choices_of(self, setting: str) -> dict[str, str]:
-        """The values that the schema allows, in the form that `copy_choice` takes."""
-        return {name: name for name in get_args(self._config_class.model_fields[setting].annotation)}
-
-    def validated(self) -> Any:
-        """An instance of the config class. Raises one Error that lists every problem."""
-        settings = self.settings | dict(self.overrides)
-        for setting in ("model", "data", "output"):
-            if setting not in settings:
-                # A placeholder lets the other settings be checked in the same pass.
-                settings[setting] = "missing"
-                if setting not in self.flag_of:
-                    flags = [f"--{flag}" for flag in _REQUIRED_FLAGS[setting] if flag in self.script.defaults]
-                    remedy = f"Add {' or '.join(flags)}, or pass" if flags else "Pass"
-                    self.problems.append(f"The command names no {setting}. {remedy} {setting}=... to from_command.")
-        try:
-            config = self._config_class(**settings)
-        except Error as error:
-            for line in str(error).splitlines():
-                setting = line.split()[0]
-                flag = None if setting in self.overrides else self.flag_of.get(setting)
-                self.problems.append(f"--{flag}: {line}" if flag else line)
-        if self.problems:
-            raise Error("\n".join(dict.fromkeys(self.problems)))
-        return config

@@ -1,19 +1,34 @@
-"""The settings made so far from another trainer's config, and the steps that all of those trainers share."""
+"""The settings made so far from another trainer's command or config, and the steps that those trainers share."""
 
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from nbkit.config.toml import read_document
+from nbkit.config import Config
+from nbkit.config.overrides import overridden
+from nbkit.config.schema import idle_settings
 from nbkit.errors import Error
-from nbkit.importers.trainers.keys import Findings, Keys, is_off
+from nbkit.families import FAMILIES
+from nbkit.families.facts import Facts
+from nbkit.families.other_trainers import OtherTrainers
+from nbkit.importers.documents import read_document
+from nbkit.importers.keys import Findings, Keys, Rules, is_off
 from nbkit.runtime import gpu_without_bf16
 
-LARGEST_RANK = 1024
+MOST_PROBLEMS, LARGEST_RANK, _SMALLEST_SIDE = 10, 1024, 16
+ACCESS_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")
+# The settings that name a file or a folder.
+LOCATIONS = """
+    model data output vae components_from training_adapter sample_model masks references class_data start_from
+    branch_from
+""".split()  # noqa: SIM905
+# The choices of accelerate, which diffusers' scripts and kohya's pass on.
+PRECISIONS = {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}
+TRACKERS = {"tensorboard": ("tensorboard",), "wandb": ("wandb",), "all": ("tensorboard", "wandb")}
 # The optimizer libraries' own defaults, where they are not nbkit's.
 _OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
     "prodigy": {"weight_decay": 0.0, "prodigy_bias_correction": False, "prodigy_safeguard_warmup": False},
@@ -31,6 +46,28 @@ _PRODIGY_OPTIONS = {
 SMALLEST_MULTIPLIER = 0.1
 
 
+def records() -> list[OtherTrainers]:
+    return [facts.other_trainers for facts in FAMILIES]
+
+
+def family_where(holds: Callable[[OtherTrainers], object]) -> Facts | None:
+    """Of several, the one that was registered last."""
+    return next((facts for facts in reversed(FAMILIES) if holds(facts.other_trainers)), None)
+
+
+def _assumed_family() -> Facts:
+    return next(facts for facts in FAMILIES if facts.other_trainers.is_assumed)
+
+
+def with_plain_spaces(value: Any, setting: str = "") -> Any:
+    """A web page's no-break spaces are other patches in a prompt. A file's name may really have them."""
+    if isinstance(value, dict):
+        return {name: with_plain_spaces(each, name) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_plain_spaces(each, setting) for each in value]
+    return value.replace("\xa0", " ") if isinstance(value, str) and setting not in LOCATIONS else value
+
+
 def located(location: str, beside: Path | None) -> str:
     """A relative path is tried from the current folder, then from `beside`. Anything else stays as it is."""
     if os.path.exists(os.path.expanduser(location)):  # noqa: PTH110, PTH111 (these never raise)
@@ -45,11 +82,10 @@ class Translation(Findings):
     # The settings to use for a model, data or output that the config does not name.
     fallbacks: Mapping[str, Any]
     # The folder of the file that is being read.
-    beside: Path | None
-    # A key of `layers.LAYERS`.
-    architecture: str = "unet"
+    beside: Path | None = None
+    family: Facts = field(default_factory=_assumed_family)
     settings: dict[str, Any] = field(default_factory=dict)
-    # The key that each setting came from.
+    # The key or flag that each setting came from.
     key_of: dict[str, str] = field(default_factory=dict)
     without_effect: list[str] = field(default_factory=list)
     not_found: list[str] = field(default_factory=list)
@@ -58,6 +94,18 @@ class Translation(Findings):
 
     def __getitem__(self, setting: str) -> Any:
         return self.overrides.get(setting, self.settings.get(setting))
+
+    @property
+    def record(self) -> OtherTrainers:
+        return self.family.other_trainers
+
+    @property
+    def is_unet(self) -> bool:
+        return not self.family.is_flow
+
+    @property
+    def is_distilled(self) -> bool:
+        return bool(self.record.distilled and re.search(self.record.distilled, str(self["model"]).lower()))
 
     def count(self, setting: str) -> int:
         """The setting as a number, which a flag gives as text. A wrong value is reported with the other settings."""
@@ -141,9 +189,20 @@ class Translation(Findings):
 
     def put_precision(self, keys: Keys, key: str, choices: Mapping[str, str]) -> None:
         self.choose(keys, key, "precision", choices, None)
+        self.avoid_emulated_bf16(keys.name(key))
+
+    def avoid_emulated_bf16(self, name: str) -> None:
         if self.settings.get("precision") == "bf16" and (gpu := gpu_without_bf16()):
             self.put(precision="auto")
-            self.notes.append(f'{keys.name(key)} becomes precision="auto", because {gpu} only emulates bf16.')
+            self.notes.append(f'{name} becomes precision="auto", because {gpu} only emulates bf16.')
+
+    def put_processes(self, processes: int) -> None:
+        if processes > 1 and "accumulation" in self.settings and "accumulation" not in self.overrides:
+            self.settings["accumulation"] *= processes
+            self.notes.append(
+                f"{processes} processes make accumulation {self['accumulation']}, because batch_size x accumulation "
+                "is the whole batch here, on any number of GPUs."
+            )
 
     def put_rates(self, denoiser: float, text_encoders: Iterable[float]) -> None:
         """`text_encoders` has a rate for each one that learns."""
@@ -176,7 +235,7 @@ class Translation(Findings):
             self.notes.append(f"There is no warm-up: {name} is a share of steps not yet counted. Set lr_warmup_steps.")
         self.put(lr_warmup_steps=int(length * steps if is_share else length))
 
-    def make_room_for_class_images(self) -> None:
+    def _make_room_for_class_images(self) -> None:
         """Those trainers count class images among a step's samples, and nbkit adds one to each photo."""
         if not self.has_class_images:
             return
@@ -209,23 +268,16 @@ class Translation(Findings):
         if rank != own_rank:
             self.notes.append(f"Convolutions get the same rank as the other layers, not that of {name}.")
 
-    def put_shift_by_size(self, most_tokens: int = 4096) -> None:
-        """FLUX's rule: the shift's logarithm rises from 0.5 at 256 patches to 1.15 at `most_tokens`."""
+    def put_shift_by_size(self, most_patches: int | None) -> None:
+        """The shift's logarithm rises from 0.5 at 256 patches to 1.15 at `most_patches`."""
         sides = self["resolution"] if isinstance(self["resolution"], list | tuple) else [self["resolution"]]
-        tokens = [(int(side) / 16) ** 2 for side in sides if re.fullmatch(r"\d{1,9}", str(side))]
-        # klein follows this rule by default.
-        if self.architecture == "klein" or not tokens:
+        patches = [(int(side) / 16) ** 2 for side in sides if re.fullmatch(r"\d{1,9}", str(side))]
+        if not (most_patches and self.record.most_patches and patches):
             return
-        logarithm = 0.5 + 0.65 * (sum(tokens) / len(tokens) - 256) / (most_tokens - 256)
+        logarithm = 0.5 + 0.65 * (sum(patches) / len(patches) - 256) / (most_patches - 256)
         self.put(timestep_shift=round(math.exp(min(logarithm, 4)), 3))
-        if len(tokens) > 1:
+        if len(patches) > 1:
             self.notes.append("All resolutions get one timestep_shift, that of their mean area.")
-
-    def pipeline_guidance(self, cfg_scale: float | None) -> float | None:
-        """The pipelines of Z-Image and Krea 2 count guidance from 0, and the trainers from 1."""
-        if cfg_scale is not None and self.architecture in ("z-image", "krea"):
-            return max(0.0, cfg_scale - 1)
-        return cfg_scale
 
     def sample_line(self, sample: Keys, steps_key: str, guidance: float | None, negative_key: str) -> str:
         """A sample that a table describes, as a prompt with kohya's options."""
@@ -244,5 +296,66 @@ class Translation(Findings):
     def negative_prompt(self, keys: Keys, key: str, cfg_scale: float | None) -> str | None:
         """None where sampling would not use it."""
         text = keys.get(key, str, "").strip()
-        is_used = self.architecture != "flux" and (cfg_scale is None or cfg_scale > 1)
+        is_used = not self.record.embeds_guidance and (cfg_scale is None or cfg_scale > 1)
         return text if text and is_used else None
+
+    def finish(self, rules: Rules) -> Config:
+        """The `Config` of a trainer whose keys have all been read through `Keys`."""
+        self.report_unread(rules)
+        if self["train_text_encoder"] and "target_layers" in self.settings:
+            # Each of these trainers adapts CLIP's feed-forward layers too.
+            self.settings["target_layers"] += ("fc1", "fc2")
+        self._make_room_for_class_images()
+        return self.config()
+
+    def config(self, keeps_typed: bool = False) -> Config:
+        """Raises one Error that lists every problem. A setting without effect is reset, unless it was typed and kept."""
+        self._round_sizes()
+        settings = overridden(with_plain_spaces(self.settings), self.overrides)
+        for name in ("model", "data", "output"):
+            if name not in settings | self.key_of and name not in self.fallbacks:
+                self.problems.append(f"The config names no {name}. Add it there, or pass {name}=...")
+            # A placeholder lets the other settings be checked as well.
+            settings.setdefault(name, self.fallbacks.get(name, "missing"))
+        config = self._validated(settings)
+
+        idle = [name for name in idle_settings(config) if name not in self.overrides]
+        typed = {name: self.key_of[name] for name in idle if name in self.key_of}
+        self.list("No effect with the other settings", [*self.without_effect, *typed.values()])
+        self.list("Not found on this machine", self.not_found)
+        if self.is_distilled and not config.training_adapter:
+            self.notes.append(
+                "nbkit trains this model under a de-distilling adapter, which keeps its few-step sampling. "
+                'For none, pass training_adapter="none".'
+            )
+        reset = set(idle).difference(typed if keeps_typed else ())
+        return Config(**{name: value for name, value in settings.items() if name not in reset})
+
+    def _round_sizes(self) -> None:
+        """Other trainers round a size down to one that the model takes, so their configs may hold any."""
+        multiple = 8 if self.is_unet else 16
+        for name in ("resolution", "sample_width", "sample_height"):
+            if name in self.overrides or not (value := self.settings.get(name)):
+                continue
+            sides = value if isinstance(value, list) else [value]
+            rounded = [side - side % multiple if side > _SMALLEST_SIDE else side for side in sides]
+            if rounded != sides:
+                self.settings[name] = rounded if isinstance(value, list) else rounded[0]
+                self.notes.append(
+                    f"{name} is rounded to {self[name]}, because this model takes multiples of {multiple}."
+                )
+
+    def _validated(self, settings: dict[str, Any]) -> Config:
+        try:
+            config = Config(**settings)
+        except Error as error:
+            for line in str(error).splitlines():
+                key = self.key_of.get(line.split()[0])
+                self.problems.append(f"{key}: {line[:200]}" if key else line[:200])
+        else:
+            leaks = [name for name, value in config if ACCESS_TOKEN.search(str(value))]
+            self.problems += [f"{name} would hold an access token, which nbkit must not store." for name in leaks]
+        if problems := list(dict.fromkeys(self.problems)):
+            more = [f"There are {len(problems) - MOST_PROBLEMS} more."] if len(problems) > MOST_PROBLEMS else []
+            raise Error("\n".join(problems[:MOST_PROBLEMS] + more))
+        return config

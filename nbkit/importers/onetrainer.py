@@ -1,37 +1,27 @@
 """Nerogar's OneTrainer: a saved config or a preset, with its concepts and samples inside it or in their own files."""
 
+import math
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PureWindowsPath
 from typing import Any
 
-from nbkit.config.toml import read_document
+import regex
+
+from nbkit.config import Config
 from nbkit.errors import Error
-from nbkit.importers.trainers.keys import Keys, Rules
-from nbkit.importers.trainers.layers import names_a_unet_block, put_layers
-from nbkit.importers.trainers.sources import Source, put_epochs, put_sources, side_of
-from nbkit.importers.trainers.translation import Translation
+from nbkit.importers.documents import read_document
+from nbkit.importers.keys import Keys, Rules
+from nbkit.importers.layers import names_a_unet_block, put_layers
+from nbkit.importers.sources import Source, put_epochs, put_sources, side_of
+from nbkit.importers.translation import Translation, family_where, records
 
 # Earlier layouts name the parts of a model in other ways.
 _OLDEST_VERSION = 6
-_UNETS = "15 20 20_base 21 21_base xl_10_base"
-_ARCHITECTURES = {f"stable_diffusion_{name}": "unet" for name in _UNETS.split()} | {
-    "flux_dev_1": "flux",
-    "flux_2": "klein",
-    "z_image": "z-image",
-    "anima": "anima",
-    "krea_2": "krea",
-}
-# What its window puts into layer_filter for a preset, as a pattern.
-_PRESETS = {
-    "unet": {"attn-mlp": "attentions", "attn-only": "attn"},
-    "flux": {"attn-mlp": r"attn|ff\.net|proj_mlp", "attn-only": "attn", "blocks": "transformer_block"},
-    "klein": {"blocks": "transformer_block"},
-    "z-image": {"attn-mlp": "^layers.*(attention|feed_forward)", "attn-only": "^layers.*attention", "blocks": "layers"},
-    "anima": {"attn-mlp": "attn|ff", "attn-only": "attn", "blocks": "transformer_block"},
-    "krea": {"attn-mlp": "attn|ff", "attn-only": "attn", "blocks": "transformer_blocks"},
-}
+# For all of layer_filter's regular expressions. Ordinary ones take milliseconds.
+_FILTER_SECONDS, _MOST_REPEATS = 2, 1000
 _OPTIMIZERS = {
     "adamw": "adamw",
     "adamw_8bit": "adamw8bit",
@@ -76,23 +66,24 @@ def is_config(document: Mapping[str, Any]) -> bool:
     return any(str(key).lower() in ("base_model_name", "training_method") for key in document)
 
 
-def read_config(run: Translation, document: Mapping[str, Any]) -> None:
+def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
     keys = Keys(document, run)
     if keys.get("__version", int, _OLDEST_VERSION) < _OLDEST_VERSION:
         raise Error("This config is from an old OneTrainer. Load it in a current one, and save it again.")
-    model_type = keys.get("model_type", str, "stable_diffusion_15").lower()
-    if model_type not in _ARCHITECTURES:
-        raise Error(f"model_type is a model that nbkit does not train. It has {', '.join(_ARCHITECTURES).upper()}.")
-    run.architecture = _ARCHITECTURES[model_type]
-    denoiser = keys.table("unet" if run.architecture == "unet" else "transformer" if "transformer" in keys else "prior")
+    if name := keys.get("model_type", str):
+        if not (family := family_where(lambda record: name.lower() in record.onetrainer.names)):
+            known = ", ".join(each.upper() for record in records() for each in record.onetrainer.names)
+            raise Error(f"model_type is a model that nbkit does not train. It has {known}.")
+        run.family = family
+    denoiser = keys.table("unet" if run.is_unet else "transformer" if "transformer" in keys else "prior")
     _model(run, keys, denoiser)
     epoch = _data_and_length(run, keys)
     _adapter(run, keys)
-    _optimizer(run, keys, denoiser, clips=2 if "xl" in model_type else 1)
-    _loss(run, keys, denoiser, model_type)
+    _optimizer(run, keys, denoiser)
+    _loss(run, keys, denoiser)
     _gallery(run, keys, epoch)
     run.put_precision(keys, "train_dtype", _PRECISIONS)
-    run.report_unread(_RULES)
+    return run.finish(_RULES)
 
 
 def _model(run: Translation, keys: Keys, denoiser: Keys) -> None:
@@ -188,22 +179,36 @@ def _adapter(run: Translation, keys: Keys) -> None:
         run.put(lokr_factor=max(0, keys.get("lokr_decompose_factor", int, -1)) or None)
         if keys.get("lokr_full_matrix", bool):
             run.put_whole_lokr()
+    _layers(run, keys)
 
+
+def _layers(run: Translation, keys: Keys) -> None:
     key = "lora_layers" if "lora_layers" in keys else "layer_filter"
     patterns = [text.strip() for text in keys.get(key, str, "").split(",")]
     if not keys.get("layer_filter_regex", bool):
         patterns = [re.escape(text) for text in patterns]
-    if run.architecture == "unet" and names_a_unet_block(" ".join(patterns)):
+    if run.is_unet and names_a_unet_block(" ".join(patterns)):
         run.refuse(key, "cannot match single blocks of a UNet", "target_layers")
     if key not in keys.values:
-        patterns = [keys.choice("layer_filter_preset", _PRESETS[run.architecture] | {"full": ""}, "full") or ""]
+        patterns = [keys.choice("layer_filter_preset", {**run.record.onetrainer.presets, "full": ""}, "full") or ""]
+    deadline = time.process_time() + _FILTER_SECONDS
     try:
-        put_layers(run, key, lambda layer: any(re.search(pattern, layer) for pattern in patterns))
-    except re.error:
+        put_layers(run, key, lambda layer: any(_search(pattern, layer, deadline) for pattern in patterns))
+    except (regex.error, RecursionError):
         keys.reject(key, "regular expressions with commas between them")
+    except TimeoutError:
+        keys.reject(key, f"simpler regular expressions, which match in {_FILTER_SECONDS} seconds")
 
 
-def _optimizer(run: Translation, keys: Keys, denoiser: Keys, clips: int) -> None:
+def _search(pattern: str, layer: str, deadline: float) -> object:
+    # Compiling has no timeout, and writes out each counted repeat.
+    repeats = math.prod(int(count) or 1 for count in re.findall(r"\{(\d{1,18})", pattern))
+    if repeats > _MOST_REPEATS or (left := deadline - time.process_time()) <= 0:
+        raise TimeoutError
+    return regex.search(pattern, layer, timeout=left)
+
+
+def _optimizer(run: Translation, keys: Keys, denoiser: Keys) -> None:
     options = keys.table("optimizer")
     run.choose(options, "optimizer", "optimizer", _OPTIMIZERS, "adamw")
     run.put_optimizer_options(options, [options.get("beta1", float), options.get("beta2", float)])
@@ -211,11 +216,11 @@ def _optimizer(run: Translation, keys: Keys, denoiser: Keys, clips: int) -> None
     if not denoiser.get("train", bool, True):
         run.refuse(denoiser.name("train"), "always trains the denoiser")
     default = keys.get("learning_rate", float, 3e-6)
-    encoders = [keys.table(name) for name in ("text_encoder", "text_encoder_2")[:clips]]
+    encoders = [keys.table(name) for name in ("text_encoder", "text_encoder_2")[: run.record.clips or 1]]
     learning = [each for each in encoders if each.get("train", bool, True)]
-    if learning and run.architecture not in ("unet", "flux"):
+    if learning and not run.record.clips:
         run.refuse("text_encoder.train", "trains no text encoder but CLIP", "train_text_encoder")
-    elif 0 < len(learning) < clips:
+    elif 0 < len(learning) < run.record.clips:
         run.refuse("Training one text encoder alone", "trains both or neither", "train_text_encoder")
     run.put_rates(
         denoiser.get("learning_rate", float, default), [each.get("learning_rate", float, default) for each in learning]
@@ -240,23 +245,22 @@ def _optimizer(run: Translation, keys: Keys, denoiser: Keys, clips: int) -> None
     run.copy(keys, "ema_decay", "ema_decay", float, 0.999)
 
 
-def _loss(run: Translation, keys: Keys, denoiser: Keys, model_type: str) -> None:
+def _loss(run: Translation, keys: Keys, denoiser: Keys) -> None:
     run.copy(keys, "offset_noise_weight", "noise_offset", float)
     weight = keys.get("loss_weight_fn", str, "constant").lower()
     distribution = keys.get("timestep_distribution", str, "uniform").lower()
-    is_unet = run.architecture == "unet"
-    if weight == "min_snr_gamma" and is_unet:
+    if weight == "min_snr_gamma" and run.is_unet:
         run.copy(keys, "loss_weight_strength", "min_snr_gamma", float, 5.0)
     elif weight != "constant":
-        run.notes.append("Left out: loss_weight_fn. nbkit has MIN_SNR_GAMMA, for SD and SDXL.")
-    if is_unet:
+        run.notes.append("Left out: loss_weight_fn. nbkit has MIN_SNR_GAMMA, for UNets.")
+    if run.is_unet:
         if distribution != "uniform" or keys.get("timestep_shift", float, 1.0) != 1:
-            run.refuse("timestep_distribution or timestep_shift", "draws the timesteps of SD and SDXL evenly")
+            run.refuse("timestep_distribution or timestep_shift", "samples a UNet's timesteps evenly")
         rescaled = keys.get("rescale_noise_scheduler_to_zero_terminal_snr", bool)
         velocity = keys.get("force_v_prediction", bool) or rescaled
-        skipped, last = keys.get("text_encoder_layer_skip", int, 0), 2 if "xl" in model_type else 1
+        skipped = keys.get("text_encoder_layer_skip", int, 0)
         run.put(prediction_type="v_prediction" if velocity else None, zero_terminal_snr=rescaled or None)
-        run.put(clip_skip=last + skipped if skipped else None, caption_tokens=75)
+        run.put(clip_skip=run.record.clip_skip + skipped if skipped else None, caption_tokens=75)
         return
     choices = {"uniform": "uniform", "logit_normal": "logit_normal"}
     run.choose(keys, "timestep_distribution", "timestep_weighting", choices, "uniform")
@@ -264,10 +268,10 @@ def _loss(run: Translation, keys: Keys, denoiser: Keys, model_type: str) -> None
         # Its bias favours more noise, and logit_mean less.
         run.put(logit_mean=0 - keys.get("noising_bias", float, 0), logit_std=1 + keys.get("noising_weight", float, 0))
     if keys.get("dynamic_timestep_shifting", bool):
-        run.put_shift_by_size(6400 if run.architecture == "krea" else 4096)
+        run.put_shift_by_size(run.record.most_patches)
     else:
         run.copy(keys, "timestep_shift", "timestep_shift", float, 1.0)
-    if run.architecture == "flux":
+    if run.record.embeds_guidance:
         run.copy(denoiser, "guidance_scale", "train_guidance", float)
 
 

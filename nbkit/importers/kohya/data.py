@@ -12,10 +12,12 @@ from typing import Any
 
 from PIL import Image
 
-from nbkit.config.toml import read_document, read_text
-from nbkit.importers.trainers.keys import Keys
-from nbkit.importers.trainers.sources import Source, put_sources, side_of
-from nbkit.importers.trainers.translation import Translation, located
+from nbkit.config.toml import read_text
+from nbkit.families import titles
+from nbkit.importers.documents import read_document
+from nbkit.importers.keys import Keys
+from nbkit.importers.sources import Source, put_sources, side_of
+from nbkit.importers.translation import Translation, located
 
 # Notebooks keep the data set TOML beside the training TOML, and name it only in their command.
 _USUAL_NAMES = ("dataset_config.toml", "dataset.toml")
@@ -134,8 +136,10 @@ def _source(run: Translation, keys: Keys, dataset: Keys, folder: str) -> Source:
     masks = run.path(keys, "conditioning_data_dir", "masks")
     if not keys.get("masked_loss", bool):
         masks = None
-    if run.architecture != "klein" and "control_directory" in keys:
-        run.refuse(keys.name("control_directory"), "learns edits only with FLUX.2 klein")
+    if not run.family.takes_references and "control_directory" in keys:
+        run.refuse(
+            keys.name("control_directory"), f"learns edits only with {titles(lambda facts: facts.takes_references)}"
+        )
     settings = {
         "prompt": keys.get("class_tokens", str),
         "trigger": prefix or None,
@@ -224,5 +228,5 @@ def prompt_lines(text: str) -> list[str]:
 def _line(run: Translation, sample: Keys) -> str:
     cfg_scale = sample.get("cfg_scale", float, sample.get("scale", float))
     embedded = sample.get("guidance_scale", float)
-    guidance = embedded if embedded is not None and run.architecture in ("flux", "klein") else cfg_scale
+    guidance = embedded if embedded is not None and run.record.kohya.samples_by_guidance_scale else cfg_scale
     return run.sample_line(sample, "sample_steps", guidance, "negative_prompt")

@@ -1,20 +1,21 @@
-"""kohya's sd-scripts and musubi-tuner: a training TOML or a command, whose keys and flags have the same names."""
+"""kohya's training TOML. A command's flags have the same names as its keys, and the GUI's fields are turned into them."""
 
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from nbkit.config.toml import read_document
+from nbkit.config import Config
 from nbkit.errors import Error
-from nbkit.importers.commands.arguments import grouped
-from nbkit.importers.commands.shell import UNCLOSED_QUOTE, Invocation, Word
-from nbkit.importers.trainers import kohya_keys as tables
-from nbkit.importers.trainers.keys import Keys, is_among
-from nbkit.importers.trainers.kohya_data import batches_in_epoch, read_data, read_prompts
-from nbkit.importers.trainers.layers import UNET_BLOCKS, UNET_TRANSFORMERS, put_layers
-from nbkit.importers.trainers.sources import put_epochs
-from nbkit.importers.trainers.translation import LARGEST_RANK, Translation
+from nbkit.families.facts import Facts
+from nbkit.families.other_trainers import UNET_BLOCKS, UNET_TRANSFORMERS
+from nbkit.importers.keys import Keys, Rules, is_among
+from nbkit.importers.kohya import tables
+from nbkit.importers.kohya.data import batches_in_epoch, read_data, read_prompts
+from nbkit.importers.layers import put_layers
+from nbkit.importers.sources import put_epochs
+from nbkit.importers.translation import LARGEST_RANK, PRECISIONS, TRACKERS, Translation, family_where, records
 
 _OWN_KEYS = """
     pretrained_model_name_or_path dit network_* dataset_config train_data_dir datasets max_train_* optimizer_type
@@ -29,76 +30,21 @@ _LYCORIS_PRESETS = {
 
 
 def is_config(document: Mapping[str, Any]) -> bool:
-    return any(is_among(key.lower(), _OWN_KEYS) for key in _flattened(document))
+    return any(is_among(key.lower(), _OWN_KEYS) for key in flattened(document))
 
 
-def read_config(run: Translation, document: Mapping[str, Any]) -> None:
-    keys = Keys(_flattened(document), run)
+def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
+    keys = Keys(flattened(document), run)
     if keys.values.keys() <= {"general", "datasets"}:
         read_data(run, keys)
         remedy = "give the training TOML" if run.beside else "paste the training TOML, and this one below it"
         run.notes.append(f"This is a data set TOML, so all else has nbkit's defaults. For more, {remedy}.")
-        run.report_unread(tables.RULES)
-    else:
-        translate(run, keys)
+        return run.finish(_rules())
+    run.family = _family(keys) or run.family
+    return translate(run, keys)
 
 
-def read_command(run: Translation, invocation: Invocation) -> None:
-    if invocation.script_name not in tables.SCRIPTS:
-        raise Error(
-            f"nbkit does not read commands for {invocation.script_name}. Of kohya's scripts, it reads "
-            f"{', '.join(tables.SCRIPTS)}."
-        )
-    launcher = Keys(
-        {name: words[0] if words else True for name, words in _values(invocation.launcher_words)}, run, "--"
-    )
-    launcher.is_strict = False
-    if "config_file" in launcher:
-        launcher.skip("config_file")
-        run.notes.append("nbkit does not read accelerate's --config_file. Type --num_processes if it matters.")
-    flags = flags_in(run, invocation.script_words)
-    keys = launcher
-    if "config_file" in flags:
-        name = Keys({"config_file": flags.pop("config_file")}, run, "--")
-        if not (path := run.companion(name, "config_file")):
-            raise Error("The file that --config_file names is not here. Correct its path, or give that file itself.")
-        document, run.beside = read_document(path), path.parent
-        keys = Keys(_flattened(document) if isinstance(document, dict) else {}, run, parent=launcher)
-    if invocation.changes_folder:
-        run.notes.append("cd is not followed: relative paths start from the current folder.")
-    translate(run, Keys(flags, run, "--", keys), invocation.script_name)
-
-
-def flags_in(run: Translation, words: list[Word]) -> dict[str, Any]:
-    flags: dict[str, Any] = {}
-    for name, values in _values(words):
-        if any(isinstance(value, Word) and UNCLOSED_QUOTE in value.problems for value in values):
-            run.problems.append(f"--{name} {UNCLOSED_QUOTE}")
-        elif unreadable := [value for value in values if isinstance(value, Word)]:
-            flags[name] = unreadable[0]
-        elif any(re.search(r"\s--\w+_\w+", value) for value in values):
-            run.problems.append(f"--{name} has another flag inside its value. Add the missing quote or space.")
-        elif is_among(name, " ".join(tables.TAKE_SEVERAL)):
-            flags[name] = values
-        elif len(values) > 1:
-            run.problems.append(f"There is a stray word after --{name}. Put a value that has spaces in quotes.")
-        else:
-            flags[name] = values[0] if values else True
-    if any(word.text or word.problems for word in next(grouped(words))[1]):
-        run.problems.append("There is a stray word after the script's name. Start each flag with --.")
-    return flags
-
-
-def _values(words: list[Word]) -> list[tuple[str, list[Any]]]:
-    """Each flag with its texts. A word that could not be worked out is kept, and is an error only if it is needed."""
-    return [
-        (name.lstrip("-").replace("-", "_"), [word if word.problems else word.text for word in values])
-        for name, values in grouped(words)
-        if name.startswith("--")
-    ]
-
-
-def _flattened(document: Mapping[str, Any]) -> dict[str, Any]:
+def flattened(document: Mapping[str, Any]) -> dict[str, Any]:
     """The names of a training TOML's sections mean nothing. [general] stays, for a data set in the same text."""
     flat: dict[str, Any] = {}
     for key, value in document.items():
@@ -108,35 +54,38 @@ def _flattened(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def translate(
-    run: Translation, keys: Keys, script: str = "", gui_epochs: int = 0, prompts: list[str] | None = None
-) -> None:
+    run: Translation, keys: Keys, has_script: bool = False, gui_epochs: int = 0, prompts: list[str] | None = None
+) -> Config:
     """The GUI has epochs that it counts by itself, and holds its sample prompts."""
-    run.architecture = tables.SCRIPTS.get(script) or _architecture(keys)
     _model(run, keys)
     epoch = _data_and_length(run, keys, gui_epochs)
-    _network(run, keys, script)
+    _network(run, keys, has_script)
     _optimizer(run, keys)
-    if run.architecture == "unet":
-        _unet_settings(run, keys, script)
+    if run.is_unet:
+        _unet_settings(run, keys)
     else:
         _flow_settings(run, keys)
     _gallery(run, keys, epoch, prompts)
-    run.put_precision(keys, "mixed_precision", tables.PRECISIONS)
+    run.put_precision(keys, "mixed_precision", PRECISIONS)
     run.put(gradient_checkpointing=keys.get("gradient_checkpointing", bool) or None)
     run.put(checkpoint_every=keys.get("save_every_n_steps", int) or None)
     run.copy(keys, "seed", "seed", int)
-    run.report_unread(tables.RULES)
+    return run.finish(_rules())
 
 
-def _architecture(keys: Keys) -> str:
+def _rules() -> Rules:
+    of_families = {key: value for record in records() for key, value in record.kohya.harmless.items()}
+    return replace(tables.RULES, harmless={**tables.RULES.harmless, **of_families})
+
+
+def _family(keys: Keys) -> Facts | None:
     """A TOML does not say which script it is for."""
     module = keys.get("network_module", str, "").lower()
-    told = next((architecture for key, architecture in tables.TELLING_KEYS.items() if key in keys), None)
-    if module in tables.LORA_MODULES or told:
-        return tables.LORA_MODULES.get(module) or str(told)
-    if "dit" in keys:
+    family = family_where(lambda record: record.kohya.module == module)
+    family = family or family_where(lambda record: any(key in keys for key in record.kohya.telling_keys))
+    if not family and "dit" in keys:
         raise Error("nbkit cannot tell that this config is for a model that it trains. Give its command too.")
-    return "unet"
+    return family
 
 
 def _model(run: Translation, keys: Keys) -> None:
@@ -145,15 +94,15 @@ def _model(run: Translation, keys: Keys) -> None:
     if "output" not in run.overrides:
         run.put_output(keys.get("output_dir", str, "").strip(), keys.get("output_name", str, "").strip())
     keys.skip("output_dir", "output_name")
-    if run.architecture == "unet":
+    if run.is_unet:
         run.put(vae=run.path(keys, "vae", "vae", may_be_remote=True))
     else:
         given = [keys.name(key) for key in tables.COMPONENTS if key in keys]
         run.list("Not used, because nbkit takes them from the model's repository, or from components_from", given)
         keys.skip(*tables.COMPONENTS)
     _base_weights(run, keys)
-    if run.architecture == "klein" and "klein" not in keys.get("model_version", str, "dev").lower():
-        run.refuse(keys.name("model_version"), "trains FLUX.2 klein, and not FLUX.2-dev", "model")
+    if (word := run.record.kohya.model_version) and word not in keys.get("model_version", str, "").lower():
+        run.refuse(keys.name("model_version"), f"trains {run.family.title}, and no other model of that script", "model")
 
 
 def _base_weights(run: Translation, keys: Keys) -> None:
@@ -162,23 +111,24 @@ def _base_weights(run: Translation, keys: Keys) -> None:
     if not (files := [file for file in files if file.strip()]) or "training_adapter" in run.overrides:
         return
     name = keys.name("base_weights")
-    # A LoRA of SD or SDXL mostly changes text encoders too, which a training adapter cannot.
-    if len(files) > 1 or strengths[:1] not in ([], [1]) or run.architecture == "unet":
+    # A LoRA of a UNet mostly changes text encoders too, which a training adapter cannot.
+    if len(files) > 1 or strengths[:1] not in ([], [1]) or run.is_unet:
         run.refuse(name, "trains under one LoRA at full strength, on a flow model", "training_adapter")
         return
     file = Keys({name: files[0]}, run)
     found = run.companion(file, name)
     run.put(training_adapter=str(found) if found else run.path(file, name, may_be_remote=True))
-    run.notes.append(f"{name} becomes training_adapter, so the samples are drawn without it.")
+    run.notes.append(f"{name} becomes training_adapter, so the samples are generated without it.")
 
 
 def _data_and_length(run: Translation, keys: Keys, gui_epochs: int) -> int:
     """Returns the steps in an epoch, or 0 if the images cannot be counted."""
     sources = read_data(run, keys)
     processes = keys.get("num_processes", int, keys.get("nproc_per_node", int, 1))
-    run.put(accumulation=keys.get("gradient_accumulation_steps", int, 1) * processes)
-    if processes > 1 and "accumulation" not in run.overrides:
-        run.notes.append(f"{processes} processes make accumulation {run['accumulation']}, for the same whole batch.")
+    if processes < 1:
+        keys.reject("num_processes", "1 or more")
+    run.put(accumulation=keys.get("gradient_accumulation_steps", int, 1))
+    run.put_processes(processes)
     accumulation = max(run.count("accumulation"), 1)
     epoch = math.ceil(batches_in_epoch(run, sources) / accumulation)
     if epochs := keys.get("max_train_epochs", int):
@@ -204,16 +154,17 @@ def _options(run: Translation, keys: Keys, key: str) -> Keys:
     return Keys({name: value.strip("\"' ") for name, equals, value in pairs if equals}, run, f"{keys.name(key)} ")
 
 
-def _network(run: Translation, keys: Keys, script: str) -> None:
-    if not script and not any(is_among(key, "network_*") for key in keys.values) and "adapter" not in run.overrides:
+def _network(run: Translation, keys: Keys, has_script: bool) -> None:
+    if not has_script and not any(is_among(key, "network_*") for key in keys.values) and "adapter" not in run.overrides:
         run.problems.append('The config has no network_module. Pass adapter="lora", or "none" for a full fine-tune.')
     options, module = _options(run, keys, "network_args"), keys.get("network_module", str, "networks.lora").lower()
     is_lycoris = module == tables.LYCORIS
+    adapters = {record.kohya.module: "lora" for record in records()} | tables.ADAPTERS
     if is_lycoris:
         run.choose(options, "algo", "adapter", tables.ALGORITHMS, "lora")
-    elif module not in tables.ADAPTERS:
+    elif module not in adapters:
         run.refuse(keys.name("network_module"), "trains LoRA, DoRA, LoKr and LoHa, for the models it knows", "adapter")
-    run.put(adapter=tables.ADAPTERS.get(module))
+    run.put(adapter=adapters.get(module))
     if options.get("dora_wd", bool):
         if run.settings.get("adapter") != "lora":
             run.refuse(options.name("dora_wd"), "has DoRA only for a plain LoRA", "adapter")
@@ -228,25 +179,25 @@ def _network(run: Translation, keys: Keys, script: str) -> None:
         run.put(lokr_factor=factor)
     if run["adapter"] == "lokr" and (options.get("full_matrix", bool) or run.count("rank") >= LARGEST_RANK):
         run.put_whole_lokr()
-    _layers(run, options, is_lycoris, script)
+    _layers(run, options, is_lycoris)
 
 
-def _layers(run: Translation, options: Keys, is_lycoris: bool, script: str) -> None:
-    pattern = tables.ADAPTED[run.architecture]
+def _layers(run: Translation, options: Keys, is_lycoris: bool) -> None:
+    pattern = run.record.kohya.adapted
     rank = options.get("conv_dim", int, run.settings.get("rank", 0) if is_lycoris else 0)
     alpha = options.get("conv_alpha", float, run.settings.get("alpha") if is_lycoris else 1.0)
-    if run.architecture == "unet" and is_lycoris and "target_layers" not in run.overrides:
+    if run.is_unet and is_lycoris and "target_layers" not in run.overrides:
         pattern = options.choice("preset", _LYCORIS_PRESETS, "full") or pattern
         if pattern == UNET_BLOCKS and not rank:
             pattern = _LYCORIS_PRESETS["full-lin"]
-        if pattern in (UNET_BLOCKS, _LYCORIS_PRESETS["full-lin"]) and not script.startswith("sdxl"):
+        if pattern in (UNET_BLOCKS, _LYCORIS_PRESETS["full-lin"]) and run.record.kohya.lycoris_adapts_more:
             run.notes.append(
-                "In SD 1 and 2, LyCORIS also adapts the few layers outside the blocks, and nbkit does not."
+                f"In {run.family.title}, LyCORIS also adapts a few layers outside the blocks, and nbkit does not."
             )
-    elif run.architecture == "unet" and rank:
+    elif run.is_unet and rank:
         pattern = UNET_BLOCKS
     elif is_lycoris and options.get("preset", str, "full") != "full":
-        run.refuse(options.name("preset"), "knows LyCORIS's presets only for SD and SDXL", "target_layers")
+        run.refuse(options.name("preset"), "knows LyCORIS's presets only for UNets", "target_layers")
     if pattern == UNET_BLOCKS and rank > 0:
         run.check_convolutions(options.name("conv_dim"), rank, alpha or rank)
     only = options.choice("train_blocks", {"all": "", "double": "transformer", "single": "single"}) or ""
@@ -256,7 +207,7 @@ def _layers(run: Translation, options: Keys, is_lycoris: bool, script: str) -> N
         indices = singles if layer.startswith("single") else doubles
         if not (re.search(pattern, layer) and layer.startswith(only)):
             return False
-        return indices is None or any(layer.split(".")[1] == str(index) for index in indices)
+        return indices is None or any(layer.split(".")[1:2] == [str(index)] for index in indices)
 
     put_layers(run, "network_args", is_adapted)
 
@@ -305,11 +256,11 @@ def _rates(run: Translation, keys: Keys) -> None:
     if run["adapter"] == "none":
         learns = keys.get("train_text_encoder", bool)
     else:
-        learns = not keys.get("network_train_unet_only", bool) and run.architecture not in tables.MUSUBI
-    if run.architecture == "anima":
+        learns = not keys.get("network_train_unet_only", bool) and run.record.kohya.adapts_text_encoder
+    if run.record.kohya.adapts_text_encoder and not run.record.clips:
         # The script stops if the text encoder is both cached and trained, so a cached one is frozen.
         if learns and rates[0] and not keys.get("cache_text_encoder_outputs", bool):
-            run.notes.append("Without network_train_unet_only, sd-scripts also adapts Qwen3, and nbkit does not.")
+            run.notes.append("Without network_train_unet_only, sd-scripts adapts the text encoder, and nbkit does not.")
         learns = False
     # sd-scripts gives the first rate to every CLIP.
     run.put_rates(keys.get("unet_lr", float, default), rates[:1] if learns else [])
@@ -331,12 +282,12 @@ def _schedule(run: Translation, keys: Keys) -> None:
     run.put_warm_up(keys.name("lr_warmup_steps"), length, is_share=length < 1 or text.endswith("%"))
 
 
-def _unet_settings(run: Translation, keys: Keys, script: str) -> None:
+def _unet_settings(run: Translation, keys: Keys) -> None:
     run.ignore(keys, *tables.FLOW_KEYS.split())
-    if script.startswith("sdxl"):
-        run.ignore(keys, "clip_skip")
-    else:
+    if run.record.kohya.reads_clip_skip:
         run.put(clip_skip=keys.get("clip_skip", int) or None)
+    else:
+        run.ignore(keys, "clip_skip")
     run.put(
         prediction_type="v_prediction" if keys.get("v_parameterization", bool) else None,
         zero_terminal_snr=keys.get("zero_terminal_snr", bool) or None,
@@ -352,17 +303,17 @@ def _unet_settings(run: Translation, keys: Keys, script: str) -> None:
 
 def _flow_settings(run: Translation, keys: Keys) -> None:
     run.ignore(keys, *tables.UNET_KEYS.split())
-    is_flux = run.architecture == "flux"
-    samplings = {name: name for name in ("sigma", "uniform", "sigmoid", "shift", *tables.SHIFTS_BY_SIZE)}
+    by_size = {name: patches for record in records() for name, patches in record.kohya.shifts_by_size.items()}
+    samplings = {name: name for name in ("sigma", "uniform", "sigmoid", "shift", *by_size)}
     sampling = "uniform"
     if "timestep_weighting" not in run.overrides:
-        sampling = keys.choice("timestep_sampling", samplings, "sigmoid" if run.architecture == "anima" else "sigma")
+        sampling = keys.choice("timestep_sampling", samplings, run.record.kohya.timestep_sampling)
     if sampling in ("sigma", "shift"):
-        run.copy(keys, "discrete_flow_shift", "timestep_shift", float, 3.0 if is_flux else 1.0)
+        run.copy(keys, "discrete_flow_shift", "timestep_shift", float, run.record.kohya.discrete_flow_shift)
     else:
         run.ignore(keys, "discrete_flow_shift")
-        if sampling in tables.SHIFTS_BY_SIZE:
-            run.put_shift_by_size(tables.SHIFTS_BY_SIZE[sampling])
+        if sampling in by_size:
+            run.put_shift_by_size(by_size[sampling])
         else:
             run.put(timestep_shift=1.0)
     weighting = keys.choice("weighting_scheme", tables.WEIGHTINGS, "uniform")
@@ -375,10 +326,10 @@ def _flow_settings(run: Translation, keys: Keys) -> None:
         run.copy(keys, "sigmoid_scale", "logit_std", float)
         if weighting in ("sigma_sqrt", "cosmap"):
             run.notes.append(f"Left out: {keys.name('weighting_scheme')}, which nbkit has only with sigma sampling.")
-    if is_flux:
+    if run.record.embeds_guidance:
         run.copy(keys, "guidance_scale", "train_guidance", float, 3.5)
         if keys.get("model_prediction_type", str, "sigma_scaled").lower() != "raw":
-            run.notes.append("nbkit trains as with model_prediction_type raw, which is how FLUX is sampled.")
+            run.notes.append("nbkit trains as with model_prediction_type raw, which is how the model is sampled.")
     run.ignore(keys, *(key for key in tables.FLOW_KEYS.split() if key not in keys.asked))
 
 
@@ -391,5 +342,5 @@ def _gallery(run: Translation, keys: Keys, epoch: int, prompts: list[str] | None
         run.put(sample_epochs=epochs)
     elif "sample_epochs" not in run.overrides:
         run.put(sample_every=epochs * epoch if epochs else steps or None)
-    run.choose(keys, "log_with", "trackers", tables.TRACKERS, "tensorboard" if "logging_dir" in keys else None)
+    run.choose(keys, "log_with", "trackers", TRACKERS, "tensorboard" if "logging_dir" in keys else None)
     run.copy(keys, "log_tracker_name", "tracker_project", str)

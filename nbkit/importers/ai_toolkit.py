@@ -3,26 +3,20 @@
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from nbkit.config import Config
 from nbkit.errors import Error
 from nbkit.events import warning
-from nbkit.importers.trainers.keys import Keys, Rules, is_off
-from nbkit.importers.trainers.layers import UNET_BLOCKS, UNET_TRANSFORMERS, names_a_unet_block, put_layers
-from nbkit.importers.trainers.sources import Source, put_sources
-from nbkit.importers.trainers.translation import SMALLEST_MULTIPLIER, Translation
+from nbkit.families import titles
+from nbkit.families.other_trainers import UNET_BLOCKS, UNET_TRANSFORMERS
+from nbkit.importers.keys import Keys, Rules, is_off
+from nbkit.importers.layers import names_a_unet_block, put_layers
+from nbkit.importers.sources import Source, put_sources
+from nbkit.importers.translation import SMALLEST_MULTIPLIER, Translation, family_where, records
 
 _TRAINERS = ("sd_trainer", "ui_trainer", "diffusion_trainer")
-_ARCHITECTURES = dict.fromkeys(("sd1", "sd15", "sd2", "sdxl"), "unet") | {
-    "flux": "flux",
-    "flux2_klein_4b": "klein",
-    "flux2_klein_9b": "klein",
-    "zimage": "z-image",
-    "anima": "anima",
-    "krea2": "krea",
-}
-# A pattern for the layers that transformer_only keeps.
-_IN_BLOCKS = {"z-image": r"^layers\.", "krea": r"blocks\."}
 _ADAPTERS = {"lora": "lora", "dora": "dora", "lokr": "lokr"}
 _OPTIMIZERS = {
     "adamw": "adamw",
@@ -36,7 +30,7 @@ _OPTIMIZERS = {
 _SCHEDULES = {name: name for name in ("constant", "constant_with_warmup", "cosine")} | {
     "cosine_with_restarts": "cosine"
 }
-_TIMESTEPS = {"sigmoid": "logit_normal"} | dict.fromkeys(("linear", "weighted", "shift", "flux_shift"), "uniform")
+_TIMESTEPS = {"sigmoid": "logit_normal"} | dict.fromkeys(("linear", "weighted", "shift"), "uniform")
 _PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "fp32": "fp32", "float32": "fp32"}
 
 _RULES = Rules(
@@ -47,7 +41,7 @@ _RULES = Rules(
         noise_scheduler *_first_sample sample_start_step sampler format seed walk_seed fps shrink_video_to_frames
         switch_boundary_every diff_output_preservation_* blank_prompt_preservation_* differential_guidance_scale
         inverted_mask_prior_multiplier guidance_loss_* bypass_guidance_embedding old_lokr_format bucket_tolerance
-        is_v2 is_xl do_i2v do_audio audio_* match_target_res full_size_control_images
+        do_i2v do_audio audio_* match_target_res full_size_control_images
     """,
     left_out="""
         content_or_style linear_timesteps* flip_y random_scale augment* network_weight loss_multiplier
@@ -85,7 +79,7 @@ def is_config(document: Mapping[str, Any]) -> bool:
     return any(str(key).lower() == "config" and isinstance(value, dict) for key, value in document.items())
 
 
-def read_config(run: Translation, document: Mapping[str, Any]) -> None:
+def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
     top = Keys(document, run)
     top.skip("job", "meta")
     job = Keys(top.get("config", dict, {}), run)
@@ -111,15 +105,18 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> None:
     logging = process.table("logging")
     run.put(trackers="wandb" if logging.get("use_wandb", bool) else None)
     run.copy(logging, "project_name", "tracker_project", str)
-    run.report_unread(_RULES)
+    unneeded = [_RULES.unneeded, *(record.ai_toolkit.unneeded for record in records())]
+    return run.finish(replace(_RULES, unneeded=" ".join(unneeded)))
 
 
 def _model(run: Translation, model: Keys) -> None:
-    # The web interface adds a variant, as in zimage:turbo.
-    name = model.get("arch", str, "flux" if model.get("is_flux", bool) else "sd1").lower().partition(":")[0]
-    if name not in _ARCHITECTURES:
-        raise Error(f"{model.name('arch')} is a model that nbkit does not train. It has {', '.join(_ARCHITECTURES)}.")
-    run.architecture = _ARCHITECTURES[name]
+    run.family = family_where(lambda record: (key := record.ai_toolkit.switch) and model.get(key, bool)) or run.family
+    if name := model.get("arch", str):
+        # The web interface adds a variant after a colon.
+        if not (family := family_where(lambda record: name.lower().partition(":")[0] in record.ai_toolkit.names)):
+            known = ", ".join(each for record in records() for each in record.ai_toolkit.names)
+            raise Error(f"{model.name('arch')} is a model that nbkit does not train. It has {known}.")
+        run.family = family
     run.put(
         model=run.path(model, "name_or_path", "model", may_be_remote=True),
         vae=run.path(model, "vae_path", "vae", may_be_remote=True),
@@ -171,8 +168,9 @@ def _source(run: Translation, keys: Keys, trigger: str | None, is_class: bool) -
         run.put(unmasked_weight=outside_mask)
     control = "control_path_1" if "control_path_1" in keys else "control_path"
     references = keys.several(control, str)
-    if references and (run.architecture != "klein" or len(references) > 1):
-        run.refuse(keys.name(control), "learns edits only with FLUX.2 klein, from one reference")
+    if references and (not run.family.takes_references or len(references) > 1):
+        editors = titles(lambda facts: facts.takes_references)
+        run.refuse(keys.name(control), f"learns edits only with {editors}, from one reference")
     reference = Keys({keys.name(control): references[0] if references else None}, run)
     settings = {
         # An image without a caption is trained on the trigger alone.
@@ -201,11 +199,11 @@ def _network(run: Translation, process: Keys) -> None:
     if "network" not in process:
         run.put(adapter="none")
         return
-    network, is_unet = process.table("network"), run.architecture == "unet"
+    network = process.table("network")
     run.choose(network, "type", "adapter", _ADAPTERS, "lora")
     run.put(rank=network.get("rank", int, network.get("linear", int, 4)))
     alpha = network.get("linear_alpha", float, network.get("alpha", float, 1.0))
-    if is_unet:
+    if run.is_unet:
         run.put(alpha=alpha or None)
     elif alpha != run.settings["rank"] and ("linear_alpha" in network or "alpha" in network):
         run.notes.append("alpha is the rank, because ai-toolkit ignores linear_alpha for this model.")
@@ -219,12 +217,10 @@ def _network(run: Translation, process: Keys) -> None:
         if is_whole:
             run.put_whole_lokr()
             convolutions = run.settings["rank"]
-    if is_unet and convolutions > 0:
+    if run.is_unet and convolutions > 0:
         run.check_convolutions(network.name("conv"), convolutions, convolution_alpha)
-    pattern = (
-        _IN_BLOCKS.get(run.architecture, "transformer_blocks") if network.get("transformer_only", bool, True) else ""
-    )
-    if is_unet:
+    pattern = run.record.ai_toolkit.in_blocks if network.get("transformer_only", bool, True) else ""
+    if run.is_unet:
         pattern = UNET_BLOCKS if convolutions else UNET_TRANSFORMERS
     _layers(run, network.table("network_kwargs"), pattern)
 
@@ -232,13 +228,12 @@ def _network(run: Translation, process: Keys) -> None:
 def _layers(run: Translation, options: Keys, pattern: str) -> None:
     only, ignored = options.several("only_if_contains", str), options.several("ignore_if_contains", str)
     name, words = options.name("only_if_contains" if only else "ignore_if_contains"), " ".join(only + ignored)
-    # ai-toolkit has its own names for the layers of klein and Krea 2.
-    if words and (run.architecture in ("klein", "krea") or (run.architecture == "unet" and names_a_unet_block(words))):
+    if words and (run.record.ai_toolkit.renames_layers or (run.is_unet and names_a_unet_block(words))):
         run.refuse(name, "cannot match those words to this model's layers", "target_layers")
 
     def is_adapted(layer: str) -> bool:
-        full_name = f"lora_unet.{layer}" if run.architecture == "unet" else f"transformer.{layer}"
-        spellings = f"{full_name} {full_name.replace('.', '_' if run.architecture == 'unet' else '$$')}"
+        full_name = f"lora_unet.{layer}" if run.is_unet else f"transformer.{layer}"
+        spellings = f"{full_name} {full_name.replace('.', '_' if run.is_unet else '$$')}"
         if not re.search(pattern, layer) or any(word in full_name for word in ignored):
             return False
         return not only or any(word in spellings for word in only)
@@ -276,7 +271,7 @@ def _optimizer(run: Translation, train: Keys) -> None:
     default = train.get("lr", float, 1e-6)
     rate, text_rate = train.get("unet_lr", float, default), train.get("text_encoder_lr", float, default)
     text_learns = train.get("train_text_encoder", bool, False)
-    if text_learns and run.architecture not in ("unet", "flux"):
+    if text_learns and not run.record.clips:
         run.refuse(train.name("train_text_encoder"), "trains no text encoder but CLIP", "train_text_encoder")
     if run.settings.get("optimizer") == "prodigy" and rate < SMALLEST_MULTIPLIER:
         rate = 1.0
@@ -293,21 +288,22 @@ def _optimizer(run: Translation, train: Keys) -> None:
 def _loss(run: Translation, train: Keys) -> None:
     run.copy(train, "noise_offset", "noise_offset", float)
     run.copy(train, "reg_weight", "prior_weight", float)
-    if run.architecture == "unet":
+    if run.is_unet:
         run.put(min_snr_gamma=train.get("min_snr_gamma", float) or None, caption_tokens=75)
         run.ignore(train, "timestep_type")
         return
     run.ignore(train, "min_snr_gamma")
-    run.choose(train, "timestep_type", "timestep_weighting", _TIMESTEPS, "sigmoid")
+    shifts = {name: "uniform" for record in records() for name in record.ai_toolkit.shift_names}
+    run.choose(train, "timestep_type", "timestep_weighting", _TIMESTEPS | shifts, "sigmoid")
     kind = train.get("timestep_type", str, "").lower()
     if not kind.endswith("shift"):
         run.put(timestep_shift=1.0)
-    elif run.architecture in ("z-image", "anima"):
-        run.put(timestep_shift=3.0)
+    elif shift := run.record.ai_toolkit.shift:
+        run.put(timestep_shift=shift)
     else:
-        run.put_shift_by_size(6400 if run.architecture == "krea" else 4096)
+        run.put_shift_by_size(run.record.most_patches)
     if kind == "weighted":
-        run.notes.append("Timesteps are drawn evenly, as with timestep_type weighted, but without its loss weights.")
+        run.notes.append("Timesteps are sampled evenly, as with timestep_type weighted, but without its loss weights.")
 
 
 def _gallery(run: Translation, sample: Keys, name: str, batches_per_step: int) -> None:
@@ -317,7 +313,7 @@ def _gallery(run: Translation, sample: Keys, name: str, batches_per_step: int) -
         prompts.append(run.sample_line(each, "sample_steps", each.get("guidance_scale", float), "neg"))
     run.put(
         sample_prompts=[prompt.replace("[name]", name) for prompt in prompts],
-        sample_guidance=run.pipeline_guidance(guidance),
+        sample_guidance=max(0.0, guidance - 1) if guidance and run.record.guidance_from_zero else guidance,
         sample_negative_prompt=run.negative_prompt(sample, "neg", guidance),
     )
     every = sample.get("sample_every", int)

@@ -6,7 +6,7 @@ One set of rules covers sh, cmd, PowerShell and notebook cells, because the text
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -381,8 +381,6 @@ class Variables:
 
 
 _LAUNCHER = re.compile(r"(python[\d.]*|py|accelerate(-launch)?|torchrun|deepspeed|%?run)(\.(?i:exe))?")
-KOHYA_SCRIPT = re.compile(r"(\w*train_network|train_db|(sdxl|flux|sd3|anima|zimage)_train)\.py")
-TRAINING_SCRIPT = re.compile(rf"train_(dreambooth|text_to_image|lcm_distill)\w*\.py|{KOHYA_SCRIPT.pattern}")
 
 
 @dataclass
@@ -422,22 +420,38 @@ def base_name(path: str) -> str:
     return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
 
 
-def is_flag(word: Word) -> bool:
+def _is_flag(word: Word) -> bool:
     return bool(re.match(r"--?[A-Za-z][^\s=]*(=|$)", word.text))
+
+
+def grouped(words: list[Word]) -> Iterator[tuple[str, list[Word]]]:
+    """Each flag with the words up to the next one. Words before the first flag come under the name ""."""
+    name = ""
+    values: list[Word] = []
+    for word in words:
+        if not _is_flag(word):
+            values.append(word)
+            continue
+        yield name, values
+        name = re.split(r"[^\w-]", word.text, maxsplit=1)[0]
+        rest = word.text[len(name) :]
+        values = [Word(rest.removeprefix("="), word.problems)] if rest or word.problems else []
+    yield name, values
 
 
 def _too_long(subject: str) -> Error:
     return Error(f"{subject} more than {MOST_COMMAND_CHARACTERS:,} characters, which is too long. Paste one command.")
 
 
-def find_invocation(text: str) -> Invocation:
+def find_invocation(text: str, script: re.Pattern[str]) -> Invocation:
+    """The one command that runs a script of such a name."""
     if len(text) > MOST_COMMAND_CHARACTERS:
         raise _too_long("The text has")
     commands = _commands(text)
-    training = [command for command in commands if TRAINING_SCRIPT.fullmatch(command.script_name())]
+    training = [command for command in commands if script.fullmatch(command.script_name())]
     if not training:
         raise _no_command(commands)
-    names = [word for command in training for word in command.words if TRAINING_SCRIPT.fullmatch(base_name(word.text))]
+    names = [word for command in training for word in command.words if script.fullmatch(base_name(word.text))]
     if len(names) > 1:
         raise Error(f"The text has {len(names)} training commands, and a Config describes one run. Paste only one.")
     command = training[0]
@@ -464,7 +478,7 @@ def _commands(text: str) -> list[_Command]:
     for statement in _split_statements(_strip_decoration(text)):
         words = variables.read(statement.words)
         previous = commands[-1] if commands else None
-        if previous and words and is_flag(words[0]):
+        if previous and words and _is_flag(words[0]):
             previous.words += words
             previous.loose_lines.append(statement.line)
         elif previous and words and _is_unfinished(previous, words[0], statement.words[0].pieces[0][0] != "bare"):
@@ -485,13 +499,13 @@ def _no_command(commands: list[_Command]) -> Error:
         if name := command.script_name():
             return Error(
                 f"{name} is not one of diffusers' DreamBooth, advanced, text-to-image or LCM scripts, nor one of "
-                "kohya's. If it is a renamed copy, give the original name, such as train_dreambooth_lora_sdxl.py."
+                "kohya's. If it is a renamed copy, give the original name, such as train_dreambooth_lora.py."
             )
     for command in commands:
-        problems = [problem for word in command.words if not is_flag(word) for problem in word.problems]
+        problems = [problem for word in command.words if not _is_flag(word) for problem in word.problems]
         if problems and command.launcher_index() is not None:
             return Error(f"The command on line {command.line} {problems[0]}")
     return Error(
         "The text has no training command. Paste it with the script's name, which decides the defaults, as in "
-        "`accelerate launch train_dreambooth_lora_sdxl.py --pretrained_model_name_or_path=...`."
+        "`accelerate launch train_dreambooth_lora.py --pretrained_model_name_or_path=...`."
     )

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter
 
 from nbkit.errors import some_of, suggestion
-from nbkit.importers.commands.shell import Word
+from nbkit.importers.shell import Word
 
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a table"}
 _OFF = ("", "0", "0.0", "false", "none", "no", "[]", "{}")

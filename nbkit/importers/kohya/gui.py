@@ -7,53 +7,47 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from nbkit.config import Config
 from nbkit.errors import Error, some_of
-from nbkit.importers.commands.shell import find_invocation
-from nbkit.importers.trainers import kohya
-from nbkit.importers.trainers.keys import Keys, is_among, is_off
-from nbkit.importers.trainers.kohya_data import prompt_lines
-from nbkit.importers.trainers.kohya_keys import FLOW_KEYS, LYCORIS
-from nbkit.importers.trainers.translation import Translation
+from nbkit.families import titles
+from nbkit.families.other_trainers import KohyaGui
+from nbkit.importers.keys import Keys, is_among, is_off
+from nbkit.importers.kohya.command import flags_in
+from nbkit.importers.kohya.data import prompt_lines
+from nbkit.importers.kohya.tables import LYCORIS
+from nbkit.importers.kohya.training import translate
+from nbkit.importers.shell import find_invocation
+from nbkit.importers.translation import Translation, family_where, records
 
-_SCRIPTS = {
-    "sdxl": "sdxl_train_network.py",
-    "flux1_checkbox": "flux_train_network.py",
-    "anima_checkbox": "anima_train_network.py",
-}
 _OTHER_MODELS = ("sd3_checkbox", "hunyuan_image_checkbox", "lumina_checkbox")
 _RENAMED = {"optimizer": "optimizer_type", "max_resolution": "resolution", "lora_network_weights": "network_weights"}
 
 _EVERY_TYPE = "rank_dropout module_dropout loraplus_*"
 _BY_BLOCK = "*_lr_weight block_lr_zero_threshold *block_dims *block_alphas"
-_OF_FLUX = "*_attn_dim *_mlp_dim *_mod_dim single_dim in_dims train_*_block_indices split_qkv train_t5xxl"
 _CONVOLUTIONS = "conv_dim conv_alpha"
 _OF_LYCORIS = f"{_CONVOLUTIONS} dora_wd use_tucker use_scalar train_norm"
 _OF_LOKR = "factor use_cp decompose_both"
-# For each LoRA_type: its network_module, LyCORIS's algo, and the fields that become its network_args.
+# For each LoRA_type but a family's own: its network_module, LyCORIS's algo, and the fields that become its network_args.
 _TYPES = {
     "standard": ("networks.lora", None, _BY_BLOCK),
     "kohya locon": ("networks.lora", None, f"{_BY_BLOCK} {_CONVOLUTIONS}"),
     "kohya loha": ("networks.loha", None, f"{_CONVOLUTIONS} use_tucker"),
     "kohya lokr": ("networks.lokr", None, f"{_CONVOLUTIONS} use_tucker factor"),
-    "flux1": ("networks.lora_flux", None, _OF_FLUX),
-    "anima": ("networks.lora_anima", None, ""),
     "locon": (LYCORIS, "locon", _OF_LYCORIS),
     "lycoris/locon": (LYCORIS, "locon", _OF_LYCORIS),
     "lycoris/loha": (LYCORIS, "loha", _OF_LYCORIS),
     "lycoris/lokr": (LYCORIS, "lokr", f"{_OF_LYCORIS} {_OF_LOKR}"),
 }
-_READ_HERE = """
-    *_checkbox sdxl anima_* lora_type lycoris_preset epoch lr_warmup sample_prompts additional_parameters
-    noise_offset_type
-"""
+_READ_HERE = (
+    "*_checkbox lora_type lycoris_preset epoch lr_warmup sample_prompts additional_parameters noise_offset_type"
+)
 # Fields that are no key of sd-scripts: the GUI's own, those of other models, and all that may go into network_args.
 _NOT_PASSED_ON = f"""
-    {_READ_HERE} {_EVERY_TYPE} {_BY_BLOCK} {_OF_FLUX} {_OF_LYCORIS} {_OF_LOKR} model_list save_as_bool use_wandb
+    {_EVERY_TYPE} {_BY_BLOCK} {_OF_LYCORIS} {_OF_LOKR} model_list save_as_bool use_wandb
     extra_accelerate_launch_args stop_text_encoder_training* unit constrain rescaled train_on_input bypass_mode
     rank_dropout_scale train_blocks enable_all_linear *ggpo* conv_dims conv_alphas t5xxl_lr t5xxl_d* clip_g*
-    pos_emb_* logit_* mode_scale weighting_scheme sd3_* hunyuan_* lumina_* flux1_* sdxl_*
+    pos_emb_* logit_* mode_scale weighting_scheme sd3_* hunyuan_* lumina_*
 """
-_ONLY_FLUX = f"{FLOW_KEYS} ae clip_l t5xxl* apply_t5_attn_mask model_type"
 _OF_NOISE_TYPE = {
     "original": "noise_offset noise_offset_random_strength adaptive_noise_scale",
     "multires": "multires_*",
@@ -64,23 +58,20 @@ def is_config(document: Mapping[str, Any]) -> bool:
     return any(str(key).lower() in ("lora_type", "max_resolution") for key in document)
 
 
-def read_config(run: Translation, document: Mapping[str, Any]) -> None:
+def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
     fields = Keys({key: value for key, value in document.items() if not is_off(value)}, run)
     fields.skip(*fields.values)
     for key in _OTHER_MODELS:
         if key in fields:
-            raise Error(
-                f"{key} is on, and nbkit does not train that model. Of the GUI's, it has SD, SDXL, FLUX, Anima."
-            )
-    script = next((name for key, name in _SCRIPTS.items() if key in fields), "train_network.py")
+            known = titles(lambda facts: facts.other_trainers.kohya_gui.checkbox or facts.other_trainers.is_assumed)
+            raise Error(f"{key} is on, and nbkit does not train that model. Of the GUI's, it has {known}.")
+    run.family = family_where(lambda record: record.kohya_gui.checkbox in fields.values) or run.family
 
-    unused = _NOT_PASSED_ON if script.startswith("flux") else f"{_NOT_PASSED_ON} {_ONLY_FLUX}"
-    noise_type = fields.get("noise_offset_type", str, "Original").lower()
-    unused += "".join(f" {names}" for kind, names in _OF_NOISE_TYPE.items() if kind != noise_type)
+    read_here, unused = _fields_kept_back(run, fields)
     values = {_RENAMED.get(key, key): value for key, value in fields.values.items() if not is_among(key, unused)}
-    if script.startswith("anima"):
-        own = {key: value for key, value in fields.values.items() if key.startswith("anima_") and key not in _SCRIPTS}
-        values |= {key.removeprefix("anima_"): value for key, value in own.items()}
+    if prefix := run.record.kohya_gui.prefix:
+        own = (key for key in fields.values if key.startswith(prefix) and key != run.record.kohya_gui.checkbox)
+        values |= {key.removeprefix(prefix): fields.values[key] for key in own}
     for key in ("optimizer_args", "lr_scheduler_args"):
         values[key] = " ".join(fields.several(key, str)).replace('"', "").split()
     if percent := fields.get("lr_warmup", float):
@@ -95,29 +86,44 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> None:
         run.refuse("A unet_lr of 0", "always trains the denoiser", "learning_rate")
 
     network = _network(run, fields)
-    used = f"{_READ_HERE} {' '.join(option.partition('=')[0] for option in network['network_args'])}"
+    used = f"{read_here} {' '.join(option.partition('=')[0] for option in network['network_args'])}"
     idle = [key for key in fields.values if is_among(key, unused) and not is_among(key, used)]
     if idle:
         run.notes.append(f"Unused with this LoRA_type and model, as in the GUI: {some_of(idle, 12)}.")
     keys = Keys(values | network, run)
     keys.spellings = {new: old for old, new in _RENAMED.items() if old in fields}
     if more := fields.get("additional_parameters", str):
-        words = find_invocation(f"python {script} " + re.sub(r"\s+", " ", more)).script_words
-        keys = Keys(kohya.flags_in(run, words), run, "--", keys)
+        words = find_invocation(f"python train.py {' '.join(more.split())}", re.compile(r"train\.py")).script_words
+        keys = Keys(flags_in(run, words), run, "--", keys)
     prompts = prompt_lines(fields.get("sample_prompts", str, ""))
-    kohya.translate(run, keys, script, 0 if "dataset_config" in keys else epochs, prompts)
+    return translate(run, keys, True, 0 if "dataset_config" in keys else epochs, prompts)
+
+
+def _fields_kept_back(run: Translation, fields: Keys) -> tuple[str, str]:
+    """Lists of those that this module reads, and of all that do not go to the script under their own names."""
+    read_here, unused = [_READ_HERE], [_NOT_PASSED_ON]
+    for gui in (record.kohya_gui for record in records()):
+        read_here += [gui.checkbox or "", f"{gui.prefix}*" if gui.prefix else ""]
+        unused += [gui.network_args, gui.unused_fields, "" if gui is run.record.kohya_gui else gui.own_fields]
+    noise_type = fields.get("noise_offset_type", str, "Original").lower()
+    unused += [names for kind, names in _OF_NOISE_TYPE.items() if kind != noise_type]
+    return " ".join(read_here), " ".join(read_here + unused)
 
 
 def _network(run: Translation, fields: Keys) -> dict[str, Any]:
     kind = fields.get("lora_type", str, "Standard" if "network_dim" in fields else "").strip().lower()
+    family = family_where(lambda record: record.kohya_gui.lora_type == kind)
     if not kind and "adapter" not in run.overrides:
         run.problems.append('The config is not from the LoRA tab. Pass adapter="none" for a full fine-tune, or "lora".')
-    elif kind not in _TYPES:
+    elif kind not in _TYPES and not family:
         run.refuse("LoRA_type", "trains LoRA, LoCon, DoRA, LoKr and LoHa", "adapter")
     module, algorithm, own = _TYPES.get(kind, _TYPES["standard"])
+    gui = family.other_trainers.kohya_gui if family else KohyaGui()
+    if family:
+        module, own = family.other_trainers.kohya.module or module, gui.network_args
     options = {key: value for key, value in fields.values.items() if is_among(key, f"{_EVERY_TYPE} {own}")}
     if algorithm:
         options = {"conv_dim": 0, "algo": algorithm, "preset": fields.get("lycoris_preset", str, "full")} | options
-    if kind == "flux1" and "split_mode" in fields:
-        options["train_blocks"] = "single"
+    for key, implied in gui.implied_args.items():
+        options |= implied if key in fields else {}
     return {"network_module": module, "network_args": [f"{key}={value}" for key, value in options.items()]}

@@ -1,42 +1,11 @@
-"""Tables of kohya's sd-scripts and musubi-tuner: their scripts, their choices, and the keys that have no setting."""
+"""Tables of kohya's sd-scripts and musubi-tuner: their choices, and the keys that have no setting."""
 
-from nbkit.importers.trainers.keys import Rules
-from nbkit.importers.trainers.layers import UNET_TRANSFORMERS
+from nbkit.importers.keys import Rules
 
-# The architecture of each script, and of each network_module.
-SCRIPTS = {
-    "train_network.py": "unet",
-    "sdxl_train_network.py": "unet",
-    "flux_train_network.py": "flux",
-    "anima_train_network.py": "anima",
-    "flux_2_train_network.py": "klein",
-    "zimage_train_network.py": "z-image",
-    "krea2_train_network.py": "krea",
-}
-LORA_MODULES = {
-    "networks.lora": "unet",
-    "networks.lora_flux": "flux",
-    "networks.lora_anima": "anima",
-    "networks.lora_flux_2": "klein",
-    "networks.lora_zimage": "z-image",
-    "networks.lora_krea2": "krea",
-}
-# The keys that give away an architecture when the network_module serves several.
-TELLING_KEYS = {"t5xxl": "flux", "ae": "flux", "qwen3": "anima", "model_version": "klein"}
-MUSUBI = ("klein", "z-image", "krea")
-
-ADAPTERS = dict.fromkeys(LORA_MODULES, "lora") | {"networks.loha": "loha", "networks.lokr": "lokr"}
+# Beside each family's own network_module, which is a LoRA.
+ADAPTERS = {"networks.loha": "loha", "networks.lokr": "lokr"}
 LYCORIS = "lycoris.kohya"
 ALGORITHMS = {"lora": "lora", "locon": "lora", "loha": "loha", "lokr": "lokr"}
-# A pattern for the names of the layers that each architecture's network adapts.
-ADAPTED = {
-    "unet": UNET_TRANSFORMERS,
-    "flux": r"transformer_blocks",
-    "anima": r"\.(attn\d|ff)\.",
-    "klein": r"transformer_blocks",
-    "z-image": r"^layers.*(attention|feed_forward)",
-    "krea": r".",
-}
 
 OPTIMIZERS = {
     "adamw": "adamw",
@@ -49,8 +18,6 @@ OPTIMIZERS = {
     "adamwschedulefree": "adamw_schedulefree",
 }
 SCHEDULES = ("constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial")
-PRECISIONS = {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}
-TRACKERS = {"tensorboard": ("tensorboard",), "wandb": ("wandb",), "all": ("tensorboard", "wandb")}
 SAMPLERS = {
     "ddim": "ddim",
     "euler": "euler",
@@ -60,8 +27,6 @@ SAMPLERS = {
     "dpmsolver++": "dpmpp_2m",
 }
 WEIGHTINGS = {name: name for name in ("uniform", "logit_normal", "mode", "sigma_sqrt", "cosmap")} | {"none": "uniform"}
-# The timestep samplings whose shift follows the image's size, with the patches at which it is largest.
-SHIFTS_BY_SIZE = {"flux_shift": 4096, "flux2_shift": 4096, "krea2_shift": 6400}
 
 TAKE_SEVERAL = ("network_args", "optimizer_args", "lr_scheduler_args", "text_encoder_lr", "base_weights*")
 # Files that kohya's scripts need beside the denoiser's.
@@ -126,7 +91,6 @@ RULES = Rules(
         "caption_separator": ",",
         "keep_tokens_separator": "|||",
         "secondary_separator": ";;;",
-        "model_type": "flux",
         "network_multiplier": 1,
         "resize_interpolation": "lanczos",
         "d0": 1e-6,

@@ -1,0 +1,1 @@
+"""The commands of diffusers' example scripts. `mapping.read_command` is the entry point."""

@@ -1,0 +1,71 @@
+"""A command of kohya's scripts, with the training TOML that it may name."""
+
+import re
+from typing import Any
+
+from nbkit.config import Config
+from nbkit.errors import Error
+from nbkit.importers.documents import read_document
+from nbkit.importers.keys import Keys, is_among
+from nbkit.importers.kohya import tables
+from nbkit.importers.kohya.training import flattened, translate
+from nbkit.importers.shell import UNCLOSED_QUOTE, Invocation, Word, grouped
+from nbkit.importers.translation import Translation, family_where, records
+
+
+def script_pattern() -> str:
+    """The names of kohya's training scripts, whether nbkit reads their commands or not."""
+    full = filter(None, (record.kohya.full_script for record in records()))
+    return "|".join([r"\w*train_network\.py|sd3_train\.py", *map(re.escape, full)])
+
+
+def read_command(run: Translation, invocation: Invocation) -> Config:
+    if not (family := family_where(lambda record: record.kohya.script == invocation.script_name)):
+        known = ", ".join(filter(None, (record.kohya.script for record in records())))
+        raise Error(f"nbkit does not read commands for {invocation.script_name}. Of kohya's scripts, it reads {known}.")
+    run.family = family
+    launcher = Keys(
+        {name: words[0] if words else True for name, words in _values(invocation.launcher_words)}, run, "--"
+    )
+    launcher.is_strict = False
+    if "config_file" in launcher:
+        launcher.skip("config_file")
+        run.notes.append("nbkit does not read accelerate's --config_file. Type --num_processes if it matters.")
+    flags = flags_in(run, invocation.script_words)
+    keys = launcher
+    if "config_file" in flags:
+        name = Keys({"config_file": flags.pop("config_file")}, run, "--")
+        if not (path := run.companion(name, "config_file")):
+            raise Error("The file that --config_file names is not here. Correct its path, or give that file itself.")
+        document, run.beside = read_document(path), path.parent
+        keys = Keys(flattened(document) if isinstance(document, dict) else {}, run, parent=launcher)
+    return translate(run, Keys(flags, run, "--", keys), has_script=True)
+
+
+def flags_in(run: Translation, words: list[Word]) -> dict[str, Any]:
+    flags: dict[str, Any] = {}
+    for name, values in _values(words):
+        if any(isinstance(value, Word) and UNCLOSED_QUOTE in value.problems for value in values):
+            run.problems.append(f"--{name} {UNCLOSED_QUOTE}")
+        elif unreadable := [value for value in values if isinstance(value, Word)]:
+            flags[name] = unreadable[0]
+        elif any(re.search(r"\s--\w+_\w+", value) for value in values):
+            run.problems.append(f"--{name} has another flag inside its value. Add the missing quote or space.")
+        elif is_among(name, " ".join(tables.TAKE_SEVERAL)):
+            flags[name] = values
+        elif len(values) > 1:
+            run.problems.append(f"There is a stray word after --{name}. Put a value that has spaces in quotes.")
+        else:
+            flags[name] = values[0] if values else True
+    if any(word.text or word.problems for word in next(grouped(words))[1]):
+        run.problems.append("There is a stray word after the script's name. Start each flag with --.")
+    return flags
+
+
+def _values(words: list[Word]) -> list[tuple[str, list[Any]]]:
+    """Each flag with its texts. A word that could not be worked out is kept, and is an error only if it is needed."""
+    return [
+        (name.lstrip("-").replace("-", "_"), [word if word.problems else word.text for word in values])
+        for name, values in grouped(words)
+        if name.startswith("--")
+    ]
