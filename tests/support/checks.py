@@ -13,6 +13,8 @@ import diffusers
 import numpy as np
 import torch
 import transformers
+from diffusers.models.transformers import transformer_cosmos
+from diffusers.utils import is_torchvision_available
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -29,6 +31,15 @@ DENOISERS = (
     diffusers.CosmosTransformer3DModel,
     *([diffusers.Krea2Transformer2DModel] if is_installed("krea") else []),
 )
+
+# diffusers' own Anima transformer resizes its padding mask with torchvision, which only some environments have.
+if not is_torchvision_available():
+    transformer_cosmos.transforms = SimpleNamespace(
+        functional=SimpleNamespace(
+            resize=lambda mask, size, interpolation: torch.nn.functional.interpolate(mask, size)
+        ),
+        InterpolationMode=SimpleNamespace(NEAREST=None),
+    )
 
 
 def finished(config):
