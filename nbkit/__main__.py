@@ -122,7 +122,8 @@ def _with_the_runs_own(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _train(file: str | None, **flags: Any) -> int:
-    trainer = nbkit.Trainer(_config(file, flags))
+    config = _config(file, flags)  # first, so that a mistake is reported without waiting for torch
+    trainer = nbkit.Trainer(config)
     trainer.run()
     if not trainer.finished:
         return INTERRUPTED

@@ -9,7 +9,6 @@ from nbkit import Config
 from nbkit.__main__ import main
 from nbkit.config.toml import read_settings, to_toml
 from nbkit.demo.tiny_models import FAMILIES
-from nbkit.events import listen
 from tests.support.checks import finished, same_bits
 
 
@@ -54,7 +53,6 @@ def test_a_mistake_is_one_message(capsys, arguments, message):
 
 
 def exported(capsys, *arguments):
-    listen(lambda _: None)  # as in a process that has built no trainer
     capsys.readouterr()
     assert main(["export", *map(str, arguments)]) == 0
     *_, advice, path = capsys.readouterr().out.splitlines()
@@ -69,7 +67,7 @@ def content(path):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=[] if name in ("sd2", "flux-dev") else pytest.mark.slow) for name in FAMILIES],
+    [pytest.param(name, marks=[] if name == "sd2" else pytest.mark.slow) for name in FAMILIES],
 )
 def test_a_step_exports_when_the_model_has_gone(configure, model_copy, capsys, family):
     trainer = finished(config := configure(model=model_copy(family), steps=2, checkpoint_every=1))

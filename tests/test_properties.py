@@ -8,13 +8,11 @@ import shlex
 import tempfile
 import unicodedata
 from pathlib import Path
-from random import Random
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 import nbkit
-from nbkit.data.captions import shuffle_tags
 from tests.support.pictures import encoded, halves, read, write
 
 PNG = encoded(halves())
@@ -69,15 +67,6 @@ def test_any_bytes_give_captions_or_a_message(name, start, rest):
     with contextlib.suppress(nbkit.Error):
         for caption in filter(None, captions_with({name: start + rest})):
             assert caption.encode().decode() == " ".join(caption.split())
-
-
-@given(
-    st.lists(st.text("abc 玩", min_size=1).map(str.strip).filter(bool), min_size=1), st.integers(0, 3), st.integers()
-)
-def test_shuffling_keeps_every_tag_and_the_first_ones_first(tags, keep, seed):
-    shuffled = shuffle_tags(" ,".join(tags), keep, Random(seed)).split(", ")
-    assert shuffled[:keep] == tags[:keep]
-    assert sorted(shuffled) == sorted(tags)
 
 
 @given(

@@ -659,11 +659,4 @@ def is_remote(model: str) -> bool:
     return model != demo.NAME and not model.startswith(("/", ".", "~")) and "/" in model and not os.path.exists(model)  # noqa: PTH110 (never raises)
 
 
-# Until their users have switched:
-SD = UNET
-SettingsError = validation.SettingsError
-from nbkit.config.privacy import without_tokens  # noqa: E402, F401
-
-
-def read_pasted(*arguments: Any) -> Any:
-    return _importers().read_pasted(*arguments)
+from nbkit.config.privacy import without_tokens  # noqa: E402, F401 (until check.py has switched)

@@ -101,7 +101,3 @@ def toml_value(value: object) -> str:
         return f"[{', '.join(map(toml_value, value))}]"
     # JSON's scalars are valid TOML, except that TOML needs DEL escaped.
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-# Until its user has switched:
-REPEAT_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")

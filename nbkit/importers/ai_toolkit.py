@@ -111,12 +111,9 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
 
 def _model(run: Translation, model: Keys) -> None:
     run.family = family_where(lambda record: (key := record.ai_toolkit.switch) and model.get(key, bool)) or run.family
-    if name := model.get("arch", str):
-        # The web interface adds a variant after a colon.
-        if not (family := family_where(lambda record: name.lower().partition(":")[0] in record.ai_toolkit.names)):
-            known = ", ".join(each for record in records() for each in record.ai_toolkit.names)
-            raise Error(f"{model.name('arch')} is a model that nbkit does not train. It has {known}.")
-        run.family = family
+    # The web interface adds a variant after a colon.
+    name = model.get("arch", str, "").partition(":")[0]
+    run.choose_family(model.name("arch"), name, lambda record: record.ai_toolkit.names)
     run.put(
         model=run.path(model, "name_or_path", "model", may_be_remote=True),
         vae=run.path(model, "vae_path", "vae", may_be_remote=True),

@@ -16,12 +16,12 @@ from nbkit.importers.documents import read_document
 from nbkit.importers.keys import Keys, Rules
 from nbkit.importers.layers import names_a_unet_block, put_layers
 from nbkit.importers.sources import Source, put_epochs, put_sources, side_of
-from nbkit.importers.translation import Translation, family_where, records
+from nbkit.importers.translation import Translation
 
 # Earlier layouts name the parts of a model in other ways.
 _OLDEST_VERSION = 6
 # For all of layer_filter's regular expressions. Ordinary ones take milliseconds.
-_FILTER_SECONDS, _MOST_REPEATS = 2, 1000
+FILTER_SECONDS, _MOST_REPEATS = 2, 1000
 _OPTIMIZERS = {
     "adamw": "adamw",
     "adamw_8bit": "adamw8bit",
@@ -70,11 +70,7 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
     keys = Keys(document, run)
     if keys.get("__version", int, _OLDEST_VERSION) < _OLDEST_VERSION:
         raise Error("This config is from an old OneTrainer. Load it in a current one, and save it again.")
-    if name := keys.get("model_type", str):
-        if not (family := family_where(lambda record: name.lower() in record.onetrainer.names)):
-            known = ", ".join(each.upper() for record in records() for each in record.onetrainer.names)
-            raise Error(f"model_type is a model that nbkit does not train. It has {known}.")
-        run.family = family
+    run.choose_family("model_type", keys.get("model_type", str), lambda record: record.onetrainer.names)
     denoiser = keys.table("unet" if run.is_unet else "transformer" if "transformer" in keys else "prior")
     _model(run, keys, denoiser)
     epoch = _data_and_length(run, keys)
@@ -191,13 +187,13 @@ def _layers(run: Translation, keys: Keys) -> None:
         run.refuse(key, "cannot match single blocks of a UNet", "target_layers")
     if key not in keys.values:
         patterns = [keys.choice("layer_filter_preset", {**run.record.onetrainer.presets, "full": ""}, "full") or ""]
-    deadline = time.process_time() + _FILTER_SECONDS
+    deadline = time.process_time() + FILTER_SECONDS
     try:
         put_layers(run, key, lambda layer: any(_search(pattern, layer, deadline) for pattern in patterns))
     except (regex.error, RecursionError):
         keys.reject(key, "regular expressions with commas between them")
     except TimeoutError:
-        keys.reject(key, f"simpler regular expressions, which match in {_FILTER_SECONDS} seconds")
+        keys.reject(key, f"simpler regular expressions, which match in {FILTER_SECONDS} seconds")
 
 
 def _search(pattern: str, layer: str, deadline: float) -> object:

@@ -21,6 +21,7 @@ from nbkit.data.drops import Drops, read_drops
 from nbkit.data.files import CAPTION_SUFFIXES, REPEAT_FOLDER
 from nbkit.errors import Error, some_of
 from nbkit.importers.translation import Translation
+from nbkit.storage.missing import namesake
 
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl", ".tif", ".tiff", ".heic")
 _NOT_A_PHOTO = re.compile(r".*-(mask|cond)label\.\w+|(.*/)?(\.|_controls/|(?i:masks?)/|__MACOSX/).*")
@@ -147,15 +148,6 @@ def _in_other_folders(run: Translation, sources: list[Source]) -> list[Source]:
         if len(folders) > 1:
             run.notes.append(f"data replaces {len(folders)} folders, and gets the repeats and settings of the first.")
     return [replace(source, folder=folder, reads_subfolders=True) for source, folder in pairs]
-
-
-def namesake(folder: str, tops: Sequence[str | Path]) -> str | None:
-    """Where a folder of another machine is now: in one of `tops`, or one of them. The longest match counts."""
-    path = PureWindowsPath(folder)
-    names = [name for name in path.parts if name not in (path.anchor, "..")]
-    inside = [Path(top, *names[start:]) for start in range(len(names)) for top in tops]
-    candidates = [*(Path(top) for top in tops if names and Path(top).name == names[-1]), *inside]
-    return next((str(each) for each in candidates if os.path.isdir(os.path.expanduser(each))), None)  # noqa: PTH111, PTH112
 
 
 def _classes_here(run: Translation, classes: list[Source], sources: list[Source]) -> list[Source]:

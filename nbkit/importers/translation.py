@@ -55,12 +55,8 @@ def family_where(holds: Callable[[OtherTrainers], object]) -> Facts | None:
     return next((facts for facts in reversed(FAMILIES) if holds(facts.other_trainers)), None)
 
 
-def _assumed_family() -> Facts:
-    return next(facts for facts in FAMILIES if facts.other_trainers.is_assumed)
-
-
 def with_plain_spaces(value: Any, setting: str = "") -> Any:
-    """A web page's no-break spaces are other patches in a prompt. A file's name may really have them."""
+    """A web page's no-break spaces are other tokens in a prompt. A file's name may really have them."""
     if isinstance(value, dict):
         return {name: with_plain_spaces(each, name) for name, each in value.items()}
     if isinstance(value, list | tuple):
@@ -83,7 +79,7 @@ class Translation(Findings):
     fallbacks: Mapping[str, Any]
     # The folder of the file that is being read.
     beside: Path | None = None
-    family: Facts = field(default_factory=_assumed_family)
+    family: Facts = field(default_factory=lambda: next(each for each in FAMILIES if each.other_trainers.is_assumed))
     settings: dict[str, Any] = field(default_factory=dict)
     # The key or flag that each setting came from.
     key_of: dict[str, str] = field(default_factory=dict)
@@ -103,9 +99,15 @@ class Translation(Findings):
     def is_unet(self) -> bool:
         return not self.family.is_flow
 
-    @property
-    def is_distilled(self) -> bool:
-        return bool(self.record.distilled and re.search(self.record.distilled, str(self["model"]).lower()))
+    def is_distilled(self, model: object) -> bool:
+        return bool(self.record.distilled and re.search(self.record.distilled, str(model).lower()))
+
+    def choose_family(self, key: str, name: str | None, names_of: Callable[[OtherTrainers], Iterable[str]]) -> None:
+        """By what that trainer calls it. `key` is blamed for an unknown name, and no name changes nothing."""
+        families = {each: facts for facts in FAMILIES for each in names_of(facts.other_trainers)}
+        if name and name.lower() not in families:
+            raise Error(f"{key} is a model that nbkit does not train. It has {', '.join(families)}.")
+        self.family = families[name.lower()] if name else self.family
 
     def count(self, setting: str) -> int:
         """The setting as a number, which a flag gives as text. A wrong value is reported with the other settings."""
@@ -309,7 +311,7 @@ class Translation(Findings):
         return self.config()
 
     def config(self, keeps_typed: bool = False) -> Config:
-        """Raises one Error that lists every problem. A setting without effect is reset, unless it was typed and kept."""
+        """Raises one Error that lists every problem. Settings without effect are reset, or only the untyped ones."""
         self._round_sizes()
         settings = overridden(with_plain_spaces(self.settings), self.overrides)
         for name in ("model", "data", "output"):
@@ -323,7 +325,7 @@ class Translation(Findings):
         typed = {name: self.key_of[name] for name in idle if name in self.key_of}
         self.list("No effect with the other settings", [*self.without_effect, *typed.values()])
         self.list("Not found on this machine", self.not_found)
-        if self.is_distilled and not config.training_adapter:
+        if self.is_distilled(config.model) and not config.training_adapter:
             self.notes.append(
                 "nbkit trains this model under a de-distilling adapter, which keeps its few-step sampling. "
                 'For none, pass training_adapter="none".'

@@ -51,10 +51,13 @@ def test_toml_round_trip():
     assert tomllib.loads(to_toml(settings)) == settings
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_toml_as_editors_save_it(tmp_path, encoding):
-    (tmp_path / "a.toml").write_bytes('prompt = "café"\r\n'.encode(encoding))
-    assert read_settings(tmp_path / "a.toml") == {"prompt": "café"}
+@pytest.mark.parametrize(
+    ("encoding", "prompt"),
+    [("utf-8-sig", "café"), ("utf-16", "café"), ("cp1252", "café"), ("gbk", "红色玩具"), ("cp932", "おもちゃ")],
+)
+def test_toml_as_editors_save_it(tmp_path, encoding, prompt):
+    (tmp_path / "a.toml").write_bytes(f'prompt = "{prompt}"\r\n'.encode(encoding))
+    assert read_settings(tmp_path / "a.toml") == {"prompt": prompt}
 
 
 @pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le"])

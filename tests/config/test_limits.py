@@ -4,7 +4,7 @@ import pytest
 
 from nbkit import Config, Error
 from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.config.schema import read_pasted
+from nbkit.importers import read_pasted
 
 REQUIRED = {"model": "demo", "data": "demo", "output": "run"}
 COMMAND = "python train_dreambooth_lora.py --pretrained_model_name_or_path demo --instance_data_dir demo"

@@ -7,8 +7,9 @@ import pytest
 
 from nbkit import Config, Error
 from nbkit.config.schema import idle_settings
-from nbkit.importers.commands.scripts import SCRIPTS
+from nbkit.families import FAMILIES
 
+SCRIPTS = {script.name: script for facts in FAMILIES for script in facts.other_trainers.diffusers}
 FULL, SD, SDXL, FLUX = "dreambooth", "dreambooth_lora", "dreambooth_lora_sdxl", "dreambooth_lora_flux"
 ADVANCED, CAPTIONED = "dreambooth_lora_sdxl_advanced", "text_to_image"
 LCM, SHARDS = "lcm_distill_lora_sdxl", "lcm_distill_lora_sd_wds"
@@ -269,6 +270,12 @@ def test_resuming_from_a_path_outside_the_output(tmp_path):
     assert read(SD, flag).start_from == str(tmp_path)
 
 
-def test_reading_a_command_does_not_import_torch():
-    code = "import nbkit, sys; nbkit.Config.from_command('python train_dreambooth.py', model='m', data='d');"
-    assert subprocess.run([sys.executable, "-c", code + "sys.exit('torch' in sys.modules)"]).returncode == 0
+def test_plain_flags_load_no_importer_and_a_command_no_torch():
+    program = """
+import sys, nbkit.__main__
+assert nbkit.__main__.main(["train", "--model", "m", "--data", "d", "--output", "o", "--rank", "0"]) == 1
+assert "nbkit.importers" not in sys.modules
+nbkit.Config.from_command("python train_dreambooth.py", model="m", data="d")
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

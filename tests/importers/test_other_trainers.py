@@ -1,6 +1,8 @@
 """The configs of sd-scripts, the kohya_ss GUI, ai-toolkit and OneTrainer mean the same run."""
 
+import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,8 @@ from PIL import Image
 import nbkit
 from nbkit import Config, Error
 from nbkit.__main__ import main
+from nbkit.families import FAMILIES
+from nbkit.families import other_trainers as known
 
 TRAINING = """
 [model]
@@ -259,6 +263,58 @@ def test_a_onetrainer_config():
     assert config.target_layers == ("attn2.to_q", "attn2.to_k", "attn2.to_v", "attn2.to_out.0")
 
 
+def filtered(pattern):
+    return ONETRAINER | {"model_type": "Z_IMAGE", "layer_filter": pattern, "layer_filter_regex": True}
+
+
+def test_onetrainers_filter_may_look_ahead():
+    config = read(filtered("^(?=.*attention)(?!.*refiner).*"), "preset.json")
+    assert config.target_blocks == ("layers",) and all("attention" in name for name in config.target_layers)
+
+
+@pytest.mark.parametrize("pattern", [r"^(.|\w|\S)*(?<!.)\1", "((a{999}){999}){999}"])
+def test_a_filter_that_would_never_end_is_refused(pattern, monkeypatch):
+    monkeypatch.setattr("nbkit.importers.onetrainer.FILTER_SECONDS", 0.05)
+    assert "simpler regular expressions" in refusal(filtered(pattern), "preset.json")
+
+
+def test_an_epoch_leaves_out_the_photos_that_the_run_has_dropped():
+    Path("out").mkdir()
+    digest = hashlib.sha256(Path("img/10_sks toy/0.png").read_bytes()).hexdigest()[:12]
+    Path("out/dropped.json").write_text(json.dumps({digest: []}))
+    config = Config.from_command(f"{COMMAND} --max_train_epochs 1")
+    assert config.steps == nbkit.read_data(config).samples == 2 * 10 + 2 * 2
+
+
+def test_block_indices_pass_over_layers_outside_any_block():
+    command = f"{COMMAND.replace('train_network', 'krea2_train_network')} --network_args train_double_block_indices=0"
+    assert Config.from_command(command).target_blocks == ("transformer_blocks.0",)
+
+
+def test_a_new_family_needs_only_its_record():
+    record = known.OtherTrainers(
+        layers=known.within("stages", "widen narrow", 2) | known.within("", "head"),
+        diffusers=(known.Script("train_dreambooth_lora_toy.py", known.FLOW_LORA, ("widen", "narrow")),),
+        kohya=known.Kohya(script="toy_train_network.py", module="networks.lora_toy", adapted="stages"),
+        kohya_gui=known.KohyaGui(checkbox="toy_checkbox", lora_type="toy"),
+        ai_toolkit=known.AiToolkit(names=("toy",), in_blocks="stages"),
+        onetrainer=known.OneTrainer(names=("toy",)),
+    )
+    FAMILIES.append(replace(FAMILIES[0], title="Toy", other_trainers=record))
+    try:
+        configs = [
+            Config.from_command("python train_dreambooth_lora_toy.py", model="demo", data="toys"),
+            Config.from_command(COMMAND.replace("train_network", "toy_train_network")),
+            read(TRAINING.replace("networks.lora", "networks.lora_toy")),
+            read(GUI | {"toy_checkbox": True, "LoRA_type": "Toy"}, "gui.json"),
+            read(JOB.replace("ARCH", "toy"), "job.yaml"),
+            read(ONETRAINER | {"model_type": "TOY", "layer_filter": "stages"}, "preset.json"),
+        ]
+    finally:
+        FAMILIES.pop()
+    assert {config.target_layers for config in configs} == {("widen", "narrow")}
+
+
 def test_a_musubi_tuner_command():
     Path("edits.toml").write_text('[[datasets]]\nimage_directory = "toys"\nnum_repeats = 2\nresolution = [512, 512]')
     flags = "--dit demo --dataset_config edits.toml --network_module networks.lora_zimage --max_train_epochs 2"
@@ -336,12 +392,12 @@ def test_the_command_line_plans_a_config(capsys):
 @pytest.mark.parametrize(
     ("family", "arch", "adapted", "left"),
     [
-        ("sdxl", "sdxl", "ff.net.2", "resnets"),
-        ("flux-dev", "flux", "norm1.linear", "embedder"),
         ("klein", "flux2_klein_4b", "to_qkv_mlp_proj", "embedder"),
-        ("z-image", "zimage", "feed_forward.w2", "refiner"),
-        ("anima", "anima", "norm1.linear_1", "time_embed"),
-        ("krea", "krea2", "to_gate", "time_embed"),
+        pytest.param("sdxl", "sdxl", "ff.net.2", "resnets", marks=pytest.mark.slow),
+        pytest.param("flux-dev", "flux", "norm1.linear", "embedder", marks=pytest.mark.slow),
+        pytest.param("z-image", "zimage", "feed_forward.w2", "refiner", marks=pytest.mark.slow),
+        pytest.param("anima", "anima", "norm1.linear_1", "time_embed", marks=pytest.mark.slow),
+        pytest.param("krea", "krea2", "to_gate", "time_embed", marks=pytest.mark.slow),
     ],
 )
 def test_the_layers_are_those_of_the_model(model, family, arch, adapted, left):

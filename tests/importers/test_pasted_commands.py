@@ -31,6 +31,7 @@ COMMANDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.split(".")[0])
 def test_it_trains_validates_resumes_and_exports(model, photos, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)

@@ -1,43 +1,29 @@
 """What other trainers call FLUX.1, and how they train it."""
 
-from nbkit.families.other_trainers import (
-    FLOW,
-    FLOW_LORA,
-    JOINT_ATTENTION,
-    LANCZOS,
-    PIVOTAL,
-    AiToolkit,
-    Kohya,
-    KohyaGui,
-    OneTrainer,
-    OtherTrainers,
-    Script,
-    attention,
-    flags,
-    within,
-)
+from nbkit.families import other_trainers as shared
+from nbkit.families.other_trainers import AiToolkit, Kohya, KohyaGui, OneTrainer, OtherTrainers, Script, flags, within
 
 _DOUBLE = "ff.net.0.proj ff.net.2 ff_context.net.0.proj ff_context.net.2 norm1.linear norm1_context.linear"
 # fmt: off
-_LORA = FLOW_LORA | flags(output_dir="flux-dreambooth-lora")
+_LORA = shared.FLOW_LORA | flags(output_dir="flux-dreambooth-lora")
 _LORA_LAYERS = (
     "attn.to_k", "attn.to_q", "attn.to_v", "attn.to_out.0", "attn.add_k_proj", "attn.add_q_proj", "attn.add_v_proj",
     "attn.to_add_out", "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2",
 )
 _SCRIPTS = (
-    Script("train_dreambooth_flux.py", FLOW | LANCZOS | flags(
+    Script("train_dreambooth_flux.py", shared.FLOW | shared.LANCZOS | flags(
         "enable_npu_flash_attention", max_sequence_length=77, output_dir="flux-dreambooth"
     ), differences={"max_sequence_length": "The script gives T5 77 tokens, and nbkit 512, as FLUX's pipeline does."}),
     Script("train_dreambooth_lora_flux.py", _LORA | flags("enable_npu_flash_attention"), _LORA_LAYERS),
-    Script("train_dreambooth_lora_flux_advanced.py", _LORA | PIVOTAL | flags(
+    Script("train_dreambooth_lora_flux_advanced.py", _LORA | shared.PIVOTAL | flags(
         "enable_t5_ti", "initializer_concept", train_transformer_frac=1.0
     ), _LORA_LAYERS),
 )
 # fmt: on
 
 OTHER_TRAINERS = OtherTrainers(
-    layers=within("transformer_blocks", JOINT_ATTENTION + _DOUBLE, 19)
-    | within("single_transformer_blocks", attention("attn") + "proj_mlp proj_out norm.linear", 38)
+    layers=within("transformer_blocks", shared.JOINT_ATTENTION + _DOUBLE, 19)
+    | within("single_transformer_blocks", shared.attention("attn") + "proj_mlp proj_out norm.linear", 38)
     | within("time_text_embed.timestep_embedder", "linear_1 linear_2")
     | within("", "x_embedder context_embedder norm_out.linear proj_out"),
     diffusers=_SCRIPTS,

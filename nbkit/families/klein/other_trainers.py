@@ -2,26 +2,14 @@
 
 from dataclasses import replace
 
-from nbkit.families.other_trainers import (
-    ATTENTION_LAYERS,
-    FSDP_LORA,
-    JOINT_ATTENTION,
-    AiToolkit,
-    Kohya,
-    OneTrainer,
-    OtherTrainers,
-    Refusal,
-    Script,
-    flags,
-    within,
-    without,
-)
+from nbkit.families import other_trainers as shared
+from nbkit.families.other_trainers import AiToolkit, Kohya, OneTrainer, OtherTrainers, Refusal, Script, flags, within
 
 _DOUBLE = "ff.linear_in ff.linear_out ff_context.linear_in ff_context.linear_out"
 _MODULATION = "double_stream_modulation_img.linear double_stream_modulation_txt.linear single_stream_modulation.linear"
-_LORA = FSDP_LORA | flags(output_dir="flux-dreambooth-lora")
+_LORA = shared.FSDP_LORA | flags(output_dir="flux-dreambooth-lora")
 # to_out is the single blocks' output layer, and to_out.0 that of the double blocks.
-_LORA_LAYERS = (*ATTENTION_LAYERS, "to_qkv_mlp_proj", "to_out")
+_LORA_LAYERS = (*shared.ATTENTION_LAYERS, "to_qkv_mlp_proj", "to_out")
 _NOT_FOR_EDITS = """
     class_prompt num_class_images prior_generation_precision prior_loss_weight text_encoder_lr with_prior_preservation
 """
@@ -45,12 +33,12 @@ _SCRIPT = Script(
 _EDIT_SCRIPT = replace(
     _SCRIPT,
     name="train_dreambooth_lora_flux2_klein_img2img.py",
-    defaults=flags(optional="cond_image_column validation_image") | without(_LORA, _NOT_FOR_EDITS),
+    defaults=flags(optional="cond_image_column validation_image") | shared.without(_LORA, _NOT_FOR_EDITS),
     differences={},
 )
 
 OTHER_TRAINERS = OtherTrainers(
-    layers=within("transformer_blocks", JOINT_ATTENTION + _DOUBLE, 8)
+    layers=within("transformer_blocks", shared.JOINT_ATTENTION + _DOUBLE, 8)
     | within("single_transformer_blocks", "attn.to_qkv_mlp_proj attn.to_out", 24)
     | within("time_guidance_embed", "timestep_embedder.linear_1 timestep_embedder.linear_2")
     | within("", f"{_MODULATION} x_embedder context_embedder norm_out.linear proj_out"),

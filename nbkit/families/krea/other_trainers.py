@@ -1,31 +1,20 @@
 """What other trainers call Krea 2, and how they train it."""
 
-from nbkit.families.other_trainers import (
-    ATTENTION_LAYERS,
-    BUCKETED_LORA,
-    AiToolkit,
-    Kohya,
-    OneTrainer,
-    OtherTrainers,
-    Script,
-    attention,
-    flags,
-    within,
-    without,
-)
+from nbkit.families import other_trainers as shared
+from nbkit.families.other_trainers import AiToolkit, Kohya, OneTrainer, OtherTrainers, Script, flags, within
 
-_BLOCK = attention("attn", "to_out.0 to_gate") + "ff.gate ff.up ff.down"
+_BLOCK = shared.attention("attn", "to_out.0 to_gate") + "ff.gate ff.up ff.down"
 _MOST_PATCHES = 6400
 # fmt: off
-_LORA = without(
-    BUCKETED_LORA, "adam_weight_decay_text_encoder guidance_scale prior_generation_precision text_encoder_lr"
+_LORA = shared.without(
+    shared.BUCKETED_LORA, "adam_weight_decay_text_encoder guidance_scale prior_generation_precision text_encoder_lr"
 ) | flags(
     optional="validation_model_path",
     caption_dropout=0.0, learning_rate=3e-4, lora_alpha=32, output_dir="krea2-dreambooth-lora", rank=32,
     validation_guidance_scale=0.0, validation_num_inference_steps=8,
 )
 _LORA_LAYERS = (
-    *ATTENTION_LAYERS, "to_gate", "ff.up", "ff.down", "img_in", "final_layer.linear", "text_fusion.projector",
+    *shared.ATTENTION_LAYERS, "to_gate", "ff.up", "ff.down", "img_in", "final_layer.linear", "text_fusion.projector",
     "txt_in.linear_1", "txt_in.linear_2", "time_embed.linear_1", "time_embed.linear_2", "time_mod_proj",
 )
 # fmt: on

@@ -2,46 +2,27 @@
 
 from dataclasses import replace
 
-from nbkit.families.other_trainers import (
-    ATTENTION_LAYERS,
-    DATASET,
-    DREAMBOOTH,
-    DREAMBOOTH_WITH_PRODIGY,
-    EVERY,
-    LANCZOS,
-    LORA,
-    MODEL,
-    PIVOTAL,
-    TWO_ATTENTIONS,
-    UNET_TRANSFORMERS,
-    AiToolkit,
-    Kohya,
-    KohyaGui,
-    OneTrainer,
-    OtherTrainers,
-    Script,
-    flags,
-    within,
-)
+from nbkit.families import other_trainers as shared
+from nbkit.families.other_trainers import AiToolkit, Kohya, KohyaGui, OneTrainer, OtherTrainers, Script, flags, within
 
 # fmt: off
 _XFORMERS = flags("enable_xformers_memory_efficient_attention")
 _XL = flags(optional="pretrained_vae_model_name_or_path", resolution=1024)
-_DREAMBOOTH = DREAMBOOTH | _XFORMERS | flags(
+_DREAMBOOTH = shared.DREAMBOOTH | _XFORMERS | flags(
     "pre_compute_text_embeddings text_encoder_use_attention_mask",
     "class_labels_conditioning tokenizer_max_length tokenizer_name validation_images",
 )
-_DREAMBOOTH_LORA = DREAMBOOTH_WITH_PRODIGY | LORA | LANCZOS | _XFORMERS | flags(
+_DREAMBOOTH_LORA = shared.DREAMBOOTH_WITH_PRODIGY | shared.LORA | shared.LANCZOS | _XFORMERS | flags(
     "use_dora", "pretrained_vae_model_name_or_path snr_gamma"
 )
 _DREAMBOOTH_XL = _DREAMBOOTH_LORA | _XL | flags("do_edm_style_training random_flip")
-_PIVOTAL = PIVOTAL | flags(optional="adam_weight_decay_text_encoder", noise_offset=0.0)
+_PIVOTAL = shared.PIVOTAL | flags(optional="adam_weight_decay_text_encoder", noise_offset=0.0)
 
-_CAPTIONED = EVERY | _XFORMERS | flags(
+_CAPTIONED = shared.EVERY | _XFORMERS | flags(
     "random_flip", "cache_dir max_train_samples", num_train_epochs=100, train_batch_size=16
 )
-_CAPTIONED_FOLDER = DATASET | flags(optional="train_data_dir", caption_column="text")
-_TEXT_TO_IMAGE = _CAPTIONED | _CAPTIONED_FOLDER | MODEL | LANCZOS | flags(
+_CAPTIONED_FOLDER = shared.DATASET | flags(optional="train_data_dir", caption_column="text")
+_TEXT_TO_IMAGE = _CAPTIONED | _CAPTIONED_FOLDER | shared.MODEL | shared.LANCZOS | flags(
     optional="prediction_type snr_gamma", noise_offset=0.0
 )
 _ONE_PROMPT = flags(optional="validation_prompt", num_validation_images=4, validation_epochs=1)
@@ -55,7 +36,7 @@ _LCM = _CAPTIONED | flags(
 )
 _LCM_SHARDS = _LCM | flags("cast_teacher_unet", "train_shards_path_or_url", proportion_empty_prompts=0.0)
 _LCM_LAYERS = (
-    *ATTENTION_LAYERS, "proj_in", "proj_out", "ff.net.0.proj", "ff.net.2", "conv1", "conv2", "conv_shortcut",
+    *shared.ATTENTION_LAYERS, "proj_in", "proj_out", "ff.net.0.proj", "ff.net.2", "conv1", "conv2", "conv_shortcut",
     "downsamplers.0.conv", "upsamplers.0.conv", "time_emb_proj",
 )
 
@@ -65,25 +46,25 @@ _SCRIPTS = (
         learning_rate=5e-6, output_dir="dreambooth-model", validation_scheduler="DPMSolverMultistepScheduler",
         validation_steps=100,
     )),
-    Script("train_dreambooth_lora.py", _DREAMBOOTH | LORA | LANCZOS | flags(
+    Script("train_dreambooth_lora.py", _DREAMBOOTH | shared.LORA | shared.LANCZOS | flags(
         learning_rate=5e-4, validation_epochs=50
-    ), ATTENTION_LAYERS),
-    Script("train_dreambooth_lora_sd15_advanced.py", _DREAMBOOTH_LORA | _PIVOTAL, ATTENTION_LAYERS),
+    ), shared.ATTENTION_LAYERS),
+    Script("train_dreambooth_lora_sd15_advanced.py", _DREAMBOOTH_LORA | _PIVOTAL, shared.ATTENTION_LAYERS),
     Script("train_text_to_image.py", _TEXT_TO_IMAGE | flags(
         "dream_training foreach_ema offload_ema use_ema", "non_ema_revision validation_prompts",
         dream_detail_preservation=1.0, input_perturbation=0.0, output_dir="sd-model-finetuned",
         tracker_project_name="text2image-fine-tune", validation_epochs=5,
     )),
-    Script("train_text_to_image_lora.py", _TEXT_TO_IMAGE_LORA, ATTENTION_LAYERS),
+    Script("train_text_to_image_lora.py", _TEXT_TO_IMAGE_LORA, shared.ATTENTION_LAYERS),
     Script("train_lcm_distill_lora_sd_wds.py", _LCM_SHARDS | flags(
         vae_encode_batch_size=32, w_min=5.0
     ), _LCM_LAYERS, ignores=("center_crop", "random_flip", "scale_lr")),
 )
 _XL_SCRIPTS = (
-    Script("train_dreambooth_lora_sdxl.py", _DREAMBOOTH_XL | flags("output_kohya_format"), ATTENTION_LAYERS),
+    Script("train_dreambooth_lora_sdxl.py", _DREAMBOOTH_XL | flags("output_kohya_format"), shared.ATTENTION_LAYERS),
     Script("train_dreambooth_lora_sdxl_advanced.py", _DREAMBOOTH_XL | _PIVOTAL | flags(
         "use_blora", "clip_skip lora_unet_blocks"
-    ), ATTENTION_LAYERS),
+    ), shared.ATTENTION_LAYERS),
     Script("train_text_to_image_sdxl.py", _TEXT_TO_IMAGE | _ONE_PROMPT | _XL | flags(
         "enable_npu_flash_attention use_ema",
         output_dir="sdxl-model-finetuned", proportion_empty_prompts=0.0, timestep_bias_begin=0, timestep_bias_end=1000,
@@ -91,7 +72,7 @@ _XL_SCRIPTS = (
     ), stretches_schedule=True),
     Script("train_text_to_image_lora_sdxl.py", _TEXT_TO_IMAGE_LORA | _XL | flags(
         "debug_loss enable_npu_flash_attention train_text_encoder"
-    ), ATTENTION_LAYERS, stretches_schedule=True),
+    ), shared.ATTENTION_LAYERS, stretches_schedule=True),
     Script("train_lcm_distill_lora_sdxl.py", _LCM | _CAPTIONED_FOLDER | _XL | flags(
         encode_batch_size=8, learning_rate=1e-6
     ), _LCM_LAYERS),
@@ -103,7 +84,7 @@ _XL_SCRIPTS = (
 
 OTHER_TRAINERS = OtherTrainers(
     # The UNets differ in their blocks, so one block stands for all.
-    layers=within("up_blocks.0.attentions.0.transformer_blocks.0", TWO_ATTENTIONS)
+    layers=within("up_blocks.0.attentions.0.transformer_blocks.0", shared.TWO_ATTENTIONS)
     | within("up_blocks.0.attentions.0", "proj_in proj_out")
     | within("up_blocks.0.resnets.0", "conv1 conv2 conv_shortcut time_emb_proj")
     | within("up_blocks.0", "upsamplers.0.conv")
@@ -115,7 +96,7 @@ OTHER_TRAINERS = OtherTrainers(
         script="train_network.py",
         full_script="train_db.py",
         module="networks.lora",
-        adapted=UNET_TRANSFORMERS,
+        adapted=shared.UNET_TRANSFORMERS,
         lycoris_adapts_more=True,
     ),
     ai_toolkit=AiToolkit(names=("sd1", "sd15", "sd2"), unneeded="is_v2"),
@@ -132,7 +113,10 @@ SDXL_OTHER_TRAINERS = OtherTrainers(
     diffusers=_XL_SCRIPTS,
     # Its network_module is that of SD, so only a script's name tells the two apart.
     kohya=Kohya(
-        script="sdxl_train_network.py", full_script="sdxl_train.py", adapted=UNET_TRANSFORMERS, reads_clip_skip=False
+        script="sdxl_train_network.py",
+        full_script="sdxl_train.py",
+        adapted=shared.UNET_TRANSFORMERS,
+        reads_clip_skip=False,
     ),
     kohya_gui=KohyaGui(checkbox="sdxl", unused_fields="sdxl_*"),
     ai_toolkit=AiToolkit(names=("sdxl",), unneeded="is_xl"),

@@ -1,24 +1,14 @@
 """What other trainers call Z-Image, and how they train it."""
 
-from nbkit.families.other_trainers import (
-    ATTENTION_LAYERS,
-    FSDP_LORA,
-    AiToolkit,
-    Kohya,
-    OneTrainer,
-    OtherTrainers,
-    Script,
-    attention,
-    flags,
-    within,
-)
+from nbkit.families import other_trainers as shared
+from nbkit.families.other_trainers import AiToolkit, Kohya, OneTrainer, OtherTrainers, Script, flags, within
 
-_BLOCK = attention("attention", "to_out.0") + "feed_forward.w1 feed_forward.w2 feed_forward.w3"
+_BLOCK = shared.attention("attention", "to_out.0") + "feed_forward.w1 feed_forward.w2 feed_forward.w3"
 _IN_LAYERS = "^layers.*(attention|feed_forward)"
 _SCRIPT = Script(
     "train_dreambooth_lora_z_image.py",
-    FSDP_LORA | flags(output_dir="z-image-dreambooth-lora"),
-    ATTENTION_LAYERS,
+    shared.FSDP_LORA | flags(output_dir="z-image-dreambooth-lora"),
+    shared.ATTENTION_LAYERS,
     ignores=("guidance_scale",),
     shift=6,
     distilled_shift=3,

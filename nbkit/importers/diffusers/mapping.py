@@ -41,9 +41,8 @@ def read_command(run: Translation, invocation: Invocation) -> Config:
         if flag in script.defaults:
             flags.copy(flag, setting)
     # In this order, because a later part reads the settings of an earlier one.
-    for part in (_data, _length, _adapter, _text_encoders, _prior_preservation, _optimizer, _batch, _schedule):
-        part(run, flags)
-    for part in (_loss, _hardware, _gallery, _checkpoints, _report_unmapped, _report_missing):
+    of_training = (_data, _length, _adapter, _text_encoders, _prior_preservation, _optimizer, _batch, _schedule, _loss)
+    for part in (*of_training, _hardware, _gallery, _checkpoints, _report_unmapped, _report_missing):
         part(run, flags)
     config = run.config(keeps_typed=True)
     _note_differences(run, flags, config)
@@ -198,7 +197,7 @@ def _loss(run: Translation, flags: Flags) -> None:
     flags.copy("offset_noise", "noise_offset", lambda offset: _OFFSET_NOISE if offset else None)
     weightings = {"none": "uniform"} | {name: name for name in get_args(Weighting)}
     flags.copy_choice("weighting_scheme", "timestep_weighting", weightings)
-    run.put(timestep_shift=flags.script.distilled_shift if run.is_distilled else flags.script.shift)
+    run.put(timestep_shift=flags.script.distilled_shift if run.is_distilled(run["model"]) else flags.script.shift)
     run.put(lcm="pretrained_teacher_model" in flags.script.defaults)
     # The scripts' w is guidance_scale - 1.
     flags.copy("w_min", "lcm_guidance_min", lambda w: w + 1)

@@ -27,7 +27,7 @@ _BY_BLOCK = "*_lr_weight block_lr_zero_threshold *block_dims *block_alphas"
 _CONVOLUTIONS = "conv_dim conv_alpha"
 _OF_LYCORIS = f"{_CONVOLUTIONS} dora_wd use_tucker use_scalar train_norm"
 _OF_LOKR = "factor use_cp decompose_both"
-# For each LoRA_type but a family's own: its network_module, LyCORIS's algo, and the fields that become its network_args.
+# For each general LoRA_type: its network_module, LyCORIS's algo, and the fields that become its network_args.
 _TYPES = {
     "standard": ("networks.lora", None, _BY_BLOCK),
     "kohya locon": ("networks.lora", None, f"{_BY_BLOCK} {_CONVOLUTIONS}"),

@@ -1,4 +1,4 @@
-"""kohya's training TOML. A command's flags have the same names as its keys, and the GUI's fields are turned into them."""
+"""kohya's training TOML. A command's flags and the GUI's fields are turned into its keys."""
 
 import math
 import re

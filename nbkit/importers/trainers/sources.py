@@ -1,1 +1,0 @@
-from nbkit.importers.sources import namesake  # noqa: F401
