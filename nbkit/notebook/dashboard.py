@@ -15,7 +15,7 @@ from nbkit.training.status import RunReturned, Status
 
 MOST_LINES = 30
 CHARTS_SHARE_OF_TIME = 0.004
-# The first drawing also imports matplotlib, which says nothing of the next one's cost.
+# The first chart also imports matplotlib, which says nothing of the next one's cost.
 SECONDS_AFTER_FIRST_CHARTS = 10.0
 FIRST_CHARTED_STEP = 10
 
@@ -24,7 +24,7 @@ class Dashboard:
     def __init__(self) -> None:
         self.task: Progress | None = None
         self.is_training = False
-        self._task_began = (0.0, 0)
+        self._task_started = (0.0, 0)
         self._status: Status | None = None
         self._lines: deque[str] = deque(maxlen=MOST_LINES)
         self._details: deque[str] = deque(maxlen=MOST_LINES)
@@ -44,7 +44,7 @@ class Dashboard:
                 self.is_training, self.task = False, None
             case Progress():
                 if not self.task or self.task.task != event.task:
-                    self._task_began = (time.monotonic(), event.done)
+                    self._task_started = (time.monotonic(), event.done)
                 self.task = None if event.has_ended else event
 
     @property
@@ -64,7 +64,7 @@ class Dashboard:
         if self._details:
             parts.append(markup.folded("Details", "".join(markup.text(line, markup.MUTED) for line in self._details)))
         if status := self._status:
-            # The task's place is kept, so that nothing jumps when one begins.
+            # The task's place is kept, so that nothing jumps when one starts.
             task = f'<div style="height:2.6em">{self._task()}</div>' if self.is_training else ""
             self._charts.update(status, is_final=not self.is_training)
             parts.insert(0, self._headline(status) + task + self._charts.html + self._newest(status))
@@ -104,8 +104,8 @@ class Dashboard:
         if task.total is None:
             return markup.text(f"{task.task}…", markup.MUTED) + '<progress style="display:block;height:8px"></progress>'
         amount = f"{task.done}%" if task.unit == "%" else f"{task.done} of {task.total} {task.unit}".strip()
-        began, done_then = self._task_began
-        if task.done > done_then and (elapsed := time.monotonic() - began) > 2:
+        started, done_then = self._task_started
+        if task.done > done_then and (elapsed := time.monotonic() - started) > 2:
             amount += f", {duration(elapsed / (task.done - done_then) * (task.total - task.done))} left"
         return markup.text(f"{task.task}: {amount}", markup.MUTED) + markup.bar(
             task.done / task.total, markup.ACCENT, 4
@@ -120,26 +120,26 @@ class Dashboard:
 
 
 class _Charts:
-    """Drawing them takes far longer than the rest of the page, so they are redrawn less often."""
+    """Plotting takes far longer than the rest of the page, so the charts are updated less often."""
 
     def __init__(self, seconds: float = 0.0) -> None:
         self.html, self.seconds = "", seconds
         # The step and the loss at which the smoothed curve ends, so that the number and the curve never disagree.
         self.smoothed_loss: tuple[int, float] | None = None
-        self._drawn: tuple[int, int, int] | None = None
+        self._plotted: tuple[int, int, int] | None = None
         self._validation: tuple[int, list[str]] = (0, [])
         self._due = 0.0
 
     def update(self, status: Status, is_final: bool) -> None:
         history, started = status.branch.history, time.monotonic()
         state = len(history), len(status.measured), len(status.branch.checkpoints)
-        if state == self._drawn or not (is_final or (started >= self._due and len(history) >= FIRST_CHARTED_STEP)):
+        if state == self._plotted or not (is_final or (started >= self._due and len(history) >= FIRST_CHARTED_STEP)):
             return
         if len(status.measured) != self._validation[0]:
             self._validation = len(status.measured), validation_charts(status.measured, status.steps)
         loss, rate = training_charts(status.branch, status.steps)
         is_first = not self.html
-        self.html, self._drawn = chart_row([loss, *self._validation[1], rate]), state
+        self.html, self._plotted = chart_row([loss, *self._validation[1], rate]), state
         self.smoothed_loss = next(reversed(smoothed_losses(history).items()), None)
         self.seconds += (cost := time.monotonic() - started)
         self._due = started + (SECONDS_AFTER_FIRST_CHARTS if is_first else cost / CHARTS_SHARE_OF_TIME)

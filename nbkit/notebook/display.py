@@ -6,8 +6,8 @@ from pathlib import Path
 
 from nbkit.events import Message
 from nbkit.notebook.dashboard import Dashboard
+from nbkit.notebook.internals import running_cell
 from nbkit.notebook.live import LiveOutput
-from nbkit.runtime import notebook_shell
 from nbkit.storage.history import History
 from nbkit.training.status import RunChosen, RunReached, RunReturned
 
@@ -15,7 +15,6 @@ SECONDS_BETWEEN_UPDATES = 1.0
 # Slow updates come less often, to stay within this share of the time.
 SHARE_OF_TIME = 0.002
 
-Show = Callable[[Dashboard], None]
 # Views that are told which run the notebook has turned to, and how far that has come.
 run_listeners: dict[Hashable, Callable[[Path, History], None]] = {}
 
@@ -23,7 +22,7 @@ run_listeners: dict[Hashable, Callable[[Path, History], None]] = {}
 class Page:
     """A dashboard, and when to show it again."""
 
-    def __init__(self, show: Show) -> None:
+    def __init__(self, show: Callable[[Dashboard], None]) -> None:
         self._dashboard, self._show = Dashboard(), show
         self._due: float | None = None
         self._shows_a_task = False
@@ -78,12 +77,6 @@ def _new_page() -> Page:
 
 
 show_event = _Display()
-
-
-def running_cell() -> str | None:
-    """Names one execution of one cell."""
-    shell = notebook_shell()
-    return shell.parent_header.get("header", {}).get("msg_id") if shell else None
 
 
 def announce_run(folder: Path, history: History) -> None:

@@ -1,17 +1,14 @@
 """Buttons that download a file from the kernel to the user's computer, in Colab, Kaggle and Jupyter alike.
 
-Each of those serves files in its own way, or only some folders, and Colab may drop a message over 1 MB. So a script
-asks for the file piece by piece through a hidden text box, and joins the pieces in the browser. Each answer changes a
-hidden element, which wakes the script: a hidden tab would slow a timer to once a minute.
+Each of those serves files in its own way, or only some folders. So a script asks for the file piece by piece, and
+joins the pieces in the browser.
 """
 
 import base64
 import io
-import json
 import zipfile
 from collections.abc import Iterator, Mapping
 from functools import partial
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -20,47 +17,36 @@ from tqdm import tqdm
 from nbkit import markup
 from nbkit.export.result import Result
 from nbkit.notebook import parts, widgets
-from nbkit.notebook.display import run_listeners, running_cell
+from nbkit.notebook.channel import PIECE_BYTES, channel, handler
+from nbkit.notebook.display import run_listeners
+from nbkit.notebook.internals import running_cell
 from nbkit.storage.files import cause
 from nbkit.storage.history import History
-from nbkit.storage.run import public_name
+from nbkit.storage.settings import public_name
 
-PIECE_BYTES = 2**19
-_FETCH = """
-(async () => {
-  const box = this.closest('.nbkit-download'), ask = box.querySelector('textarea');
-  const answer = box.querySelector('.nbkit-answer'), note = this.nextElementSibling;
-  const pieces = [], click = String(Math.random());
-  const send = text => { ask.value = text; ask.dispatchEvent(new Event('input', {bubbles: true})); };
-  let wake, at = 0, reply;
-  const observer = new MutationObserver(() => wake());
-  observer.observe(answer, {childList: true, subtree: true, characterData: true});
-  this.disabled = true;
-  note.textContent = 'Waiting for the kernel, which answers when no cell is running…';
-  try {
-    while (true) {
-      const request = `${click} ${at}`;
-      send(request);
-      do await new Promise(done => wake = done); while (!answer.textContent.includes(request + ' {'));
-      reply = JSON.parse(answer.textContent.slice(answer.textContent.indexOf('{')));
-      if (reply.error) return note.textContent = reply.error;
-      if (!reply.data) break;
-      const text = atob(reply.data), bytes = new Uint8Array(text.length);
-      for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-      pieces.push(new Blob([bytes]));
-      at += bytes.length;
-      note.textContent = `${Math.min(100, Math.floor(100 * at / reply.size))}%`;
-    }
-    const link = document.createElement('a');
-    // In an inline handler, a bare URL is the document's address.
-    link.href = window.URL.createObjectURL(new Blob(pieces, {type: 'application/octet-stream'}));
-    link.download = reply.name;
-    link.click();
-    setTimeout(() => window.URL.revokeObjectURL(link.href), 600000);
-    note.textContent = "It is in your browser's downloads.";
-  } finally { observer.disconnect(); send(''); setTimeout(() => this.disabled = false, 500); }
-})()
-"""
+_FETCH = handler("""
+const note = this.nextElementSibling, pieces = [], click = Math.random();
+let at = 0, reply;
+this.disabled = true;
+note.textContent = 'Waiting for the kernel, which answers when no cell is running…';
+try {
+  while ((reply = await ask({click, at})).data) {
+    const text = atob(reply.data), bytes = new Uint8Array(text.length);
+    for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+    pieces.push(new Blob([bytes]));
+    at += bytes.length;
+    note.textContent = `${Math.min(100, Math.floor(100 * at / reply.size))}%`;
+  }
+  if (reply.error) return note.textContent = reply.error;
+  const link = document.createElement('a');
+  // In an inline handler, a bare URL is the document's address.
+  link.href = window.URL.createObjectURL(new Blob(pieces, {type: 'application/octet-stream'}));
+  link.download = reply.name;
+  link.click();
+  setTimeout(() => window.URL.revokeObjectURL(link.href), 600000);
+  note.textContent = "It is in your browser's downloads.";
+} finally { setTimeout(() => this.disabled = false, 500); }
+""")
 
 
 class DownloadButton:
@@ -74,34 +60,25 @@ class DownloadButton:
         self._read = self._zipped if is_folder else partial(self._pieces_of, path)
         # The transfer under way: the request that it expects, and what it has yet to send.
         self._expected, self._pieces = "", iter(list[bytes]())
-        self._ask = widgets.Textarea().add_class("nbkit-hidden")
-        self._answer = widgets.HTML().add_class("nbkit-hidden").add_class("nbkit-answer")
-        self._ask.observe(self._asked, "value")
         style = "jupyter-button mod-primary" if is_main else "jupyter-button"
         html = (
-            f'<button class="{style}" style="height:28px;padding:0 10px;margin-right:8px" onclick="{escape(_FETCH)}">'
+            f'<button class="{style}" style="height:28px;padding:0 10px;margin-right:8px" onclick="{_FETCH}">'
             f"Download ({tqdm.format_sizeof(self._size, 'B')})</button><span></span>"
             + markup.text(f"{self._name}: {purpose}", markup.MUTED)
         )
-        self.widget = widgets.VBox([widgets.HTML(html), self._ask, self._answer]).add_class("nbkit-download")
+        self.widget = channel(html, self._reply)
 
-    def _asked(self, change: dict[str, str]) -> None:
-        """Answers with the request, and then JSON. An empty request clears the answer, which may be saved."""
-        click, _, offset = (request := change["new"]).rpartition(" ")
-        reply = self._reply(click, int(offset)) if offset.isdecimal() else None
-        self._answer.value = escape(f"{request} {json.dumps(reply)}", quote=False) if reply else ""
-
-    def _reply(self, click: str, offset: int) -> dict[str, object]:
+    def _reply(self, click: float, at: int) -> dict[str, Any]:
         """No data means the end."""
-        if not offset:
+        if not at:
             self._pieces = self._read()
-        elif self._expected != f"{click} {offset}":
+        elif self._expected != f"{click} {at}":
             return {"error": "The download was interrupted. Press the button again."}
         try:
             data = next(self._pieces, b"")
         except OSError as error:
             return {"error": f"Cannot read {self._path.name}: {cause(error)}. Export it again."}
-        self._expected = f"{click} {offset + len(data)}"
+        self._expected = f"{click} {at + len(data)}"
         return {"name": self._name, "size": self._size, "data": base64.b64encode(data).decode()}
 
     def _pieces_of(self, path: Path) -> Iterator[bytes]:
@@ -173,7 +150,7 @@ class DownloadSection:
         if not is_same:
             now = f"the notebook has turned to {folder.name}"
             if folder == self._folder:
-                now = "that run has since gone back, or begun again"
+                now = "that run has since gone back, or started again"
             notice = f"This was step {self._step} of {self._folder.name}, but {now}. Run this cell again for its files."
         elif len(history) > self._done:
             notice = f"{folder.name} has since trained on to step {len(history)}. Run this cell again to catch up."

@@ -1,25 +1,21 @@
 """The gallery's widget: two steps side by side, export and download, and prompts of one's own."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any, Protocol, get_args
+from typing import Any, get_args
 
 from nbkit import markup
-from nbkit.config import Config
 from nbkit.config.schema import SamplerName
 from nbkit.errors import Error
 from nbkit.export.files import export_for_download
-from nbkit.export.result import Result
-from nbkit.notebook import parts, widgets
+from nbkit.notebook import cells, parts, widgets
 from nbkit.notebook.download import downloads
 from nbkit.notebook.figures import MOST_ROWS, description_of, grid, setting_as_text
+from nbkit.results import RunGallery
 from nbkit.seeds import digest
-from nbkit.storage.history import History
-from nbkit.storage.run import Branch, Run
+from nbkit.storage.run import Run
 from nbkit.storage.samples import TRIALS, Sample
 from nbkit.training.sample_requests import split_options
-from nbkit.training.suggestion import Suggestion
 
 STRENGTHS = [0, 0.5, 0.75, 1, 1.25]
 LARGEST = 384
@@ -27,35 +23,8 @@ LARGEST = 384
 _OPTIONS = {"negative_prompt": "n", "seed": "d", "width": "w", "height": "h", "sampler": "ss"}
 
 
-class Explorable(Protocol):
-    """What the explorer needs of a `RunGallery`."""
-
-    folder: Path
-    config: Config
-    branch: Branch
-    kept: Collection[int] | None
-    is_of_a_trainer: bool
-    subject: Hashable
-
-    @property
-    def suggested(self) -> Suggestion | None: ...
-
-    @property
-    def trainer(self) -> Any: ...
-
-    def __iter__(self) -> Iterator[Sample]: ...
-
-    def newer(self) -> "Explorable | None": ...
-
-    def result_at(self, step: int) -> Result: ...
-
-    def require_step_in(self, history: History, step: int) -> None: ...
-
-    def _repr_html_(self) -> str: ...
-
-
 class Explorer:
-    def __init__(self, gallery: Explorable) -> None:
+    def __init__(self, gallery: RunGallery) -> None:
         self._key = "gallery", gallery.subject
         self._overview, self._saved, self._is_shown = parts.Static(), parts.Static(), False
         self._heading, self._pictures, self._exported = widgets.HTML(), widgets.HTML(), widgets.HTML()
@@ -69,11 +38,11 @@ class Explorer:
             on_close=lambda: widgets.close(*self._replaced),
         )
         self._fill(gallery)
-        parts.after_each_cell(self._key, self._follow)
+        cells.after_each[self._key] = self._follow
 
     def show(self) -> None:
         self._is_shown = True
-        self._draw_overview()
+        self._update_overview()
         self._overview.show()
         self._saved.show()
         parts.show(self.widget, markup.text("Run this cell to compare steps and export one.", markup.MUTED))
@@ -82,18 +51,18 @@ class Explorer:
         if (newer := self._gallery.newer()) is not None:
             self._fill(newer)
             if self._is_shown:
-                self._draw_overview()
+                self._update_overview()
 
-    def _draw_overview(self) -> None:
+    def _update_overview(self) -> None:
         html = f'<div class="{parts.class_of(self._key)}-overview {self._state}">{self._gallery._repr_html_()}</div>'
         self._overview.set(html, repr(self._gallery))
 
-    def _fill(self, gallery: Explorable) -> None:
-        self._gallery, self._samples, done = gallery, list(gallery), len(gallery.branch.history)
+    def _fill(self, gallery: RunGallery) -> None:
+        self._gallery, done = gallery, len(gallery.branch.history)
         suggested = gallery.suggested
         self._suggested = suggested.step if suggested and suggested.is_measured else None
-        # A step without samples can be drawn with and exported all the same.
-        steps = sorted({*(sample.step for sample in gallery), *(gallery.kept or ()), done})
+        # A step without samples can be tried and exported all the same.
+        steps = sorted({*gallery.steps, *(gallery.kept or ()), done})
         chosen = self._suggested or done
         other = done if chosen != done else steps[max(0, len(steps) - 2)]
         self._first_steps = chosen, other
@@ -132,7 +101,7 @@ class Explorer:
 
     def _moved(self) -> None:
         step, kept = self._step.value, self._gallery.kept
-        shown = [sample for sample in self._samples if sample.step in (0, step, self._other.value)]
+        shown = [sample for sample in self._gallery if sample.step in (0, step, self._other.value)]
         html = grid(shown, self._suggested, LARGEST, smallest=224, chosen=step) if shown else ""
         if not any(sample.step == step for sample in shown):
             html += markup.text(f"Step {step} has no samples.", markup.MUTED)
@@ -154,7 +123,7 @@ class Explorer:
         if self._trials:
             self._trials.message.value = ""
 
-    def _export_step(self, gallery: Explorable, step: int) -> None:
+    def _export_step(self, gallery: RunGallery, step: int) -> None:
         parts.replace_children(self._downloads, [])
         result = gallery.result_at(step)
         self._downloads.children = downloads(result, export_for_download(result))
@@ -163,8 +132,8 @@ class Explorer:
 class _Trials:
     """The user's own prompts. Their pictures stay, so that one prompt can be compared at several steps."""
 
-    def __init__(self, gallery: Explorable, on_drawn: Callable[[], None]) -> None:
-        config, self._on_drawn = gallery.config, on_drawn
+    def __init__(self, gallery: RunGallery, on_generated: Callable[[], None]) -> None:
+        config, self._on_generated = gallery.config, on_generated
         last = max(gallery, key=lambda sample: sample.step, default=None)
         self._prompt = parts.labelled(widgets.Text(last.prompt if last else config.prompt or ""), "Try a prompt")
         samplers = [("the model's own", ""), *((name, name) for name in get_args(SamplerName))]
@@ -175,32 +144,34 @@ class _Trials:
             "height": _number_field("Height", config.sample_height),
             "sampler": parts.labelled(widgets.Dropdown(options=samplers, value=config.sampler or ""), "Sampler"),
         }
-        self.message, self.buttons, self._drawn = widgets.HTML(), parts.row(), widgets.VBox()
+        self.message, self.buttons, self._generated = widgets.HTML(), parts.row(), widgets.VBox()
         inputs = [self._prompt, *self._fields.values()]
         for entry in inputs:
             entry.observe(lambda _: self._typed(), "value")
         rows = parts.row(*inputs[:2]), parts.row(*inputs[2:]), self.buttons
-        self.widget = widgets.VBox([*rows, self.message, self._drawn])
+        self.widget = widgets.VBox([*rows, self.message, self._generated])
         self._typed()
 
     @property
     def html(self) -> str:
-        return "".join(picture.value for picture in self._drawn.children)
+        return "".join(picture.value for picture in self._generated.children)
 
-    def fill(self, gallery: Explorable) -> None:
+    def fill(self, gallery: RunGallery) -> None:
         # By the way that they were asked for, oldest first.
         self._groups: dict[str, list[Sample]] = {}
         self._pictures: dict[str, widgets.HTML] = {}
         self._add(Run(gallery.folder).samples(gallery.branch.history, TRIALS))
 
-    def buttons_for(self, gallery: Explorable, step: widgets.Widget) -> list[widgets.Button]:
+    def buttons_for(self, gallery: RunGallery, step: widgets.Widget) -> list[widgets.Button]:
         def shown() -> tuple[object, ...]:
             fields = {name: field.value.strip() for name, field in self._fields.items() if not field.disabled}
             return step.value, self._prompt.value, fields
 
-        labels = {"Draw": [1.0]} | ({"Sweep the strength": STRENGTHS} if not gallery.config.is_full_fine_tune else {})
+        labels = {"Generate": [1.0]} | (
+            {"Sweep the strength": STRENGTHS} if not gallery.config.is_full_fine_tune else {}
+        )
         return [
-            parts.button(label, partial(self._draw, gallery, strengths), self.message, arguments=shown)
+            parts.button(label, partial(self._generate, gallery, strengths), self.message, arguments=shown)
             for label, strengths in labels.items()
         ]
 
@@ -210,11 +181,11 @@ class _Trials:
         for name, field in self._fields.items():
             field.disabled = _OPTIONS[name] in options
 
-    def _draw(
-        self, gallery: Explorable, strengths: Sequence[float], step: int, prompt: str, fields: dict[str, str]
+    def _generate(
+        self, gallery: RunGallery, strengths: Sequence[float], step: int, prompt: str, fields: dict[str, str]
     ) -> None:
         if not (trainer := gallery.trainer):
-            raise Error("This run has no trainer any more. Run the training cell again, and then draw.")
+            raise Error("This run has no trainer any more. Run the training cell again, and then generate.")
         if not step and trainer.global_step:
             raise Error("The weights of step 0 are not kept. Move the Step slider to a later step.")
         gallery.require_step_in(trainer._history, step)
@@ -227,7 +198,7 @@ class _Trials:
         if given.get("negative_prompt") == trainer.config.sample_negative_prompt:
             given["negative_prompt"] = None
         self._add(trainer.draw(prompt, step=step, strengths=strengths, **given))
-        self._on_drawn()
+        self._on_generated()
 
     def _add(self, samples: Iterable[Sample]) -> None:
         for sample in samples:
@@ -238,7 +209,7 @@ class _Trials:
             key: self._pictures.get(key) or widgets.HTML(grid(self._groups[key], None, LARGEST, smallest=160))
             for key in [*reversed(self._groups)][:MOST_ROWS]
         }
-        parts.replace_children(self._drawn, list(self._pictures.values()))
+        parts.replace_children(self._generated, list(self._pictures.values()))
 
 
 def _number_field(label: str, value: int | None) -> widgets.Widget:

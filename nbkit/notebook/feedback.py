@@ -9,17 +9,20 @@ from typing import Any
 from nbkit import demo, markup, runtime
 from nbkit.config import Config
 from nbkit.config.hyperparameters import GOALS
-from nbkit.config.schema import FLOW, SD, SettingsError, about, is_remote, rivals_set, sources_of
+from nbkit.config.schema import FLOW, about, is_remote, rivals_set, sources_of
+from nbkit.config.validation import SettingsError
 from nbkit.data.captions import has_word, trigger_of
 from nbkit.data.concepts import concepts_of
+from nbkit.families import guess_family
+from nbkit.notebook.sources import DATASETS_URL
 from nbkit.objectives import objective_of
 from nbkit.storage.inputs import exists
 from nbkit.storage.missing import remedy_for
-from nbkit.storage.run import RunSummary, portable_settings
+from nbkit.storage.run import RunSummary
+from nbkit.storage.settings import portable_settings
 
 # The labels of the form's first view. Every other setting is labelled with its name.
 LABELS = {"output": "Run name", "goal": "Goal", "model": "Model", "prompt": "Trigger prompt", "data": "Photos"}
-DATASETS_URL = "https://huggingface.co/datasets/"
 _MISSING = {"data": "Upload photos, or choose a folder, under Photos.", "model": "Choose a Model."}
 
 
@@ -57,14 +60,13 @@ def feedback_on(settings: dict[str, Any], run: RunSummary | None, known_sources:
 
 def applies(name: str, config: Config) -> bool:
     """Whether the setting has an effect. The family is guessed from the model's name."""
-    only, model = about(name).only, Path(config.model).name.lower()
+    only = about(name).only
     if not about(name).when(config):
         return False
     if only is None or getattr(config, name) != Config.model_fields[name].default:
         return True
-    if any(word in model for word in ("flux", "klein", "z-image", "z_image", "anima-", "krea")):
-        return only == FLOW
-    return only == SD or not any(word in model for word in ("stable-diff", "xl", "v6", demo.NAME))
+    facts = guess_family(config.model)
+    return facts is None or facts.is_flow == (only == FLOW)
 
 
 def _state(config: Config, run: RunSummary | None, refusals: dict[str, str]) -> tuple[str, str]:
@@ -72,7 +74,7 @@ def _state(config: Config, run: RunSummary | None, refusals: dict[str, str]) -> 
         return f"A new run, kept in {config.output}.", markup.ACCENT
     name, steps = run.folder.name, run.steps_with(config)
     if refusals:
-        remedy = "Set that back, or change the Run name to begin a new run."
+        remedy = "Set that back, or change the Run name to start a new run."
         return f"{name} cannot carry on from step {run.step} with another {_labels(refusals)}. {remedy}", markup.BAD
     length = steps or (f"{config.epochs} epochs" if config.epochs else "the model's usual number")
     if _goes_back(config, run):
@@ -100,17 +102,17 @@ def _refusals(config: Config, run: RunSummary) -> Iterator[tuple[str, str]]:
         # A model is known by its weights, so its folder may move.
         has_moved = name == "model" and not is_remote(config.model) and Path(str(was)).name == Path(config.model).name
         if not has_moved and not (name == "alpha" and config.alpha is given is None):
-            yield name, f"This run began with {was if name == 'model' else repr(was)}, and cannot change it."
+            yield name, f"This run started with {was if name == 'model' else repr(was)}, and cannot change it."
     goals = (run.given.get("goal"), config.goal)
     uses_preset = not config.is_full_fine_tune and objective_of(config).learns_subject and config.model != demo.NAME
     if uses_preset and not config.target_layers and len({_adapts_feed_forward(goal) for goal in goals}) > 1:
-        yield "goal", f"This run began with {goals[0] or 'no goal'}, which adapts other layers."
+        yield "goal", f"This run started with {goals[0] or 'no goal'}, which adapts other layers."
 
 
 def _cautions(config: Config, run: RunSummary | None) -> Iterator[tuple[str, str]]:
     sources = [location for location, _ in sources_of(config)]
     if config.model == demo.NAME and sources != [demo.NAME]:
-        yield "model", "The demo model draws only tiny shapes, and cannot learn your photos. Choose a real one."
+        yield "model", "The demo model generates only tiny shapes, and cannot learn your photos. Choose a real one."
     if config.model != demo.NAME and demo.NAME in sources:
         yield "data", "These are the demo's mushrooms. Upload your own photos."
     if is_remote(config.model) and not (config.allow_cpu or runtime.seems_to_have_a_gpu()):
@@ -120,7 +122,7 @@ def _cautions(config: Config, run: RunSummary | None) -> Iterator[tuple[str, str
     if objective_of(config).learns_subject and not has_prompts and sources != [demo.NAME]:
         yield "prompt", 'Without one, every photo needs a caption of its own. Write one such as "a photo of sks toy".'
     if run and run.step and not _same(config.data, run.config.data):
-        yield "data", "This run began with other images. For a new subject, change the Run name."
+        yield "data", "This run started with other images. For a new subject, change the Run name."
     if run and run.step and config.prompt != run.given.get("prompt"):
         yield "prompt", "The steps so far learned another prompt. For a new subject, change the Run name."
     trigger, prompts = trigger_of(config, []), config.sample_prompts

@@ -1,4 +1,4 @@
-"""Samples as a grid, and curves drawn with matplotlib. Both are static HTML, which a saved notebook keeps.
+"""Samples as a grid, and curves plotted with matplotlib. Both are static HTML, which a saved notebook keeps.
 
 A chart is a transparent PNG in colours that read on a light and on a dark page. It holds none of the user's text.
 """

@@ -2,35 +2,35 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nbkit import markup
 from nbkit.config import Config
-from nbkit.config.catalog import CATALOG
 from nbkit.config.fields import Field, fields_by_group
-from nbkit.config.schema import BASICS, without_secrets, without_tokens
+from nbkit.config.privacy import without_secrets, without_tokens
+from nbkit.config.schema import BASICS
 from nbkit.config.toml import to_toml, toml_value
 from nbkit.errors import Error, labels_on_screen
-from nbkit.notebook import parts, widgets
+from nbkit.families import menu
+from nbkit.notebook import cells, intake, parts, widgets
 from nbkit.notebook.draft import Change, draft_for
 from nbkit.notebook.drive import runs_folder
 from nbkit.notebook.feedback import LABELS, applies
 from nbkit.notebook.figures import setting_as_text, settings_table
 from nbkit.notebook.photos import FolderPicker, Uploader
 from nbkit.runtime import NAMED, notebook_shell
-from nbkit.storage.run import LOCATIONS
+from nbkit.storage.settings import LOCATIONS
 
 # The help of each field of the first view.
 HELP = {
-    "output": "The run's folder. A new name for a run that has begun makes a copy that starts afresh.",
-    "goal": "A thing or an animal, a person or a character, or a way of drawing. It presets the rest.",
+    "output": "The run's folder. A new name for a started run makes a copy that starts afresh.",
+    "goal": "A thing or an animal, a person or a character, or a visual style. It presets the rest.",
     "model": "Choose one, or give a Hugging Face id or URL, a folder or a .safetensors file.",
     "prompt": 'Such as "a photo of sks toy", where the made-up "sks" calls it up. It captions photos that have none.',
     "data": "Folders, zips or a Hugging Face dataset's URL, one on each line. Uploading and choosing add a line.",
 }
-MODELS = {entry.model: entry for entry in CATALOG}
-
 _YES_OR_NO: dict[str, Any] = {"no": False, "yes": True}
 
 
@@ -43,6 +43,7 @@ class Form(parts.Shown):
 
     def __init__(self, **defaults: Any) -> None:
         self._draft, groups = draft_for(runs_folder(), defaults), fields_by_group()
+        self._menu = {entry.model: entry for entry in menu()}
         self._entries = {field.name: Entry(field, self._typed) for fields in groups.values() for field in fields}
         self._state, self._code, self._forecast = widgets.HTML(), widgets.HTML(), widgets.HTML()
         # What the last action on the run, on the photos, and on a command has to say.
@@ -75,7 +76,7 @@ class Form(parts.Shown):
         )
         self._draft.listeners.append(self._draft_changed)
         self._draft.reload()
-        parts.after_each_cell(self._draft, self._draft.reload)
+        cells.after_each[self._draft] = self._draft.reload
         if notebook_shell():
             labels_on_screen.update(LABELS)
         self._show()
@@ -97,16 +98,17 @@ class Form(parts.Shown):
             if model != self._draft.settings.get("model"):
                 self._typed("model", model)
 
-        self._models = widgets.Dropdown(options=[("Other", ""), *((each.title, each.model) for each in CATALOG)])
+        self._models = widgets.Dropdown(options=[("Other", ""), *((each.title, each.model) for each in menu())])
         self._about_model = widgets.HTML()
         parts.when_chosen(self._models, chosen)
         self._entries["model"].add(self._models, under=(self._about_model,))
 
     def _add_photo_choice(self) -> None:
         uploader = Uploader(self._draft, self._of_photos)
-        picker = FolderPicker(self._draft.add_folder, self._of_photos)
+        picker = FolderPicker(partial(intake.add_folder, self._draft), self._of_photos)
         self._notice = widgets.HTML()
-        self._add_instead = parts.button("Add them to that run instead", self._draft.add_to_previous, self._of_photos)
+        add_instead = partial(intake.add_to_previous, self._draft)
+        self._add_instead = parts.button("Add them to that run instead", add_instead, self._of_photos)
         under = (picker.widget, self._of_photos, self._notice, parts.row(self._add_instead))
         self._entries["data"].add(uploader.widget, picker.button, under=under)
 
@@ -128,7 +130,9 @@ class Form(parts.Shown):
         message = self._of_command
 
         def fill() -> None:
-            notes = self._draft.paste(command.value)
+            from nbkit.notebook.pasting import paste  # imports the importers
+
+            notes = paste(self._draft, command.value)
             command.value = ""
             message.value = markup.notice("The form is filled in.", markup.GOOD) + "".join(map(markup.line, notes))
 
@@ -145,7 +149,8 @@ class Form(parts.Shown):
     def _change_model(self, model: str | None) -> None:
         """What came with the last model of the menu goes with it."""
         settings = self._draft.settings
-        before, after = (MODELS[each].settings if each in MODELS else {} for each in (settings.get("model"), model))
+        entries = (self._menu.get(each or "") for each in (settings.get("model"), model))
+        before, after = (entry.settings if entry else {} for entry in entries)
         self._draft.change("model", model)
         dropped = {name: None for name, value in before.items() if settings.get(name) == value}
         for name, value in {**dropped, **after}.items():
@@ -172,22 +177,20 @@ class Form(parts.Shown):
             parts.set_visible(entry.widget, visible[name])
         for group, names in self._groups.items():
             parts.set_visible(group, any(visible[name] for name in names))
-        known = MODELS.get(settings.get("model", ""))
+        known = self._menu.get(settings.get("model", ""))
         self._models.value = known.model if known else ""
         self._about_model.value = markup.text(f"{known.summary} {known.terms}".strip()) if known else ""
         unsaved = markup.notice(f"NOT SAVED yet. {draft.failure}", markup.BAD) if draft.failure else ""
         self._state.value = markup.notice(*feedback.state) + unsaved
         self._notice.value = markup.notice(draft.notice, markup.CAUTION) if draft.notice else ""
-        parts.set_visible(self._add_instead, draft.previous_name is not None)
+        parts.set_visible(self._add_instead, draft.previous is not None)
         self._code.value = _as_code(feedback.config) if feedback.config else markup.text(feedback.state[0])
         if self._shown_state != settings:
             self._shown_state, self._forecast.value = settings, ""
         if change in (Change.OPENED, Change.RENAMED):
             self._of_photos.value = self._of_command.value = ""
         if change is not Change.SETTING and change is not Change.PHOTOS:
-            parts.set_options(
-                self._runs, "Open another run…", {text: str(path) for text, path in draft.other_runs().items()}
-            )
+            parts.set_options(self._runs, "Open another run…", draft.other_runs())
             parts.set_visible(self._runs, len(self._runs.options) > 1)
 
 

@@ -1,17 +1,18 @@
 """An output of plain HTML that goes on updating in a reloaded tab. It is no widget, so a saved notebook shows it.
 
 Once reloaded, Jupyter's page no longer knows which output an update is for, and it cannot restore a widget while a cell
-runs. So an unfinished output carries a script, which listens to the page's kernel itself if no update reaches it. Colab
-has no such address, and the script does nothing there.
+runs. So an unfinished output carries a script, which listens to the page's kernel itself if no update reaches it. In
+Colab the page does not give the kernel's address, and the script does nothing.
 """
 
 import json
-import re
 import secrets
 from collections import deque
 from typing import Any
 
-from nbkit.runtime import notebook_shell
+from IPython.display import display
+
+from nbkit.notebook.internals import kernel_id, when_comm_opens
 
 # The outputs that a page can still catch up with.
 MOST_KEPT = 6
@@ -56,28 +57,19 @@ class LiveOutput:
         """The first call adds the output to the running cell."""
         self._version += 1
         if not is_final:
-            given = {"id": self._id, "version": self._version, "kernel": _kernel_id(), "target": _CATCH_UP}
+            given = {"id": self._id, "version": self._version, "kernel": kernel_id(), "target": _CATCH_UP}
             html = f'<div id="{self._id}">{html}</div><script>({_LISTEN})({json.dumps(given)})</script>'
             if self not in _kept:
                 _kept.append(self)
-                notebook_shell().kernel.comm_manager.register_target(_CATCH_UP, _catch_up)
+                when_comm_opens(_CATCH_UP, _catch_up)
         self._content, self._is_final = {"text/html": html, "text/plain": text}, is_final
         self._send(update=self._version > 1)
 
     def _send(self, update: bool) -> None:
-        from IPython.display import display
-
         display(self._content, raw=True, metadata={"is_final": self._is_final}, display_id=self._id, update=update)
 
 
-def _catch_up(comm: Any, message: dict[str, Any]) -> None:
-    comm.close()
+def _catch_up(request: dict[str, Any]) -> None:
     for output in _kept:
-        if output._id == message["content"]["data"].get("id"):
+        if output._id == request.get("id"):
             output._send(update=True)
-
-
-def _kernel_id() -> str | None:
-    """Jupyter's server names a kernel's connection file after it."""
-    file = notebook_shell().config.IPKernelApp.get("connection_file", "")
-    return found[1] if (found := re.search(r"kernel-([\w-]+)\.json$", str(file))) else None

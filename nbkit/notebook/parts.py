@@ -1,11 +1,9 @@
 """What the widgets share. They use only what both ipywidgets 7 and 8 have."""
 
 import math
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,9 +12,9 @@ from IPython.display import display
 
 from nbkit import events, markup
 from nbkit.errors import Error
-from nbkit.notebook import widgets
-from nbkit.notebook.display import Page, running_cell
-from nbkit.runtime import notebook_shell
+from nbkit.notebook import cells, widgets
+from nbkit.notebook.display import Page
+from nbkit.notebook.internals import DISCONNECTED, running_cell
 from nbkit.seeds import digest
 
 _STYLE = f"""<style>
@@ -42,9 +40,8 @@ _STYLE = f"""<style>
 .nbkit .widget-button {{ width: auto; }}
 .nbkit .nbkit-busy {{ opacity: .5; pointer-events: none; }}
 .nbkit .nbkit-dropped img {{ opacity: .25; }}
-/* ipywidgets gives a view this class when its kernel has gone. */
-.nbkit.jupyter-widgets-disconnected > * {{ display: none !important; }}
-.nbkit.jupyter-widgets-disconnected::before {{
+.nbkit.{DISCONNECTED} > * {{ display: none !important; }}
+.nbkit.{DISCONNECTED}::before {{
   content: "The kernel has restarted. What you entered is kept: run this cell again to see it." !important;
   font: inherit !important; color: inherit !important; align-self: flex-start !important;
   border-left: 3px solid {markup.CAUTION}; padding: 2px 8px !important;
@@ -68,10 +65,6 @@ class _View:
 
 
 _views: dict[Key, _View] = {}
-_after_each_cell: dict[Hashable, Callable[[], None]] = {}
-# Held while a cell or a button works. JupyterLab can run callbacks in a thread, beside a cell that trains.
-_turn = threading.RLock()
-_pressed: deque[Callable[[], None]] = deque()
 
 
 class Shown:
@@ -134,57 +127,14 @@ def view_of(widget: widgets.Widget) -> dict[str, Any]:
     return {"application/vnd.jupyter.widget-view+json": view}
 
 
-def after_each_cell(key: Hashable, action: Callable[[], None]) -> None:
-    """Replaces the action that has the same key."""
-    _watch_cells()
-    _after_each_cell[key] = action
-
-
-def run_after_cell() -> None:
-    for action in list(_after_each_cell.values()):
-        # Its view shows the cause when it is next used. Here it would appear under an unrelated cell.
-        with suppress(Error, OSError):
-            action()
-
-
-def _watch_cells() -> None:
-    if (shell := notebook_shell()) and _cell_ends not in shell.events.callbacks["post_run_cell"]:
-        shell.events.register("pre_run_cell", _cell_begins)
-        shell.events.register("post_run_cell", _cell_ends)
-        _cell_begins()
-
-
-def _cell_begins(_: object = None) -> None:
-    _turn.acquire()
-
-
-def _cell_ends(_: object = None) -> None:
-    try:
-        run_after_cell()
-    finally:
-        # IPython does not always pair its two events.
-        with suppress(RuntimeError):
-            while True:
-                _turn.release()
-        _act_on_presses()
-
-
-def _act_on_presses() -> None:
-    while _pressed and _turn.acquire(blocking=False):
-        try:
-            _pressed.popleft()()
-        finally:
-            _turn.release()
-
-
 def panel(*children: widgets.Widget, key: Key, on_close: Callable[[], object] = lambda: None) -> widgets.VBox:
     """The outermost box of a view. It closes the last view with this key, and shows in that one's output too.
 
     A tab that is reloaded has the outputs that were last saved, which may be of an earlier Run all.
     """
-    _watch_cells()
+    cells.watch()
     name = class_of(key)
-    hiding = f"<style>body:has(.{name}:not(.jupyter-widgets-disconnected)) .{name}-copy {{ display: none; }}</style>"
+    hiding = f"<style>body:has(.{name}:not(.{DISCONNECTED})) .{name}-copy {{ display: none; }}</style>"
     box = widgets.VBox([widgets.HTML(_STYLE + hiding).add_class("nbkit-style"), *children])
     box.add_class("nbkit").add_class(name)
     boxes = [box]
@@ -201,7 +151,7 @@ def panel(*children: widgets.Widget, key: Key, on_close: Callable[[], object] = 
 
 
 def _close(key: Key, view: _View, *trees: widgets.Widget) -> None:
-    _after_each_cell.pop(key, None)
+    cells.after_each.pop(key, None)
     view.on_close()
     widgets.close(*trees)
 
@@ -248,7 +198,7 @@ def reporting_to(message: widgets.HTML) -> Iterator[None]:
     message.value = ""
     page = Page(lambda dashboard: setattr(message, "value", dashboard.html()))
     # A cell that runs beside this callback keeps its events.
-    has_turn = _turn.acquire(blocking=False)
+    has_turn = cells.turn.acquire(blocking=False)
     try:
         with events.redirected(page) if has_turn else nullcontext():
             yield
@@ -261,7 +211,7 @@ def reporting_to(message: widgets.HTML) -> Iterator[None]:
         raise
     finally:
         if has_turn:
-            _turn.release()
+            cells.turn.release()
 
 
 def button(
@@ -290,10 +240,9 @@ def button(
     def clicked(_: widgets.Button) -> None:
         nonlocal ended_at
         if repeats or time.perf_counter() - ended_at >= DOUBLE_CLICK_SECONDS:
-            _pressed.append(partial(act, *arguments()))
-            ended_at = math.inf
+            press, ended_at = partial(act, *arguments()), math.inf
             made.add_class("nbkit-busy")
-            _act_on_presses()
+            cells.between_cells(press)
 
     made = widgets.Button(description=label, button_style=style)
     made.on_click(clicked)

@@ -14,7 +14,6 @@ from typing import Any
 
 from nbkit import markup
 from nbkit.config import Config
-from nbkit.data import reading
 from nbkit.data.captions import (
     clean_lines,
     keep_captions,
@@ -24,10 +23,10 @@ from nbkit.data.captions import (
     with_word_replaced,
     write_rows,
 )
+from nbkit.data.crops import frame_for
 from nbkit.data.dataset import Dataset, Example, as_learned
 from nbkit.data.drops import set_dropped
-from nbkit.data.images import frame_for
-from nbkit.data.reading import likely_resolution
+from nbkit.data.reading import likely_resolution, read_data, with_caption
 from nbkit.data.templates import with_templates
 from nbkit.errors import Error
 from nbkit.notebook import parts, widgets
@@ -67,10 +66,10 @@ class Preview:
         """Called at each key, so the data is read again only if the summary will change."""
         self._write(lambda: keep_captions(self._config, [(example, text)], overwrite=True))
         if example.has_own_caption != bool(text := clean_lines(text)):
-            return self._show(reading.read_data(self._config), self._config)
+            return self._show(read_data(self._config), self._config)
         for place, each in enumerate(self._examples):
             if each.content_digest == example.content_digest:
-                captioned = reading.with_caption(each, text, self._config)
+                captioned = with_caption(each, text, self._config)
                 self._examples[place] = with_templates(captioned, each.concept or self._config)
         parts.set_visible(self._undo, False)
         self._turn(0)
@@ -84,7 +83,7 @@ class Preview:
 
     def _change(self, write: Callable[[], None]) -> None:
         self._write(write)
-        self._show(reading.read_data(self._config), self._config)
+        self._show(read_data(self._config), self._config)
 
     def _write(self, write: Callable[[], None]) -> None:
         if self._is_outdated:
@@ -139,7 +138,7 @@ class Preview:
     def _follow_the_form(self) -> None:
         assert self._draft
         self._before_bulk_edit = None
-        self._show(reading.read_data(config := self._draft.config()), config)
+        self._show(read_data(config := self._draft.config()), config)
 
     def _set_outdated(self, is_outdated: bool) -> None:
         self._is_outdated = is_outdated
@@ -189,7 +188,7 @@ class _Card:
     def __init__(self, preview: Preview) -> None:
         self._preview, self._is_dropped, self._shown_digest = preview, False, ""
         self._example: Example | None = None
-        self._drawn: Hashable = None
+        self._pictured: Hashable = None
         self._picture, self._warnings, self._message = widgets.HTML(), widgets.HTML(), widgets.HTML()
         # Kept at each key, because Shift+Enter runs the cell and removes the box without leaving it.
         self._caption = widgets.Textarea(rows=3).add_class("nbkit-labelled")
@@ -210,9 +209,9 @@ class _Card:
         warnings = ["Dropped: the run will not learn it."] if is_dropped else example.warnings
         self._warnings.value = "".join(markup.notice(warning, markup.CAUTION) for warning in warnings)
         self._message.value = ""
-        drawn = example.content_digest, example.label, *example.partner_digests, config.crop, likely_resolution(config)
-        if self._drawn != drawn:
-            self._drawn, self._picture.value = drawn, _picture_of(example, config)
+        shown = example.content_digest, example.label, *example.partner_digests, config.crop, likely_resolution(config)
+        if self._pictured != shown:
+            self._pictured, self._picture.value = shown, _picture_of(example, config)
 
     def _toggle(self) -> None:
         if self._example:

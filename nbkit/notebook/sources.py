@@ -1,8 +1,6 @@
 """Fits a run's photos to settings that name other folders, as a pasted config does."""
 
-import os
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from itertools import cycle
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -10,24 +8,26 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from nbkit import demo
-from nbkit.config.schema import Concepts, Config, read_pasted
-from nbkit.config.toml import REPEAT_FOLDER
-from nbkit.data.files import folder_files, zip_files
+from nbkit.config.schema import Concepts, Config, is_remote
+from nbkit.data.files import REPEAT_FOLDER, folder_files, zip_files
+from nbkit.data.tables import as_list
 from nbkit.data.uploads import is_zip, unpacked
-from nbkit.errors import Error
-from nbkit.importers.trainers.sources import namesake
 from nbkit.storage.inputs import exists
+from nbkit.storage.missing import namesake
 
+DATASETS_URL = "https://huggingface.co/datasets/"
 # The other folders of images that settings can name.
 _PARTNERS = ("masks", "references", "class_data")
 
 
-def as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-
 def settings_of(config: Config) -> dict[str, Any]:
     return config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
+
+
+def with_urls(sources: list[str], only: Collection[str] | None = None) -> list[str]:
+    """Spells datasets' ids as URLs, which the form cannot take for mistyped paths."""
+    ids = {each for each in sources if is_remote(each) and "://" not in each}
+    return [DATASETS_URL + each if each in ids and (only is None or each in only) else each for each in sources]
 
 
 def with_source(
@@ -39,7 +39,7 @@ def with_source(
     """
     lines, counts = as_list(settings.get("data")), _repeats(settings)
     partners = _missing_partners(settings)
-    if _is_zip(source) and (len(replaced) > 1 or partners) and _names_any([*replaced, *partners], source):
+    if _is_zip(source) and (len(replaced) > 1 or partners) and any(namesakes_in(source, [*replaced, *partners])):
         source = unpacked(runs, source)
     places = {each: place for each in (*replaced, *partners) if (place := namesake(each, [source]))}
     kept = [each for each in lines if each != demo.NAME]
@@ -83,35 +83,6 @@ def _repeats(settings: dict[str, Any]) -> dict[str, int]:
     return dict(zip(lines, cycle(map(int, repeats))))
 
 
-def read_pasted_for(
-    photos: Sequence[str], text: str, fallbacks: Mapping[str, Any], runs: Path
-) -> tuple[Config, list[str]]:
-    """A pasted text's settings and notes, for a run that keeps its name and any photos."""
-    own = {"output": fallbacks["output"]}
-    if not photos:
-        return read_pasted(text, own, fallbacks)
-    named, notes = None, list[str]()
-    with suppress(Error):  # what it names may be on another machine
-        named, notes = read_pasted(text, own, fallbacks)
-    if named and named.data != os.devnull:
-        # Repeats go by position, so a source takes that of its namesake.
-        folders = as_list(named.data)
-        photos = sorted(photos, key=lambda each: [not _names_any([folder], Path(each)) for folder in folders])
-        photos = [_for_importer(each, settings_of(named), runs) for each in photos]
-    try:
-        return read_pasted(text, own | {"data": photos}, fallbacks)
-    except Error:
-        if not named:
-            raise
-    # nbkit's own configs tie settings to folders by their paths.
-    settings, left = settings_of(named), as_list(named.data)
-    for source in photos:
-        changes, places = with_source(settings, Path(source), left, runs)
-        settings |= changes
-        left = [each for each in left if each in settings["data"] and each not in places]
-    return Config(**settings | without_sources(settings, left), output=named.output), notes
-
-
 def without_missing_classes(settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The changes that leave out the class folders which are neither here nor to be filled, and those folders."""
     missing, concepts = _missing_partners(settings), _concepts(settings)
@@ -125,10 +96,10 @@ def without_missing_classes(settings: dict[str, Any]) -> tuple[dict[str, Any], l
     return changes, folders
 
 
-def _for_importer(source: str, named: dict[str, Any], runs: Path) -> str:
+def unzipped_for(named: dict[str, Any], source: str, runs: Path) -> str:
     """An importer cannot look into a zip, for the folders that its config names or for their repeats."""
     path, wanted = Path(source).expanduser(), [*as_list(named["data"]), *_missing_partners(named)]
-    if _is_zip(path) and (_has_repeat_folder(path) or (len(wanted) > 1 and _names_any(wanted, path))):
+    if _is_zip(path) and (_has_repeat_folder(path) or (len(wanted) > 1 and any(namesakes_in(path, wanted)))):
         return str(unpacked(runs, path))
     return source
 
@@ -144,8 +115,10 @@ def _folders_in(source: Path) -> set[str]:
     return {own, *(name for file in files for name in file.name.split("/")[:-1])}
 
 
-def _names_any(folders: Sequence[str], source: Path) -> bool:
-    return not _folders_in(source.expanduser()).isdisjoint(PureWindowsPath(each).name for each in folders)
+def namesakes_in(source: Path, folders: Sequence[str]) -> list[bool]:
+    """For each of these, whether the source is or holds a folder of its name."""
+    names = _folders_in(source.expanduser())
+    return [PureWindowsPath(each).name in names for each in folders]
 
 
 def _has_repeat_folder(source: Path) -> bool:

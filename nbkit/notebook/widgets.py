@@ -11,7 +11,7 @@ from weakref import WeakSet
 import ipywidgets
 from ipywidgets import Widget as Widget
 
-from nbkit.notebook.display import running_cell
+from nbkit.notebook.internals import running_cell
 
 # By class, with the cell that made it. A page that has lost an earlier cell's widgets can still show this cell's.
 _shared: dict[type, tuple[str | None, Widget]] = {}

@@ -131,7 +131,7 @@ def test_what_is_entered_survives_renames_switches_and_a_restart(url_of, work, t
         expect(form.get_by_label("Trigger prompt")).to_have_value("")
         form.get_by_label("Photos", exact=True).fill("Pictures/toy")
         expect(form).to_contain_text("Fix this before training: Photos.")
-        choose(form, "duck (not begun)")
+        choose(form, "duck (not started)")
         expect(form.get_by_label("Trigger prompt")).to_have_value("sks toy")
 
         notebook.restart()
@@ -173,11 +173,11 @@ def test_run_all_ends_in_a_download_and_the_saved_notebook_needs_no_kernel(url_o
         gallery.get_by_label("Negative prompt").fill("blurry")
         gallery.get_by_label("Width").fill("48")
         choose(gallery, "euler_a")
-        gallery.get_by_role("button", name="Draw").dblclick()
+        gallery.get_by_role("button", name="Generate").dblclick()
         expect(gallery).to_contain_text("48 x 64, euler_a, negative: blurry")
-        first_drawn = {path: path.stat().st_mtime_ns for path in run.glob("trials/*")}
+        first_made = {path: path.stat().st_mtime_ns for path in run.glob("trials/*")}
         notebook.wait_until_idle()
-        assert len(first_drawn) == 1 and first_drawn == {path: path.stat().st_mtime_ns for path in run.glob("trials/*")}
+        assert len(first_made) == 1 and first_made == {path: path.stat().st_mtime_ns for path in run.glob("trials/*")}
         expect(gallery).to_contain_text(f"Step {suggested} ★ (chosen)")
         assert gallery.inner_text().count("negative: blurry") == 1
 

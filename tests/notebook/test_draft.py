@@ -253,7 +253,7 @@ def test_the_rule_holds_through_random_use(runs, pretend_to_train, seed):
         user.check_bytes()
         after = user.files()
         for name in before.keys() & after.keys():
-            # The edits of a run that has begun go along into the new run that is made from it.
+            # The edits of a run that has started go along into the new run that is made from it.
             changed = {
                 str(path) for path in before[name] | after[name] if before[name].get(path) != after[name].get(path)
             }
@@ -277,10 +277,10 @@ def trained(runs, model):
     return nbkit.Form()
 
 
-def test_photos_for_a_run_that_has_begun_start_a_new_one_unless_the_user_says_otherwise(trained, runs):
+def test_photos_for_a_run_that_has_started_start_a_new_one_unless_the_user_says_otherwise(trained, runs):
     before = snapshot(runs / "old")
     upload(trained, [("b.png", picture("blue")), ("b.txt", b"blue")])
-    assert "these photos begin a new run, my-run" in text_of(trained)
+    assert "these photos start a new run, my-run" in text_of(trained)
     assert captions_of(trained.config) == {"b.png": "blue"} and snapshot(runs / "old") == before
     click(trained, "Add them to that run instead")
     assert trained.config.output == str(runs / "old") and not (runs / "my-run").exists()
@@ -379,7 +379,7 @@ def test_a_pasted_config_finds_its_folders_and_class_images_in_a_chosen_project(
     assert form.config.concepts[0].class_data == str(tmp_path / "project/reg/any")
 
 
-def test_a_new_run_and_a_pasted_preset_keep_the_model_that_draws(photos, runs):
+def test_a_new_run_and_a_pasted_preset_keep_the_sample_model(photos, runs):
     base, distilled = "black-forest-labs/FLUX.2-klein-base-4B", "black-forest-labs/FLUX.2-klein-4B"
     fill_in(form := nbkit.Form(), output="mine", model=base, data=str(photos))
     paste(form, "rank = 8")
@@ -423,7 +423,7 @@ def test_what_drive_does_not_take_is_said_and_kept_until_it_does(drive):
     assert nbkit.Form().config.prompt == "typed meanwhile"
 
 
-def test_a_run_that_format_1_had_not_begun_opens_whole(runs):
+def test_a_run_that_format_1_had_not_started_opens_whole(runs):
     (photos := runs / "toy/uploads/photos").mkdir(parents=True)
     (photos / "a.png").write_bytes(picture("red"))
     (photos / "a.txt").write_text("its caption")

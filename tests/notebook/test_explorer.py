@@ -1,14 +1,12 @@
 import base64
 import gc
 import io
-import json
 import os
 import re
 import shutil
 import threading
 import weakref
 import zipfile
-from html import unescape
 from typing import get_args
 
 import diffusers
@@ -20,12 +18,11 @@ from PIL import Image
 
 import nbkit
 from nbkit.config.schema import SamplerName
-from nbkit.notebook import parts
+from nbkit.notebook import cells, parts
 from nbkit.notebook.download import DownloadButton
 from nbkit.notebook.explorer import Explorer
-from nbkit.notebook.parts import run_after_cell
 from tests.support.checks import difference, stock_pipeline_with_export
-from tests.support.widgets import choose, click, fill_in, html_of, inputs_of, text_of, widgets_in
+from tests.support.widgets import ask, channels_in, choose, click, fill_in, html_of, inputs_of, text_of, widgets_in
 
 pytestmark = pytest.mark.usefixtures("runs")
 
@@ -62,7 +59,7 @@ def test_a_paused_run_tries_a_prompt_and_sweeps_the_strength(configure, runs):
     assert "Step 2, strength 0.5" in text_of(explorer) and len(list(runs.glob("toy/trials/*.png"))) == 5
     assert "Export step 2" in inputs_of(explorer)
     fill_in(explorer, Seed="x")
-    click(explorer, "Draw")
+    click(explorer, "Generate")
     assert "must be a whole number" in text_of(explorer)
     fill_in(explorer, Seed="8")
     assert "must be a whole number" not in text_of(explorer)
@@ -85,7 +82,7 @@ def test_review_opens_the_latest_run_or_any_other_and_browses_without_a_model(co
     shutil.rmtree(model)
     review = nbkit.Review()
     explorer = Explorer(review.gallery)
-    assert review.gallery.steps == [0, 3, 6] and "Draw" not in inputs_of(explorer)
+    assert review.gallery.steps == [0, 3, 6] and "Generate" not in inputs_of(explorer)
 
     choose(review, "older (finished)")
     assert review.gallery.steps == nbkit.Review().gallery.steps == [0, 2]
@@ -100,15 +97,15 @@ def test_review_opens_the_latest_run_or_any_other_and_browses_without_a_model(co
     assert review.gallery._repr_html_().count("image/jpeg") == 2 and review.global_step == 1
 
 
-def test_drawings_accumulate_by_step_and_are_there_in_a_later_gallery(configure, runs):
+def test_generated_pictures_accumulate_by_step_and_are_there_in_a_later_gallery(configure, runs):
     trainer = trained(configure(output=runs / "toy", sample_every=3))
     explorer = Explorer(trainer.gallery)
     for prompt, step in (("mine", 3), ("another", 3), ("mine", 6)):
         fill_in(explorer, Step=step, **{"Try a prompt": prompt})
-        click(explorer, "Draw")
+        click(explorer, "Generate")
     for view in (explorer, Explorer(trainer.gallery)):
         assert re.search(r"Step 3\nStep 6\nmine \(", text_of(view)) and re.search(r"Step 3\nanother \(", text_of(view))
-    assert "Draw" in inputs_of(explorer)  # The older output shows the newer gallery.
+    assert "Generate" in inputs_of(explorer)  # The older output shows the newer gallery.
 
 
 def test_a_double_click_acts_once(configure, runs, monkeypatch):
@@ -116,7 +113,7 @@ def test_a_double_click_acts_once(configure, runs, monkeypatch):
     monkeypatch.setattr("nbkit.notebook.parts.DOUBLE_CLICK_SECONDS", 60)
     monkeypatch.setattr(nbkit.Trainer, "draw", lambda *_, **__: drawn.append(1) or [])
     explorer = Explorer(trainer.gallery)
-    click(explorer, "Draw"), click(explorer, "Draw")
+    click(explorer, "Generate"), click(explorer, "Generate")
     assert drawn == [1]
 
 
@@ -125,12 +122,12 @@ def test_it_follows_the_run_to_a_new_trainer_and_exports_without_any_samples(con
     explorer = Explorer(first.gallery)
     assert "Export step 2" in inputs_of(explorer)
     second = trained(config)
-    run_after_cell()
+    cells.refresh_views()
     click(explorer, "Export step 6")
     assert len(exports_in(runs / "toy")) == 2 and second.finished
 
 
-def test_a_drawing_with_a_negative_prompt_a_size_and_a_sampler_is_the_stock_pipelines(configure, runs):
+def test_a_picture_with_a_negative_prompt_a_size_and_a_sampler_is_the_stock_pipelines(configure, runs):
     trainer = trained(configure("sdxl", output=runs / "toy", steps=1))
     options = {
         "Negative prompt": "blurry",
@@ -140,7 +137,7 @@ def test_a_drawing_with_a_negative_prompt_a_size_and_a_sampler_is_the_stock_pipe
         "Try a prompt": "a toy",
     }
     fill_in(explorer := Explorer(trainer.gallery), **options)
-    click(explorer, "Draw")
+    click(explorer, "Generate")
     assert "a toy (seed 0, 48 x 24, euler_a, negative: blurry)" in text_of(explorer)
     (file,) = runs.glob("toy/trials/*.png")
     pipeline = stock_pipeline_with_export(trainer)
@@ -149,7 +146,7 @@ def test_a_drawing_with_a_negative_prompt_a_size_and_a_sampler_is_the_stock_pipe
     assert difference(pipeline("a toy", negative_prompt="blurry", **arguments).images[0], Image.open(file)).max() <= 1
 
 
-def test_the_runs_own_samples_take_those_options_too_and_every_sampler_draws(configure):
+def test_the_runs_own_samples_take_those_options_too_and_every_sampler_works(configure):
     trainer = nbkit.Trainer(configure(sample_negative_prompt="blurry", sample_width=48, sampler="unipc"))
     (sample,) = trainer.validate()
     assert (sample.image.size, sample.negative_prompt, sample.sampler) == ((48, 32), "blurry", "unipc")
@@ -187,7 +184,7 @@ def test_download_takes_the_suggested_step_and_says_why_while_export_takes_the_l
 @pytest.mark.parametrize(
     ("settings", "why"),
     [
-        ({"lcm": True, "sample_every": 1}, "distillation has no"),
+        ({"lcm": True, "sample_every": 1}, "this run has no measure"),
         ({"sample_every": 2}, "only one step"),
         ({}, "no step has"),
     ],
@@ -205,11 +202,9 @@ def test_a_paused_run_has_no_result(configure, runs, capsys):
 
 def fetched(button, after_each_piece=lambda: None):
     """As its script does. Gives the name and the content, or the error."""
-    (_, ask, answer), content = button.children, b""
+    content = b""
     while True:
-        ask.value = request = f"click {len(content)}"
-        assert len(answer.value) < 10**6
-        reply = json.loads(unescape(answer.value).removeprefix(request))
+        reply = ask(button, click=0.5, at=len(content))
         if not reply.get("data"):
             return reply.get("error") or (reply["name"], content)
         content += base64.b64decode(reply["data"])
@@ -227,7 +222,7 @@ def test_a_download_is_the_whole_file_or_says_why_not(tmp_path):
 def test_a_fine_tunes_folder_downloads_as_a_zip(configure, runs):
     trainer = trained(configure(output=runs / "toy", adapter="none", steps=1))
     click(explorer := Explorer(trainer.gallery), "Export step 1")
-    name, content = fetched([each for each in widgets_in(explorer) if "nbkit-download" in each._dom_classes][-1])
+    name, content = fetched(channels_in(explorer)[-1])
     exports = runs / "toy/exports"
     files = {
         path.relative_to(exports).as_posix(): path.read_bytes() for path in exports.glob("*/**/*") if path.is_file()
@@ -243,10 +238,10 @@ def test_what_is_pressed_during_training_acts_on_the_step_that_was_shown(configu
     shown = inputs_of(explorer := Explorer(trainer.gallery))
     (export,) = (button for label, button in shown.items() if label.startswith("Export"))
     trainer.run()
-    run_after_cell()
+    cells.refresh_views()
     # Only now does the kernel read what the browser sent.
     shown["Step"].value = 1
-    export.click(), shown["Draw"].click()
+    export.click(), shown["Generate"].click()
     assert [name[:15] for name in exports_in(runs / "toy")] == ["toy-step-000001"] * 2
     assert [path.name[:11] for path in runs.glob("toy/trials/*")] == ["step-000001"]
 
@@ -254,8 +249,8 @@ def test_what_is_pressed_during_training_acts_on_the_step_that_was_shown(configu
     shown = inputs_of(explorer)
     (export,) = (button for label, button in shown.items() if label.startswith("Export"))
     trainer = trained(config.replace(back_to_step=1, learning_rate=0.5))
-    run_after_cell()
-    export.click(), shown["Draw"].click()
+    cells.refresh_views()
+    export.click(), shown["Generate"].click()
     assert text_of(explorer).count("no longer has the step") == 2 and len(exports_in(runs / "toy")) == 2
 
 
@@ -268,22 +263,22 @@ def test_a_press_that_arrives_beside_a_running_cell_waits_for_it(saved_run, conf
         click(explorer, "Export step 2")
         fill_in(explorer, Step=4)
 
-    parts._cell_begins()
+    cells._cell_starts()
     (thread := threading.Thread(target=press)).start()
     thread.join()
     early = exports_in(tmp_path / "run")
-    parts._cell_ends()
+    cells._cell_ends()
     assert not early and [name[:15] for name in exports_in(tmp_path / "run")] == ["run-step-000002"] * 2
 
 
-def test_draw_follows_each_option_of_a_prompt_as_the_gallery_does(configure, runs):
+def test_generate_follows_each_option_of_a_prompt_as_the_gallery_does(configure, runs):
     prompts = ["a toy --d 7 --w 48 --h 24 --s 2 --l 3 --n ugly --ss euler_a", "a toy --d 9 --l 1"]
     settings = {"sample_negative_prompt": "blurry", "sample_width": 40, "sample_height": 16, "sampler": "ddim"}
     trainer = trained(configure(output=runs / "toy", steps=1, sample_prompts=prompts, **settings))
     expected, explorer = trainer.validate(), Explorer(trainer.gallery)
     for prompt in prompts:
         fill_in(explorer, Seed="5", **{"Try a prompt": prompt})
-        click(explorer, "Draw")
+        click(explorer, "Generate")
     assert [Image.open(path).tobytes() for path in sorted(runs.glob("toy/trials/*"))] == [
         Image.open(path).tobytes() for path in sorted(runs.glob("toy/samples/*"))
     ]
@@ -301,9 +296,9 @@ def test_the_open_widgets_are_few_however_often_the_cells_run(configure, runs, m
         nbkit.Form(), nbkit.read_data(config)._repr_mimebundle_(), nbkit.Review()
         explorer = Explorer(trainer.gallery)
         trainer.step()
-        run_after_cell()
+        cells.refresh_views()
         fill_in(explorer, Seed=str(seed))
-        click(explorer, "Draw"), click(explorer, f"Export step {trainer.global_step}")
+        click(explorer, "Generate"), click(explorer, f"Export step {trainer.global_step}")
         counts.append(sum(bool(widget.comm) for widget in opened))
     assert counts[3] == counts[4] < 700
     assert all(each.comm and each.layout.comm for each in widgets_in(explorer, with_hidden=True))

@@ -103,7 +103,7 @@ def test_a_new_kernel_opens_on_the_latest_run_of_the_users_own_and_lists_the_oth
     assert form.config == config and "toy: resuming at step 2 of 6" in text_of(form)
 
     fill_in(form, rank="4")
-    assert "This run began with 2" in beside(form, "rank")
+    assert "This run started with 2" in beside(form, "rank")
     choose(form, "older (finished)")
     assert form.config == nbkit.Form().config == older and "finished at step 1" in text_of(form)
     click(form, "New run")
@@ -176,11 +176,11 @@ def test_typed_captions_follow_each_rename_and_stay_out_of_a_new_run(photos):
     assert captions() == ["a dog", "a dog"]
 
 
-def test_it_knows_of_a_run_that_began_after_it_was_shown(runs, photos):
+def test_it_knows_of_a_run_that_started_after_it_was_shown(runs, photos):
     fill_in(form := nbkit.Form(), output="toy", steps="2", sample_every="0")
     nbkit.Trainer(form.config).run(steps=1)
     fill_in(form, data=str(photos))
-    assert "toy: resuming at step 1 of 2" in text_of(form) and "began with other images" in beside(form, "data")
+    assert "toy: resuming at step 1 of 2" in text_of(form) and "started with other images" in beside(form, "data")
 
 
 def test_it_forecasts_when_asked_until_a_setting_changes():
@@ -243,7 +243,7 @@ def test_a_change_that_the_run_refuses_is_never_shown_as_resuming(configure, mod
             assert "resuming at step 1 of 9" in text_of(form) and nbkit.Trainer(form.config)
             continue
         assert "toy cannot carry on from step 1" in text_of(form) and "resuming" not in text_of(form), name
-        assert "This run began with" in beside(form, name)
+        assert "This run started with" in beside(form, name)
         with pytest.raises(nbkit.Error, match="cannot carry on"):
             nbkit.Trainer(form.config)
         fill_in(form, **{name: before})
@@ -279,7 +279,7 @@ def test_no_dropdown_is_blank():
 
 def test_a_model_of_the_menu_says_what_it_needs_and_klein_brings_its_distilled_sibling():
     choose(form := nbkit.Form(), "FLUX.2 klein 9B")
-    assert "draws with the distilled one" in text_of(form) and "forbids commercial use" in text_of(form)
+    assert "with the distilled one" in text_of(form) and "forbids commercial use" in text_of(form)
     assert (form.config.model, form.config.sample_model) == tuple(
         f"black-forest-labs/FLUX.2-klein-{name}" for name in ("base-9B", "9B")
     )

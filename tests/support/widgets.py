@@ -9,7 +9,7 @@ from html import unescape
 import ipywidgets
 from PIL import Image
 
-from nbkit.notebook import draft, parts, review
+from nbkit.notebook import cells, draft, review
 from nbkit.notebook.feedback import LABELS
 
 
@@ -63,7 +63,7 @@ def restart():
     """Forgets all that a kernel knows of forms and runs, but not their files."""
     draft._drafts.clear()
     review._chosen.clear()
-    parts._after_each_cell.clear()
+    cells.after_each.clear()
 
 
 def picture(colour, size=(64, 64)):
@@ -71,12 +71,22 @@ def picture(colour, size=(64, 64)):
     return content.getvalue()
 
 
+def ask(channel, **request):
+    """As the script of an upload or a download does. Gives the reply."""
+    box = channel.children[-1]
+    box.value = f"0.5 {json.dumps(request)}"
+    assert len(box.placeholder) < 10**6
+    return json.loads(box.placeholder.removeprefix("0.5 "))
+
+
+def channels_in(view):
+    return [widget for widget in widgets_in(view) if "nbkit-channel" in widget._dom_classes]
+
+
 def upload(form, files, piece=2**19):
-    (pipe,) = (widget for widget in widgets_in(form, with_hidden=True) if "nbkit-pipe" in widget._dom_classes)
+    (channel,) = channels_in(form)
     for number, (name, content) in enumerate(files):
         for at in range(0, max(1, len(content)), piece):
             data = base64.b64encode(content[at : at + piece]).decode()
-            details = {"name": name, "size": len(content), "at": at, "number": number, "count": len(files)}
-            pipe.value = json.dumps(details | {"data": data})
-            if pipe.value:
+            if ask(channel, name=name, size=len(content), at=at, number=number, count=len(files), data=data):
                 return
