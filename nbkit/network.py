@@ -1,5 +1,8 @@
 """Requests to the Hugging Face Hub: the token they carry, retries with back-off, and the cause of a failure.
 
+huggingface_hub retries only parts of a file's download. It gives up at once on a 5xx for the file's body, and on any
+failure of a listing, a header or a new repository, so every call goes through `request`.
+
 No message quotes a server or an exception, because either may repeat the request, token included.
 """
 
@@ -136,7 +139,8 @@ def _diagnose(error: Exception, repo: str) -> _Fault | None:
         return _Fault(cause, remedy, is_temporary=True)
     if kinds & {"TimeoutException", "TimeoutError"}:
         return _Fault(f"The connection timed out for {repo}", remedy, is_temporary=True)
-    if kinds & {"NetworkError", "RemoteProtocolError", "ConnectionError"}:
+    is_cut_short = str(error).startswith("Consistency check failed")
+    if is_cut_short or kinds & {"NetworkError", "RemoteProtocolError", "ConnectionError"}:
         return _Fault(f"The connection dropped for {repo}", remedy, is_temporary=True)
     return None
 

@@ -11,25 +11,23 @@ import torch
 from nbkit.adapters.in_peft import add_peft_adapters, set_strengths
 from nbkit.adapters.lora_file import Change, LoraFile, files_with_strengths, read_lora
 from nbkit.adapters.matching import match_layers, match_vectors, refuse_file
-from nbkit.adapters.tokens import embedding_key, pool_at_end_token
+from nbkit.adapters.tokens import embedding_key
 from nbkit.config import Config
 from nbkit.errors import Error, some_of
 from nbkit.events import say, warning
-from nbkit.export.whole_model import index_in
-from nbkit.families import open_model
+from nbkit.export.existing import index_in
 from nbkit.families.base import Family
-from nbkit.loading.components import load_tokenizer, load_weights
+from nbkit.families.opening import open_model
+from nbkit.loading.components import load_tokenizer
 from nbkit.loading.streaming import StreamedEncoder
+from nbkit.loading.weights import load_weights
 from nbkit.memory.estimate import Estimator
 from nbkit.memory.planner import Planner
-from nbkit.model import MemoryPlan, tile_side, unload_models
-from nbkit.numerics.blocks import run_in_fp32
-from nbkit.numerics.matmul import scale_attention
-from nbkit.numerics.precision import Choice
+from nbkit.model import MemoryPlan, apply_fp32_blocks, tile_side, unload_models
 from nbkit.objectives import OBJECTIVES, objective_of
 from nbkit.runtime import require_supported_gpu
 from nbkit.storage.pins import pinned, pins_of
-from nbkit.workarounds import ignore_outdated_torchao
+from nbkit.workarounds import ignore_outdated_torchao, mark_as_adapted, pool_at_end_token, wrap_method
 
 Location = str | os.PathLike[str]
 
@@ -68,8 +66,7 @@ def load_pipeline(
     for name in family.weighted_components:
         where = family.source, name, plan, family.blocks_in(name)
         components[name] = StreamedEncoder(*where).model if name in memory.streamed else load_weights(*where)
-    if plan.is_scaled:
-        scale_attention(components[family.denoiser])
+    plan.arithmetic.prepare_attention(components[family.denoiser])
     if memory.is_tiled:
         family.enable_tiling(components["vae"], tile_side(family.defaults().resolution))
     for encoder in family.text_encoders:
@@ -77,7 +74,8 @@ def load_pipeline(
     # A file's word is taken only for a scheduler that some objective trains for.
     schedulers = (kind.scheduler for kind in OBJECTIVES for file in files if file.scheduler == kind.scheduler)
     pipeline = family.pipeline(components, next(filter(None, schedulers), None))
-    _guard(pipeline, [name for name, choice in plan.components.items() if _is_converted(name, choice, memory)])
+    converted = {name for name, choice in plan.components.items() if not choice.has_stock_layers}
+    _guard(pipeline, converted.union(memory.streamed))
     ignore_outdated_torchao()
     # Before any is added, because a file may give a new value, which counts from the base model's.
     vectors = [match_vectors(file, family, components) for file in files]
@@ -91,11 +89,8 @@ def load_pipeline(
     adapted = [name for name in family.weighted_components if getattr(components[name], "peft_config", None)]
     for component in adapted:
         set_strengths(components[component], adapters)
-    # So that `set_adapters` and `unload_lora_weights` also reach T5 and Qwen.
-    pipeline._lora_loadable_modules = [*dict.fromkeys([*getattr(pipeline, "_lora_loadable_modules", ()), *adapted])]
-    if plan.can_overflow:
-        for block in dict.fromkeys(block for file in files for block in file.fp32_blocks):
-            run_in_fp32(block, components[block.partition(".")[0]], family.source, plan)
+    mark_as_adapted(pipeline, adapted)
+    apply_fp32_blocks([block for file in files for block in file.fp32_blocks], components, family, plan)
     return pipeline
 
 
@@ -157,15 +152,11 @@ def _memory_plan(family: Family, given: Config) -> MemoryPlan:
     return memory
 
 
-def _is_converted(component: str, choice: Choice, memory: MemoryPlan) -> bool:
-    return bool(choice.is_scaled or choice.quantization or component in memory.streamed)
-
-
-def _guard(pipeline: Any, converted: list[str]) -> None:
+def _guard(pipeline: Any, converted: Collection[str]) -> None:
     """These components' weights are copies that are made on demand. Fusing would change a copy, and drop the LoRA."""
 
     def refuse(what: str, *_: object, **__: object) -> NoReturn:
-        raise Error(f"{what}, because this pipeline's weights are quantized or scaled. It draws as it is.")
+        raise Error(f"{what}, because this pipeline's weights are quantized or scaled. Use it as it is.")
 
     def move(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())):
@@ -173,7 +164,8 @@ def _guard(pipeline: Any, converted: list[str]) -> None:
         return stock(*args, **kwargs)
 
     if converted:
-        pipeline.to = partial(move, pipeline.to)
+        wrap_method(pipeline, "to", move)
         for model in (pipeline, *(getattr(pipeline, name) for name in converted)):
-            model.fuse_lora = partial(refuse, "A LoRA cannot be fused")
-            model.save_pretrained = partial(refuse, "It cannot be saved")
+            for name, what in {"fuse_lora": "A LoRA cannot be fused", "save_pretrained": "It cannot be saved"}.items():
+                if hasattr(model, name):
+                    wrap_method(model, name, partial(refuse, what))

@@ -94,7 +94,7 @@ def _read(path: Path) -> LoraFile:
     if kinds := {change.kind for change in file.changes.values()} - {"lora"}:
         raise Error(
             f"{path} is a {ADAPTERS[min(kinds)].title}, and only LoRAs can be resized or merged. "
-            "To draw with several adapters of any kind, give them to load_pipeline."
+            "To generate with several adapters of any kind, give them to load_pipeline."
         )
     if file.tokens and not file.embeddings:
         raise Error(f"{path} was trained with new tokens. Keep the files that were exported with it beside it.")
@@ -164,10 +164,10 @@ def _truncated(changes: Mapping[str, Change], rank: int) -> tuple[dict[str, Chan
     """Each layer keeps its largest singular values, which is the best that its rank allows. Also says what is lost."""
     truncated, whole, lost = {}, {}, {}
     for name, change in changes.items():
-        # The singular values of the product are those of this small core, so the product is never built.
-        left, of_left = torch.linalg.qr(change.parts[UP].flatten(1))
-        right, of_right = torch.linalg.qr(change.parts[DOWN].flatten(1).T)
-        columns, values, rows = torch.linalg.svd(of_left @ of_right.T * change.scale, full_matrices=False)
+        # The singular values of up @ down are those of this small core, so the full matrix is never built.
+        left, left_factor = torch.linalg.qr(change.parts[UP].flatten(1))
+        right, right_factor = torch.linalg.qr(change.parts[DOWN].flatten(1).T)
+        columns, values, rows = torch.linalg.svd(left_factor @ right_factor.T * change.scale, full_matrices=False)
         roots = values[:rank].sqrt()
         truncated[name] = _change(change, left @ columns[:, :rank] * roots, roots[:, None] * rows[:rank] @ right.T)
         whole[name], lost[name] = values.norm().item(), values[rank:].norm().item()

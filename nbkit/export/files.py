@@ -1,8 +1,6 @@
 """Exporting to a file or a folder in the run's `exports`, and telling the user how to use it."""
 
-import json
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -11,12 +9,12 @@ from nbkit.adapters.lora_file import embeddings_beside
 from nbkit.adapters.tokens import Placeholders
 from nbkit.errors import Error
 from nbkit.events import say
-from nbkit.export.diffusers_lora import is_left_of_an_export, write_diffusers_lora
+from nbkit.export.diffusers_lora import write_diffusers_lora
+from nbkit.export.existing import is_free_for
 from nbkit.export.kohya import embedding_files, write_kohya_lora
 from nbkit.export.result import Result
-from nbkit.export.whole_model import LINEAGE, index_in, write_pipeline, write_single_file
+from nbkit.export.whole_model import write_pipeline, write_single_file
 from nbkit.numerics.precision import EXPORTED, require_finite
-from nbkit.storage.headers import read_header
 
 FORMATS = ("diffusers", "kohya")
 
@@ -32,7 +30,7 @@ def export(result: Result, format: str, precision: str) -> Path:
         sentences.append(f"The run is unfinished: step {done} of {total}.")
     sentences += _advice_for_other_tools(result, path) if format == "kohya" else _advice_for_diffusers(result)
     if result.sample_model:
-        sentences.append(f"It also fits the distilled {result.sample_model}, which drew the gallery in fewer steps.")
+        sentences.append(f"It also fits the distilled {result.sample_model}, which made the gallery in fewer steps.")
     if result.trigger and not result.config.placeholders:
         sentences.append(f'Prompt it with "{result.trigger}".')
     result.run.writer.flush()
@@ -69,7 +67,7 @@ def write_export(result: Result, format: str, precision: str) -> Path:
     suffix = "" if write is write_pipeline else ".safetensors"
     names = (f"{stem}-{number}{suffix}" if number > 1 else stem + suffix for number in count(1))
     run.writer.is_responsive()  # After this, `find` skips a run folder that hangs.
-    name = next(name for name in names if _is_free_for(result, run.writer.find(run.path / name)))
+    name = next(name for name in names if is_free_for(result, run.writer.find(run.path / name)))
     if run.read_only:
         return run.path / name
     on_host = replace(result, tensors={name: tensor.cpu() for name, tensor in result.tensors.items()})
@@ -78,18 +76,6 @@ def write_export(result: Result, format: str, precision: str) -> Path:
     else:
         numbers = sum(tensor.numel() for tensor in result.tensors.values())
     return run.writer.write_now(name, lambda path: write(on_host, dtype, path), numbers * dtype.itemsize)
-
-
-def _is_free_for(result: Result, path: Path | None) -> bool:
-    """Whether there is nothing at `path`, or an export of these weights, or what is left of a damaged one."""
-    if not path:
-        return True
-    with suppress(Error, OSError, ValueError):
-        index = index_in(path)
-        own = json.loads(index.read_bytes() if index else read_header(path).metadata.get("nbkit", "{}"))
-        return result.history.passed_through(result.step, str(own.get(LINEAGE if index else "lineage", "")))
-    # Within a folder, a file that differs from the new one is set aside.
-    return path.is_dir() or is_left_of_an_export(path)
 
 
 def _advice_for_diffusers(result: Result) -> Iterator[str]:
@@ -106,7 +92,7 @@ def _advice_for_diffusers(result: Result) -> Iterator[str]:
     if config.clip_skip and (skipped := result.architecture.skipped_layers(config.clip_skip)):
         yield f"Call the pipeline with clip_skip={skipped}, which is how diffusers counts."
     if result.details.fp32_blocks:
-        yield "This model overflows in fp16: use nbkit.load_pipeline, or run it in a wider precision, such as fp32."
+        yield "This model overflows in fp16: use nbkit.load_pipeline, or run it in a higher precision, such as fp32."
     if usage := result.objective.usage_in_diffusers:
         yield f"Use it with {usage}."
 
@@ -133,6 +119,6 @@ def _advice_for_other_tools(result: Result, path: Path) -> Iterator[str]:
     if config.clip_skip:
         yield f"Set clip skip to {config.clip_skip}."
     if result.details.fp32_blocks:
-        yield "This model overflows in fp16: run it in a wider precision, such as fp32."
+        yield "This model overflows in fp16: run it in a higher precision, such as fp32."
     if usage := result.objective.usage_elsewhere:
         yield f"Use it with {usage}."

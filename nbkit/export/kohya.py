@@ -15,14 +15,13 @@ from torch import nn
 from nbkit.adapters.base import KohyaLayer
 from nbkit.adapters.lora_file import kohya_embeddings
 from nbkit.errors import Error
-from nbkit.export.diffusers_lora import write_if_changed
+from nbkit.export.existing import write_if_changed
 from nbkit.export.result import Result
 from nbkit.families.base import Family
-from nbkit.loading.components import published_reader
-from nbkit.loading.published import canonical_name
+from nbkit.loading.published import canonical_name, published_reader
 from nbkit.numerics.precision import TRAINED, in_export_dtype
 from nbkit.storage.checksummed import Tensors
-from nbkit.storage.run import public_name, shareable
+from nbkit.storage.settings import public_name, shareable
 
 
 def write_kohya_lora(result: Result, dtype: torch.dtype, path: Path) -> None:

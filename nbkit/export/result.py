@@ -17,18 +17,18 @@ from nbkit.adapters.base import Adapter
 from nbkit.adapters.tokens import ROWS, embedding_key
 from nbkit.config import Config
 from nbkit.config.privacy import without_paths
-from nbkit.config.schema import has_references
 from nbkit.errors import Error
 from nbkit.events import say, warning
-from nbkit.families import open_model
 from nbkit.families.base import Family
+from nbkit.families.opening import open_model
 from nbkit.numerics.precision import TRAINED
 from nbkit.objectives import Objective, objective_of
 from nbkit.storage.checkpoints import Details
 from nbkit.storage.checksummed import StoredTensors, Tensors
 from nbkit.storage.history import History
 from nbkit.storage.pins import pinned
-from nbkit.storage.run import Branch, Run, public_name
+from nbkit.storage.run import Branch, Run
+from nbkit.storage.settings import public_name
 from nbkit.training.optimizer import stored_average
 
 
@@ -81,16 +81,16 @@ class Result:
 
     @property
     def trigger(self) -> str | None:
-        return without_paths(self.settings.get("trigger")) if self.objective.learns_subject else None
+        return without_paths(self.settings["trigger"]) if self.objective.learns_subject else None
 
     @property
     def is_edit(self) -> bool:
-        return has_references(self.config) or bool(self.settings.get("has_references"))
+        return bool(self.settings.get("has_references"))
 
     @property
     def sample_model(self) -> str | None:
-        """The name of the distilled sibling that drew the gallery, if one did."""
-        name = self.settings.get("sample_model")
+        """The name of the distilled sibling that generated the gallery, if one did."""
+        name = self.settings["sample_model"]
         return public_name(name) if name and not self.is_whole_model else None
 
     @property
@@ -111,7 +111,7 @@ class Result:
 
 
 def stored_weights(run: Run, branch: Branch, step: int) -> Tensors:
-    """The weights that a step's gallery was drawn with: the average if there is one."""
+    """The weights that a step's gallery was generated with: the average if there is one."""
     if not isinstance(step, int) or step < 0:
         raise Error(f"step cannot be {step!r}. Give the number of a step that the gallery shows, or leave it out.")
     run.writer.flush()

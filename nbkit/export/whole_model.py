@@ -12,17 +12,18 @@ import torch
 from safetensors import SafetensorError
 
 from nbkit.errors import Error
+from nbkit.export.existing import LINEAGE
 from nbkit.export.kohya import model_metadata
 from nbkit.export.result import Result
-from nbkit.loading.components import free_memory, load_scheduler, load_tokenizer, load_weights, without_progress_bars
-from nbkit.loading.single_file import FilePart
+from nbkit.loading.components import load_scheduler, load_tokenizer, without_progress_bars
+from nbkit.loading.layouts import FilePart
+from nbkit.loading.ram import free_memory
 from nbkit.loading.source import INDEX, MODULAR_INDEX
+from nbkit.loading.weights import load_weights
 from nbkit.numerics.precision import in_export_dtype
 from nbkit.storage.checksummed import Tensors
 from nbkit.storage.files import replacing_file, replacing_folder
 from nbkit.storage.headers import read_header
-
-LINEAGE = "_nbkit_lineage"  # diffusers ignores the keys of model_index.json that start with an underscore
 
 
 def write_pipeline(result: Result, dtype: torch.dtype, path: Path) -> None:
@@ -51,11 +52,6 @@ def write_pipeline(result: Result, dtype: torch.dtype, path: Path) -> None:
             elif name not in written and name not in family.pipeline_options():
                 index[name] = [None, None]
         (folder / (MODULAR_INDEX if family.is_modular else INDEX)).write_text(json.dumps(index, indent=2))
-
-
-def index_in(folder: Path) -> Path | None:
-    """None if it is no pipeline's folder."""
-    return next((folder / name for name in (INDEX, MODULAR_INDEX) if (folder / name).is_file()), None)
 
 
 def write_single_file(result: Result, dtype: torch.dtype, path: Path) -> None:

@@ -21,7 +21,8 @@ from nbkit.families.facts import Facts
 from nbkit.families.schedules import Diffusion, FlowMatching, NoiseSchedule
 from nbkit.families.text import Prompt, TextEncoder
 from nbkit.loading.components import component_class, load_scheduler, load_skeleton, pipeline_class
-from nbkit.loading.single_file import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, SingleFile
+from nbkit.loading.layouts import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout
+from nbkit.loading.single_file import SingleFile
 from nbkit.loading.source import ModelSource, is_nf4
 from nbkit.numerics.precision import Plan, make_plan
 from nbkit.numerics.quantization import quantizable_layers

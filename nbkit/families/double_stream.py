@@ -2,7 +2,7 @@
 
 import re
 
-from nbkit.loading.single_file import ComponentConfig, FileKey
+from nbkit.loading.layouts import ComponentConfig, FileKey
 
 DEPTHS = {"num_layers": "(double|transformer)_blocks", "num_single_layers": "single_(transformer_)?blocks"}
 _OUTSIDE_BLOCKS = {"x_embedder": "img_in", "context_embedder": "txt_in", "proj_out": "final_layer.linear"}

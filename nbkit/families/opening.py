@@ -8,7 +8,8 @@ from nbkit.families import FAMILIES, titles
 from nbkit.families.base import Family
 from nbkit.families.facts import load
 from nbkit.loading.components import require_weights
-from nbkit.loading.single_file import Layout, SingleFile, is_single_file
+from nbkit.loading.layouts import Layout
+from nbkit.loading.single_file import SingleFile, is_single_file
 from nbkit.loading.source import ModelSource
 
 

@@ -10,7 +10,7 @@ import torch
 
 from nbkit.families.base import Family, LatentSpace
 from nbkit.families.text import Prompt, TextEncoder
-from nbkit.loading.single_file import ComponentConfig
+from nbkit.loading.layouts import ComponentConfig
 from nbkit.storage.checksummed import Tensors
 
 

@@ -15,8 +15,8 @@ import torch
 
 from nbkit.errors import some_of
 from nbkit.events import warning
+from nbkit.loading.layouts import ComponentConfig, FileKey, rewritten
 from nbkit.loading.published import canonical_name
-from nbkit.loading.single_file import ComponentConfig, FileKey, rewritten
 from nbkit.storage.checksummed import Tensors
 
 # The numbers that a transformer layer keeps for its backward pass, per token and unit of width.

@@ -1,40 +1,27 @@
-"""Loading one component at a time, in the plan's dtype and straight to its device."""
+"""A model's components, short of their weights: their classes, their layers and shapes, tokenizers and schedulers."""
 
-import ctypes
-import gc
-import logging
 import pickle
-import re
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 import transformers
-from accelerate import init_empty_weights
 from safetensors import SafetensorError
-from torch import nn
 
 from nbkit.errors import Error, some_of
-from nbkit.events import advance, warning
-from nbkit.loading.published import Published
-from nbkit.loading.single_file import VAE_PREFIXES, SingleFile, Stored
+from nbkit.events import warning
+from nbkit.loading.layouts import VAE_PREFIXES
+from nbkit.loading.single_file import SingleFile
 from nbkit.loading.source import ModelSource
-from nbkit.numerics.precision import WIDE, Plan, accept_any_latents
-from nbkit.numerics.quantization import QuantizedLinear, Weight, dense, frozen_layer, quantizable_layers
+from nbkit.workarounds import modules_kept_in_fp32, use_default_attention
 
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 # For every transformers model. On CUDA it would fetch kernels from the Hub, and a config can name one for attention.
 NO_REMOTE_CODE = {"trust_remote_code": False, "use_kernels": False, "attn_implementation": None}
-# FLUX.2's VAE has an entry that newer diffusers does not take, and warns of each time that it is built.
-logging.getLogger("diffusers.configuration_utils").addFilter(
-    lambda record: "{'force_upcast'" not in record.getMessage()
-)
 
 
 def component_class(source: ModelSource, component: str) -> Any:
@@ -64,7 +51,7 @@ def require_weights(source: ModelSource, components: Sequence[str], is_vae_repla
     for component in components:
         if component in source.in_files:
             file, part = source.in_files[component]
-            shapes = _shapes(load_skeleton(source, component))
+            shapes = shapes_of(load_skeleton(source, component))
             used[file] |= file.require_whole(component, part, source.config(component), shapes)
         else:
             folder, name = source.folder_of(component)
@@ -80,101 +67,17 @@ def require_weights(source: ModelSource, components: Sequence[str], is_vae_repla
             source.notes.append(warning(f"these weights of {name} are not used: {some_of(unused, most=3)}."))
 
 
-def load_weights(source: ModelSource, component: str, plan: Plan, block_lists: Sequence[str] = ()) -> Any:
-    """A frozen component. If the plan quantizes it, that applies to the linear layers within `block_lists`."""
-    choice = plan.components[component]
-    is_converted = choice.quantization or choice.is_scaled or component in source.in_files
-    # The libraries' loaders would wait for the download to end, and ignore the scales of fp8 weights.
-    arrives = block_lists and not source.is_downloaded(component, choice.storage.itemsize == 2)
-    files = Published(source, component, plan, {})
-    with explaining_load(source, component):
-        if (
-            is_converted
-            or arrives
-            or files.is_quantized()
-            or (files.has_bare_clip_names() and hasattr(load_skeleton(source, component), "text_model"))
-        ):
-            empty = EmptyModel(source, component, plan, block_lists)
-            Published(source, component, plan, empty.shapes).give_to(empty.fill)
-            model, missing = empty.model, empty.missing
-        else:
-            model, missing = _from_pretrained(source, component, plan)
-        # The libraries would only warn, and go on with random values.
-        if missing:
-            raise ValueError(f"its file lacks {some_of(sorted(missing), most=3)}")
-    if component == "vae":
-        accept_any_latents(model)
-    return model.to(plan.device).eval().requires_grad_(False)
-
-
-class EmptyModel:
-    """A component that is filled a tensor at a time, each converted as it comes, so that there is no second copy."""
-
-    def __init__(self, source: ModelSource, component: str, plan: Plan, block_lists: Sequence[str]) -> None:
-        self._choice, self._device = plan.components[component], plan.device
-        with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
-            self.model = _build(source, component)
-        self._quantizable = set(quantizable_layers(self.model, block_lists))
-        # Files leave their most sensitive layers unquantized. Only a denoiser's plan for fp8 counts on all of them.
-        is_as_in_files = self._choice.quantization == source.quantization(component)
-        is_denoiser_in_fp8 = self._choice.quantization == "fp8" and not _is_transformers(source, component)
-        self._may_quantize = is_denoiser_in_fp8 or not is_as_in_files
-        self.shapes = _shapes(self.model)
-        self.missing = set(self.shapes)
-        # Of tied weights, a file may have only one.
-        groups: dict[torch.Tensor, list[str]] = {}
-        for name, parameter in load_skeleton(source, component).named_parameters(remove_duplicate=False):
-            groups.setdefault(parameter, []).append(name)
-        self._tied = {name: names for names in groups.values() for name in names}
-
-    def fill(self, name: str, weight: Weight) -> None:
-        path, _, attribute = name.rpartition(".")
-        layer, choice = self.model.get_submodule(path), self._choice
-        if name not in self._tied:
-            setattr(layer, attribute, dense(weight).to(self._device, choice.activations, copy=True))
-            self.missing.discard(name)
-            return
-        if isinstance(layer, nn.Linear) and attribute == "weight" and len(self._tied[name]) == 1:
-            weight = frozen_layer(path, weight, choice, path in self._quantizable, self._may_quantize, self._device)
-            if isinstance(weight, QuantizedLinear):
-                self.model.set_submodule(path, weight.prepare(choice, layer.bias))
-                self.missing.discard(name)
-                return
-        dtype = WIDE if is_kept_in_fp32(self.model, name, choice.activations) else choice.activations
-        copy = dense(weight).to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
-        parameter = nn.Parameter(copy, requires_grad=False)
-        for tied in self._tied[name]:
-            path, _, attribute = tied.rpartition(".")
-            setattr(self.model.get_submodule(path), attribute, parameter)
-            self.missing.discard(tied)
-
-
-def published_reader(source: ModelSource, component: str, plan: Plan) -> Callable[[str], torch.Tensor | None]:
-    """Returns a function that reads one tensor by name, or None if the files lack it. Its first call downloads them."""
-
-    @cache
-    def index() -> dict[str, Stored]:
-        return Published(source, component, plan, _shapes(load_skeleton(source, component))).index()
-
-    def read(name: str) -> torch.Tensor | None:
-        with explaining_load(source, component):
-            return dense(stored.read()) if (stored := index().get(name)) else None
-
-    return read
-
-
 def is_kept_in_fp32(model: Any, name: str, storage: torch.dtype) -> bool:
     """A model may list layers that overflow in fp16, as T5 does. diffusers keeps its own out of bf16 too."""
-    wide = getattr(model, "_keep_in_fp32_modules", None) or ()
-    is_narrow = storage.itemsize == 2 if isinstance(model, diffusers.ModelMixin) else storage == torch.float16
-    return is_narrow and not set(wide).isdisjoint(name.split("."))
+    applies = storage.itemsize == 2 if isinstance(model, diffusers.ModelMixin) else storage == torch.float16
+    return applies and not modules_kept_in_fp32(model).isdisjoint(name.split("."))
 
 
 def load_skeleton(source: ModelSource, component: str) -> Any:
     """A component's layers and shapes, without weights."""
     with torch.device("meta"):
-        model = _build(source, component)
-    if _is_transformers(source, component):
+        model = build(source, component)
+    if is_transformers(source, component):
         model.tie_weights()  # transformers 5.0 ties nothing on the meta device
     return model
 
@@ -214,41 +117,24 @@ def quiet_transformers() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _is_transformers(source: ModelSource, component: str) -> bool:
+def is_transformers(source: ModelSource, component: str) -> bool:
     return issubclass(component_class(source, component), transformers.PreTrainedModel)
 
 
-def _build(source: ModelSource, component: str) -> Any:
+def build(source: ModelSource, component: str) -> Any:
     model_class, config = component_class(source, component), source.config(component)
     config.pop("quantization_config", None)
-    if _is_transformers(source, component):
+    if is_transformers(source, component):
         settings = model_class.config_class.from_dict(config)
-        settings._attn_implementation = None  # it may name a kernel on the Hub
+        use_default_attention(settings)
         return model_class(settings)
     return model_class.from_config(config)
 
 
-def _shapes(model: torch.nn.Module) -> dict[str, torch.Size]:
-    """Of its parameters, and of any batch norm's statistics, by which FLUX.2's VAE scales its latents."""
+def shapes_of(model: torch.nn.Module) -> dict[str, torch.Size]:
+    """Of its parameters, and of any batch norm's statistics, by which some VAEs scale their latents."""
     statistics = ((name, buffer) for name, buffer in model.named_buffers() if ".running_" in name)
     return {name: tensor.shape for name, tensor in (*model.named_parameters(remove_duplicate=False), *statistics)}
-
-
-def _from_pretrained(source: ModelSource, component: str, plan: Plan) -> tuple[Any, set[str]]:
-    """Also returns the missing names."""
-    (variant, files), dtype = Published(source, component, plan, {}).files(), plan.components[component].storage
-    options = {"dtype": dtype, **NO_REMOTE_CODE} if _is_transformers(source, component) else {"torch_dtype": dtype}
-    advance(f"Loading the {component}", 0, None)
-    model, report = component_class(source, component).from_pretrained(
-        files[0].parent,
-        variant=variant,
-        local_files_only=True,
-        device_map={"": plan.device},
-        output_loading_info=True,
-        **options,
-    )
-    advance(f"Loading the {component}", 1, None)
-    return model, set(report["missing_keys"])
 
 
 @contextmanager
@@ -266,21 +152,11 @@ def explaining_load(source: ModelSource, component: str) -> Iterator[None]:
         raise Error(f"Cannot load the {component} of {name}: {error}\n{remedy}") from error
 
 
-def free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-    return_freed_memory()
+def __getattr__(name: str) -> Any:
+    from pkgutil import resolve_name
 
-
-def return_freed_memory(*_: object) -> None:
-    """glibc keeps what was freed, which after a large model's pass is gigabytes that Colab does not have."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """cuBLAS, cuDNN and the CPU's allocator raise a plain RuntimeError."""
-    if isinstance(error, torch.OutOfMemoryError):
-        return True
-    pattern = r"out of memory|ALLOC_FAILED|can't allocate memory"
-    return isinstance(error, RuntimeError) and bool(re.search(pattern, str(error)))
+    homes = {"load_weights": "weights", "EmptyModel": "weights", "published_reader": "published"}
+    homes |= dict.fromkeys(("free_memory", "return_freed_memory", "is_out_of_memory"), "ram")
+    if name in homes:
+        return resolve_name(f"nbkit.loading.{homes[name]}:{name}")
+    raise AttributeError(name)

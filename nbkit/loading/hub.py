@@ -2,19 +2,23 @@
 
 import errno
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.hf_api import RepoSibling
+from tqdm import tqdm
 
 from nbkit import network
 from nbkit.errors import Error
-from nbkit.loading.download import Download, OnBytes, file_metadata, first_bytes
+from nbkit.events import advance
+from nbkit.loading.download import Downloads
 from nbkit.network import HubError, Token
 from nbkit.storage import pins
 from nbkit.storage.headers import Header, Place
@@ -56,12 +60,25 @@ class Repository:
             self.commit = pins.resolve(self.repo_id, address.revision, partial(self._commit_with, first_file))
 
     def _commit_with(self, file: str, revision: str) -> str:
+        # Both become paths in the cache.
+        if any(".." in Path(name).parts or Path(name).is_absolute() for name in (file, revision)):
+            raise Error(f"{self.repo_id} has no {file} at {revision}. Copy the file's URL from its page again.")
+
+        def ask(token: Token) -> str:
+            url = huggingface_hub.hf_hub_url(self.repo_id, file, revision=revision)
+            commit = huggingface_hub.get_hf_file_metadata(url, token=token).commit_hash or ""
+            if not re.fullmatch("[0-9a-f]{40}", commit):
+                raise HubError(
+                    f"Something other than Hugging Face answered for {self.repo_id}. "
+                    "Check HF_ENDPOINT and any proxy, or sign in to this network."
+                )
+            return commit
+
         cached = huggingface_hub.try_to_load_from_cache(self.repo_id, file, revision=revision)
         self._revision, self._is_cached = revision, isinstance(cached, str)
-        ask = partial(file_metadata, self.repo_id, file, revision)
         try:
             with self._explained(file, errors.RevisionNotFoundError):
-                return str(network.request(self.repo_id, ask, self._is_cached).commit_hash)
+                return network.request(self.repo_id, ask, self._is_cached)
         except HubError as error:
             if not isinstance(cached, str):
                 raise
@@ -69,10 +86,10 @@ class Repository:
             return Path(cached).parents[file.count("/")].name
 
     @cached_property
-    def sizes(self) -> dict[str, int]:
-        """Each file's size in bytes. Empty if the Hub is unreachable and the model is cached."""
+    def files(self) -> dict[str, RepoSibling]:
+        """Empty if the Hub is unreachable and the model is cached."""
 
-        def list_files(token: Token) -> dict[str, int]:
+        def list_files(token: Token) -> dict[str, RepoSibling]:
             info = huggingface_hub.model_info(
                 self.repo_id,
                 revision=self.commit,
@@ -80,7 +97,7 @@ class Repository:
                 timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
                 token=token,
             )
-            return {file.rfilename: file.size or 0 for file in info.siblings or []}
+            return {file.rfilename: file for file in info.siblings or []}
 
         if not self._failure:
             try:
@@ -92,6 +109,9 @@ class Repository:
                 self._failure = error
         return {}
 
+    def size_of(self, name: str) -> int:
+        return (self.files[name].size or 0) if name in self.files else 0
+
     def require_listing(self) -> None:
         """Call before saying that a file is missing: without the Hub's list, only the cache is known to lack it."""
         if self._failure:
@@ -101,9 +121,39 @@ class Repository:
         path = huggingface_hub.try_to_load_from_cache(self.repo_id, name, revision=self.commit)
         return Path(path) if isinstance(path, str) else None
 
-    def download(self, name: str, on_bytes: OnBytes | None = None) -> Path:
-        with self._explained(name):
-            return Download(self.repo_id, name, self.commit, on_bytes).run(self._revision)
+    def download(self, name: str) -> Path:
+        (path,) = self.downloads([name])
+        return path
+
+    def downloads(self, names: Sequence[str]) -> Generator[Path, None, None]:
+        """Yields each file once it is there. The next large one downloads meanwhile, until the generator is closed."""
+        missing = [name for name in names if not self.cached(name)]
+        # A file that is not in LFS has at most 10 MB, and does not come over Xet.
+        large = {name: lfs for name in missing if name in self.files and (lfs := self.files[name].lfs)}
+        if missing:
+            self.require_listing()
+        with closing(Downloads(self.repo_id, self.commit, large)) as downloads:
+            for name in names:
+                with self._explained(name):
+                    downloads.wait_for(name)
+                    path = self.cached(name) or self._download_small(name)
+                self._record_revision(snapshot=path.parents[name.count("/")])
+                yield path
+
+    def _download_small(self, name: str) -> Path:
+        download = partial(huggingface_hub.hf_hub_download, self.repo_id, name, revision=self.commit, tqdm_class=_NoBar)
+        advance(f"Downloading {name}", 0, None)
+        path = network.request(self.repo_id, lambda token: download(token=token))
+        advance(f"Downloading {name}", 1, None)
+        return Path(path)
+
+    def _record_revision(self, snapshot: Path) -> None:
+        """Offline, the cache finds a branch's commit by this file. A download by commit does not write it."""
+        ref = snapshot.parents[1] / "refs" / self._revision
+        with suppress(OSError):  # A read-only cache is still usable.
+            if self._revision != self.commit and not (ref.is_file() and ref.read_text() == self.commit):
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(self.commit)
 
     def header(self, name: str) -> Header | None:
         """Fetch only the header of a safetensors file. None if the file is something else."""
@@ -123,8 +173,12 @@ class Repository:
             return network.request(self.repo_id, parse)
 
     def start_of(self, name: str, count: int) -> bytes:
+        def read(token: Token) -> bytes:
+            hub = huggingface_hub.HfFileSystem(token=token, skip_instance_cache=True)
+            return hub.read_bytes(f"{self.repo_id}@{self.commit}/{name}", start=0, end=count)
+
         with self._explained(name):
-            return network.request(self.repo_id, partial(first_bytes, self.repo_id, name, self.commit, count))
+            return network.request(self.repo_id, read)
 
     @contextmanager
     def _explained(self, name: str, but: type[Exception] = Error) -> Iterator[None]:
@@ -148,6 +202,11 @@ class Repository:
             ) from None
 
 
+class _NoBar(tqdm):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options | {"disable": True})
+
+
 def is_cached(name: str, revision: str | None, file: str) -> bool:
     if not (address := parse_address(name, revision)):
         return False
@@ -161,7 +220,7 @@ def transformers_folder(name: str) -> Path:
         return folder
     repository = Repository(Address(name, None, None), "config.json")
     folder = repository.download("config.json").parent
-    for file in sorted(repository.sizes):
+    for file in sorted(repository.files):
         if re.fullmatch(r"[^/]+\.(json|txt|jinja|model)|model[^/]*\.safetensors", file):
             repository.download(file)
     if not has_every_shard([path.name for path in folder.glob("*.safetensors")]):

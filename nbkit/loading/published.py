@@ -1,122 +1,102 @@
-"""A component's tensors as its files have them, under diffusers' names: on demand, or as a download brings them."""
+"""A component's tensors as its files have them, under diffusers' names."""
 
-import math
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import torch
 
 from nbkit.errors import Error
 from nbkit.events import tracked
-from nbkit.loading.download import OnBytes
-from nbkit.loading.single_file import Stored
+from nbkit.loading.components import explaining_load, load_skeleton, shapes_of
 from nbkit.loading.source import ModelSource
-from nbkit.loading.weight_file import GGUF_HEADER_BYTES, WeightFile, quantization_of
+from nbkit.loading.weight_file import Reader, WeightFile
 from nbkit.numerics.precision import Plan
-from nbkit.numerics.quantization import Weight
-from nbkit.storage.headers import read_header
+from nbkit.numerics.quantization import Weight, dense
+from nbkit.storage.headers import Header, read_header
+
+Shapes = Mapping[str, torch.Size]
 
 
 class Published:
-    """Of the tensors named in `shapes`, those that the files have. Reading raises ValueError for another shape."""
+    """Reading the tensors or the headers downloads the files."""
 
-    def __init__(self, source: ModelSource, component: str, plan: Plan, shapes: Mapping[str, torch.Size]) -> None:
-        self._source, self._component, self._shapes = source, component, shapes
-        self._is_half = plan.components[component].storage.itemsize == 2
+    def __init__(self, source: ModelSource, component: str, plan: Plan) -> None:
+        self._source, self._component = source, component
+        self.is_half = plan.components[component].storage.itemsize == 2
 
-    def index(self, on_bytes: OnBytes | None = None) -> dict[str, Stored]:
-        """Downloads the files."""
-        return {name: each for path in self.files(on_bytes)[1] for name, each in self._stored_in(path).items()}
+    @cached_property
+    def headers(self) -> list[Header]:
+        """Of a component in a folder."""
+        with closing(self._files()) as files:
+            return [read_header(path) for path in files if path.suffix == ".safetensors"]
 
-    def files(self, on_bytes: OnBytes | None = None) -> tuple[str | None, list[Path]]:
-        """The variant, and the files. Downloads them."""
-        if self._component in self._source.in_files:
-            return None, [self._source.in_files[self._component][0].fetch(on_bytes)]
-        folder, name = self._source.folder_of(self._component)
-        variant, files = folder.fetch_weights(name, self._is_half, on_bytes)
-        for path in files:
-            try:
-                if path.suffix == ".safetensors":
-                    read_header(path)
-            except Error as error:
-                raise Error(f"Cannot load the {self._component} of {folder.name}: {error}") from None
-        return variant, files
+    def readers(self, shapes: Shapes) -> dict[str, Reader]:
+        """Of the tensors named in `shapes`, those that the files have. Reading raises ValueError for another shape."""
+        return {name: read for readers in self._by_file(shapes) for name, read in readers.items()}
 
-    def is_quantized(self) -> bool:
-        """Downloads the files, because a folder's config does not say that they are in fp8."""
-        headers = (read_header(path) for path in self.files()[1] if path.suffix == ".safetensors")
-        return any(quantization_of(header, key) for header in headers for key in header.dtypes)
+    def give_to(self, take: Callable[[str, Weight], None], shapes: Shapes) -> None:
+        """Each file is read while the next one downloads."""
+        with closing(self._by_file(shapes)) as files:
+            for readers in filter(None, files):
+                for name in tracked(f"Loading the {self._component}", readers):
+                    take(name, readers[name]())
 
-    def has_bare_clip_names(self) -> bool:
-        """As transformers 5.6 writes them, and as earlier releases cannot read them."""
-        headers = (read_header(path) for path in self.files()[1] if path.suffix == ".safetensors")
-        return any("final_layer_norm.weight" in header.dtypes for header in headers)
-
-    def give_to(self, take: Callable[[str, Weight], None]) -> None:
-        """During a download, each tensor is given as soon as it has arrived. One may be given twice."""
-        arrivals = _Arrivals(self._stored_in, take)
-        rest = {name: each for name, each in self.index(arrivals.received).items() if name not in arrivals.taken}
-        for name in tracked(f"Loading the {self._component}", rest):
-            take(name, rest[name].read())
-
-    def _stored_in(self, path: Path, size: int | None = None) -> dict[str, Stored]:
-        """In the file's order. `size` is given for a file that is still downloading."""
+    def _by_file(self, shapes: Shapes) -> Generator[dict[str, Reader], None, None]:
+        """Each file's tensors are in its own order, so that it is read from start to end."""
         if self._component in self._source.in_files:
             file, part = self._source.in_files[self._component]
-            stored = file.stored(WeightFile(path, size), part, self._source.config(self._component), self._shapes)
-        else:
-            by_key = {_without_head(key): each for key, each in _by_key(path, size).items()}
-            stored = {
-                name: Stored(partial(_with_shape, each.read, name, shape), each.end)
-                for name, shape in self._shapes.items()
-                if (each := by_key.get(_without_head(name)))
-            }
-        return dict(sorted(stored.items(), key=lambda item: item[1].end))
+            yield file.readers(part, self._source.config(self._component), shapes)
+            return
+        with closing(self._files()) as files:
+            for path in files:
+                by_key = {_without_head(key): read for key, read in _readers_in(path).items()}
+                order = {key: number for number, key in enumerate(by_key)}
+                names = (name for name in shapes if _without_head(name) in by_key)
+                yield {
+                    name: partial(_with_shape, by_key[_without_head(name)], name, shapes[name])
+                    for name in sorted(names, key=lambda name: order[_without_head(name)])
+                }
+
+    def _files(self) -> Generator[Path, None, None]:
+        folder, name = self._source.folder_of(self._component)
+        with closing(folder.fetch_weights(name, self.is_half)) as files:
+            for path in files:
+                try:
+                    if path.suffix == ".safetensors":
+                        read_header(path)
+                except Error as error:
+                    raise Error(f"Cannot load the {self._component} of {folder.name}: {error}") from None
+                yield path
 
 
-class _Arrivals:
-    """Runs between a download's chunks. Meanwhile the network fills Xet's buffers, or the socket's."""
+def published_reader(source: ModelSource, component: str, plan: Plan) -> Callable[[str], torch.Tensor | None]:
+    """Returns a function that reads one tensor by name, or None if the files lack it. Its first call downloads them."""
 
-    def __init__(
-        self, stored_in: Callable[[Path, int], dict[str, Stored]], take: Callable[[str, Weight], None]
-    ) -> None:
-        self._stored_in, self._take = stored_in, take
-        self.taken: set[str] = set()
-        self._path, self._received = Path(), 0
-        # The file's tensors that have not arrived, last first. None until its header has.
-        self._waiting: list[tuple[str, Stored]] | None = None
+    @cache
+    def readers() -> dict[str, Reader]:
+        return Published(source, component, plan).readers(shapes_of(load_skeleton(source, component)))
 
-    def received(self, path: Path, received: int, size: int) -> None:
-        if path == self._path and received < self._received:
-            self.taken.clear()  # The download found its bytes damaged, and began again.
-        if path != self._path or received < self._received:
-            self._waiting = None
-        self._path, self._received = path, received
-        try:
-            if self._waiting is None and received >= min(size, GGUF_HEADER_BYTES):
-                self._waiting = [*reversed(self._stored_in(path, size).items())]
-            while self._waiting and self._waiting[-1][1].end <= received:
-                name, stored = self._waiting.pop()
-                self._take(name, stored.read())
-                self.taken.add(name)
-        except Exception:
-            # It is not the download's failure. If it holds for the whole file, it is raised then.
-            self._waiting = []
+    def read(name: str) -> torch.Tensor | None:
+        with explaining_load(source, component):
+            return dense(reader()) if (reader := readers().get(name)) else None
+
+    return read
 
 
-def _by_key(path: Path, size: int | None) -> dict[str, Stored]:
+def _readers_in(path: Path) -> dict[str, Reader]:
     if path.suffix == ".bin":
         tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-        return {key: Stored(partial(tensors.get, key), math.inf) for key in tensors}
+        return {key: partial(tensors.get, key) for key in tensors}
     if path.suffix == ".json":
         return {}
-    file = WeightFile(path, size)
-    return {key: Stored(partial(file.read, key), file.end_of(key)) for key in file.header.dtypes}
+    places = (file := WeightFile(path)).header.places
+    return {key: partial(file.read, key) for key in sorted(places, key=lambda key: places[key].start)}
 
 
-def _with_shape(read: Callable[[], Weight], name: str, shape: torch.Size) -> Weight:
+def _with_shape(read: Reader, name: str, shape: torch.Size) -> Weight:
     if (weight := read()).shape != shape:
         raise ValueError(f"{name} does not have the shape that its config gives")
     return weight

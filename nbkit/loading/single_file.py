@@ -1,146 +1,47 @@
-"""A checkpoint as people download it: one safetensors or GGUF file, in its model's original layout.
-
-It is read a tensor at a time, under diffusers' names. diffusers' own converter takes only whole checkpoints, and works
-in one direction. kohya's LoRA files use the same layout.
-"""
+"""A checkpoint as people download it: one safetensors or GGUF file, read a tensor at a time under diffusers' names."""
 
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 
 from nbkit.errors import Error, some_of
-from nbkit.loading.download import OnBytes
 from nbkit.loading.hub import Repository, parse_address
-from nbkit.loading.weight_file import (
-    GGUF_HEADER_BYTES,
-    WeightFile,
-    gguf_header,
-    header_of,
-    is_readable,
-    quantization_of,
+from nbkit.loading.layouts import (  # noqa: F401
+    DENOISER_PREFIXES,
+    VAE_PREFIXES,
+    ComponentConfig,
+    FileKey,
+    FilePart,
+    Layout,
+    rewritten,
+    unwrapped,
+    vae_key,
 )
+from nbkit.loading.weight_file import Reader, WeightFile, gguf_header, header_of, is_readable, quantization_of
 from nbkit.numerics.quantization import QuantizedLinear, Weight, dense
 from nbkit.seeds import digest
 from nbkit.storage import headers
 
-_LORA = re.compile(r"lora[._](down|A|linear_layer)|\.lokr_w1|\.hada_w1|\.oft_blocks")
-_WRAPPERS = re.compile(r"(^|[._])(_orig_mod|_(checkpoint|fsdp)_wrapped_module)(?=[._])|(^|\.)module(?=\.)")
-# Other names of a tensor: early CLIPs', diffusers' first for a VAE's attention, and those in FLUX.2's VAE.
+# A denoiser's GGUF header takes about 60 kB.
+_GGUF_HEADER_BYTES = 2**20
+_LORA = r"lora[._](down|A|linear_layer)|\.lokr_w1|\.hada_w1|\.oft_blocks"
+# Other names of a tensor: in early CLIP files, in diffusers' first VAEs, and in VAEs that nest their quant_conv.
 _OTHER_NAMES = (
     {r"^text_model\.": ""},
     {"to_q": "query", "to_k": "key", "to_v": "value", r"to_out\.0": "proj_attn"},
     {"^quant_conv": "encoder.quant_conv", "^post_quant_conv": "decoder.post_quant_conv"},
 )
-# What files keep that has no part in drawing: schedules, the state of training, tables, and the heads of encoders.
-# SD 2 does not use its encoder's last block.
+# What files keep that inference does not use: schedules, training state, tables, the heads of text encoders, and the
+# last block of an OpenCLIP encoder that is read one block earlier.
 _NEEDLESS = re.compile(
     r"^[^.]*$|(^|\.)(model_ema|loss|pos_embedder|embedding_manager)\.|(sigmas|_ids|_mask|_extra_state|comfy_quant)$"
     r"|text_projection|embed_tokens|^(cond_stage_model|conditioner\.embedders\.0)\.model\.transformer\.resblocks\."
 )
-
-ComponentConfig = Mapping[str, Any]
-DENOISER_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "net.", "transformer.", "")
-VAE_PREFIXES = ("first_stage_model.", "vae.")
-
-
-class Stored(NamedTuple):
-    read: Callable[[], Weight]
-    # How many of its file's bytes that needs.
-    end: float
-
-
-@dataclass(frozen=True)
-class FileKey:
-    """Where one of diffusers' tensors is in a single file."""
-
-    key: str
-    # For layers that are fused into one: this one's first row, and the total rows, in units of the model's width.
-    share: tuple[int, int] | None = None
-    # Its two halves come in the other order.
-    swapped: bool = False
-    transposed: bool = False
-    # A linear layer that is stored as a 1 x 1 convolution.
-    as_convolution: bool = False
-    flattened: bool = False
-
-
-@dataclass(frozen=True)
-class FilePart:
-    """One component within a single file."""
-
-    # The prefixes that its keys may have. Exports use the first.
-    prefixes: tuple[str, ...]
-    key_of: Callable[[str, ComponentConfig], FileKey]
-    # The entries of its config that count blocks, each with a pattern for that list's name in a file.
-    depths: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The single files of one model."""
-
-    # The repository that has the configs and tokenizers, and any component that a file lacks.
-    original: str
-    # The architecture's name in Stability's model spec.
-    spec_name: str
-    # By component, the denoiser first.
-    parts: dict[str, FilePart]
-    # Whether only the file's name tells `original` from a sibling with the same layers.
-    is_guessed: bool = False
-
-
-def vae_key(name: str, config: ComponentConfig) -> FileKey:
-    if "z_dim" in config:
-        return _wan_vae_key(name, config)
-    last_level = len(config["block_out_channels"]) - 1
-    attention = {"group_norm": "norm", "to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "proj_out"}
-    rules: dict[str, str | Callable[[re.Match[str]], str]] = {
-        r"mid_block\.attentions\.0\.(.+)\.": lambda match: f"mid.attn_1.{attention[match[1]]}.",
-        r"mid_block\.resnets\.(\d+)": lambda match: f"mid.block_{int(match[1]) + 1}",
-        r"up_blocks\.(\d+)": lambda match: f"up.{last_level - int(match[1])}",
-        r"down_blocks": "down",
-        r"resnets": "block",
-        r"samplers\.0": "sample",
-        r"conv_shortcut": "nin_shortcut",
-        r"conv_norm_out": "norm_out",
-    }
-    return FileKey(rewritten(name, rules), as_convolution=".to_" in name and name.endswith(".weight"))
-
-
-def _wan_vae_key(name: str, config: ComponentConfig) -> FileKey:
-    """Qwen-Image's VAE comes from Wan's, which numbers the decoder's residual blocks and upsamplers as one list."""
-    per_level, steps = config["num_res_blocks"] + 2, {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
-    rules: dict[str, str | Callable[[re.Match[str]], str]] = {
-        r"\.(norm[12]|conv[12])\.": lambda match: f".residual.{steps[match[1]]}.",
-        r"mid_block\.resnets\.(\d+)": lambda match: f"middle.{2 * int(match[1])}",
-        r"mid_block\.attentions\.0": "middle.1",
-        r"upsamplers\.0": f"resnets.{per_level - 1}",
-        r"up_blocks\.(\d+)\.resnets\.(\d+)": lambda match: f"upsamples.{int(match[1]) * per_level + int(match[2])}",
-        r"down_blocks": "downsamples",
-        r"conv_shortcut": "shortcut",
-        r"norm_out": "head.0",
-        r"conv_out": "head.2",
-        r"post_quant_conv": "conv2",
-        r"conv_in|quant_conv": "conv1",
-    }
-    return FileKey(rewritten(name, rules))
-
-
-def rewritten(name: str, rules: Mapping[str, Any]) -> str:
-    for pattern, replacement in rules.items():
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
-def unwrapped(key: str) -> str:
-    """Without what torch.compile, activation checkpointing and distributed training add to a tensor's name."""
-    return _WRAPPERS.sub("", key).lstrip("._")
 
 
 def is_single_file(name: str) -> bool:
@@ -179,8 +80,8 @@ class SingleFile:
         self.keys = self.header.dtypes.keys()
         self._by_name = {unwrapped(key): key for key in self.keys}
 
-    def fetch(self, on_bytes: OnBytes | None = None) -> Path:
-        return self._repository.download(self._file, on_bytes) if self._repository else self.local_path
+    def fetch(self) -> Path:
+        return self._repository.download(self._file) if self._repository else self.local_path
 
     @property
     def is_downloaded(self) -> bool:
@@ -193,7 +94,7 @@ class SingleFile:
 
     def has_quantized(self, part: FilePart, config: ComponentConfig, names: Iterable[str]) -> bool:
         """Whether all of these tensors are quantized."""
-        keys = (self._key_of(name, self.prefix_of(part) or "", part, config).key for name in names)
+        keys = (file_key.key for file_key in self._keys_of(names, part, config).values())
         return all(key in self.keys and quantization_of(self.header, key) for key in keys)
 
     @cached_property
@@ -203,7 +104,7 @@ class SingleFile:
         return sum(place.end - place.start for place in places) / sum(math.prod(place.shape) for place in places)
 
     def download_bytes(self) -> int:
-        return self._repository.sizes.get(self._file, 0) if self._repository else 0
+        return self._repository.size_of(self._file) if self._repository else 0
 
     @cached_property
     def fingerprint(self) -> str:
@@ -218,7 +119,7 @@ class SingleFile:
         return bool(re.search(pattern, Path(self.name).name, re.IGNORECASE))
 
     def require_no_lora(self) -> None:
-        if self.has_key(_LORA.pattern):
+        if self.has_key(_LORA):
             raise Error(
                 f"{self.name} is a LoRA, not a base model. Set model to the model that it was trained on. "
                 "To train an nbkit or diffusers LoRA further, give it as start_from."
@@ -259,8 +160,7 @@ class SingleFile:
         self, component: str, part: FilePart, config: ComponentConfig, shapes: Mapping[str, torch.Size]
     ) -> set[str]:
         """The keys of these tensors. The header alone shows whether all are there, in sizes and formats that fit."""
-        prefix = self.prefix_of(part) or ""
-        keys = {name: self._key_of(name, prefix, part, config) for name in shapes}
+        keys = self._keys_of(shapes, part, config)
         remedy = "Choose a plain text-to-image checkpoint, or set components_from to a model of the same architecture."
         if component == "vae":
             remedy = "Give a VAE of the model's family as vae."
@@ -299,23 +199,22 @@ class SingleFile:
             )
         return unused
 
-    def stored(
-        self, file: WeightFile, part: FilePart, config: ComponentConfig, shapes: Mapping[str, torch.Size]
-    ) -> dict[str, Stored]:
-        """The tensors named in `shapes`. Reading raises ValueError if one has another shape."""
-        prefix, read_fused = self.prefix_of(part) or "", lru_cache(maxsize=1)(file.read)
-        keys = {name: self._key_of(name, prefix, part, config) for name in shapes}
+    def readers(self, part: FilePart, config: ComponentConfig, shapes: Mapping[str, torch.Size]) -> dict[str, Reader]:
+        """Of the tensors named in `shapes`, in the file's order. Reading raises ValueError if one has another shape."""
+        file, keys = WeightFile(self.fetch()), self._keys_of(shapes, part, config)
+        read_fused = lru_cache(maxsize=1)(file.read)
+        present = (name for name, key in keys.items() if key.key in self.keys)
         return {
-            name: Stored(
-                partial(_unfused, read_fused if key.share else file.read, key, shapes[name]), file.end_of(key.key)
-            )
-            for name, key in keys.items()
-            if key.key in self.keys
+            name: partial(_unfused, read_fused if keys[name].share else file.read, keys[name], shapes[name])
+            for name in sorted(present, key=lambda name: file.header.places[keys[name].key].start)
         }
 
-    def _key_of(self, name: str, prefix: str, part: FilePart, config: ComponentConfig) -> FileKey:
+    def _keys_of(self, names: Iterable[str], part: FilePart, config: ComponentConfig) -> dict[str, FileKey]:
+        prefix = self.prefix_of(part) or ""
+        return {name: self._key_of(name, prefix, part.key_of(name, config)) for name in names}
+
+    def _key_of(self, name: str, prefix: str, file_key: FileKey) -> FileKey:
         """Some files have diffusers' names or `_OTHER_NAMES`, and ComfyUI's own `weight` for `scale`."""
-        file_key = part.key_of(name, config)
         if key := self._by_name.get(prefix + file_key.key):
             return replace(file_key, key=key)
         others = (*(rewritten(name, rules) for rules in _OTHER_NAMES), re.sub(r"\.scale$", ".weight", file_key.key))
@@ -332,7 +231,7 @@ def _header_on_the_hub(repository: Repository, name: str) -> headers.Header | No
         return header_of(cached)
     if not name.lower().endswith(".gguf"):
         return repository.header(name)
-    return gguf_header(name, repository.start_of(name, GGUF_HEADER_BYTES), repository.sizes[name])
+    return gguf_header(name, repository.start_of(name, _GGUF_HEADER_BYTES), repository.size_of(name))
 
 
 def _unfused(read: Callable[[str], Weight], file_key: FileKey, shape: torch.Size) -> Weight:

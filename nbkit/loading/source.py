@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -11,9 +11,9 @@ from typing import Any
 from nbkit import demo
 from nbkit.config import Config
 from nbkit.errors import Error, some_of
-from nbkit.loading.download import OnBytes
 from nbkit.loading.hub import AbsentError, Repository, has_every_shard, is_cached, parse_address
-from nbkit.loading.single_file import FilePart, Layout, SingleFile, is_single_file
+from nbkit.loading.layouts import FilePart, Layout
+from nbkit.loading.single_file import SingleFile, is_single_file
 from nbkit.network import HubError
 from nbkit.seeds import digest
 from nbkit.storage.headers import sampled_hash
@@ -57,7 +57,7 @@ class ModelFolder:
                     "a LoRA, give its base model. If it has a checkpoint, give that .safetensors file's URL."
                 ) from None
             self.path = self._repository.download(first_file).parents[first_file.count("/")]
-        listed = set(self._repository.sizes) if self._repository else None
+        listed = set(self._repository.files) if self._repository else None
         present = (*self.path.glob("*"), *self.path.glob("*/*"))
         self._files = listed or {path.relative_to(self.path).as_posix() for path in present}
         if not (self.path / first_file).is_file():
@@ -108,19 +108,18 @@ class ModelFolder:
         self._require_listing()
         raise Error(f"{self.name} has no weights in {component}/. Download the model again, or choose another.")
 
-    def fetch_weights(
-        self, component: str, half: bool, on_bytes: OnBytes | None = None
-    ) -> tuple[str | None, list[Path]]:
-        variant, files = self.weight_files(component, half)
+    def fetch_weights(self, component: str, half: bool) -> Generator[Path, None, None]:
+        """Yields each file once it is there. The next one downloads meanwhile, until the generator is closed."""
+        _, names = self.weight_files(component, half)
         self._fetch(_within(component, "config.json"))
-        return variant, [self._fetch(name, on_bytes if name.endswith(".safetensors") else None) for name in files]
+        yield from self._repository.downloads(names) if self._repository else (self.path / name for name in names)
 
     def is_downloaded(self, component: str, half: bool) -> bool:
         return all((self.path / name).exists() for name in self.weight_files(component, half)[1])
 
     def download_bytes(self, component: str, half: bool) -> int:
         repository = self._repository
-        return sum(repository.sizes.get(name, 0) for name in self.weight_files(component, half)[1]) if repository else 0
+        return sum(repository.size_of(name) for name in self.weight_files(component, half)[1]) if repository else 0
 
     def fingerprint(self, component: str) -> str:
         """Changes when a component's weights do. Needs no download."""
@@ -141,9 +140,9 @@ class ModelFolder:
         paths = (name.rpartition("/") for name in self._files)
         return sorted(name for folder, _, name in paths if folder == component)
 
-    def _fetch(self, name: str, on_bytes: OnBytes | None = None) -> Path:
+    def _fetch(self, name: str) -> Path:
         if self._repository and name in self._files and not (self.path / name).exists():
-            self._repository.download(name, on_bytes)
+            self._repository.download(name)
         return self.path / name
 
 
@@ -203,12 +202,10 @@ class ModelSource:
         return "nf4" if is_nf4(self.config(component).get("quantization_config") or {}) else None
 
     def is_downloaded(self, component: str, half: bool) -> bool:
+        if component in self.in_files:
+            return self.in_files[component][0].is_downloaded
         folder, name = self.folder_of(component)
-        return (
-            self.in_files[component][0].is_downloaded
-            if component in self.in_files
-            else folder.is_downloaded(name, half)
-        )
+        return folder.is_downloaded(name, half)
 
     def download_bytes(self, components: dict[str, bool]) -> int:
         """What a new runtime downloads. `components` says of each whether 16-bit weights will do."""

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map, tree_map_only
 
 from nbkit.errors import some_of
-from nbkit.loading.components import EmptyModel, explaining_load
+from nbkit.loading.components import explaining_load
 from nbkit.loading.published import Published
 from nbkit.loading.source import ModelSource
+from nbkit.loading.weights import EmptyModel
 from nbkit.numerics.precision import Plan
+from nbkit.workarounds import tree_map, tree_map_only, wrap_method
 
 
 class StreamedEncoder:
@@ -31,21 +32,21 @@ class StreamedEncoder:
         layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
         streamed = {f"{name}.weight" for name in layers if name.startswith(f"{stack}.")}
         with self._explaining():
-            self._index = Published(source, component, plan, empty.shapes).index()
-            for name in self._index.keys() - streamed:
-                empty.fill(name, self._index[name].read())
-            if missing := empty.missing - self._index.keys():
+            self._readers = Published(source, component, plan).readers(empty.shapes)
+            for name in self._readers.keys() - streamed:
+                empty.fill(name, self._readers[name]())
+            if missing := empty.missing - self._readers.keys():
                 raise ValueError(f"its file lacks {some_of(sorted(missing), most=3)}")
         self._release([*streamed])
         for number, block in enumerate(model.get_submodule(stack)):
-            names = [name for name in self._index if name in streamed and name.startswith(f"{stack}.{number}.")]
-            block.forward = partial(self._run, block.forward, names)
+            names = [name for name in self._readers if name in streamed and name.startswith(f"{stack}.{number}.")]
+            wrap_method(block, "forward", partial(self._run, names))
         for layer in (model.get_submodule(name) for name in layers if f"{name}.weight" not in streamed):
-            layer.forward = partial(self._run, layer.forward, [])
+            wrap_method(layer, "forward", partial(self._run, []))
         model.to(plan.device).eval().requires_grad_(False)
 
     def _run(
-        self, forward: Callable[..., Any], names: list[str], states: torch.Tensor, *args: Any, **kwargs: Any
+        self, names: list[str], forward: Callable[..., Any], states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         def share(number: int, tensor: torch.Tensor) -> torch.Tensor:
             is_batched = tensor.ndim > 1 and len(tensor) == len(states)
@@ -54,7 +55,7 @@ class StreamedEncoder:
         try:
             with self._explaining():
                 for name in names:
-                    self._empty.fill(name, self._index[name].read())
+                    self._empty.fill(name, self._readers[name]())
             outputs: list[Any] = []
             for number in range(self.prompts):
                 own_args, own_kwargs = tree_map_only(torch.Tensor, partial(share, number), ((states, *args), kwargs))

@@ -1,12 +1,14 @@
-"""Reading one tensor at a time from a safetensors or GGUF file, which may still be downloading.
+"""Reading one tensor at a time from a safetensors or GGUF file.
 
-A quantized weight is returned with its scales, as a layer, and is not widened. The libraries' own readers need the
-whole file, so this reads the bytes that the header points to.
+A quantized weight is returned with its scales, as a layer, and is not upcast. Each tensor is read into memory of its
+own, so that the file is never mapped as a whole.
 """
 
 import math
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +26,8 @@ _GGUF = {"Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K",
 _NF4_STATE = "quant_state.bitsandbytes__nf4"
 # An fp8 layer's other tensors. The inputs' scale matters only to arithmetic in fp8.
 _WEIGHT_SCALES, _INPUT_SCALES = ("scale_weight", "weight_scale"), ("scale_input", "input_scale")
-# A denoiser's GGUF header takes about 60 kB.
-GGUF_HEADER_BYTES = 2**20
+
+Reader = Callable[[], Weight]
 
 
 def is_readable(header: Header, key: str) -> bool:
@@ -38,16 +40,12 @@ def quantization_of(header: Header, key: str) -> str | None:
     return "fp8" if header.dtypes[key] in _FP8 else "gguf" if header.dtypes[key] in _GGUF else None
 
 
-def header_of(path: Path, size: int | None = None) -> Header:
-    """`size` is what the file will have, if it is still downloading."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(GGUF_HEADER_BYTES)
-    except OSError:
-        start = b""  # read_header names the cause
-    if not start.startswith(b"GGUF"):
-        return read_header(path, size)
-    return gguf_header(str(path), start, size) if size else _gguf_header(str(path), path)
+def header_of(path: Path) -> Header:
+    # read_header names the cause of an OSError.
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(4) == b"GGUF":
+            return _gguf_header(str(path), path)
+    return read_header(path)
 
 
 def gguf_header(name: str, start: bytes, size: int) -> Header:
@@ -76,16 +74,11 @@ def _gguf_header(name: str, path: Path) -> Header:
 
 
 class WeightFile:
-    def __init__(self, path: Path, size: int | None = None) -> None:
-        """`size` is what the file will have, if it is still downloading."""
-        self._path, self.header = path, header_of(path, size)
+    def __init__(self, path: Path) -> None:
+        self._path, self.header = path, header_of(path)
         self._by_parent = defaultdict(list)
         for key in self.header.dtypes:
             self._by_parent[key.removesuffix(".bitsandbytes__nf4").rpartition(".")[0]].append(key)
-
-    def end_of(self, key: str) -> int:
-        """How much of the file `read` needs."""
-        return max(self.header.places[each].end for each in (key, *self._companions(key)))
 
     def read(self, key: str) -> Weight:
         if not is_readable(self.header, key):

@@ -10,7 +10,7 @@ import nbkit
 from nbkit.__main__ import main
 from nbkit.adapters.matching import lora_factors
 from nbkit.events import listen
-from nbkit.families import open_model
+from nbkit.families.opening import open_model
 from tests.support.checks import difference, distance, finished, redraw, snapshot, stock_pipeline
 from tests.support.recipes import WITH_QWEN
 

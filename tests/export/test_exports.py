@@ -1,3 +1,4 @@
+import json
 from itertools import cycle, product
 
 import peft
@@ -181,3 +182,20 @@ def test_an_export_replaces_no_file_of_the_users(configure, saved_run):
         edited = save(load_file(path), file.metadata() | {"modelspec.thumbnail": "mine"})
     path.write_bytes(edited)
     assert trainer.export() == path and edited in snapshot(exports).values()
+
+
+@pytest.mark.parametrize("format", ["diffusers", "kohya"])
+def test_an_earlier_releases_export_gets_its_scheduler_and_is_replaced_in_place(configure, saved_run, format):
+    saved_run(lcm=True, steps=1)
+    path = (trainer := nbkit.Trainer(configure(lcm=True, steps=1))).export(format)
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    own = json.loads(metadata["nbkit"])
+    del own["scheduler"]
+    # The flag was beside the settings in diffusers' format, and only among them in kohya's.
+    if format == "diffusers":
+        own["lcm"] = own["settings"].pop("lcm")
+    earlier = {key: value for key, value in metadata.items() if key != "ss_seed"} | {"nbkit": json.dumps(own)}
+    path.write_bytes(save(load_file(path), earlier))
+    assert type(nbkit.load_pipeline(trainer.config.model, lora=path).scheduler).__name__ == "LCMScheduler"
+    assert trainer.export(format) == path and list(path.parent.iterdir()) == [path]

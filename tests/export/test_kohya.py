@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 import nbkit
 from nbkit.export.whole_model import in_original_layout
-from nbkit.families import open_model
-from nbkit.families.sd import SD1, SD2
+from nbkit.families.opening import open_model
+from nbkit.families.sd.model import SD1, SD2
 from nbkit.families.text import clip_key
-from nbkit.loading.single_file import FilePart
+from nbkit.loading.layouts import FilePart
 from nbkit.loading.weight_file import WeightFile
 from tests.support.checks import difference, finished, redraw, same_bits, stock_pipeline, stock_pipeline_with_export
 from tests.support.recipes import WITH_QWEN

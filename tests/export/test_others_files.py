@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import nbkit
 from nbkit.adapters.matching import lora_factors
-from nbkit.families import open_model
+from nbkit.families.opening import open_model
 from tests.support.checks import difference, distance, finished, redraw, stock_pipeline
 
 BLOCK = "mid_block.attentions.0.transformer_blocks.0"

@@ -1,19 +1,22 @@
 """Retries, resuming, the cause of a failure and the token, against the stand-in for the Hub."""
 
 import errno
+import hashlib
 import math
 import os
+import re
 import shutil
 import signal
 import socket
 import sys
 import threading
+import time
 import types
-from dataclasses import replace
 from pathlib import Path
 
 import datasets
 import huggingface_hub
+import psutil
 import pytest
 import torch
 import transformers
@@ -24,21 +27,24 @@ from safetensors.torch import load_file, save_file
 import nbkit
 from nbkit.data.reading import read_sources
 from nbkit.events import Progress, redirected
+from nbkit.families.opening import open_model
+from nbkit.interrupts import pausable
 from nbkit.runtime import is_colab
-from nbkit.trainer import Trainer
-from nbkit.training.validation import LIKENESS_MODEL
-from tests.support.checks import finished, same_bits
+from nbkit.training.likeness import LIKENESS_MODEL
+from tests.support.checks import finished, same_bits, stock_pipeline
 from tests.support.hub import NARROW, OWNER, STRANGER, TOKEN, Fault, Hub
 
 UNET = "unet/diffusion_pytorch_model.safetensors"
-GET_UNET, MB = f"GET .*{UNET}", 10**6
+GET_UNET, GET_INDEX, MB = f"GET .*{UNET}", "GET .*model_index", 10**6
+CHUNK = constants.DOWNLOAD_CHUNK_SIZE
 
 
 @pytest.fixture(autouse=True)
 def slept(monkeypatch):
-    """The seconds that were to be waited. A wait of huggingface_hub's own is skipped too."""
+    """The seconds that were to be waited. huggingface_hub's own waits in this process are skipped too."""
     monkeypatch.setattr("nbkit.network.sleep", (seconds := []).append)
-    monkeypatch.setattr("huggingface_hub.utils._http.time", types.SimpleNamespace(sleep=lambda _: None))
+    for module in ("utils._http", "file_download"):
+        monkeypatch.setattr(f"huggingface_hub.{module}.time", types.SimpleNamespace(sleep=lambda _: None))
     return seconds
 
 
@@ -52,14 +58,21 @@ def fresh_kernel(monkeypatch):
 
 
 @pytest.fixture
+def small(hub, model):
+    """The UNet of an org/model whose files are all too small for LFS, so that they download in this process."""
+    hub.folders["org/model"] = model("sd1")
+    return (model("sd1") / UNET).read_bytes()
+
+
+@pytest.fixture
 def unet(hub, model_copy):
-    """Of org/model. A tensor that nothing reads makes it several megabytes long, for the bar.
+    """Of org/model. A tensor that nothing reads makes it a large file, of more than one chunk.
 
     It compresses, so that Xet's count of bytes transferred lags its count of bytes written.
     """
     hub.folders["org/model"] = folder = model_copy("sd1")
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / UNET).items()}
-    save_file(tensors | {"padding": torch.randint(9, [1_500_000]).float()}, folder / UNET, {"format": "pt"})
+    save_file(tensors | {"padding": torch.randint(9, [3_000_000]).float()}, folder / UNET, {"format": "pt"})
     return (folder / UNET).read_bytes()
 
 
@@ -109,103 +122,121 @@ def retries(caplog):
     return [record.message for record in caplog.records if record.name == "nbkit"]
 
 
-def interrupt_a_download(hub, after):
-    hub.faults += [Fault(GET_UNET, cut_after=after), Fault(GET_UNET, times=math.inf, status=503)]
-    with pytest.raises(nbkit.Error, match="down or overloaded"):
-        load()
-    hub.faults.clear()
+def is_left_running():
+    readers = [thread for thread in threading.enumerate() if "_read" in thread.name]
+    return readers + [child for child in psutil.Process().children() if "download_process" in str(child.cmdline())]
+
+
+def wait_until(has_happened):
+    for _ in range(6000):
+        if has_happened():
+            return
+        time.sleep(0.01)
+    raise AssertionError("it never happened")
 
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (Fault("HEAD .*model_index", 2, 502), "down or overloaded (HTTP 502"),
-        (Fault("GET /api/", 2, 500), "down or overloaded (HTTP 500"),
-        (Fault(GET_UNET, 2, 503), "down or overloaded (HTTP 503"),
-        (Fault(GET_UNET, 2, 429), "rate limit"),
-        (Fault(GET_UNET, 2, cut_after=0), "connection dropped"),
-        (Fault(GET_UNET, 2), "connection timed out"),
+        (Fault("HEAD .*model_index", math.inf, 502), "down or overloaded (HTTP 502"),
+        (Fault("GET /api/", math.inf, 500), "down or overloaded (HTTP 500"),
+        (Fault(GET_INDEX, math.inf, 503), "down or overloaded (HTTP 503"),
+        (Fault(GET_INDEX, math.inf, 429), "rate limit"),
+        (Fault(GET_INDEX, math.inf, cut_after=0), "connection dropped"),
+        (Fault(GET_INDEX, math.inf), "connection timed out"),
     ],
 )
-def test_a_temporary_fault_is_retried_in_sight(hub, unet, caplog, monkeypatch, fault, cause):
+def test_a_temporary_fault_is_retried_in_sight(hub, small, caplog, monkeypatch, fault, cause):
     if "timed out" in cause:
-        monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
-    hub.faults.append(replace(fault))
-    assert load() == unet
-    first, second = [line for line in retries(caplog) if cause in line][:2]
-    assert first.endswith("Retry 1 of 6 in 1 s.") and second.endswith("Retry 2 of 6 in 2 s.")
+        monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.2)
+    hub.faults.append(fault)
+
+    def recover(event):
+        if getattr(event, "task", "") == "Waiting to retry" and len(retries(caplog)) == 2:
+            hub.faults.clear()
+
+    with redirected(recover):
+        open_model(nbkit.Config(model="org/model", data="none", output="none"))
+    first, second = retries(caplog)
+    assert cause in first and first.endswith("Retry 1 of 6 in 1 s.") and second.endswith("Retry 2 of 6 in 2 s.")
 
 
 @pytest.mark.parametrize("headers", [{"Retry-After": "70"}, {"RateLimit": '"resolvers";r=0;t=70'}])
-def test_the_waits_grow_and_obey_the_server(hub, unet, slept, headers):
-    hub.faults += [Fault(GET_UNET, 3, 500), Fault(GET_UNET, 1, 429, headers)]
-    assert load() == unet
+def test_the_waits_grow_and_obey_the_server(hub, small, slept, headers):
+    hub.faults += [Fault("GET /api/", 3, 500), Fault("GET /api/", 1, 429, headers)]
+    open_model(nbkit.Config(model="org/model", data="none", output="none"))
     assert sum(slept) == 1 + 2 + 4 + 70
 
 
 @pytest.mark.parametrize(
-    ("fault", "message", "tries"),
+    ("fault", "message", "waits"),
     [
-        (Fault(GET_UNET, math.inf, 503), r"down or overloaded \(HTTP 503.*status\.huggingface\.co", 7),
-        (Fault(GET_UNET, math.inf, 429), "rate limit.*higher limit.*hf auth login", 7),
-        (Fault(GET_UNET, math.inf, 429, {"Retry-After": "3600"}), "rate limit.*again in 60 min", 1),
-        (Fault(GET_UNET, math.inf, cut_after=0), "connection dropped.*run this again", 7),
-        (Fault(GET_UNET, math.inf, 400), "HTTP 400", 1),
-        (Fault("GET /api/", math.inf, 500), "down or overloaded", 7),
-        (Fault("HEAD .*model_index", math.inf, 200), "other than Hugging Face answered", 1),
+        (Fault(GET_INDEX, math.inf, 503), r"down or overloaded \(HTTP 503.*status\.huggingface\.co", 6),
+        (Fault(GET_INDEX, math.inf, 429), "rate limit.*higher limit.*hf auth login", 6),
+        (Fault("GET /api/", math.inf, 429, {"Retry-After": "3600"}), "rate limit.*again in 60 min", 0),
+        (Fault(GET_INDEX, math.inf, cut_after=0), "connection dropped.*run this again", 6),
+        (Fault(GET_INDEX, math.inf, 400), "HTTP 400", 0),
+        (Fault("GET /api/", math.inf, 500), "down or overloaded", 6),
+        (Fault("HEAD .*model_index", math.inf, 200), "other than Hugging Face answered", 0),
     ],
 )
-def test_a_fault_that_lasts_is_named(hub, unet, fault, message, tries):
-    hub.faults.append(fault := replace(fault, times=100))
+def test_a_fault_that_lasts_is_named(hub, small, caplog, fault, message, waits):
+    hub.faults.append(fault)
     with pytest.raises(nbkit.Error, match=message):
         load()
-    assert 100 - fault.times == tries
+    assert len(retries(caplog)) == waits
 
 
-@pytest.mark.parametrize("ignores_ranges", [False, True])
-def test_a_download_survives_more_cuts_than_retries_and_the_bar_only_rises(hub, unet, events, ignores_ranges):
-    hub.ignores_ranges = ignores_ranges
-    for number in range(1, 9):
-        hub.faults.append(Fault(GET_UNET, cut_after=MB // 2 * (number if ignores_ranges else 1)))
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (Fault(GET_UNET, math.inf, 503), r"down or overloaded \(HTTP 503"),
+        (Fault(f"HEAD .*{UNET}", math.inf, 403, {"X-Error-Code": "GatedRepo"}), "your token's account has no access"),
+    ],
+)
+def test_a_large_files_failure_is_named_too(hub, unet, monkeypatch, capfd, fault, message):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setattr("nbkit.network.WAITS", ())
+    hub.faults.append(fault)
+    with pytest.raises(nbkit.Error, match=message) as raised:
+        load()
+    assert TOKEN not in f"{raised.value} {capfd.readouterr()}" and not is_left_running()
+
+
+def test_a_large_file_resumes_after_a_cut_and_its_bar_rises(hub, unet, events, caplog):
+    hub.faults += [Fault(GET_UNET, status=429), Fault(GET_UNET, cut_after=CHUNK)]
+    assert load() == unet and hub.sent[UNET] == len(unet)
+    assert bar(events) == sorted(bar(events)) and {0, CHUNK // MB, math.ceil(len(unet) / MB)} <= set(bar(events))
+    assert retries(caplog)[0].startswith(f"Downloading {UNET}: Retrying in 1s")
+
+
+@pytest.mark.slow
+@pytest.mark.each_version
+def test_a_damaged_partial_file_does_not_reach_the_model(hub, unet):
+    """huggingface_hub 1.11 carries on from such a file. Later releases ignore it."""
+    (blobs := Path(constants.HF_HUB_CACHE, "models--org--model/blobs")).mkdir(parents=True)
+    (blobs / f"{hashlib.sha256(unet).hexdigest()}.incomplete").write_bytes(bytes(MB))
     assert load() == unet
-    assert bar(events) == list(range(math.ceil(len(unet) / MB) + 1))
-    assert ignores_ranges or hub.sent[UNET] == len(unet)
 
 
-def test_the_next_run_fetches_only_the_rest(hub, unet, events):
-    interrupt_a_download(hub, after=3 * MB + 1)
-    events.clear()
-    assert load() == unet
-    assert (hub.sent[UNET], bar(events)[0]) == (len(unet), 3)
-
-
-@pytest.mark.parametrize("length", [3 * MB, 9 * MB])
-def test_a_damaged_partial_file_is_fetched_again(hub, unet, events, length):
-    interrupt_a_download(hub, after=MB)
-    (partial,) = Path(constants.HF_HUB_CACHE).rglob("*.incomplete")
-    partial.write_bytes(bytes(length))
-    events.clear()
-    assert load() == unet
-    assert bar(events) == sorted(bar(events))
-
-
+@pytest.mark.slow
 def test_what_huggingface_hub_has_downloaded_is_not_fetched_again(hub, unet, tmp_path):
     huggingface_hub.hf_hub_download("org/model", UNET)
     hub.folders["org/model"] = shutil.copytree(hub.folders["org/model"], tmp_path / "a later commit")
     assert load() == unet and hub.sent[UNET] == len(unet)
 
 
-def test_a_redirect_to_storage_keeps_the_range_and_drops_the_token(hub, unet, monkeypatch):
+@pytest.mark.slow
+@pytest.mark.each_version
+def test_a_redirect_to_storage_drops_the_token(hub, unet, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     with Hub() as storage:
         storage.folders = hub.folders
-        storage.faults.append(Fault(GET_UNET, cut_after=MB))
         hub.faults.append(Fault(GET_UNET, math.inf, 302, {"Location": f"{storage.url}/org/model/resolve/main/{UNET}"}))
         try:
             assert load() == unet
         finally:
             storage.shutdown()
-    assert storage.sent[UNET] == len(unet)
     assert (hub.authorizations, storage.authorizations) == ({f"Bearer {TOKEN}"}, {None})
 
 
@@ -214,78 +245,101 @@ def test_under_xet_the_bar_only_rises(hub, unet, xet, events):
     assert bar(events) == sorted(bar(events)) and bar(events)[-1] == math.ceil(len(unet) / MB)
 
 
-def test_xet_resumes_too(hub, unet, xet, events):
-    hashes, hub.xet_hashes = hub.xet_hashes, {}
-    interrupt_a_download(hub, after=3 * MB + 1)
-    hub.xet_hashes = hashes
-    events.clear()
-    assert load() == unet
-    assert (hub.sent[UNET], bar(events)[0]) == (3 * MB + 1, 3)
-
-
+@pytest.mark.slow
+@pytest.mark.each_version
 @pytest.mark.parametrize("status", [404, None])
 def test_http_takes_over_when_xet_fails_or_stalls(hub, unet, xet, monkeypatch, status):
-    monkeypatch.setattr("nbkit.loading.download.XET_TIMEOUT", 0.5)
+    if status is None:
+        monkeypatch.setattr("nbkit.loading.download.XET_TIMEOUT", 0.5)
     hub.xet_url = f"{hub.url}/storage"
     hub.faults.append(Fault("/storage/", math.inf, status))
-    threads = set(threading.enumerate())
-    assert load() == unet and hub.sent[UNET] == len(unet)
-    # One that was left waiting for Xet would keep Python from exiting.
-    for thread in set(threading.enumerate()) - threads:
-        if not thread.daemon:
-            thread.join(30)
-            assert not thread.is_alive()
+    assert load() == unet and hub.sent[UNET] == len(unet) and not is_left_running()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Fault(GET_UNET, math.inf, 429, {"RateLimit": '"resolvers";r=0;t=300'}),
+        pytest.param(Fault("/storage/", math.inf), marks=[pytest.mark.slow, pytest.mark.each_version]),
+    ],
+    ids=["rate limit", "stalled xet"],
+)
+def test_one_stop_ends_a_download_that_is_waiting(hub, unet, request, fault):
+    """As within `run()`, where the first Stop only sets a flag."""
+    if "storage" in fault.pattern:
+        request.getfixturevalue("xet")
+        hub.xet_url = f"{hub.url}/storage"
+    hub.faults.append(fault)
+
+    def press_stop(event):
+        if bar([event]):
+            wait_until(lambda: any(re.search(fault.pattern, line) for line in hub.requests))
+            signal.raise_signal(signal.SIGINT)
+
+    with pausable(), redirected(press_stop), pytest.raises(KeyboardInterrupt):
+        load()
+    assert not is_left_running()
+    # 1.11 keeps a partial file to carry on from. The others' temporary files would be of no use.
+    assert not list(Path(constants.HF_HUB_CACHE).rglob("*.*.incomplete"))
+
+
+def test_a_shard_loads_while_the_next_downloads_and_stop_ends_both(hub, model_copy):
+    hub.folders["org/model"] = folder = model_copy("sd1")
+    unet = stock_pipeline(folder).unet
+    shutil.rmtree(folder / "unet")
+    unet.save_pretrained(folder / "unet", max_shard_size=2 * unet.get_memory_footprint() // 3)
+    first, second = sorted((folder / "unet").glob("*.safetensors"))
+    hub.claimed_sizes = {f"unet/{path.name}": MB for path in (first, second)}
+    hub.faults.append(stall := Fault(f"GET .*{second.name}"))
+
+    def press_stop(event):
+        if getattr(event, "task", "") == "Loading the unet":
+            wait_until(lambda: not stall.times)
+            assert is_left_running()
+            raise KeyboardInterrupt
+
+    with redirected(press_stop), pytest.raises(KeyboardInterrupt):
+        nbkit.load_pipeline("org/model")
+    assert not is_left_running()
+    assert same_bits(nbkit.load_pipeline("org/model").unet.state_dict(), unet.state_dict())
+    assert hub.downloaded.count(f"unet/{first.name}") == 1
 
 
 def test_stop_ends_a_wait_within_a_run(hub, configure, slept):
-    """There the first Stop only leaves a request. The likeness model is fetched when the first sample is drawn."""
+    """There the first Stop only sets a flag. The likeness model is fetched for the first sample."""
     hub.faults.append(Fault("dinov2", math.inf, 429, {"Retry-After": "300"}))
 
     def press_stop(event):
         if event == Progress("Waiting to retry", 2, 300):
             signal.raise_signal(signal.SIGINT)
 
-    trainer = Trainer(configure(likeness=True, sample_every=1, sample_steps=1))
+    trainer = nbkit.Trainer(configure(likeness=True, sample_every=1, sample_steps=1))
     with redirected(press_stop):
         trainer.run()
     assert not trainer.finished and sum(slept) == 2
 
 
-def test_stop_keeps_what_has_arrived(hub, unet):
-    def press_stop(event):
-        if bar([event]) == [2]:
-            raise KeyboardInterrupt
-
-    with redirected(press_stop), pytest.raises(KeyboardInterrupt):
+def test_a_disk_without_room_is_named_as_the_download_starts(hub, small):
+    hub.claimed_sizes[UNET] = 10**15
+    with pytest.raises(
+        nbkit.Error, match=f"too full.* 1,000,000,000 MB more in {constants.HF_HUB_CACHE}.* MB free"
+    ):
         load()
-    with redirected((events := []).append):
-        assert load() == unet and bar(events)[0] == 2
 
 
-def test_a_disk_without_room_is_named_before_the_download(hub, unet, monkeypatch):
-    usage = shutil.disk_usage(".")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=2 * MB))
-    needed = math.ceil(len(unet) / MB)
-    with pytest.raises(nbkit.Error, match=f"too full.* {needed} MB more in {constants.HF_HUB_CACHE}.* 2 MB free"):
+def test_a_disk_that_fills_is_named(hub, small, monkeypatch):
+    def fill(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(shutil, "move", fill)
+    with pytest.raises(nbkit.Error, match=r"disk is too full for org/model.*HF_HOME"):
         load()
-    assert not hub.sent[UNET]
 
 
-def test_a_disk_that_fills_is_named_and_the_download_carries_on_later(hub, unet):
-    def fill(event):
-        if bar([event]) == [2]:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    with redirected(fill), pytest.raises(nbkit.Error, match=r"disk is too full for org/model.*HF_HOME"):
-        load()
-    with redirected((events := []).append):
-        assert load() == unet and bar(events)[0] == 2
-
-
-def test_offline_a_whole_cache_serves_and_a_partial_one_blames_the_connection(hub, unet, offline, slept):
+def test_offline_a_whole_cache_serves_and_a_partial_one_blames_the_connection(hub, small, offline, slept):
     load()
     offline()
-    assert load() == unet and sum(slept) == 1
+    assert load() == small and sum(slept) == 1
     Path(huggingface_hub.hf_hub_download("org/model", UNET, local_files_only=True)).unlink()
     for name in ("org/model", "org/other"):
         with pytest.raises(nbkit.Error, match=f"cannot be reached for {name}. Check the connection"):
@@ -300,14 +354,14 @@ def test_on_kaggle_offline_means_the_switch(hub, offline, caplog, monkeypatch):
     assert "Internet is off" in retries(caplog)[0]
 
 
-def test_a_cache_that_cannot_be_written_is_named(hub, unet, tmp_path, monkeypatch):
+def test_a_cache_that_cannot_be_written_is_named(hub, small, tmp_path, monkeypatch):
     (tmp_path / "a file").touch()
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "a file" / "hub"))
     with pytest.raises(nbkit.Error, match=r"Cannot write to .*a file.*HF_HOME"):
         load()
 
 
-def test_a_single_file_is_resumed_and_then_serves_offline(hub, model, configure, offline):
+def test_a_single_file_is_retried_and_then_serves_offline(hub, model, configure, offline):
     hub.folders["org/files"] = folder = model("sd1", seed=1) / "vae"
     name = "diffusion_pytorch_model.safetensors"
     # The first GET is for the header, which no cut touches.
@@ -315,7 +369,7 @@ def test_a_single_file_is_resumed_and_then_serves_offline(hub, model, configure,
     config = configure(vae=f"org/files/{name}")
     vae = nbkit.load_pipeline(config).vae.state_dict()
     assert same_bits(vae, load_file(folder / name))
-    assert hub.sent[name] == (folder / name).stat().st_size and len(hub.downloaded) > 1
+    assert not any(fault.times for fault in hub.faults)
     offline()
     assert same_bits(nbkit.load_pipeline(config).vae.state_dict(), vae)
 
@@ -330,12 +384,12 @@ def dinov2(hub, tmp_path):
     return folder
 
 
-def test_the_likeness_model_is_resumed_and_then_serves_offline(hub, dinov2, offline, configure):
+def test_the_likeness_model_is_retried_and_then_serves_offline(hub, dinov2, offline, configure):
     hub.faults += [Fault("GET .*model.safetensors", cut_after=1000), Fault("GET .*model.safetensors", status=503)]
     config = configure(likeness=True, sample_steps=1)
     (sample,) = nbkit.Trainer(config).validate()
     assert sample.likeness is not None and "pytorch_model.bin" not in hub.downloaded
-    assert hub.sent["model.safetensors"] == (dinov2 / "model.safetensors").stat().st_size
+    assert not any(fault.times for fault in hub.faults)
     offline()
     assert nbkit.Trainer(config).validate()[0].likeness == sample.likeness
 
@@ -391,7 +445,7 @@ def rows(hub, tmp_path, monkeypatch, configure):
     ],
     ids=["none", "stranger", "narrow", "mistyped", "malformed"],
 )
-def test_a_refusal_is_named_and_not_retried(hub, unet, rows, monkeypatch, kind, token, message):
+def test_a_refusal_is_named_and_not_retried(hub, small, rows, monkeypatch, kind, token, message):
     monkeypatch.setenv("HF_TOKEN", token)
     hub.gated.update(hub.folders)
     with pytest.raises(nbkit.Error, match=message) as raised:
@@ -469,7 +523,7 @@ def vault(request, monkeypatch):
 
 @pytest.mark.filterwarnings("error:(?s).*restart")
 @pytest.mark.parametrize("before", [Vault.SecretNotFoundError(), Vault.NotebookAccessError(), "hf_mistyped"])
-def test_a_secret_that_is_added_granted_or_corrected_needs_no_restart(hub, unet, vault, configure, before):
+def test_a_secret_that_is_added_granted_or_corrected_needs_no_restart(hub, small, vault, configure, before):
     hub.gated.add("org/model")
     vault.answer = before
     with pytest.raises(nbkit.Error) as raised:
@@ -480,7 +534,7 @@ def test_a_secret_that_is_added_granted_or_corrected_needs_no_restart(hub, unet,
 
 
 def test_a_secret_that_worked_serves_datasets_and_push_with_the_browser_closed(
-    hub, unet, rows, vault, configure, tmp_path
+    hub, small, rows, vault, configure, tmp_path
 ):
     hub.gated.update(hub.folders)
     hub.uploads = tmp_path / "uploads"
@@ -498,7 +552,7 @@ def test_a_secret_that_worked_serves_datasets_and_push_with_the_browser_closed(
 
 
 @pytest.mark.parametrize("place", ["variable", "login"])
-def test_the_users_own_token_outranks_the_secret(hub, unet, vault, monkeypatch, tmp_path, place):
+def test_the_users_own_token_outranks_the_secret(hub, small, vault, monkeypatch, tmp_path, place):
     if is_colab() and huggingface_hub.__version__.startswith("1.11."):
         pytest.skip("this release, which is Kaggle's, reads Colab's secret first")
     hub.gated.add("org/model")
@@ -508,4 +562,4 @@ def test_the_users_own_token_outranks_the_secret(hub, unet, vault, monkeypatch, 
     else:
         (tmp_path / "token").write_text(TOKEN)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-    assert load() == unet and not vault.asked
+    assert load() == small and not vault.asked

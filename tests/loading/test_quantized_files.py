@@ -13,14 +13,12 @@ from safetensors.torch import load_file, save_file
 
 import nbkit
 from nbkit.export.whole_model import in_original_layout
-from nbkit.families import open_model
-from nbkit.loading.components import EmptyModel, load_weights
-from nbkit.loading.download import Download
+from nbkit.families.opening import open_model
 from nbkit.loading.weight_file import WeightFile
+from nbkit.loading.weights import load_weights
 from nbkit.memory.forecast import forecast_for
 from nbkit.numerics.quantization import QuantizedLinear
 from tests.support.checks import difference, distance, edit_json, finished, gradients, redraw, same_bits
-from tests.support.hub import Fault
 from tests.support.t4 import simulated_t4
 
 NF4_CONFIG = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
@@ -196,36 +194,6 @@ def test_a_resume_downloads_only_the_denoiser_before_its_first_step(hub, configu
     assert [name.partition("/")[0] for name in hub.downloaded if name.endswith(".safetensors")] == ["transformer"]
     trainer.run()
     assert trainer.gallery.steps == [0, 6]
-
-
-@pytest.mark.parametrize("is_damaged", [False, True])
-def test_tensors_are_loaded_while_their_file_arrives(hub, configure, nf4_folder, tmp_path, monkeypatch, is_damaged):
-    expected = nbkit.Trainer(configure(model=nf4_folder, output=tmp_path / "local")).step().loss
-    hub.folders["org/nf4"], received, seen = nf4_folder, [], []
-    size = next(nf4_folder.glob("transformer/*.safetensors")).stat().st_size
-    append, fill = Download._append, EmptyModel.fill
-
-    def in_small_pieces(download, file, chunks):
-        def pieces():
-            for chunk in chunks:
-                for start in range(0, len(chunk), 4096):
-                    received.append(download._received if download._size == size else size)
-                    is_first = download._size == size and hub.downloaded.count(download._name) == 1
-                    is_hit = is_damaged and is_first and download._received > size * 0.7
-                    piece = chunk[start : start + 4096]
-                    yield bytes(len(piece)) if is_hit else piece
-
-        append(download, file, pieces())
-
-    monkeypatch.setattr("nbkit.loading.published.GGUF_HEADER_BYTES", size // 3)
-    monkeypatch.setattr(Download, "_append", in_small_pieces)
-    monkeypatch.setattr(EmptyModel, "fill", lambda *given: seen.append(received[-1]) or fill(*given))
-    monkeypatch.setattr("nbkit.network.sleep", lambda _: None)
-    if is_damaged:
-        hub.faults.append(Fault("GET .*transformer/.*safetensors", cut_after=size - 100))
-    assert nbkit.Trainer(configure(model="org/nf4")).step().loss == expected
-    assert len({at for at in seen if at < size * 0.9}) > 5
-    assert hub.downloaded.count("transformer/diffusion_pytorch_model.safetensors") == (3 if is_damaged else 1)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

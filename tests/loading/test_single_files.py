@@ -9,12 +9,12 @@ from safetensors.torch import load_file, save_file
 
 import nbkit
 from nbkit.export.whole_model import in_original_layout
-from nbkit.families import open_model
-from nbkit.families.flux import FLUX_DEV
-from nbkit.families.sd import SD1
-from nbkit.families.sdxl import SDXL
-from nbkit.loading.components import load_weights
-from nbkit.loading.single_file import FilePart, SingleFile, rewritten, vae_key
+from nbkit.families.flux.model import FLUX_DEV
+from nbkit.families.opening import open_model
+from nbkit.families.sd.model import SD1, SDXL
+from nbkit.loading.layouts import FilePart, rewritten, vae_key
+from nbkit.loading.single_file import SingleFile
+from nbkit.loading.weights import load_weights
 from tests.support.checks import (
     HAS_KAGGLES_VERSIONS,
     difference,

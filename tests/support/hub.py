@@ -47,6 +47,8 @@ class Hub(ThreadingHTTPServer):
         self.authorizations = set()
         # Xet's hash for a file's name, and the address of its storage.
         self.xet_hashes, self.xet_url = {}, None
+        # The listing puts files of this size in LFS, and claims these sizes in place of the real ones.
+        self.lfs_bytes, self.claimed_sizes = 10**6, {}
 
     def handle_error(self, request, address):
         """A client that is stopped hangs up in the middle of an answer."""
@@ -163,11 +165,17 @@ class _Handler(BaseHTTPRequestHandler):
             asked = json.loads(self.body) if self.body.startswith(b"{") else parse_qs(self.body.decode())
             names = [asked["paths"]] if isinstance(asked["paths"], str) else asked["paths"]
             return self._json([entry(folder / name) for name in names if (folder / name).exists()])
-        entries = [entry(path) for path in folder.rglob("*") if path.is_file()]
+        paths = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
         files = [
-            {"rfilename": each["path"], "size": each["size"] if "blobs" in self.path else None} for each in entries
+            {"rfilename": name} | (self._blob(name, paths[name]) if "blobs" in self.path else {}) for name in paths
         ]
         return self._json({"id": repo, "sha": commit, "siblings": files, "private": self.server.private.get(repo)})
+
+    def _blob(self, name, path):
+        if (size := self.server.claimed_sizes.get(name, path.stat().st_size)) < self.server.lfs_bytes:
+            return {"size": size}
+        sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
+        return {"size": size, "lfs": {"size": size, "sha256": sha256, "pointerSize": 134}}
 
     def _create(self, request):
         repo = f"{request.get('organization') or OWNER}/{request['name']}"

@@ -18,15 +18,8 @@ from nbkit.families.anima import BASE
 from nbkit.families.qwen import Qwen, WithQwenImageVae
 from nbkit.families.text import Prompt
 from nbkit.loading.components import load_scheduler, pipeline_class
-from nbkit.loading.single_file import (
-    DENOISER_PREFIXES,
-    ComponentConfig,
-    FileKey,
-    FilePart,
-    Layout,
-    SingleFile,
-    rewritten,
-)
+from nbkit.loading.layouts import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, rewritten
+from nbkit.loading.single_file import SingleFile
 from nbkit.storage.checksummed import Tensors
 from nbkit.workarounds import wrap_method
 

@@ -13,7 +13,8 @@ from nbkit.families import double_stream
 from nbkit.families.base import Family, patch_positions, to_latents, to_tokens
 from nbkit.families.flux import DEV, SCHNELL
 from nbkit.families.text import Clip, Prompt, TextEncoder, clip_key
-from nbkit.loading.single_file import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, SingleFile, vae_key
+from nbkit.loading.layouts import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, vae_key
+from nbkit.loading.single_file import SingleFile
 from nbkit.storage.checksummed import Tensors
 
 

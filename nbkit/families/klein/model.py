@@ -15,7 +15,8 @@ from nbkit.families.base import Family, patch_positions, to_latents, to_tokens, 
 from nbkit.families.klein import BASE_4B, BASE_9B, DISTILLED_4B, DISTILLED_9B
 from nbkit.families.qwen import Qwen, hidden_states
 from nbkit.families.text import Prompt
-from nbkit.loading.single_file import ComponentConfig, FileKey, Layout, SingleFile, rewritten
+from nbkit.loading.layouts import ComponentConfig, FileKey, Layout, rewritten
+from nbkit.loading.single_file import SingleFile
 from nbkit.storage.checksummed import Tensors
 
 # The encoder's layers that the stock pipeline reads. diffusers' training script takes others by default.

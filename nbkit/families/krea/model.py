@@ -12,7 +12,8 @@ from nbkit.families.base import patch_positions, to_latents, to_tokens, transfor
 from nbkit.families.krea import RAW, TURBO
 from nbkit.families.qwen import Qwen, WithQwenImageVae, hidden_states
 from nbkit.families.text import Prompt
-from nbkit.loading.single_file import ComponentConfig, FileKey, Layout, SingleFile, rewritten
+from nbkit.loading.layouts import ComponentConfig, FileKey, Layout, rewritten
+from nbkit.loading.single_file import SingleFile
 from nbkit.storage.checksummed import Tensors
 
 # The model was trained with this text around each prompt. The transformer sees the end, and not the start.

@@ -18,7 +18,8 @@ from nbkit.families.base import Family
 from nbkit.families.facts import Facts
 from nbkit.families.sd import SD_1_5, SD_2_1, SDXL_BASE
 from nbkit.families.text import Clip, Prompt, TextEncoder, clip_key, open_clip_key, side_by_side
-from nbkit.loading.single_file import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, SingleFile, vae_key
+from nbkit.loading.layouts import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, vae_key
+from nbkit.loading.single_file import SingleFile
 from nbkit.loading.source import ModelSource
 from nbkit.storage.checksummed import Tensors
 

@@ -11,7 +11,8 @@ from nbkit.families.base import Family, transformer_layout
 from nbkit.families.qwen import Qwen, hidden_states
 from nbkit.families.text import Prompt
 from nbkit.families.z_image import BASE, TURBO
-from nbkit.loading.single_file import ComponentConfig, FileKey, Layout, SingleFile, rewritten
+from nbkit.loading.layouts import ComponentConfig, FileKey, Layout, rewritten
+from nbkit.loading.single_file import SingleFile
 from nbkit.storage.checksummed import Tensors
 
 # The width and the layers that Turbo's training adapter fits.
