@@ -18,7 +18,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import nbkit
-from tests.support.checks import finished, same_bits
+from tests.support.checks import finished, same_bits, saved_steps
 from tests.support.kernels import (
     NAMES,
     NOT_PREINSTALLED,
@@ -95,6 +95,19 @@ def signal_when(running, number, pattern):
     return watch
 
 
+def assert_exported_and_review_exports_again(running, shown, run, steps):
+    assert "Before training" in shown["gallery"] and f"Step {steps}" in shown["gallery"]
+    suggested = re.search(r"Suggested: step (\d+)", shown["gallery"])
+    assert not (suggested and run.name == DEMO_RUNS["distill_lcm"])
+    exports = f"exports/{run.name}-step-{int(suggested[1]) if suggested else steps:06}*"
+    assert len(list(run.glob(exports))) == 2
+
+    shutil.rmtree(run / "exports")
+    shown = running.run_all(read("review"))
+    assert f"Step {steps}" in shown["gallery"] and "no Drive to flush" in shown["flush"]
+    assert len(list(run.glob(exports))) == 2
+
+
 class TestInACheckout:
     """These share one kernel, because importing the libraries takes longer than they do."""
 
@@ -109,21 +122,26 @@ class TestInACheckout:
         shared.run(f"%reset -f\nimport os; os.chdir({str(tmp_path)!r})")
         return shared
 
-    @pytest.mark.parametrize("name", NAMES[:3])
+    @pytest.mark.parametrize("name", ["train_lora", pytest.param("distill_lcm", marks=pytest.mark.slow)])
     def test_it_trains_and_exports_and_review_opens_the_run(self, running, tmp_path, name):
         shown = running.run_all(edit(read(name), "nbkit.Form(", "nbkit.Form(steps=3, sample_steps=2, "))
         assert shown["settings"].count("widget-view") == 1 and "<img " in shown["data"]
         assert "step 3 of 3, finished" in shown["train"] and shown["train"].count("display_data") == 1
-        assert "Before training" in shown["gallery"] and "Step 3" in shown["gallery"]
-        exports = tmp_path / "runs" / DEMO_RUNS[name] / "exports"
-        assert len(list(exports.glob(f"{DEMO_RUNS[name]}-step-000003*"))) == 2
         assert "no Drive to flush" in shown["flush"]
+        assert_exported_and_review_exports_again(running, shown, tmp_path / "runs" / DEMO_RUNS[name], steps=3)
 
-        shutil.rmtree(exports)
-        shown = running.run_all(read("review"))
-        assert "Step 3" in shown["gallery"] and "no Drive to flush" in shown["flush"]
-        assert len(list(exports.glob(f"{DEMO_RUNS[name]}-step-000003*"))) == 2
+    # test_demo.py distills for the demo's whole length.
+    @pytest.mark.slow
+    @pytest.mark.parametrize(("name", "steps"), [("train_lora", 400), ("finetune", 150), ("review", 120)])
+    def test_untouched_it_runs_its_whole_demo(self, running, tmp_path, name, steps):
+        shown = running.run_all(read(name))
+        assert "Suggested: step" in shown["gallery"]
+        if name != "review":
+            assert shown["train"].count("display_data") == 1 and len(shown["train"]) < 200_000
+            assert f"finished at step {steps}" in shown["widgets"]
+        assert_exported_and_review_exports_again(running, shown, tmp_path / "runs" / DEMO_RUNS[name], steps)
 
+    @pytest.mark.slow
     def test_stop_pauses_and_a_second_run_all_carries_on(self, running):
         def run_all_and_stop(pattern):
             notebook = edit(read("train_lora"), "nbkit.Form(", "nbkit.Form(sample_steps=2, ")
@@ -199,6 +217,7 @@ def test_the_kaggle_copy_is_small_and_installs_the_attached_wheel(packed, machin
     assert_installed(machine)
 
 
+@pytest.mark.slow
 def test_a_failed_install_blames_the_internet_only_in_kaggle_with_it_off(machine):
     # The kernel and pip both read this. With the switch on, names resolve, all but the mistyped one.
     (machine.packages / "name_server.pth").write_text("import name_server")
@@ -223,6 +242,7 @@ socket.getaddrinfo = getaddrinfo
         assert "Check SOURCE above" in error_of(running, with_source(url))
 
 
+@pytest.mark.slow
 def test_it_never_installs_by_name_and_the_published_copy_installs_its_own_commit(machine, tmp_path):
     github = GitHub(tmp_path / "github")
     github.run_workflow().check_returncode()
@@ -238,6 +258,7 @@ def test_it_never_installs_by_name_and_the_published_copy_installs_its_own_commi
     assert_installed(machine)
 
 
+@pytest.mark.slow
 def test_no_install_replaces_what_the_kernel_has_imported_nor_anything_else_without_need(checkout, machine, tmp_path):
     wheels = tmp_path / "wheels"
     write_wheel(wheels, "pillow", 99)
@@ -270,6 +291,7 @@ def check_cell(model=""):
     return up_to(edit(notebook, 'CHECK_MODEL = ""', f"CHECK_MODEL = {model!r}"), "check")
 
 
+@pytest.mark.slow
 def test_the_check_cell_streams_and_stops_run_all_if_the_check_fails(checkout, machine, tmp_path):
     # In place of three minutes of checking. It fails unless its first line is seen while it still runs.
     (checkout / "nbkit/__main__.py").write_text("""
@@ -307,21 +329,6 @@ def test_each_is_stored_without_outputs_and_starts_as_the_others_do(name):
         assert notebook.cells[1:7] == read("train_lora").cells[1:7]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "steps"), zip(NAMES, (400, 150, 200, 120), strict=True))
-def test_untouched_it_runs_its_whole_demo(checkout, name, steps):
-    with kernel(checkout / "notebooks") as running:
-        shown = running.run_all(read(name))
-    assert "Before training" in shown["gallery"] and f"Step {steps}" in shown["gallery"]
-    suggested = re.search(r"Suggested: step (\d+)", shown["gallery"])
-    assert bool(suggested) == (name != "distill_lcm")
-    exported = int(suggested[1]) if suggested else steps
-    assert len(list(checkout.glob(f"notebooks/runs/{DEMO_RUNS[name]}/exports/*-step-{exported:06}*"))) == 2
-    if name == "train_lora":
-        assert shown["train"].count("display_data") == 1 and len(shown["train"]) < 200_000
-        assert "finished at step 400" in shown["widgets"]
-
-
 def as_from_a_phone(photos, folder):
     """HEIC and WebP files in turn, with no captions."""
     folder.mkdir()
@@ -335,7 +342,7 @@ def as_from_a_phone(photos, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.first_run
+@pytest.mark.each_version
 def test_the_published_notebook_is_killed_on_a_t4_and_a_new_runtime_finishes_its_run(tmp_path, hub, model, photos):
     """It installs from the package index. Set NBKIT_TEST_PHOTOS to train on a folder of your own."""
     github = GitHub(tmp_path / "github")
@@ -404,6 +411,10 @@ shown = list(widgets_in(Preview._newest))
     assert last.parent == run / "exports" and same_bits(load_file(last), uninterrupted)
 
     shutil.rmtree(run / "exports")
+    shutil.rmtree(flushed)
     with new_runtime(second) as running:  # without a GPU
+        # Run all stops before the last cell, so the cell that fails must flush.
+        assert error_of(running, edit(published("review"), "STEP = None", "STEP = 999")).startswith("export:")
+        assert saved_steps(flushed)[-1] == 8
         assert "Step 8" in running.run_all(edit(published("review"), "STEP = None", "STEP = 8"))["gallery"]
     assert same_bits(load_file(flushed / "exports" / last.name), uninterrupted)

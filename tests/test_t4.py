@@ -1,4 +1,4 @@
-"""The real trainer on a simulated T4."""
+"""The real trainer on a simulated T4. test_matrix.py resumes each recipe there."""
 
 import math
 
@@ -10,7 +10,6 @@ from transformers.models.clip.modeling_clip import CLIPMLP
 
 import nbkit
 from nbkit.demo.tiny_models import FAMILIES
-from nbkit.storage.checksummed import read_verified
 from tests.support.checks import (
     DENOISERS,
     calls_to,
@@ -20,10 +19,8 @@ from tests.support.checks import (
     has_learned,
     prediction_of,
     redraw,
-    same_bits,
-    straight_and_resumed,
 )
-from tests.support.recipes import AXES, FLOW, RECIPES, WITH_QWEN, pairwise
+from tests.support.recipes import FLOW
 from tests.support.t4 import MIXED, simulated_t4
 
 COMMAND = "train_dreambooth_lora.py --pretrained_model_name_or_path=m --instance_data_dir=d"
@@ -39,54 +36,29 @@ def overflow(call):
     return tree_map(lambda tensor: tensor + torch.inf, call.output)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def marks_of(family):
+    if family in ("sd1", "flux-dev"):
+        return []
+    # These two run the same classes as the quick ones.
+    return pytest.mark.slow if family in ("sd2", "flux-schnell") else [pytest.mark.slow, pytest.mark.each_version]
+
+
+@pytest.mark.parametrize("family", [pytest.param(family, marks=marks_of(family)) for family in FAMILIES])
 def test_each_family_from_loading_to_the_pipeline(configure, t4, family):
     config = configure(family, steps=2, sample_steps=2)
     with calls_to(*DENOISERS) as calls:
-        nbkit.Trainer(config).run(steps=1)
-        trainer = nbkit.Trainer(config)
-        assert trainer.global_step == 1
-        trainer.run()
+        trainer = finished(config)
         (sample,) = trainer.validate()
-        drawn = redraw(nbkit.load_pipeline(config.model, trainer.export()), sample)
+        generated = redraw(nbkit.load_pipeline(config.model, trainer.export()), sample)
     outputs = [prediction_of(call) for call in calls]
-    # Only the flow models' products are in fp16.
+    # Of a flow model, only the matmuls are in fp16.
     dtype = torch.float32 if family in FLOW else torch.float16
     assert {(output.device.type, output.dtype) for output in outputs} == {("cuda", dtype)}
     assert has_learned(trainer) and trainer.export("kohya").is_file()
-    assert difference(drawn, sample.image).mean() < 2
+    assert difference(generated, sample.image).mean() < 2
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", pairwise(), ids="-".join)
-def test_every_pair_resumes_with_the_same_bits(configure, t4, tmp_path, case):
-    family, recipe, *others = case
-    settings = dict(zip(list(AXES)[2:], others, strict=True))
-    config = configure(family, steps=3, learning_rate=None, sample_steps=2, **settings, **RECIPES[recipe])
-    nbkit.Trainer(config).run(steps=1)
-    resumed, straight = finished(config), finished(config.replace(output=tmp_path / "straight"))
-    assert resumed.plan.device.type == "cuda" and len(resumed.validate()) == 1 and resumed.export().exists()
-    assert same_bits(read_verified(resumed.save())[0], read_verified(straight.save())[0])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["sdxl", "flux-dev", *WITH_QWEN])
-@pytest.mark.parametrize(
-    ("adapter", "optimizer", "base_weights"), [("lokr", "adafactor", "nf4"), ("loha", "adamw_schedulefree", "fp8")]
-)
-def test_lycoris_and_the_other_optimizers_resume_and_redraw(configure, t4, family, adapter, optimizer, base_weights):
-    settings = {"adapter": adapter, "optimizer": optimizer, "base_weights": base_weights, "adapter_dropout": 0.1}
-    config = configure(family, steps=3, learning_rate=0.1, sample_steps=2, **settings)
-    straight, resumed = straight_and_resumed(config, stop_at=1)
-    assert same_bits(read_verified(resumed.save())[0], read_verified(straight.save())[0])
-    base, sample = resumed.draw("a toy", strengths=[0, 1])
-    drawn = redraw(nbkit.load_pipeline(config, resumed.export("kohya")), sample)
-    assert difference(drawn, sample.image).mean() < difference(base.image, sample.image).mean() / 4
-
-
-@pytest.mark.parametrize(
-    "modules", [["training.batches"], ["training.batches", "models.model"]], ids=["latents", "prompts"]
-)
+@pytest.mark.parametrize("modules", [["training.batches"], ["training.batches", "model"]], ids=["latents", "prompts"])
 def test_a_tensor_that_is_left_on_the_host_is_caught(configure, t4, monkeypatch, modules):
     for module in modules:
         monkeypatch.setattr(f"nbkit.{module}.send", lambda tensor, device: tensor)
@@ -101,9 +73,10 @@ def test_a_step_that_really_runs_out_of_memory_goes_on_with_less(configure, t4, 
     trainer.step()
     t4.limit = (t4.allocated + 3 * t4.peak) // 4
     assert math.isfinite(trainer.step().loss)
-    assert "Memory ran out in training, so from now all blocks are recomputed" in capsys.readouterr().out
+    assert "Memory ran out in training, so from now all blocks use activation checkpointing" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_the_forecast_is_what_a_step_takes(configure, t4, precision):
     """In bf16 the card keeps every attention matrix, which at this size is most of the peak."""

@@ -11,7 +11,7 @@ from tests.support.t4 import simulated_t4
 
 MISTAKES = {
     "adding": lambda on_gpu, on_host: on_gpu + on_host,
-    "a product": lambda on_gpu, on_host: functional.linear(on_gpu, on_host),
+    "a matmul": lambda on_gpu, on_host: functional.linear(on_gpu, on_host),
     "a forgotten device": lambda on_gpu, _: on_gpu * torch.arange(2),
     "stacking numbers": lambda on_gpu, on_host: torch.stack([on_gpu.sum(), on_host.sum()]),
     "a total on the host": lambda on_gpu, _: torch.zeros(()).add_(on_gpu.sum()),

@@ -1,6 +1,7 @@
 """The recipes, and a short list of runs that holds every pair of choices that can work together."""
 
 from itertools import combinations, product
+from typing import NamedTuple
 
 import pytest
 
@@ -21,7 +22,7 @@ RECIPES = {
     "lcm": {"lcm": True},
 }
 AXES = {
-    "family": FAMILIES,
+    "family": sorted(FAMILIES),
     "recipe": list(RECIPES),
     "precision": ["fp32", "fp16", "bf16"],
     "base_weights": ["full", "fp8", "nf4"],
@@ -39,18 +40,37 @@ def with_qwen(*quick):
     return [pytest.param(family, marks=[] if family in quick else pytest.mark.slow) for family in WITH_QWEN]
 
 
-def pairs(case):
-    return set(combinations(zip(AXES, case, strict=True), 2))
+class Case(NamedTuple):
+    family: str
+    recipe: str
+    precision: str
+    base_weights: str
+    optimizer: str
+
+    @property
+    def settings(self):
+        choices = {"precision": self.precision, "base_weights": self.base_weights, "optimizer": self.optimizer}
+        return choices | RECIPES[self.recipe]
+
+    @property
+    def can_work(self):
+        return {self.family, self.recipe} not in IMPOSSIBLE and {self.recipe, self.base_weights} not in IMPOSSIBLE
 
 
-def can_work(case):
-    return not any(pair <= set(case[:2]) or pair <= {case[1], case[3]} for pair in IMPOSSIBLE)
+def pairs(choices):
+    return set(combinations(choices.items(), 2))
 
 
-def pairwise():
-    candidates = {case: pairs(case) for case in product(*AXES.values()) if can_work(case)}
+def covering(cases, features):
+    """A few of the cases, which between them have every feature that any of them has."""
+    candidates = {case: features(case) for case in cases}
     uncovered, chosen = set().union(*candidates.values()), []
     while uncovered:
         chosen.append(max(candidates, key=lambda case: len(candidates[case] & uncovered)))
         uncovered -= candidates[chosen[-1]]
     return chosen
+
+
+def pairwise():
+    cases = (Case(*choices) for choices in product(*AXES.values()))
+    return covering((case for case in cases if case.can_work), lambda case: pairs(case._asdict()))

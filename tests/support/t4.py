@@ -25,6 +25,8 @@ PROPERTIES = SimpleNamespace(
     name="Tesla T4", major=7, minor=5, total_memory=int(14.56 * 2**30), multi_processor_count=40
 )
 MIXED = "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu"
+ON_THE_GPU = {"device": CUDA, "is_cuda": True, "is_cpu": False}
+MOVES = {Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.type_as}
 INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 # Beside the pointwise operators, these take a number from the host as a tensor without dimensions.
 TAKE_NUMBERS = (aten.fill_, aten.masked_fill, aten.masked_fill_, aten._foreach_mul_, aten._foreach_add_)
@@ -65,7 +67,7 @@ def _tensors(values):
     for value in values:
         if isinstance(value, Tensor):
             yield value
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             yield from _tensors(value)
 
 
@@ -115,7 +117,7 @@ class _Calls(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         gpu, kwargs, name = self.gpu, dict(kwargs or {}), getattr(func, "__name__", "")
         if name == "__get__":
-            seen = {"device": CUDA, "is_cuda": True, "is_cpu": False}.get(getattr(func.__self__, "__name__", ""))
+            seen = ON_THE_GPU.get(getattr(func.__self__, "__name__", ""))
             return seen if seen is not None and gpu.holds(args[0]) else func(*args)
         if func is Tensor.pin_memory:
             if gpu.holds(args[0]):
@@ -123,7 +125,7 @@ class _Calls(TorchFunctionMode):
             return args[0].clone()
         if func in (Tensor.numpy, Tensor.__array__) and gpu.holds(args[0]):
             raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first.")
-        if func in (Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.type_as):
+        if func in MOVES:
             return self._move(func, *args, **kwargs)
         if func in (torch.device, torch._C._nn._parse_to):
             return func(*args, **kwargs)
@@ -139,11 +141,10 @@ class _Calls(TorchFunctionMode):
             is_meta = any(tensor.is_meta for tensor in _tensors(args)) or needed == "meta"
             if generator.device.type != needed and not is_meta:
                 raise RuntimeError(f"Expected a '{needed}' device type for generator but found '{generator.device}'")
-        with (
-            self._calling(destination, is_working),
-            self._attention(func, args, kwargs) if is_working else nullcontext(),
-        ):
-            return func(*args, **kwargs)
+        if is_working and func is torch.nn.functional.scaled_dot_product_attention:
+            with _attention_kernels(args[0] if args else kwargs["query"]):
+                return self._call(destination, is_working, func, args, kwargs)
+        return self._call(destination, is_working, func, args, kwargs)
 
     def _move(self, func, tensor, *args, copy=False, **kwargs):
         here = "cuda" if self.gpu.holds(tensor) else tensor.device.type
@@ -156,31 +157,24 @@ class _Calls(TorchFunctionMode):
             kwargs = {key: _named(value) if key == "device" else value for key, value in kwargs.items()}
             device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
         there = device.type if device else here
-        with self._calling(there, is_working=False):
-            return tensor.to(
-                CPU if there == "cuda" else there,
-                dtype or tensor.dtype,
-                copy=copy or here != there,
-                memory_format=layout or torch.preserve_format,
-            )
+        arguments = (CPU if there == "cuda" else there, dtype or tensor.dtype)
+        options = {"copy": copy or here != there, "memory_format": layout or torch.preserve_format}
+        return self._call(there, False, tensor.to, arguments, options)
 
-    def _attention(self, func, args, kwargs):
-        """The card has no flash attention, and its memory-efficient attention takes no bf16."""
-        if func is not torch.nn.functional.scaled_dot_product_attention:
-            return nullcontext()
-        given = (args[0] if args else kwargs["query"]).dtype
-        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else given
-        return sdpa_kernel(SDPBackend.MATH) if dtype == torch.bfloat16 else nullcontext()
-
-    @contextmanager
-    def _calling(self, destination, is_working):
+    def _call(self, destination, is_working, func, args, kwargs):
         gpu = self.gpu
         before = gpu.destination, gpu.is_working
         gpu.destination, gpu.is_working = destination, is_working
         try:
-            yield
+            return func(*args, **kwargs)
         finally:
             gpu.destination, gpu.is_working = before
+
+
+def _attention_kernels(query):
+    """The card has no flash attention, and its memory-efficient attention takes no bf16."""
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
+    return sdpa_kernel(SDPBackend.MATH) if dtype == torch.bfloat16 else nullcontext()
 
 
 class RoundedAttention(TorchDispatchMode):
@@ -233,7 +227,7 @@ def _autocast_switches():
     return enabled | switch("get_autocast_dtype", "set_autocast_dtype", "dtype")
 
 
-def _recomputed_metadata(tensor):
+def _checkpoint_metadata(tensor):
     """Without the device, which torch reads once within a call, where it is the CPU, and once outside."""
     return {"shape": tensor.shape, "dtype": tensor.dtype}
 
@@ -284,7 +278,7 @@ def simulated_t4():
             mock.patch.object(torch.accelerator, "current_stream", lambda: SimpleNamespace(is_capturing=lambda: False)),
             mock.patch.multiple(torch, Generator=_Generator, **_autocast_switches()),
             mock.patch.object(torch.autograd, "_engine_run_backward", run_backward_on_the_gpu),
-            mock.patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=_recomputed_metadata),
+            mock.patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=_checkpoint_metadata),
             # transformers would move weights in other threads.
             mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
             cuda_autocast_rules(),
