@@ -22,7 +22,9 @@ from nbkit.families.base import Family
 from nbkit.families.schedules import NoiseSchedule
 from nbkit.families.text import EncodedText, read_by_the_denoiser
 from nbkit.interrupts import stop_if_asked
-from nbkit.loading.components import free_memory, load_weights, published_reader, return_freed_memory
+from nbkit.loading.published import published_reader
+from nbkit.loading.ram import free_memory, return_freed_memory
+from nbkit.loading.weights import load_weights
 from nbkit.numerics.autocast import cast_attention_inputs
 from nbkit.numerics.fp32_blocks import blocks_of, run_in_fp32
 from nbkit.numerics.kernels import compile_repeated_blocks, fuse_layers, xformers_fault

@@ -20,6 +20,7 @@ def unet_loss(unet, dtype):
     return unet(torch.ones(1, 4, 8, 8, dtype=dtype), 1, torch.ones(1, 77, 16, dtype=dtype)).sample.float().mean()
 
 
+@pytest.mark.slow
 def test_mixed_query_key_and_value(configure, model, monkeypatch):
     dtypes = lend_a_kernel(monkeypatch)
     pipeline = stock_pipeline(model("flux-dev")).to(dtype=torch.float16)
@@ -36,7 +37,7 @@ def test_mixed_query_key_and_value(configure, model, monkeypatch):
                 assert job()
                 assert set(dtypes) == {trainer.plan.compute}
 
-        # Scaled products use PyTorch's own attention.
+        # Scaled fp16 uses PyTorch's own attention.
         trainer = nbkit.Trainer(configure("flux-dev", precision="fp16", attention="xformers"))
         dtypes.clear()
         assert trainer.step().loss > 0 and trainer.validate() and not dtypes

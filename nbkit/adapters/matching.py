@@ -22,8 +22,8 @@ from nbkit.adapters.lycoris import FIRST, SECOND, second_factor
 from nbkit.adapters.names import is_of_an_encoder, plain_name
 from nbkit.errors import Error, some_of
 from nbkit.families.base import Family
-from nbkit.loading.components import published_reader
-from nbkit.loading.single_file import FileKey
+from nbkit.loading.layouts import FileKey
+from nbkit.loading.published import published_reader
 from nbkit.numerics.arithmetic import Factors
 from nbkit.numerics.precision import TRAINED
 from nbkit.storage.checksummed import Tensors

@@ -2,7 +2,7 @@
 
 import re
 
-from nbkit.loading.single_file import rewritten, unwrapped
+from nbkit.loading.layouts import rewritten, unwrapped
 
 # Other spellings, each with the one that diffusers or ComfyUI reads today.
 _SPELLINGS = {

@@ -10,8 +10,8 @@ from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.errors import Error
 from nbkit.events import warning
-from nbkit.families import open_model, open_sample_model
 from nbkit.families.base import Family
+from nbkit.families.opening import open_model, open_sample_model
 from nbkit.loading.download import BUFFER_BYTES
 from nbkit.memory.estimate import Estimator, state_bytes
 from nbkit.memory.planner import Planner

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from nbkit.errors import Error
 from nbkit.events import say
-from nbkit.loading.components import free_memory, is_out_of_memory
+from nbkit.loading.ram import free_memory, is_out_of_memory
 from nbkit.memory.estimate import Estimator
 from nbkit.model import MemoryPlan, Model
 from nbkit.runtime import GIB

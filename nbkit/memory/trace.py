@@ -15,6 +15,8 @@ from nbkit.numerics.arithmetic import FP32, Arithmetic
 from nbkit.workarounds import TorchDispatchMode, allocates, tree_leaves, tree_map_only, unfused_attention
 
 NEVER = -1
+# Shape inference on meta tensors is slow, and a model repeats the same few calls. These are their outputs.
+_meta_outputs: dict[Any, Any] = {}
 
 
 @dataclass
@@ -32,7 +34,6 @@ class AllocationTracker(TorchDispatchMode):
         super().__init__()
         self.all: list[Allocation] = []
         self._live: dict[int, Allocation] = {}
-        self._shapes: dict[Any, Any] = {}
 
     def of(self, value: Any) -> list[Allocation]:
         """The live allocations behind the tensors in `value`."""
@@ -51,9 +52,12 @@ class AllocationTracker(TorchDispatchMode):
         return changes.cumsum()[:-1]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs, is_meta = kwargs or {}, args and isinstance(args[0], torch.Tensor) and args[0].is_meta
         if not allocates(func):
-            return func(*args, **kwargs or {})
-        output = self._cached_call(func, args, kwargs or {})
+            # Such as `add_`, which has nothing to do to a tensor without values.
+            is_in_place = func.overloadpacket.__name__.endswith("_") and torch.Tag.inplace_view not in func.tags
+            return args[0] if is_meta and is_in_place else func(*args, **kwargs)
+        output = _cached_call(func, args, kwargs) if is_meta else func(*args, **kwargs)
         outputs = output if isinstance(output, tuple | list) else (output,)
         for item in outputs:
             if isinstance(item, torch.Tensor) and id(storage := item.untyped_storage()) not in self._live:
@@ -64,14 +68,12 @@ class AllocationTracker(TorchDispatchMode):
     def _freed(self, key: int) -> None:
         self._live.pop(key).end = len(self.all)
 
-    def _cached_call(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        """Shape inference on meta tensors is slow, and a model repeats the same few calls."""
-        if not (args and isinstance(args[0], torch.Tensor) and args[0].is_meta):
-            return func(*args, **kwargs)
-        if (key := (func, _layout(args), _layout(tuple(kwargs.items())))) not in self._shapes:
-            self._shapes[key] = func(*args, **kwargs)
-        known = self._shapes[key]
-        return tuple(map(_alike, known)) if isinstance(known, tuple) else _alike(known)
+
+def _cached_call(func: Any, args: tuple, kwargs: dict) -> Any:
+    if (key := (func, _layout(args), _layout(tuple(kwargs.items())))) not in _meta_outputs:
+        _meta_outputs[key] = func(*args, **kwargs)
+    known = _meta_outputs[key]
+    return tuple(map(_alike, known)) if isinstance(known, tuple) else _alike(known)
 
 
 def _layout(value: Any) -> Any:

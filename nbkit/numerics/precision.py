@@ -14,7 +14,6 @@ from nbkit.runtime import Machine, this_machine
 
 # Trained tensors, noise, targets and losses, whatever the plan.
 TRAINED = FP32
-WIDE = FP32  # TRANSITIONAL
 
 _DTYPES = {"fp32": FP32, "fp16": FP16, "bf16": torch.bfloat16}
 EXPORTED = {name: _DTYPES[name] for name in ("fp32", "fp16")}
@@ -70,10 +69,6 @@ class Plan:
     warnings: tuple[str, ...] = ()
     # The denoiser's.
     arithmetic: Arithmetic = PLAIN
-
-    @property
-    def is_scaled(self) -> bool:  # TRANSITIONAL
-        return not self.arithmetic.is_stock
 
     @property
     def activations(self) -> torch.dtype:
@@ -132,8 +127,6 @@ class Plan:
             reason = f"{choices[name].reason}; matmuls are scaled"
             choices[name] = replace(choices[name], arithmetic=scaled, reason=reason)
         return replace(self, components=choices, arithmetic=scaled)
-
-    with_scaled_products = with_scaled_fp16  # TRANSITIONAL
 
     def with_fine_tuning(self, components: Iterable[str]) -> "Plan":
         """The plan for training these components themselves, in place of an adapter."""

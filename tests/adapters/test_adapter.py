@@ -9,8 +9,9 @@ def adapted_layers(config):
     return {name.split(".lora_")[0] for name in nbkit.Trainer(config).weights()}
 
 
-def test_dora_starts_as_the_base_model(configure):
-    assert nbkit.Trainer(configure(adapter="dora")).step().loss == nbkit.Trainer(configure()).step().loss
+def test_every_adapter_starts_as_the_base_model(configure):
+    configs = (configure(adapter=name, adapt_convolutions=True) for name in ("lora", "dora", "lokr", "loha"))
+    assert len({nbkit.Trainer(config).step().loss for config in configs}) == 1
 
 
 def test_dora_has_the_gradients_of_pefts(configure):
@@ -32,7 +33,7 @@ def test_locon_adds_the_convolutions(configure):
     assert {name.split(".")[-1] for name in added} == {"conv1", "conv2", "conv_shortcut", "conv"}
 
 
-def test_target_blocks_narrow_the_layers_and_the_export_loads(configure):
+def test_target_blocks_limit_the_layers_and_the_export_loads(configure):
     config = configure("sd2", target_blocks=["up_blocks.0.attentions.1", "mid_block"], target_layers=["attn2.to_k"])
     assert adapted_layers(config) == {
         "unet.mid_block.attentions.0.transformer_blocks.0.attn2.to_k",
@@ -50,16 +51,16 @@ def test_dropout_drops_its_share_afresh_in_each_step_and_never_in_the_gallery(co
             job()
         return torch.cat([call.input for call in calls if len(call.weight) == 2])
 
-    first, second, drawn = (adapter_inputs(job) for job in (trainer.step, trainer.step, trainer.validate))
+    first, second, sampled = (adapter_inputs(job) for job in (trainer.step, trainer.step, trainer.validate))
     assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
-    assert first.square().mean().item() == pytest.approx(drawn.square().mean().item() / 0.75, rel=0.05)
+    assert first.square().mean().item() == pytest.approx(sampled.square().mean().item() / 0.75, rel=0.05)
     assert not torch.equal(first == 0, second == 0)
     assert not torch.equal(first[0] == 0, first[1] == 0)
-    assert drawn.all()
+    assert sampled.all()
 
 
-@pytest.mark.parametrize("family", ["sdxl", "flux-dev"])
-def test_a_samples_dropout_is_the_same_in_any_batch_and_when_recomputed(configure, family):
+@pytest.mark.parametrize("family", [pytest.param("sdxl", marks=pytest.mark.slow), "flux-dev"])
+def test_a_samples_dropout_is_the_same_in_any_batch_and_under_checkpointing(configure, family):
     config = configure(family, adapter_dropout=0.5, train_text_encoder=True, crop="center")
     together = gradients(nbkit.Trainer(config.replace(batch_size=3, gradient_checkpointing=True)))
     apart = gradients(nbkit.Trainer(config.replace(accumulation=3, gradient_checkpointing=False)))

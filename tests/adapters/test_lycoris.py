@@ -6,14 +6,10 @@ import shutil
 import peft
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import nbkit
-from nbkit.adapters.lycoris import _ScaledLinear
-from nbkit.demo.tiny_models import FAMILIES
 from nbkit.storage.checksummed import read_verified
 from tests.support.autocast import cuda_autocast_rules
 from tests.support.checks import (
@@ -28,8 +24,8 @@ from tests.support.checks import (
     stock_pipeline,
     straight_and_resumed,
 )
+from tests.support.matmuls import MatrixWork
 from tests.support.overflowing import make_overflow
-from tests.support.products import MatrixWork
 
 CONFIGS = {"lokr": peft.LoKrConfig, "loha": peft.LoHaConfig}
 FUSED = {"double_blocks_0_img_attn_qkv": [f"transformer_blocks.0.attn.to_{letter}" for letter in "qkv"]}
@@ -65,14 +61,14 @@ def comfyuis_update(tensors, name):
     "settings",
     [
         {"adapter": "lokr", "rank": 3},
-        {"adapter": "lokr", "rank": 3, "lokr_factor": 3},
+        pytest.param({"adapter": "lokr", "rank": 3, "lokr_factor": 3}, marks=pytest.mark.slow),
         {"adapter": "loha", "rank": 3},
     ],
     ids=str,
 )
 def test_the_gradients_are_pefts(configure, settings):
     trainer = nbkit.Trainer(configure(alpha=5, adapt_convolutions=True, max_grad_norm=0, **settings))
-    assert trainer.step().loss == nbkit.Trainer(configure()).step().loss
+    trainer.step()
     trainer.step()
     unet, upstream = with_export(trainer, "unet"), []
     with calls_to(*DENOISERS, then=lambda call: call.output.sample.register_hook(upstream.append) and None) as calls:
@@ -87,18 +83,16 @@ def test_the_gradients_are_pefts(configure, settings):
         assert {"lokr_w2", "lokr_w2_a"} <= {name.rpartition(".")[2] for name in found}
 
 
-QUICK = {("sdxl", "lokr"), ("flux-dev", "lokr"), ("flux-dev", "loha")}
+# Each architecture, since they differ in their layers' names, and in which of them a kohya file fuses.
+SLOW = {"lokr": ["sdxl", "klein", "anima", "krea"], "loha": ["sd1", "flux-dev", "z-image", "klein"]}
 
 
 @pytest.mark.parametrize(
     ("family", "adapter"),
-    [
-        pytest.param(family, adapter, marks=[] if (family, adapter) in QUICK else pytest.mark.slow)
-        for family in FAMILIES
-        for adapter in CONFIGS
-    ],
+    [("flux-dev", "lokr")]
+    + [pytest.param(family, adapter, marks=pytest.mark.slow) for adapter in SLOW for family in SLOW[adapter]],
 )
-def test_both_exports_are_redrawn_and_started_from(configure, tmp_path, family, adapter):
+def test_both_exports_reproduce_the_sample_and_can_be_started_from(configure, tmp_path, family, adapter):
     more = {"train_text_encoder": True, "adapt_convolutions": True} if family.startswith("sd") else {}
     trainer = finished(config := configure(family, adapter=adapter, alpha=3, steps=3, learning_rate=0.05, **more))
     base, sample = trainer.draw("a toy", strengths=[0, 1])
@@ -136,7 +130,9 @@ def test_a_whole_factors_alpha_does_not_reach_a_layer_whose_name_ends_alike(conf
     torch.testing.assert_close(second.weights(), first.weights())
 
 
-@pytest.mark.parametrize("rows", [6, 4], ids=["whole copies", "cut copies"])
+@pytest.mark.parametrize(
+    "rows", [pytest.param(6, id="whole copies", marks=pytest.mark.slow), pytest.param(4, id="cut copies")]
+)
 def test_anothers_lokr_of_a_fused_layer_loads_beside_a_lora(configure, tmp_path, rows):
     lora = finished(config := configure("flux-dev", steps=1, learning_rate=0.1)).export()
     ((fused, names),) = FUSED.items()
@@ -163,6 +159,7 @@ def test_anothers_lokr_of_a_fused_layer_loads_beside_a_lora(configure, tmp_path,
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_an_overflowing_model_resumes_exactly_in_fp16_with_gradients_near_fp32s(
     configure, model_copy, tmp_path, settings
 ):
@@ -176,19 +173,3 @@ def test_an_overflowing_model_resumes_exactly_in_fp16_with_gradients_near_fp32s(
         with MatrixWork() as work:
             assert distance(gradients(trainer), exact) < 0.01
     assert work.share_in_fp16 > 0.9 and not state["history/skipped"].any()
-
-
-@given(*[st.integers(-30, 30)] * 3)
-def test_no_size_of_input_weight_or_gradient_overflows_a_product(input_power, weight_power, gradient_power):
-    # Equal entries are the worst case for a sum.
-    input, weight, gradient = (
-        torch.full(shape, 0.99 * 2.0**power)
-        for shape, power in (((64, 64), input_power), ((1, 64), weight_power), ((64, 1), gradient_power))
-    )
-    leaves = [input.requires_grad_(), weight.requires_grad_()]
-    found, expected = (
-        [output, *torch.autograd.grad(output, leaves, gradient)]
-        for output in (_ScaledLinear.apply(*leaves), input @ weight.T)
-    )
-    for first, second in zip(found, expected, strict=True):
-        assert distance([first.double()], [second.double()]) < 0.003

@@ -2,6 +2,8 @@
 
 import re
 import shutil
+from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -17,19 +19,29 @@ from nbkit.numerics import precision
 from nbkit.runtime import GIB, NAMED, Machine
 from tests.support.checks import edit_json, forecast_of_a_step
 
-FLUX = {"num_layers": 19, "num_single_layers": 38, "num_attention_heads": 24, "attention_head_dim": 128}
-
 
 @pytest.fixture(scope="module")
-def flux(model, tmp_path_factory):
-    """FLUX.1's transformer at its published size, beside small encoders."""
-    folder = tmp_path_factory.mktemp("large") / "flux"
-    shutil.copytree(model("flux-dev"), folder)
-    edit_json(folder / "transformer/config.json", **FLUX, axes_dims_rope=[16, 56, 56])
-    edit_json(folder / "vae/config.json", block_out_channels=[8] * 4, norm_num_groups=4)
-    edit_json(folder / "vae/config.json", down_block_types=["DownEncoderBlock2D"] * 4)
-    edit_json(folder / "vae/config.json", up_block_types=["UpDecoderBlock2D"] * 4)
-    return folder
+def flux_of(model, tmp_path_factory):
+    """FLUX.1's transformer at its published width, with so many double blocks (it has 19), beside small encoders."""
+
+    def build(blocks):
+        folder = shutil.copytree(model("flux-dev"), tmp_path_factory.mktemp("large") / "flux")
+        width = {"num_attention_heads": 24, "attention_head_dim": 128, "axes_dims_rope": [16, 56, 56]}
+        edit_json(folder / "transformer/config.json", num_layers=blocks, num_single_layers=2 * blocks, **width)
+        edit_json(folder / "vae/config.json", block_out_channels=[8] * 4, norm_num_groups=4)
+        edit_json(folder / "vae/config.json", down_block_types=["DownEncoderBlock2D"] * 4)
+        edit_json(folder / "vae/config.json", up_block_types=["UpDecoderBlock2D"] * 4)
+        return folder
+
+    return cache(build)
+
+
+@pytest.fixture
+def flux(flux_of, monkeypatch):
+    """A tenth of its depth traces ten times as fast. SMALL and LARGE are a T4 and an A100, shrunk to match."""
+    monkeypatch.setitem(NAMED, "SMALL", replace(NAMED["T4"], memory=2.7 * GIB))
+    monkeypatch.setitem(NAMED, "LARGE", replace(NAMED["A100"], memory=4.6 * GIB))
+    return flux_of(2)
 
 
 def forecast(model, machine, kept=None, **settings):
@@ -37,24 +49,30 @@ def forecast(model, machine, kept=None, **settings):
         return forecast_for(nbkit.Config(model=model, data="none", output="none", **settings), machine)
 
 
-def recomputed(forecast):
-    return int((re.search(r"(\d+) of 57 blocks", str(forecast)) or [0, 0])[1])
+def checkpointed(forecast):
+    return int((re.search(r"(\d+) of 6 blocks use activation checkpointing", str(forecast)) or [0, 0])[1])
 
 
-def test_it_recomputes_only_as_needed_then_splits_and_gives_up_accuracy_last(flux):
-    roomy, tight, split = (forecast(flux, "A100", batch_size=size) for size in (1, 2, 32))
-    assert recomputed(roomy) == 0 < recomputed(tight) < 57 and "split" not in str(tight)
-    assert NAMED["A100"].room - GIB < tight.train <= NAMED["A100"].room
-    assert "A batch of 32 is split into passes of" in str(split) and "stored in" not in str(split)
-    assert "stored in fp8: full weights would take 23." in str(small := forecast(flux, "T4"))
+def test_it_checkpoints_only_as_needed_then_splits_and_gives_up_accuracy_last(flux):
+    roomy, tight, split = (forecast(flux, "LARGE", batch_size=size) for size in (1, 2, 32))
+    assert checkpointed(roomy) == 0 < checkpointed(tight) < 6 and "split" not in str(tight)
+    assert NAMED["LARGE"].room - GIB / 2 < tight.train <= NAMED["LARGE"].room
+    assert "A batch of 32 is split into micro-batches of" in str(split) and "stored in" not in str(split)
+    assert "stored in fp8: full weights would take" in str(forecast(flux, "SMALL"))
+
+
+@pytest.mark.slow
+def test_flux_at_its_published_size_fits_a_t4(flux_of):
+    assert "stored in fp8: full weights would take 23." in str(small := forecast(flux_of(19), "T4"))
     assert max(small.encode, small.train, small.sample) < 13 * GIB
-    assert "stored in nf4: fp8 weights would take" in str(forecast(flux, "T4", resolution=1024))
+    assert "stored in nf4: fp8 weights would take" in str(forecast(flux_of(19), "T4", resolution=1024))
 
 
 def test_it_overrides_no_setting_and_keeps_a_runs_storage(flux):
-    quantized = forecast(flux, "A100", base_weights="nf4", gradient_checkpointing=True)
-    assert quantized.train < 8 * GIB and "All blocks are recomputed, as gradient_checkpointing says" in str(quantized)
-    assert "stored in nf4: as in the steps so far" in str(forecast(flux, "A100", kept="nf4"))
+    quantized = forecast(flux, "LARGE", base_weights="nf4", gradient_checkpointing=True)
+    assert quantized.train < 2 * GIB
+    assert "All blocks use activation checkpointing, as gradient_checkpointing says" in str(quantized)
+    assert "stored in nf4: as in the steps so far" in str(forecast(flux, "LARGE", kept="nf4"))
 
 
 @pytest.mark.parametrize(
@@ -72,11 +90,11 @@ def test_it_overrides_no_setting_and_keeps_a_runs_storage(flux):
 )
 def test_when_nothing_fits_it_says_what_to_change_and_to_what(flux, settings, remedy):
     with pytest.raises(nbkit.Error, match=remedy):
-        forecast(flux, "T4", **settings)
+        forecast(flux, "SMALL", **settings)
 
 
-def test_a_t4_is_forecast_with_its_real_memory_and_one_stated_margin(flux):
-    assert "GiB, of 14.56 less a margin of 14%" in str(forecast(flux, "T4"))
+def test_a_t4_is_forecast_with_its_real_memory_and_one_stated_margin(model):
+    assert "GiB, of 14.56 less a margin of 14%" in str(forecast(model("sd1"), "T4"))
     assert NAMED["T4"].room == pytest.approx(14.56 * 0.86 * GIB)
 
 
@@ -93,8 +111,8 @@ def test_a_run_that_fails_to_fit_for_emulated_bf16_is_told_so(model, monkeypatch
 
 def test_a_run_that_cannot_fit_is_refused_before_its_weights_download(flux, hub, configure, monkeypatch):
     hub.folders["org/large"] = flux
-    monkeypatch.setattr(precision, "this_machine", lambda: Machine("Tesla P4", True, 6 * GIB, 12 * GIB))
-    with pytest.raises(nbkit.Error, match=r"Tesla P4 has 6\.0 GiB.* smaller model"):
+    monkeypatch.setattr(precision, "this_machine", lambda: Machine("Tesla P4", True, 0.5 * GIB, 12 * GIB))
+    with pytest.raises(nbkit.Error, match=r"Tesla P4 has 0\.5 GiB.* smaller model"):
         nbkit.Trainer(configure(model="org/large"))
     assert not any(name.endswith(".safetensors") for name in hub.downloaded)
 
@@ -126,8 +144,10 @@ def test_what_is_still_on_the_hub_counts_as_it_will_here_and_so_does_its_downloa
     [
         ("sd1", {}),
         ("sd1", {"adapter": "none", "ema": True, "accumulation": 2}),
-        ("sdxl", {"adapter": "dora", "batch_size": 2, "gradient_checkpointing": True}),
-        ("sdxl", {"precision": "bf16", "base_weights": "fp8"}),
+        pytest.param(
+            "sdxl", {"adapter": "dora", "batch_size": 2, "gradient_checkpointing": True}, marks=pytest.mark.slow
+        ),
+        pytest.param("sdxl", {"precision": "bf16", "base_weights": "fp8"}, marks=pytest.mark.slow),
         ("flux-dev", {"base_weights": "nf4"}),
     ],
     ids=str,

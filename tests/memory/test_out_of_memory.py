@@ -1,5 +1,7 @@
 """Running out of memory, by injection."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -30,16 +32,15 @@ def quantization_of(module):
     return {type(layer).__name__ for layer in module.modules() if isinstance(layer, QuantizedLinear)}
 
 
-@pytest.mark.parametrize("words", ["CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"])
-def test_a_step_is_retried_and_loses_nothing(configure, uninterrupted, capsys, words):
+def test_a_step_is_retried_and_loses_nothing(configure, straight_weights, capsys):
     trainer = nbkit.Trainer(configure(accumulation=2))
     trainer.run(steps=2)
-    passes = iter(range(100))
-    # In the second pass, when the first has left its gradients.
-    with running_out(DENOISERS, lambda _: next(passes) == 1, lambda: RuntimeError(words)):
+    micro_batches = iter(range(100))
+    # In the second micro-batch, when the first has left its gradients.
+    with running_out(DENOISERS, lambda _: next(micro_batches) == 1, lambda: RuntimeError("CUDA error: out of memory")):
         trainer.run()
-    assert "Memory ran out in training, so from now all blocks are recomputed" in capsys.readouterr().out
-    assert same_bits(trainer.weights(), uninterrupted(accumulation=2).weights())
+    assert "Memory ran out in training, so from now all blocks use activation checkpointing" in capsys.readouterr().out
+    assert same_bits(trainer.weights(), straight_weights(accumulation=2))
 
 
 def test_the_plans_follow_each_other_in_order_and_end_in_a_remedy(configure, capsys, monkeypatch):
@@ -52,7 +53,15 @@ def test_the_plans_follow_each_other_in_order_and_end_in_a_remedy(configure, cap
     ):
         trainer.step()
     lines = capsys.readouterr().out.splitlines()
-    expected = ["blocks are", "blocks are", "all blocks", "passes of 2", "passes of 1", "in fp8", "in nf4"]
+    expected = [
+        "blocks use",
+        "blocks use",
+        "all blocks",
+        "micro-batches of 2",
+        "micro-batches of 1",
+        "in fp8",
+        "in nf4",
+    ]
     assert all(words in line for words, line in zip(expected, lines, strict=True))
     assert trainer.step().step == 1
 
@@ -60,7 +69,8 @@ def test_the_plans_follow_each_other_in_order_and_end_in_a_remedy(configure, cap
 def test_a_split_batch_learns_the_same(configure):
     config = configure(batch_size=4, crop="center", gradient_checkpointing=False)
     whole = gradients(nbkit.Trainer(config))
-    with running_out(DENOISERS, lambda call: torch.is_grad_enabled() and len(call.sample) > 2) as calls:
+    error = partial(RuntimeError, "CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate")
+    with running_out(DENOISERS, lambda call: torch.is_grad_enabled() and len(call.sample) > 2, error) as calls:
         split = gradients(nbkit.Trainer(config))
     assert [len(call.sample) for call in calls[-2:]] == [2, 2] and distance(split, whole) < 1e-4
 
@@ -75,15 +85,14 @@ def test_an_explicit_setting_is_never_given_up(configure, capsys):
     assert "from now" not in capsys.readouterr().out
 
 
-def test_a_resumed_run_keeps_the_storage_that_it_had_to_take(configure):
+def test_a_resumed_run_keeps_the_storage_that_it_had_to_take(configure, straight_weights):
     with running_out(DENOISERS, lambda call: not quantization_of(call.module)):
         nbkit.Trainer(configure()).run(steps=2)
     resumed = nbkit.Trainer(configure())
     with calls_to(*DENOISERS) as calls:
         resumed.run()
     assert quantization_of(calls[0].module) == {"Fp8Linear"} and "as in the steps so far" in str(resumed.plan)
-    straight = finished(configure(base_weights="fp8", output=configure().output + "-straight"))
-    assert same_bits(resumed.weights(), straight.weights())
+    assert same_bits(resumed.weights(), straight_weights(base_weights="fp8"))
 
 
 def test_a_sample_is_retried_in_tiles_and_then_on_smaller_weights(configure, capsys):
@@ -104,7 +113,14 @@ def entries(run):
     return {(path.name[:15], name): tensor for path in files for name, tensor in read_verified(path)[0].items()}
 
 
-@pytest.mark.parametrize(("family", "name"), [("flux-dev", "fp32"), ("flux-dev", "fp16"), ("sdxl", "bf16")])
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("flux-dev", "fp16"),
+        pytest.param("flux-dev", "fp32", marks=pytest.mark.slow),
+        pytest.param("sdxl", "bf16", marks=pytest.mark.slow),
+    ],
+)
 def test_an_encoder_that_does_not_fit_is_streamed_to_the_same_bits(configure, tmp_path, family, name):
     def holds_its_weights(call):
         return min(layer.weight.numel() for layer in call.module.modules() if isinstance(layer, torch.nn.Linear)) > 0
@@ -128,20 +144,20 @@ def test_a_new_prompt_is_encoded_beside_the_loaded_model(configure):
     assert {layer.weight.numel() for layer in encoder.modules() if isinstance(layer, torch.nn.Linear)} == {0}
 
 
-def test_on_a_small_machine_only_the_planned_blocks_are_recomputed(configure, uninterrupted, monkeypatch, capsys):
-    def passes_of_blocks(trainer):
+def test_on_a_small_machine_only_the_planned_blocks_are_checkpointed(configure, tmp_path, monkeypatch, capsys):
+    def forward_calls(trainer):
         with calls_to(torch.nn.SiLU) as calls:
             trainer.step()
         return len(calls)
 
-    config = configure("sd2", resolution=64, crop="center")
-    none, every = (passes_of_blocks(nbkit.Trainer(config.replace(gradient_checkpointing=on))) for on in (False, True))
-    roomy = nbkit.Trainer(config)
+    config = configure("sd2", resolution=64, crop="center", steps=2)
+    every = forward_calls(nbkit.Trainer(config.replace(gradient_checkpointing=True)))
+    none = forward_calls(roomy := nbkit.Trainer(config.replace(output=tmp_path / "roomy")))
     memory = 3 * 0.6 * roomy._planner.estimator.training(roomy._model.memory)
-    expected = uninterrupted("sd2", resolution=64, crop="center").weights()
+    roomy.run()
     monkeypatch.setattr(precision, "this_machine", lambda: Machine("a small CPU", False, memory, 2**40))
     trainer = nbkit.Trainer(config)
-    assert "blocks are recomputed: keeping all would take" in capsys.readouterr().out
-    assert none < passes_of_blocks(trainer) < every
+    assert "blocks use activation checkpointing: without it" in capsys.readouterr().out
+    assert none < forward_calls(trainer) < every
     trainer.run()
-    assert same_bits(trainer.weights(), expected)
+    assert same_bits(trainer.weights(), roomy.weights())

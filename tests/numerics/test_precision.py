@@ -9,7 +9,7 @@ from nbkit.numerics import precision
 from nbkit.storage.checksummed import read_verified
 from tests.support.autocast import cuda_autocast_rules
 from tests.support.checks import DENOISERS, calls_to, difference, has_learned, redraw, same_bits
-from tests.support.products import MatrixWork
+from tests.support.matmuls import MatrixWork
 
 HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -57,48 +57,32 @@ def test_auto_is_fp32_on_a_cpu_and_the_plan_prints(configure, capsys):
 
 
 # tests/test_matrix.py has every family in each precision.
-@pytest.mark.parametrize(("family", "name"), [("sd1", "fp16"), ("sd2", "bf16"), ("flux-schnell", "fp16")])
-def test_half_precision_really_runs_and_trains_fp32_tensors(configure, family, name):
-    full = nbkit.Trainer(configure(family)).step().loss
+@pytest.mark.parametrize(("family", "name"), [("sd1", "fp16"), ("flux-schnell", "bf16")])
+def test_half_precision_trains_fp32_tensors_under_cudas_rules_and_only_fp16_scales_the_loss(configure, family, name):
+    largest = []
+
+    def watch(call):
+        call.output[0].register_hook(lambda gradient: largest.append(gradient.abs().max().item()))
+
+    full = nbkit.Trainer(configure(family))
+    with calls_to(*DENOISERS, then=watch):
+        expected = full.step().loss
     trainer = nbkit.Trainer(configure(family, precision=name))
-    with MatrixWork() as work:
+    with calls_to(*DENOISERS, then=watch), cuda_autocast_rules(), calls_to(torch.nn.LayerNorm) as norms:
         loss = trainer.step().loss
-    assert set(work.by_dtype) == {HALVES[name]}
-    assert {tensor.dtype for tensor in trainer.weights().values()} == {torch.float32}
-    assert loss != full
-    assert loss == pytest.approx(full, rel=0.02)
-
-
-@pytest.mark.parametrize(("family", "name"), [("sdxl", "fp16"), ("flux-dev", "bf16")])
-def test_half_precision_trains_under_cuda_autocast_rules(configure, family, name):
-    expected = nbkit.Trainer(configure(family)).step().loss
-    trainer = nbkit.Trainer(configure(family, precision=name))
-    with cuda_autocast_rules(), calls_to(torch.nn.LayerNorm) as calls:
-        assert trainer.step().loss == pytest.approx(expected, rel=0.02)
-    assert {call.output.dtype for call in calls} == {HALVES[name]}
-    assert has_learned(trainer)
-
-
-@pytest.mark.parametrize(("name", "scale"), [("fp16", 2**16), ("bf16", 1)])
-def test_only_fp16_scales_the_loss(configure, name, scale):
-    def largest_gradient(setting):
-        seen, trainer = [], nbkit.Trainer(configure(precision=setting))
-
-        def watch(call):
-            call.output.sample.register_hook(seen.append)
-
-        with calls_to(*DENOISERS, then=watch):
-            trainer.step()
-        return seen[0].abs().max().item()
-
-    assert largest_gradient(name) == pytest.approx(scale * largest_gradient("fp32"), rel=0.05)
+    assert loss != expected and loss == pytest.approx(expected, rel=0.02)
+    assert largest[1] == pytest.approx(largest[0] * (2**16 if name == "fp16" else 1), rel=0.05)
+    with MatrixWork() as work:
+        trainer.step()
+    assert set(work.by_dtype) == {call.output.dtype for call in norms} == {HALVES[name]}
+    assert {tensor.dtype for tensor in trainer.weights().values()} == {torch.float32} and has_learned(trainer)
 
 
 def test_an_overflow_lowers_the_scale_repeats_the_step_and_survives_a_resume(configure, tmp_path):
     def steep(call):
         call.output.sample.register_hook(lambda gradient: gradient * 1000)
 
-    config = configure(precision="fp16")
+    config = configure(precision="fp16", steps=3)
     straight = nbkit.Trainer(config.replace(output=tmp_path / "straight"))
     with calls_to(*DENOISERS, then=steep) as calls:
         straight.step()
@@ -116,10 +100,17 @@ def test_an_overflow_lowers_the_scale_repeats_the_step_and_survives_a_resume(con
     assert same_bits(resumed.weights(), straight.weights())
 
 
-@pytest.mark.parametrize(("family", "name"), [("sd1", "fp32"), ("sdxl", "fp16"), ("flux-dev", "bf16")])
-def test_load_pipeline_draws_the_gallery_under_each_plan(configure, monkeypatch, family, name):
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("sd1", "fp32"),
+        pytest.param("sdxl", "fp16", marks=pytest.mark.slow),
+        pytest.param("flux-dev", "bf16", marks=pytest.mark.slow),
+    ],
+)
+def test_load_pipeline_reproduces_the_gallery_under_each_plan(configure, monkeypatch, family, name):
     monkeypatch.setattr(base, "make_plan", lambda _, *components: precision.make_plan(name, *components))
-    trainer = nbkit.Trainer(configure(family))
+    trainer = nbkit.Trainer(configure(family, steps=3))
     trainer.run()
     (sample,) = trainer.validate()
     pipeline = nbkit.load_pipeline(trainer.config.model, lora=trainer.export())

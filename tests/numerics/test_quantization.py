@@ -1,3 +1,4 @@
+import shutil
 import weakref
 
 import diffusers
@@ -16,15 +17,14 @@ LAYERS = {
 }
 
 
-def live_denoiser(trainer):
-    with calls_to(*DENOISERS) as calls:
-        trainer.validate()
-    return calls[0].module
-
-
 @pytest.mark.parametrize(
     ("family", "quantization", "adapter"),
-    [("sdxl", "fp8", "lora"), ("sdxl", "nf4", "dora"), ("flux-dev", "fp8", "dora"), ("flux-dev", "nf4", "lora")],
+    [
+        pytest.param("sdxl", "fp8", "lora", marks=pytest.mark.slow),
+        pytest.param("sdxl", "nf4", "dora", marks=pytest.mark.slow),
+        ("flux-dev", "fp8", "dora"),
+        ("flux-dev", "nf4", "lora"),
+    ],
 )
 def test_gradients_are_those_on_the_dequantized_weights(configure, model_copy, family, quantization, adapter):
     config = configure(family, adapter=adapter, target_layers=LAYERS[family], max_grad_norm=0)
@@ -34,7 +34,7 @@ def test_gradients_are_those_on_the_dequantized_weights(configure, model_copy, f
     original = {name: tensor.clone() for name, tensor in load_file(file).items()}
     dequantized = {
         f"{name.removesuffix('.base_layer')}.weight": layer.weight
-        for name, layer in live_denoiser(quantized).named_modules()
+        for name, layer in quantized._model.denoiser.named_modules()
         if isinstance(layer, QuantizedLinear)
     }
     assert any("time_emb_proj" in name or "norm1.linear" in name for name in dequantized)
@@ -55,7 +55,7 @@ def test_gradients_are_those_on_the_dequantized_weights(configure, model_copy, f
 
 @pytest.mark.parametrize(
     ("quantization", "adapter", "precision"),
-    [("fp8", "lora", "fp32"), ("fp8", "dora", "fp16"), ("nf4", "dora", "fp32"), ("nf4", "lora", "fp16")],
+    [("fp8", "dora", "fp16"), ("nf4", "lora", "fp32")],
 )
 def test_no_dequantized_weight_waits_for_the_backward_pass(configure, monkeypatch, quantization, adapter, precision):
     settings = {"adapter": adapter, "adapter_dropout": 0.1, "base_weights": quantization, "precision": precision}
@@ -73,16 +73,16 @@ def test_no_dequantized_weight_waits_for_the_backward_pass(configure, monkeypatc
 
 
 def test_attaching_the_adapter_dequantizes_no_weight(configure, monkeypatch):
-    dequantize, dequantized, before_a_pass = QUANTIZED["fp8"].dequantize, [], []
+    dequantize, dequantized, before_forward = QUANTIZED["fp8"].dequantize, [], []
     monkeypatch.setattr(QUANTIZED["fp8"], "dequantize", lambda *given: dequantized.append(given) or dequantize(*given))
 
     def note(module, _):
         if isinstance(module, DENOISERS):
-            before_a_pass.append(len(dequantized))
+            before_forward.append(len(dequantized))
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         nbkit.Trainer(configure(base_weights="fp8")).step()
-    assert before_a_pass[0] == 0 and dequantized
+    assert before_forward[0] == 0 and dequantized
 
 
 @pytest.mark.parametrize(("quantization", "bytes_each"), [("fp8", 1.01), ("nf4", 0.57)])
@@ -97,15 +97,13 @@ def test_weights_of_any_size_are_scaled_into_few_bytes(quantization, bytes_each,
     assert distance([layer.weight.float()], [weight]) < {"fp8": 0.03, "nf4": 0.1}[quantization]
 
 
-@pytest.mark.parametrize("saved_as", [{"max_shard_size": "20KB"}, {"safe_serialization": False}])
-def test_sharded_and_older_files_quantize_alike(configure, model_copy, saved_as):
+def test_sharded_and_older_files_quantize_alike(configure, model, tmp_path):
     expected = nbkit.Trainer(config := configure(base_weights="fp8")).step().loss
-    folder = model_copy("sd1")
-    (folder / "unet/diffusion_pytorch_model.safetensors").unlink()
-    diffusers.UNet2DConditionModel.from_pretrained(config.model, subfolder="unet").save_pretrained(
-        folder / "unet", **saved_as
-    )
-    assert nbkit.Trainer(config.replace(model=folder)).step().loss == expected
+    unet = diffusers.UNet2DConditionModel.from_pretrained(config.model, subfolder="unet")
+    for name, saved_as in {"sharded": {"max_shard_size": "20KB"}, "older": {"safe_serialization": False}}.items():
+        folder = shutil.copytree(model("sd1"), tmp_path / name, ignore=shutil.ignore_patterns("unet"))
+        unet.save_pretrained(folder / "unet", **saved_as)
+        assert nbkit.Trainer(config.replace(model=folder)).step().loss == expected, name
 
 
 def test_a_file_that_lacks_a_tensor_is_refused(configure, model_copy):

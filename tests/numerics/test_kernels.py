@@ -1,12 +1,38 @@
+"""Fused layers and xformers."""
+
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
 
 import nbkit
-from tests.support.checks import distance, gradients
+from tests.support.autocast import cuda_autocast_rules
+from tests.support.checks import calls_to, distance, gradients
+from tests.support.precisions import trainers_after_two_steps
 from tests.support.xformers import lend_a_kernel
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"alpha": 5, "goal": "style"},
+        pytest.param(
+            {"adapter": "dora", "base_weights": "fp8", "gradient_checkpointing": True}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=str,
+)
+def test_fused_layers_give_fp32s_gradients_and_upcast_nothing(configure, settings):
+    config = configure("sdxl", max_grad_norm=0, train_text_encoder=True, **settings)
+    with cuda_autocast_rules():
+        fp32, fp16 = trainers_after_two_steps(config, "fp16")
+        with calls_to(torch.nn.LayerNorm, torch.nn.GroupNorm) as calls:
+            found = gradients(fp16)
+        in_unet = set(fp16._model.denoiser.modules())
+        assert distance(found, gradients(fp32)) < 0.01 and "scaled" not in fp16.plan.components["unet"].reason
+    assert {call.output.dtype for call in calls if call.module in in_unet} == {torch.float16}
 
 
 def lines_about_xformers(printed):

@@ -1,4 +1,4 @@
-"""Counting the arithmetic of matrix products, convolutions and attention."""
+"""Counting the arithmetic of matmuls, convolutions and attention."""
 
 from collections import Counter
 

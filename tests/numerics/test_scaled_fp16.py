@@ -1,6 +1,8 @@
-"""Scaled fp16 products, and the fused layers of 16-bit training."""
+"""Scaled fp16: its matmuls and attention alone, and whole runs on models that overflow plain fp16."""
 
+import doctest
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,30 +12,29 @@ from hypothesis import strategies as st
 
 import nbkit
 from nbkit.adapters.base import AdaptedLayer
-from nbkit.families import open_model
-from nbkit.loading.components import load_weights
-from nbkit.numerics import precision
-from nbkit.numerics.matmul import frozen_linears, scale_attention
+from nbkit.families.opening import open_model
+from nbkit.loading.weights import load_weights
+from nbkit.numerics import precision, scaled_fp16
+from nbkit.numerics.arithmetic import frozen_linears
 from nbkit.numerics.quantization import Fp8Linear, HalfLinear
 from nbkit.storage.checksummed import read_verified
 from tests.support.autocast import cuda_autocast_rules
 from tests.support.checks import (
-    DENOISERS,
     HAS_KAGGLES_VERSIONS,
     calls_to,
     difference,
     distance,
-    finished,
     gradients,
     redraw,
     same_bits,
     straight_and_resumed,
 )
+from tests.support.matmuls import MatrixWork
 from tests.support.overflowing import make_overflow
-from tests.support.products import MatrixWork
+from tests.support.precisions import trainers_after_two_steps
 from tests.support.t4 import RoundedAttention, simulated_t4
 
-SCALED = precision.Choice(torch.float16, torch.float16, "", is_scaled=True)
+SCALED = precision.Choice(torch.float16, torch.float16, "", arithmetic=scaled_fp16.ScaledFp16())
 
 
 @pytest.fixture
@@ -41,50 +42,40 @@ def overflowing(model_copy):
     return make_overflow(model_copy("flux-dev"))
 
 
-def gradients_after_two_steps(config, tmp_path, *precisions):
-    """Each from the same weights, at which both of a LoRA's matrices have gradients."""
-    nbkit.Trainer(config).run(steps=2)
-    for name in precisions:
-        shutil.copytree(config.output, tmp_path / name)
-        trainer = nbkit.Trainer(config.replace(output=tmp_path / name, precision=name))
-        with MatrixWork() as work:
-            found = gradients(trainer)
-        yield found, work
+def test_the_worked_example_is_true():
+    assert doctest.testmod(scaled_fp16) == (0, 7)
+
+
+def test_only_numerics_knows_which_arithmetic_a_plan_has():
+    files = [file for file in Path(nbkit.__file__).parent.rglob("*.py") if file.parent.name != "numerics"]
+    words = ("is_scaled", "is_stock", "ScaledFp16")
+    assert files and [file.name for file in files if any(word in file.read_text() for word in words)] == []
+
+
+def case(family, is_quick=False, **settings):
+    return pytest.param(family, settings, marks=[] if is_quick else pytest.mark.slow, id=f"{family} {settings}")
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("family", "settings"),
     [
-        {"alpha": 5},
-        {"adapter": "dora", "base_weights": "nf4", "batch_size": 2},
-        {"base_weights": "fp8", "gradient_checkpointing": True, "goal": "style"},
-        {"adapter_dropout": 0.1, "train_text_encoder": True},
+        case("flux-dev", is_quick=True, alpha=5, base_weights="fp8", gradient_checkpointing=True, goal="style"),
+        case("flux-dev", adapter="dora", base_weights="nf4", batch_size=2),
+        case("flux-dev", adapter_dropout=0.1, train_text_encoder=True),
+        *(case(family, resolution=64) for family in ("klein", "z-image", "anima", "krea")),
     ],
-    ids=str,
 )
-def test_gradients_are_within_1_percent_of_fp32s_and_closer_than_bf16s(configure, overflowing, tmp_path, settings):
-    config = configure(model=overflowing, max_grad_norm=0, **settings)
+def test_gradients_are_within_1_percent_of_fp32s_and_closer_than_bf16s(configure, model_copy, family, settings):
+    config = configure(model=make_overflow(model_copy(family)), max_grad_norm=0, **settings)
     with cuda_autocast_rules():
-        (exact, _), (half, work), (bf16, _) = gradients_after_two_steps(config, tmp_path, "fp32", "fp16", "bf16")
-    # Kaggle's transformers gives the tiny T5 other random weights. With the usual ones, it meets 1% too.
-    assert distance(half, exact) < min(0.012 if HAS_KAGGLES_VERSIONS else 0.01, distance(bf16, exact))
+        fp32, fp16, bf16 = trainers_after_two_steps(config, "fp16", "bf16")
+        with MatrixWork() as work, calls_to(AdaptedLayer) as calls:
+            found = gradients(fp16)
+        exact = gradients(fp32)
+        # Kaggle's transformers gives the tiny T5 other random weights. With the usual ones, it meets 1% too.
+        assert distance(found, exact) < min(0.012 if HAS_KAGGLES_VERSIONS else 0.01, distance(gradients(bf16), exact))
     assert work.share_in_fp16 >= 0.95
-
-
-@pytest.mark.parametrize("family", ["klein", "z-image", "anima", "krea"])
-def test_each_newer_family_meets_that_target_too(configure, model_copy, tmp_path, family):
-    config = configure(model=make_overflow(model_copy(family)), max_grad_norm=0, resolution=64)
-    with cuda_autocast_rules(), calls_to(AdaptedLayer) as calls:
-        (exact, _), (half, work), (bf16, _) = gradients_after_two_steps(config, tmp_path, "fp32", "fp16", "bf16")
-    assert distance(half, exact) < min(0.01, distance(bf16, exact)) and work.share_in_fp16 >= 0.95
     assert max(call.output.abs().max() for call in calls) > torch.finfo(torch.float16).max
-
-
-def test_the_model_of_these_tests_does_overflow(configure, overflowing):
-    trainer = nbkit.Trainer(configure(model=overflowing, precision="fp16"))
-    with calls_to(type(trainer._model.denoiser.transformer_blocks[0])) as calls:
-        trainer.step()
-    assert min(stream.abs().max() for stream in calls[0].output) > torch.finfo(torch.float16).max
 
 
 @given(*[st.integers(-18, 24)] * 2, st.integers(-8, 12), st.sampled_from([HalfLinear, Fp8Linear]))
@@ -106,6 +97,22 @@ def test_no_size_of_input_gradient_or_weight_overflows_a_layer(input_power, grad
         assert distance([first.double()], [second.double()]) < 0.003
 
 
+@given(*[st.integers(-30, 30)] * 3)
+def test_no_size_of_input_weight_or_gradient_overflows_a_trained_layer(input_power, weight_power, gradient_power):
+    # Equal entries are the worst case for a sum.
+    input, weight, gradient = (
+        torch.full(shape, 0.99 * 2.0**power)
+        for shape, power in (((64, 64), input_power), ((1, 64), weight_power), ((64, 1), gradient_power))
+    )
+    leaves = [input.requires_grad_(), weight.requires_grad_()]
+    found, expected = (
+        [output, *torch.autograd.grad(output, leaves, gradient)]
+        for output in (SCALED.arithmetic.linear(*leaves), input @ weight.T)
+    )
+    for first, second in zip(found, expected, strict=True):
+        assert distance([first.double()], [second.double()]) < 0.003
+
+
 @pytest.mark.parametrize("size", [0, 1e-40, 1e-30, 1e-23, 1e-20])
 def test_values_too_small_to_square_stay_finite(size):
     layer = HalfLinear.of(torch.ones(8, 64), SCALED).prepare(SCALED, None)
@@ -121,7 +128,7 @@ class Attention(torch.nn.Module):
 
 def attention_gradients(query, key, value, gradient):
     """In scaled fp16 as a T4 rounds them, and in fp32."""
-    scale_attention(scaled := Attention())
+    SCALED.arithmetic.prepare_attention(scaled := Attention())
     leaves = [each.requires_grad_() for each in (query, key, value)]
     with RoundedAttention() as kernel:
         found, exact = (torch.autograd.grad(layer(*leaves), leaves, gradient) for layer in (scaled, Attention()))
@@ -150,12 +157,13 @@ def test_attention_does_not_overflow_when_every_query_pulls_the_same_way(queries
     assert distance(found, exact) < 0.002
 
 
+@pytest.mark.slow
 def test_on_a_t4_it_is_the_default_from_training_to_the_pipeline(configure, overflowing, tmp_path):
     config = configure(model=overflowing, steps=2, sample_every=2, adapter="dora", learning_rate=0.3)
     with simulated_t4():
         straight, resumed = straight_and_resumed(config, stop_at=1)
         state, details = read_verified(resumed.save())
-        assert same_bits(resumed.weights(), straight.weights()) and "products are scaled" in str(resumed.plan)
+        assert same_bits(resumed.weights(), straight.weights()) and "matmuls are scaled" in str(resumed.plan)
         assert not state["history/skipped"].any() and not details["fp32_blocks"]
         sample, pipeline = resumed.gallery[-1], nbkit.load_pipeline(overflowing, export := resumed.export())
         with MatrixWork() as work:
@@ -169,9 +177,10 @@ def test_on_a_t4_it_is_the_default_from_training_to_the_pipeline(configure, over
     assert difference(resumed.gallery[0].image, sample.image).mean() > 1
 
 
+@pytest.mark.slow
 def test_a_run_that_recorded_fp32_blocks_resumes_and_loads_without_them(configure, overflowing, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("nbkit.families.flux.Flux.overflows_fp16", False)
+        patch.setattr("nbkit.families.flux.model.Flux.overflows_fp16", False)
         (plain := nbkit.Trainer(config := configure(model=overflowing, precision="fp16", steps=3))).run(steps=1)
         export = plain.export()
     assert read_verified(plain.save())[1]["fp32_blocks"]
@@ -185,6 +194,7 @@ def test_a_run_that_recorded_fp32_blocks_resumes_and_loads_without_them(configur
         assert difference(redraw(nbkit.load_pipeline(overflowing, export), sample), sample.image).mean() < 0.3
 
 
+@pytest.mark.slow
 def test_a_real_t5_is_closer_to_fp32_than_in_plain_fp16_or_bf16(configure, model_copy, published):
     real = transformers.T5EncoderModel.from_pretrained(name := published("google/flan-t5-small"), dtype=torch.float32)
     shutil.rmtree((folder := model_copy("flux-dev")) / "text_encoder_2")
@@ -200,20 +210,3 @@ def test_a_real_t5_is_closer_to_fp32_than_in_plain_fp16_or_bf16(configure, model
         for plan in plans
     )
     assert scaled < min(0.02, plain, bf16 / 5)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [{"alpha": 5, "goal": "style"}, {"adapter": "dora", "base_weights": "fp8", "gradient_checkpointing": True}],
-    ids=str,
-)
-def test_sdxls_fused_layers_give_fp32s_gradients_and_widen_nothing(configure, tmp_path, settings):
-    config = configure("sdxl", max_grad_norm=0, train_text_encoder=True, **settings)
-    with cuda_autocast_rules():
-        (exact, _), (half, _) = gradients_after_two_steps(config, tmp_path, "fp32", "fp16")
-        trainer = finished(configure("sdxl", output=tmp_path / "plain", precision="fp16", steps=1)).config
-        trainer = nbkit.Trainer(trainer.replace(steps=2))
-        with calls_to(torch.nn.LayerNorm, torch.nn.GroupNorm, *DENOISERS) as calls:
-            trainer.step()
-    assert distance(half, exact) < 0.01 and "scaled" not in trainer.plan.components["unet"].reason
-    assert {call.output.dtype for call in calls[:-1]} == {torch.float16}
