@@ -4,7 +4,8 @@ python = $(or $(lastword $(wildcard $(shell pyenv root 2>/dev/null)/versions/$(1
 COLAB_PYTHON ?= $(call python,3.13)
 KAGGLE_PYTHON ?= $(call python,3.12)
 BIN := .venv/bin
-PYTEST := -m pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
+PYTEST := -m pytest -q -n 2 --dist worksteal
+QUICK := $(PYTEST) -m "not slow"
 TEST_TOOLS := pip $(shell grep -E '^(pytest|hypothesis|playwright)' .ci/dev-pins.txt)
 # Compiling every installed module takes minutes, so Python compiles those that are used, and must keep them.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,19 +17,19 @@ demo: .venv/ready
 	$(BIN)/python -m nbkit.demo build/demo
 
 test: .venv/ready
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(QUICK) $(ARGS)
 
 test-all: .venv/ready
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-colab: .venv-colab/ready
-	.venv-colab/bin/python $(PYTEST)
+	.venv-colab/bin/python $(QUICK) $(ARGS)
 
 test-kaggle: .venv-kaggle/ready
-	.venv-kaggle/bin/python $(PYTEST)
+	.venv-kaggle/bin/python $(QUICK) $(ARGS)
 
 test-newest: .venv-newest/ready
-	.venv-newest/bin/python $(PYTEST)
+	.venv-newest/bin/python $(QUICK) $(ARGS)
 
 # Colab cannot make a venv, and its torch is the one built for its GPU. So this adds what is missing to the Python at
 # hand, and collects only the files that have GPU tests, since the others need more packages. Its kernel has imported
@@ -59,9 +60,15 @@ docs: .venv/ready
 demo-model: .venv/ready
 	$(BIN)/python -m nbkit.demo.pretrain nbkit/demo/model
 
+# pyenv builds Python without profile-guided optimization, so the system's build of the same version runs the tests up
+# to a quarter faster. It serves if it can make a venv and has the headers that torch.compile needs.
+VERSIONED = python$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+IS_COMPLETE = $(and $(wildcard /usr/lib/$(VERSIONED)/ensurepip),$(wildcard /usr/include/$(VERSIONED)/Python.h))
+DEV_PYTHON ?= $(if $(IS_COMPLETE),/usr/bin/$(VERSIONED),$(PYTHON))
+
 # uv comes first, so that `make -j` fills the other environments while pip fills this one.
 $(BIN)/uv:
-	$(PYTHON) -m venv .venv
+	$(DEV_PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(shell grep '^uv=' .ci/dev-pins.txt)
 
 .venv/ready: requirements.txt .ci/dev-pins.txt | $(BIN)/uv

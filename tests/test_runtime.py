@@ -54,6 +54,7 @@ def test_a_family_that_diffusers_lacks_is_refused_by_name(configure, tmp_path, m
 
 
 @pytest.mark.slow
+@pytest.mark.each_version
 @pytest.mark.parametrize("release", ["0.38.0", "0.40.0", "0.41.0", "0.42.0", "0.42.1"])
 def test_a_release_of_diffusers_between_the_pinned_ones_trains_beside_colabs_torchao(tmp_path, release):
     """It installs from the package index."""
