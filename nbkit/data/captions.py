@@ -1,6 +1,8 @@
-"""Captions: cleaning them, shuffling their tags, finding their trigger words, and saving new ones.
+"""Captions: cleaning them, finding their trigger words, and saving new ones.
 
 A typed caption belongs to one run, and is saved in its folder. A generated one goes beside its image if possible.
+The run's captions.jsonl has a row for each image: `name`, `text`, the image's `sha256` (empty while an uploaded caption
+waits for its photo), and `only_if_missing` (true of a generated caption) or `uploaded`.
 """
 
 import json
@@ -10,18 +12,15 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from random import Random
 from typing import Any
 
 from nbkit.config import Config
-from nbkit.config.toml import RUN_CAPTIONS, decode_text
 from nbkit.data.dataset import MOST_CAPTION_BYTES, Example, check_caption
 from nbkit.errors import Error
 from nbkit.storage.files import write_file
-from nbkit.storage.inputs import folder_of, list_files, read_list
+from nbkit.storage.inputs import RUN_CAPTIONS, folder_of, list_files, read_list
+from nbkit.text import decode_text
 
-# Caption file suffixes, most preferred first.
-SUFFIXES = (".txt", ".caption", ".cap", ".tags")
 TRIGGER_PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]", re.I)
 _LEAD_IN = re.compile(r"(an? )?(\w+ )?(photo|photograph|picture|image|portrait|drawing|painting) of (an? |the )?", re.I)
 
@@ -40,11 +39,6 @@ def clean_lines(text: str) -> str:
 def tags_of(caption: str) -> list[str]:
     """Splits at commas, including the Chinese and Japanese ones."""
     return [tag.strip() for tag in re.split("[,\uff0c\u3001]", caption) if tag.strip()]
-
-
-def shuffle_tags(caption: str, keep: int, random: Random) -> str:
-    tags = tags_of(caption)
-    return ", ".join(tags[:keep] + sorted(tags[keep:], key=lambda _: random.random()))
 
 
 def has_word(caption: str, word: str) -> bool:

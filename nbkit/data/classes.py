@@ -9,8 +9,8 @@ from pathlib import Path
 from nbkit.config.schema import Config, sources_of
 from nbkit.data import images
 from nbkit.data.dataset import Dataset, Example
-from nbkit.data.files import File, folder_files, zip_files
-from nbkit.data.folders import REPEAT_FOLDER, read_files
+from nbkit.data.files import REPEAT_FOLDER, File, files_in
+from nbkit.data.folders import read_files
 from nbkit.data.templates import with_templates
 from nbkit.errors import Error, some_of
 
@@ -25,8 +25,8 @@ _DEEPEST = 32
 def split_project(files: list[File], notes: list[str]) -> tuple[list[File], list[File]]:
     """The files of a source that are the subject's, and those in the `reg` folder of a kohya project."""
     classes, results = _project_folders(file.name for file in files)
-    if drawn := [file.name for file in files if file.name.startswith(results) and file.suffix in images.SUFFIXES]:
-        notes.append(f"Not learned, because they are among a kohya project's results: {some_of(drawn, most=3)}.")
+    if samples := [file.name for file in files if file.name.startswith(results) and file.suffix in images.SUFFIXES]:
+        notes.append(f"Not learned, because they are among a kohya project's results: {some_of(samples, most=3)}.")
     own = [file for file in files if not file.name.startswith(classes + results)]
     return own, [file for file in files if file.name.startswith(classes)]
 
@@ -49,17 +49,17 @@ def _project_folders(names: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, 
 
 
 def brought_class_images(concept: Config, config: Config, in_project: list[File], photos: Sequence[Example]) -> Dataset:
-    """Empty if the concept has a `class_data` to draw into, or no class images at all."""
+    """Empty if the concept has a `class_data` to generate into, or no class images at all."""
     own = next((each for each in config.concepts if each.data == concept.data), None)
     # The run's own class_data counts only together with a class_prompt.
     if own and own.class_data and not concept.class_prompt:
         path = class_folder(own.class_data, config, photos)
-        if not (path.is_dir() or (path.is_file() and path.suffix.lower() == ".zip")):
-            raise Error(f"There is no folder at {path}. Check class_data; to draw class images, set class_prompt.")
-        top, files = (path.name, folder_files(path)) if path.is_dir() else zip_files(path)
+        if not (listing := files_in(path)):
+            raise Error(f"There is no folder at {path}. Check class_data; to generate class images, set class_prompt.")
+        top, files = listing
         if not (found := read_class_images(files, top, where := str(path), concept)).examples:
             raise Error(
-                f"There is no usable image in {path}. Put class images there, or set class_prompt to draw them."
+                f"There is no usable image in {path}. Put class images there, or set class_prompt to generate them."
             )
     elif in_project and not (concept.class_data and concept.class_prompt):
         found = read_class_images(in_project, "", where := str(concept.data), concept)

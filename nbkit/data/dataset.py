@@ -1,13 +1,12 @@
-"""A training set: its examples, the files that were skipped, and warnings about both.
+"""A training set: its examples, and the files that were skipped.
 
 An example holds its image's size and digests but no pixels, so a large set is never in memory.
 """
 
 import hashlib
 import io
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -16,19 +15,15 @@ from PIL import Image
 
 from nbkit import markup
 from nbkit.config import Config
-from nbkit.config.hyperparameters import resolutions_of
 from nbkit.data import images
 from nbkit.data.colours import CodePoints
+from nbkit.data.crops import Size, crop_to
 from nbkit.data.files import File
-from nbkit.data.images import Size, crop_to, frame_for
-from nbkit.errors import Error, label, some_of
-from nbkit.events import warning
+from nbkit.errors import Error, some_of
 from nbkit.seeds import digest
 
 PREVIEWED, SKIPS_LISTED = 48, 20
 MOST_CAPTION_BYTES = 2**20
-MOST_ENLARGEMENT = 1.25
-MOST_CROPPED = 0.3
 PAIR_GAP, CHECKER_SIDE = 4, 8
 _SCANNED_SIDE = 256
 # Size and digests by `File.version`, so that the preview, the captioner and the trainer decode each image only once.
@@ -114,7 +109,7 @@ class Dataset:
     notes: list[str] = field(default_factory=list)
     # The images that the user has left out of this run.
     dropped: list[Example] = field(default_factory=list)
-    # The class images that came with the data. Those that nbkit draws, and any beside them, are not here.
+    # The class images that came with the data. Those that nbkit generates, and any beside them, are not here.
     class_examples: list[Example] = field(default_factory=list)
 
     def __repr__(self) -> str:
@@ -224,69 +219,3 @@ def _scan(file: File) -> tuple[Size, str, str, CodePoints | None]:
     image, size, code_points = images.decode(io.BytesIO(content), _SCANNED_SIDE)
     picture = hashlib.sha256(repr(size).encode() + image.reduce(max(1, min(image.size) // _SCANNED_SIDE)).tobytes())
     return size, hashlib.sha256(content).hexdigest(), picture.hexdigest(), code_points
-
-
-def without_references(dataset: Dataset, model: str) -> Dataset:
-    """For a model that learns no edits."""
-    if not any(example.reference for example in dataset.examples):
-        return dataset
-    note = warning(
-        f"{model} learns no edits, so it learns the results as photos, without their references. "
-        "To learn the edit, choose FLUX.2 klein."
-    )
-    examples = [replace(example, reference=None) for example in dataset.examples]
-    return replace(dataset, examples=examples, notes=[*dataset.notes, note])
-
-
-def with_findings(dataset: Dataset, config: Config, resolution: int, size_multiple: int = 8) -> Dataset:
-    """Adds warnings about duplicates, small images, heavy crops, odd pairs and missing captions."""
-    first_with: dict[Hashable, Example] = {}
-    by_kind: dict[str, list[str]] = defaultdict(list)
-    examples = []
-    for example in dataset.examples:
-        original = first_with.setdefault((example.picture_digest, *example.partner_digests), example)
-        found = [*example.faults, *_findings(example, original, config, resolution, size_multiple)]
-        for kind, detail in found:
-            by_kind[kind].append(f"{example.label} ({detail})")
-        examples.append(replace(example, warnings=tuple(f"{kind}: {detail}" for kind, detail in found)))
-    headings = {
-        "duplicate": "duplicates, which are learned twice as often",
-        "too small": f"too small for a resolution of {resolution}, and so blurred",
-        "heavily cropped": "heavily cropped",
-        "another shape": "paired with a mask of another shape, which is stretched to fit",
-        "cropped reference": "paired with a reference of another shape, which is cropped to fit",
-        "empty mask": "wholly masked out, although only what is white in a mask is learned",
-    }
-    if config.crop != "bucket":
-        headings["heavily cropped"] += ', which crop="bucket" would spare'
-    notes = [*dataset.notes]
-    notes += [warning(f"{heading}: {some_of(by_kind[kind])}.") for kind, heading in headings.items() if by_kind[kind]]
-    if len(sides := resolutions_of(config, resolution)) > 1:
-        notes.append(f"An epoch shows each at {some_of(map(str, sides))} px: {dataset.samples * len(sides)} samples.")
-    return replace(dataset, examples=examples, notes=[*notes, *_uncaptioned(examples)])
-
-
-def _findings(
-    example: Example, original: Example, config: Config, resolution: int, size_multiple: int
-) -> Iterator[tuple[str, str]]:
-    if original is not example:
-        yield "duplicate", f"the same as {original.label}"
-    crop = crop_to(example.size, frame_for(example.size, config.crop, resolution, size_multiple), flipped=False)
-    if crop.resized[0] > example.size[0] * MOST_ENLARGEMENT:
-        yield "too small", "{} x {}".format(*example.size)
-    if (lost := 1 - crop.size[0] * crop.size[1] / (crop.resized[0] * crop.resized[1])) > MOST_CROPPED:
-        yield "heavily cropped", f"loses {lost:.0%}"
-
-
-def _uncaptioned(examples: list[Example]) -> Iterator[str]:
-    by_caption: dict[str | None, list[str]] = defaultdict(list)
-    for example in examples:
-        if not example.has_own_caption:
-            by_caption[example.caption].append(example.label)
-    for caption, names in by_caption.items():
-        if caption is None:
-            yield warning(
-                f"without a caption: {some_of(names)}. Set {label('prompt')}, or give each a .txt file of its name."
-            )
-        else:
-            yield f'Without a caption of their own, and so given "{caption}": {some_of(names)}.'

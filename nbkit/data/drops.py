@@ -1,7 +1,7 @@
 """The photos that a run leaves out.
 
-`dropped.json` goes by image digest, so a drop outlasts any renaming. For each image it lists the copies that stay:
-none, unless what was dropped is a duplicate.
+`dropped.json` maps the first 12 digits of an image's SHA-256 to the copies of it that stay: none, unless what was
+dropped is a duplicate. So a drop outlasts any renaming.
 """
 
 import json
@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from nbkit.config import Config
-from nbkit.config.toml import DROPPED
 from nbkit.data.dataset import Example
 from nbkit.errors import Error
+from nbkit.storage import migrations
 from nbkit.storage.files import write_file
-from nbkit.storage.inputs import folder_of, list_files, read_list
+from nbkit.storage.inputs import DROPPED, folder_of, list_files, read_list
 
 Drops = dict[str, list[str]]
 
@@ -48,27 +48,11 @@ def write_drops(run: Path, drops: Drops) -> None:
 def read_drops(config: Config, examples: Sequence[Example] = ()) -> Drops:
     for path in list_files(config, DROPPED)[-1:]:
         try:
-            stored = json.loads(read_list(path))
-            if isinstance(stored, list):
-                return _from_names(stored, examples)
+            stored = migrations.drops(json.loads(read_list(path)), _by_digest(examples))
             return {digest: [*map(str, kept)] for digest, kept in stored.items()}
         except (ValueError, TypeError, AttributeError):
             raise Error(f"{path} is damaged. Delete it, which brings back every photo that was dropped.") from None
     return {}
-
-
-def _from_names(entries: list[str], examples: Sequence[Example]) -> Drops:
-    """Earlier releases listed each dropped copy as "source/name digest"."""
-    by_digest, paths = _by_digest(examples), defaultdict(set)
-    for entry in entries:
-        path, _, digest = entry.rpartition(" ")
-        paths[digest].add(path)
-    drops = {}
-    for digest, dropped in paths.items():
-        copies = {each.label: f"{Path(each.location).name}/{each.name}" for each in by_digest[digest]}
-        kept = [label for label, path in copies.items() if path not in dropped]
-        drops[digest] = kept[: max(0, len(copies) - len(dropped))]
-    return drops
 
 
 def _by_digest(examples: Iterable[Example]) -> dict[str, list[Example]]:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
-from nbkit.data import captions, images
+from nbkit.data import images
 from nbkit.data.files import File, stem_of
 from nbkit.errors import some_of
 from nbkit.events import warning
@@ -63,7 +63,7 @@ def find_pairs(files: list[File], listed: Collection[str], notes: list[str]) -> 
             root = pictures[file.name][0]
             starts[root if root in by_root else NUMBERED.sub("", root)].append(file)
 
-    texts = [file.name for file in files if file.suffix in captions.SUFFIXES]
+    texts = [file.name for file in files if file.is_caption]
     own = {stem_of(name).casefold() for name in (*texts, *map(stem_of, texts), *listed)}
     shared = {root for root, start, end in map(_parsed, texts) if not (start or end)}
     paired = [root for root in starts if root in by_root]

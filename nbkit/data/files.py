@@ -15,12 +15,18 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from nbkit.config.toml import CLASS_IMAGES, RUN_CAPTIONS, RUN_SETTINGS
+from nbkit.config.toml import RUN_SETTINGS
 from nbkit.errors import Error
+from nbkit.storage.inputs import RUN_CAPTIONS
+from nbkit.storage.run import CLASS_IMAGES
 
 MOST_ZIP_ENTRIES = 200_000
 MOST_ZIP_BYTES = 64 * 2**30
 READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error)
+# In the order of preference.
+CAPTION_SUFFIXES = (".txt", ".caption", ".cap", ".tags")
+# kohya's folder names, such as "10_sks toy". A year, or a number such as 01, is not a repeat count.
+REPEAT_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")
 
 # Those in which Windows writes a zip's names, outside the United States.
 _CODE_PAGES = ("gbk", "cp932", "cp950", "cp949", "cp866", "cp850", "cp852", "cp857", "cp737", "cp862", "cp874")
@@ -49,6 +55,15 @@ class File:
     @property
     def suffix(self) -> str:
         return posixpath.splitext(self.name)[1].lower()
+
+    @property
+    def folded_stem(self) -> str:
+        """Its path without the suffix or letter case, which a caption and a partner share with their image."""
+        return stem_of(self.name).casefold()
+
+    @property
+    def is_caption(self) -> bool:
+        return self.suffix in CAPTION_SUFFIXES
 
     @property
     def other_names(self) -> set[str]:
@@ -90,8 +105,20 @@ def plain_name(path: str) -> str:
     return unicodedata.normalize("NFC", posixpath.normpath(path.replace("\\", "/")))
 
 
+def loose_name(name: str) -> str:
+    """Without the differences of letter case, and of no-break spaces from plain ones."""
+    return re.sub(r"\s", " ", name).casefold()
+
+
 def stem_of(name: str) -> str:
     return posixpath.splitext(name)[0]
+
+
+def files_in(path: Path) -> tuple[str, list[File]] | None:
+    """The name of the top folder and the files within it, or None if this is neither a folder nor a zip."""
+    if path.is_dir():
+        return path.name, folder_files(path)
+    return zip_files(path) if path.is_file() and path.suffix.lower() == ".zip" else None
 
 
 def folder_files(folder: Path) -> list[File]:

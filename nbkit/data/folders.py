@@ -7,15 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from nbkit.config import Config
-from nbkit.config.toml import decode_text
 from nbkit.data import captions, edits, images, pairs, tables
 from nbkit.data.dataset import MOST_CAPTION_BYTES, Dataset, Example, Skipped, check_caption, example_of
-from nbkit.data.files import File, TooLargeError, stem_of
+from nbkit.data.files import CAPTION_SUFFIXES, REPEAT_FOLDER, File, TooLargeError, loose_name, stem_of
+from nbkit.data.findings import edit_models
 from nbkit.errors import label, some_of
 from nbkit.events import tracked, warning
+from nbkit.text import decode_text
 
-# kohya's folder names, such as "10_sks toy". A year, or a number such as 01, is not a repeat count.
-REPEAT_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")
 # Files that are not read, but may hold images or captions that the user expects to be.
 _ARCHIVES = {".zip", ".rar", ".7z", ".tar", ".tgz", ".parquet"}
 _OTHER_CAPTIONS = {".text", ".json", ".md", ".rtf", ".doc", ".docx", ".captions", ".tag", ".wd14"}
@@ -36,7 +35,7 @@ def read_files(files: list[File], top: str, where: str, config: Config) -> Datas
     finder = _ImageIndex([file.name for file, _ in pictures] + [skipped.name for skipped in dataset.skipped], every)
     listed = _listed_captions(rows, finder, where, config, dataset.notes)
     sidecars = _sidecars(files, finder, references, dataset.notes)
-    stems = Counter(stem_of(file.name).casefold() for file, _ in pictures)
+    stems = Counter(file.folded_stem for file, _ in pictures)
     for file, example in pictures:
         try:
             caption, sidecar = (listed[file.name], None) if file.name in listed else _first_caption(sidecars[file.name])
@@ -47,7 +46,7 @@ def read_files(files: list[File], top: str, where: str, config: Config) -> Datas
             continue
         caption_file = sidecar.path if sidecar else None
         if file.path and not caption_file and file.name not in listed:
-            is_alone = stems[stem_of(file.name).casefold()] == 1
+            is_alone = stems[file.folded_stem] == 1
             caption_file = file.path.with_name((file.path.stem if is_alone else file.path.name) + ".txt")
         fallback = subject if config.prompt is None else config.prompt
         dataset.examples.append(
@@ -62,7 +61,8 @@ def read_files(files: list[File], top: str, where: str, config: Config) -> Datas
         )
     dataset.notes.extend(_unread(files, dataset.examples))
     if references:
-        dataset.notes.append(f"Read as the pairs of an edit, which FLUX.2 klein learns: {some_of(references, most=3)}.")
+        names = some_of(references, most=3)
+        dataset.notes.append(f"Read as the pairs of an edit, which {edit_models()} learns: {names}.")
         # The setting outranks them, and is applied later.
         usable = {name: each for name, each in references.items() if len(each) == 1 or not config.references}
         dataset = pairs.with_references(dataset, usable, where)
@@ -125,16 +125,14 @@ def _unread(files: list[File], examples: list[Example]) -> Iterator[str]:
     if archives := [file.name for file in files if file.suffix in _ARCHIVES]:
         yield f"Not read: {some_of(archives, most=3)}. Give a zip or a Parquet file as data."
     stems = {stem_of(example.name).casefold(): example for example in examples}
-    apart = [file for file in files if stem_of(file.name).casefold() not in stems]
+    apart = [file for file in files if file.folded_stem not in stems]
     if misnamed := [file.name for file in apart if tables.is_misnamed_table(file)]:
         yield warning(
             f"not read: {some_of(misnamed, most=3)}. A table of captions must be called metadata.csv or "
             "metadata.jsonl, with the columns file_name and text."
         )
     bare = {stem for stem, example in stems.items() if not example.has_own_caption}
-    if others := [
-        file.name for file in files if file.suffix in _OTHER_CAPTIONS and stem_of(file.name).casefold() in bare
-    ]:
+    if others := [file.name for file in files if file.suffix in _OTHER_CAPTIONS and file.folded_stem in bare]:
         yield warning(f"not read: {some_of(others, most=3)}. A caption file must be plain text, and end in .txt.")
 
 
@@ -148,23 +146,18 @@ class _ImageIndex:
         for name in names:
             for kind, key_of in (("name", str), ("stem", stem_of)):
                 self._found[kind, key_of(name)].append(name)
-                for key in {_loose(key_of(each)) for each in (name, *others.get(name, ()))}:
+                for key in {loose_name(key_of(each)) for each in (name, *others.get(name, ()))}:
                     self._found[f"loose {kind}", key].append(name)
 
     def named(self, name: str) -> list[str]:
         return self.find("name", name) or self.find("stem", name)
 
     def find(self, kind: str, key: str) -> list[str]:
-        return self._found.get((kind, key)) or self._found.get((f"loose {kind}", _loose(key)), [])
-
-
-def _loose(name: str) -> str:
-    """Without the differences of letter case, and of no-break spaces from plain ones."""
-    return re.sub(r"\s", " ", name).casefold()
+        return self._found.get((kind, key)) or self._found.get((f"loose {kind}", loose_name(key)), [])
 
 
 def _pictures(files: list[File], where: str, dataset: Dataset) -> Iterator[tuple[File, Example]]:
-    for file in tracked("Reading images", [file for file in files if file.suffix not in captions.SUFFIXES]):
+    for file in tracked("Reading images", [file for file in files if not file.is_caption]):
         try:
             yield file, example_of(file, where)
         except ValueError as error:
@@ -247,7 +240,7 @@ def _sidecars(files: list[File], names: _ImageIndex, results: Iterable[str], not
         with_root[edits.root_of(name)].append(name)
     ranked: list[tuple[int, str, File]] = []
     orphans = []
-    for file in (file for suffix in captions.SUFFIXES for file in files if file.suffix == suffix):
+    for file in (file for suffix in CAPTION_SUFFIXES for file in files if file.suffix == suffix):
         stem = stem_of(file.name)
         matches = names.find("name", stem), names.find("stem", stem), with_root.get(edits.root_of(file.name), [])
         rank = next((rank for rank, found in enumerate(matches) if found), 0)

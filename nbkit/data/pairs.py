@@ -11,9 +11,10 @@ from pathlib import Path
 from PIL import Image
 
 from nbkit.config import Config
-from nbkit.data import captions, edits, images
+from nbkit.data import edits, images
+from nbkit.data.crops import have_one_shape
 from nbkit.data.dataset import Dataset, Example, Skipped, example_of, load_file
-from nbkit.data.files import File, folder_files, stem_of, zip_files
+from nbkit.data.files import File, files_in, stem_of
 from nbkit.errors import Error, some_of
 from nbkit.events import tracked, warning
 
@@ -27,6 +28,7 @@ _ENDINGS = {
     "masks": re.compile(r"[-_.](masklabel|mask)$"),
     "references": re.compile(rf"[-_.](condlabel|{_CONTROL_WORDS})$"),
 }
+_ANY_ENDING = re.compile("|".join(ending.pattern for ending in _ENDINGS.values()))
 # Label maps, of zeros and ones, are darker than this throughout.
 DARKEST_MASK = 16
 # By a file's digest, and by how it is read as a mask.
@@ -35,7 +37,7 @@ _histograms: dict[tuple[str, images.Conversion], list[int]] = {}
 
 def without_given(files: list[File], config: Config) -> list[File]:
     """The files of a source, without any folder or zip in it that `masks` or `references` names."""
-    source = Path(str(config.data)).expanduser().resolve()
+    source = _resolved(config.data)
     inside = [path for path in _partner_locations(config) if source in path.parents]
     # With a slash, so that a folder's name matches whole. A zip matches by itself.
     prefixes = tuple(f"{path.relative_to(source).as_posix()}/" for path in inside if path.exists())
@@ -50,7 +52,7 @@ def set_aside(files: list[File], config: Config, where: str, notes: list[str]) -
     if not masks and config.masks is None:
         masks = [file for file in files if file.name in aside and _is_mask(file, where)]
     controls = aside - {file.name for file in masks}
-    if controls and Path(str(config.data)).expanduser().resolve() not in _partner_locations(config):
+    if controls and _resolved(config.data) not in _partner_locations(config):
         notes.append(
             f"Not learned, because they look like masks or control images: {some_of(sorted(controls), most=3)}. "
             "To use them, set masks or references to their folder. If they are photos, rename them."
@@ -61,7 +63,7 @@ def set_aside(files: list[File], config: Config, where: str, notes: list[str]) -
 def _is_mask(file: File, where: str) -> bool:
     """It must have some white. Outside a folder of masks, a_mask.jpg could be a photo, so it must have few greys."""
     in_folder = (folder := _PARTNER_FOLDER.match(file.name)) and folder[2].lower().startswith("mask")
-    if file.suffix not in images.SUFFIXES or not (in_folder or _ENDINGS["masks"].search(stem_of(file.name).lower())):
+    if file.suffix not in images.SUFFIXES or not (in_folder or _ENDINGS["masks"].search(file.folded_stem)):
         return False
     try:
         counts = _histogram(example_of(file, where), images.as_mask, where)
@@ -74,7 +76,11 @@ def _partner_locations(config: Config) -> list[Path]:
     masks = [config.masks, *(own.masks for own in config.concepts)]
     references = [config.references, *(own.references for own in config.concepts)]
     locations = [each for each in masks if each not in ("alpha", "none")] + references
-    return [Path(each).expanduser().resolve() for each in locations if each]
+    return [_resolved(each) for each in locations if each]
+
+
+def _resolved(location: object) -> Path:
+    return Path(str(location)).expanduser().resolve()
 
 
 def _named_as_partners(files: list[File]) -> set[str]:
@@ -82,12 +88,11 @@ def _named_as_partners(files: list[File]) -> set[str]:
     pictures = [file for file in files if file.suffix in images.SUFFIXES]
     names = {name.casefold() for file in pictures for name in (file.name, stem_of(file.name))}
     names |= {edits.root_of(file.name) for file in pictures}
-    captioned = {stem_of(file.name).casefold() for file in files if file.suffix in captions.SUFFIXES}
+    captioned = {file.folded_stem for file in files if file.is_caption}
     found = set()
     for file in pictures:
-        stem = stem_of(file.name).casefold()
-        has_caption = stem in captioned or file.name.casefold() in captioned
-        if (owner := _partner_stem(file)) != stem and owner in names and not has_caption:
+        has_caption = file.folded_stem in captioned or file.name.casefold() in captioned
+        if (owner := _partner_stem(file)) != file.folded_stem and owner in names and not has_caption:
             found.add(file.name)
     return found
 
@@ -127,7 +132,7 @@ def _with_references(dataset: Dataset, location: str) -> Dataset:
     files = _images_in(location, "references", chosen)
     partners = _partners(chosen, files, "references", dataset.notes)
     if not partners and not any(example.reference for example in chosen):
-        if not files and chosen[0].concept and Path(str(chosen[0].concept.data)).resolve() == Path(location).resolve():
+        if not files and chosen[0].concept and _resolved(chosen[0].concept.data) == _resolved(location):
             raise Error(
                 f"{location} holds only the images of data. Set references to the folder of images before the edit."
             )
@@ -241,17 +246,13 @@ def _partner_example(file: File, kind: str, where: str) -> Example:
 
 def _other_shape(example: Example, partner: Example, kind: str) -> list[str]:
     detail = "its {} is {} x {}, and it is {} x {}".format(kind, *partner.size, *example.size)
-    return [] if images.have_one_shape(example.size, partner.size) else [detail]
+    return [] if have_one_shape(example.size, partner.size) else [detail]
 
 
 def _images_in(location: str, setting: str, examples: Sequence[Example]) -> list[File]:
     """Without the photos themselves and the references that they have, which may be in that folder too."""
     path = Path(location).expanduser().absolute()
-    if path.is_dir():
-        files = folder_files(path)
-    elif path.is_file() and path.suffix.lower() == ".zip":
-        files = zip_files(path)[1]
-    else:
+    if not (found := files_in(path)):
         others = ', or "alpha" or "none"' if setting == "masks" else ""
         raise Error(
             f"There is no folder or zip at {path}. Set {setting} to one{others}; if it is on Google Drive, "
@@ -259,7 +260,7 @@ def _images_in(location: str, setting: str, examples: Sequence[Example]) -> list
         )
     known = (each for example in examples for each in (example, example.reference))
     photos = {_identity(each.file) for each in known if each and each.file}
-    return [file for file in files if file.suffix in images.SUFFIXES and _identity(file) not in photos]
+    return [file for file in found[1] if file.suffix in images.SUFFIXES and _identity(file) not in photos]
 
 
 def _identity(file: File) -> Hashable:
@@ -271,8 +272,7 @@ def _partners(examples: Sequence[Example], files: list[File], kind: str, notes: 
     by_path: dict[str, list[File]] = defaultdict(list)
     by_name: dict[str, list[File]] = defaultdict(list)
     for file in files:
-        whole = stem_of(file.name).casefold()
-        for stem in {whole, _ENDINGS[kind].sub("", whole)}:
+        for stem in {file.folded_stem, _ENDINGS[kind].sub("", file.folded_stem)}:
             by_path[stem].append(file)
             by_name[posixpath.basename(stem)].append(file)
     paths = {(example.source, stem_of(example.name).casefold()) for example in examples}
@@ -289,7 +289,7 @@ def _partners(examples: Sequence[Example], files: list[File], kind: str, notes: 
     used = {file.name for (file,) in found.values()}
     # Masks and references may share a folder.
     (other,) = (ending for setting, ending in _ENDINGS.items() if setting != kind)
-    spare = [file for file in files if file.name not in used and not other.search(stem_of(file.name).casefold())]
+    spare = [file for file in files if file.name not in used and not other.search(file.folded_stem)]
     for label, akin in _akin(examples, spare, kind).items():
         if label not in found:
             found[label] = akin if kind == "references" else akin[:1]
@@ -326,8 +326,5 @@ def _likeness(example: Example, file: File) -> tuple[bool, bool]:
 
 
 def _partner_stem(file: File) -> str:
-    stem = stem_of(file.name).casefold()
-    for ending in _ENDINGS.values():
-        if match := ending.search(stem):
-            return stem[: match.start()]
-    return stem
+    """The stem of the image that it would be the partner of."""
+    return _ANY_ENDING.sub("", file.folded_stem)

@@ -5,9 +5,9 @@ Folders and zips are read in `folders.py`, and Parquet files and Hub datasets in
 
 import hashlib
 import os
-import posixpath
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -15,18 +15,20 @@ from PIL import Image
 
 from nbkit import demo
 from nbkit.config.schema import Config, require_config
-from nbkit.config.toml import UPLOADED_CAPTIONS
 from nbkit.data import captions, drops, images, pairs
 from nbkit.data.classes import brought_class_images, split_project
 from nbkit.data.concepts import concepts_of
-from nbkit.data.dataset import Dataset, Example, with_findings
-from nbkit.data.files import File, folder_files, zip_files
+from nbkit.data.dataset import Dataset, Example
+from nbkit.data.files import File, files_in, folder_files
+from nbkit.data.findings import with_findings
 from nbkit.data.folders import captions_for, read_files
 from nbkit.data.templates import caption_notes, with_templates
 from nbkit.demo import pictures
 from nbkit.errors import Error, label, some_of
 from nbkit.events import warning
+from nbkit.families import guess_family
 from nbkit.objectives import objective_of
+from nbkit.storage import migrations
 from nbkit.storage.inputs import exists, is_upload, list_files
 from nbkit.storage.missing import remedy_for
 
@@ -46,7 +48,7 @@ def likely_resolution(config: Config) -> int:
         return max(config.resolution) if isinstance(config.resolution, tuple) else config.resolution
     if config.model == demo.NAME:
         return 64
-    return 1024 if "xl" in Path(config.model).name.lower() else 512
+    return facts.defaults.resolution if (facts := guess_family(config.model)) else 512
 
 
 def read_sources(config: Config) -> Dataset:
@@ -83,8 +85,7 @@ def _with_the_runs_changes(dataset: Dataset, config: Config) -> Dataset:
     """Applies the captions that were typed or uploaded for the run, and sets its dropped images apart."""
     by_name, rows, examples = _captions_kept_by_name(dataset, config), captions.run_captions(config), []
     for example in dataset.examples:
-        caption = by_name.get(example.name) or by_name.get(posixpath.basename(example.name))
-        if caption and not is_upload(example.location):
+        if (caption := by_name.get(example.name)) and not is_upload(example.location):
             example = replace(example, caption=caption, has_own_caption=True)
         row = rows.get(example.content_digest)
         if row and not (example.has_own_caption and row.get("only_if_missing")):
@@ -103,13 +104,12 @@ def with_caption(example: Example, text: str, config: Config) -> Example:
     return replace(example, caption=text or fallback, has_own_caption=bool(text))
 
 
-def _captions_kept_by_name(dataset: Dataset, config: Config) -> dict[str, str]:
-    """Earlier releases kept uploaded caption files in the run, and knew their images only by name."""
-    if not (folders := list_files(config, UPLOADED_CAPTIONS)):
+def _captions_kept_by_name(dataset: Dataset, config: Config) -> dict[str, str | None]:
+    if not (folders := list_files(config, migrations.CAPTION_FILES)):
         return {}
     files = [*{file.name: file for folder in folders for file in folder_files(folder)}.values()]
-    names = {name for each in dataset.examples for name in (each.name, posixpath.basename(each.name))}
-    return captions_for([*names], files, str(folders[-1]), config, dataset.notes)
+    read = partial(captions_for, files=files, where=str(folders[-1]), config=config, notes=dataset.notes)
+    return migrations.captions_by_name([example.name for example in dataset.examples], read)
 
 
 def _read_source(location: str, config: Config) -> tuple[Dataset, list[File]]:
@@ -120,18 +120,17 @@ def _read_source(location: str, config: Config) -> tuple[Dataset, list[File]]:
     files, in_project = list[File](), list[File]()
     where, hub_dataset = str(path), _HUB_DATASET.fullmatch(location)
     is_there = exists(path)
-    if is_there and path.is_dir():
-        files = folder_files(path)
+    if is_there and (listing := files_in(path)):
+        top, files = listing
         parquet = [file.path for file in files if file.suffix == ".parquet" and file.path]
         if parquet and not any(file.suffix in images.SUFFIXES for file in files):
             dataset = _parquet(parquet, where, config)
         else:
-            dataset, in_project = _read_project(files, path.name, where, config)
+            own, in_project = split_project(files, notes := list[str]())
+            dataset = read_files(own, top, where, config)
+            dataset.notes.extend(notes)
     elif is_there and path.is_file() and path.suffix.lower() == ".parquet":
         dataset = _parquet([path], where, config)
-    elif is_there and path.is_file() and path.suffix.lower() == ".zip":
-        top, files = zip_files(path)
-        dataset, in_project = _read_project(files, top, where, config)
     elif is_there and path.is_file():
         raise Error(
             f"{label('data')} is a file, {path}. Give the folder that holds the images, a .zip, or a .parquet file."
@@ -152,20 +151,9 @@ def _read_source(location: str, config: Config) -> tuple[Dataset, list[File]]:
             heading += f" It holds {some_of(file.name for file in files)}."
         elif not dataset.skipped:
             heading += " It is empty."
-        lines = [heading, *map(str, dataset.skipped[:5]), *dataset.notes]
-        raise Error(
-            "\n".join(
-                [*lines, f"Put photos there, such as JPEG, PNG or HEIC, or set {label('data')} to another place."]
-            )
-        )
+        remedy = f"Put photos there, such as JPEG, PNG or HEIC, or set {label('data')} to another place."
+        raise Error("\n".join([heading, *map(str, dataset.skipped[:5]), *dataset.notes, remedy]))
     return dataset, in_project
-
-
-def _read_project(files: list[File], top: str, where: str, config: Config) -> tuple[Dataset, list[File]]:
-    own, classes = split_project(files, notes := list[str]())
-    dataset = read_files(own, top, where, config)
-    dataset.notes.extend(notes)
-    return dataset, classes
 
 
 def _parquet(paths: list[Path], where: str, config: Config) -> Dataset:
@@ -178,11 +166,11 @@ def _demo_dataset(config: Config) -> Dataset:
     """A new subject to learn. Distillation instead needs pictures of what the model already knows."""
     if not objective_of(config).learns_subject:
         kind, caption = "confetti", pictures.CONFETTI_PROMPT
-        drawn = [pictures.confetti(Random(seed)) for seed in range(DEMO_CONFETTI)]
+        made = [pictures.confetti(Random(seed)) for seed in range(DEMO_CONFETTI)]
     else:
         kind, caption = "mushroom", config.prompt or pictures.SUBJECT_PROMPT
-        drawn = [pictures.subject(number) for number in range(DEMO_IMAGES)]
-    return Dataset([_demo_example(f"{kind}-{number}", caption, image) for number, image in enumerate(drawn)])
+        made = [pictures.subject(number) for number in range(DEMO_IMAGES)]
+    return Dataset([_demo_example(f"{kind}-{number}", caption, image) for number, image in enumerate(made)])
 
 
 def _demo_example(name: str, caption: str, image: Image.Image) -> Example:

@@ -24,6 +24,7 @@ from nbkit.config import Config
 from nbkit.data import pairs, tables
 from nbkit.data.dataset import Dataset, Skipped, check_caption, example_of
 from nbkit.data.files import File, plain_name
+from nbkit.data.findings import edit_models
 from nbkit.data.tables import choose_column, list_columns, unclear_column
 from nbkit.errors import Error
 from nbkit.events import tracked, warning
@@ -87,7 +88,7 @@ def _examples(rows: Any, where: str, config: Config) -> Dataset:
     # If the chosen column is itself what an edit starts from, the others are not its references.
     starts = [] if tables.REFERENCE_COLUMN.fullmatch(image_column) else starts
     if starts:
-        dataset.notes.append(f"Read as the pairs of an edit, which FLUX.2 klein learns, starting from {starts[0]}.")
+        dataset.notes.append(f"Read as the pairs of an edit, which {edit_models()} learns, starting from {starts[0]}.")
     if starts[1:]:
         dataset.notes.append(warning(f"an edit is learned from one reference, so not from {list_columns(starts[1:])}."))
     file_at = _files(rows, image_column)
@@ -107,6 +108,8 @@ def _examples(rows: Any, where: str, config: Config) -> Dataset:
 
 def _files(rows: Any, column: str) -> Callable[[int], File | None]:
     """The file in each row of a column of images, or None where a row has none."""
+    # `datasets` names their folder by a hash of the data files, with each one's time or commit.
+    arrow_files = tuple(each["filename"] for each in rows.cache_files)
     if isinstance(rows.features[column], datasets.Image):
         # Decoded by nbkit, so that they get the same orientation and colour handling as files.
         rows = rows.cast_column(column, datasets.Image(decode=False))
@@ -116,7 +119,8 @@ def _files(rows: Any, column: str) -> Callable[[int], File | None]:
         cell = _cell(cells, number)
         stored_name = posixpath.basename(plain_name((cell["path"] or "").partition("::")[0])).lstrip(".")
         name = f"row-{number}/{stored_name}" if stored_name else f"row-{number}"
-        file = File(name, len(cell["bytes"] or b""), partial(_open, cells, number), (rows._fingerprint, column, name))
+        version = (arrow_files, column, name) if arrow_files else None
+        file = File(name, len(cell["bytes"] or b""), partial(_open, cells, number), version)
         return file if cell["bytes"] or cell["path"] else None
 
     return file_at
@@ -131,8 +135,7 @@ def _image_column(rows: Any, candidates: list[str], where: str, config: Config) 
     if not candidates:
         raise Error(f"No column of {where} holds images: it has {list_columns(rows.column_names)}. Choose other data.")
     among = rows.column_names if config.image_column else candidates
-    usual = tables.USUAL_IMAGES + tables.USUAL_IMAGES_OF_EDITS
-    column = choose_column("image_column", config.image_column, usual, among, where)
+    column = choose_column("image_column", config, among, where)
     if column is None and len(candidates) > 1:
         raise Error(unclear_column("image_column", "images", candidates, where))
     if column and column not in candidates:
@@ -147,8 +150,7 @@ def _captions(rows: Any, where: str, config: Config, notes: list[str]) -> Callab
 
     candidates = [name for name, feature in rows.features.items() if holds_text(feature)]
     among = rows.column_names if config.caption_column else candidates
-    usual = tables.USUAL_CAPTIONS + tables.USUAL_CAPTIONS_OF_EDITS
-    column = choose_column("caption_column", config.caption_column, usual, among, where)
+    column = choose_column("caption_column", config, among, where)
     if column is None:
         if candidates:
             notes.append(warning(unclear_column("caption_column", "captions", candidates, where)))

@@ -12,14 +12,14 @@ from typing import TypeVar
 
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters, resolutions_of
+from nbkit.data.crops import Crop, Size, crop_to, frame_for
 from nbkit.data.dataset import Example
-from nbkit.data.images import Crop, Size, crop_to, frame_for
 from nbkit.data.templates import variants_of
 from nbkit.errors import Error
 from nbkit.seeds import derive_seed
 
 T = TypeVar("T")
-# A pass over the examples is shuffled in memory.
+# An epoch is shuffled in memory.
 MOST_SAMPLES = 10**7
 
 
@@ -58,7 +58,7 @@ class Sampler:
         weight: float = 1.0,
         length_of: Callable[[str], int] = lambda _: 1,
     ) -> None:
-        """Captions share a batch only if `length_of` gives the same for them."""
+        """Captions share a micro-batch only if `length_of` gives the same for them."""
         self._seed, self._weight = config.seed, weight
         self._batch_size, self._length_of = hparams.batch_size, length_of
         self.samples_per_step = hparams.batch_size * config.accumulation
@@ -67,14 +67,14 @@ class Sampler:
             for example in examples
             for resolution in resolutions_of(config, hparams.resolution)
         ]
-        # Only the ratios of the repeats matter here, and a shorter pass spreads each image more evenly.
+        # Only the ratios of the repeats matter here, and a shorter cycle spreads each image more evenly.
         common = math.gcd(*(example.repeats for example in examples))
         if (samples := sum(variants.example.repeats // common for variants in self.variants)) > MOST_SAMPLES:
             raise Error(
                 f"With their repeats the images make {samples:,} samples, and the limit is {MOST_SAMPLES:,}. "
                 "Lower repeats, or the numbers in the folders' names."
             )
-        self._pass = [variants for variants in self.variants for _ in range(variants.example.repeats // common)]
+        self._cycle = [variants for variants in self.variants for _ in range(variants.example.repeats // common)]
         self._latest_epoch: tuple[int, list[Variants]] = (-1, [])
 
     def images(self) -> list[tuple[Example, Crop]]:
@@ -87,10 +87,10 @@ class Sampler:
         return captions
 
     def batches(self, steps_done: int, share: slice = slice(None)) -> list[list[TrainingItem]]:
-        """The next step's samples, or one process's share of them, in batches of one shape each.
+        """The next step's samples, or one process's share of them, in micro-batches of one shape each.
 
-        The samples depend on the product of `batch_size` and `accumulation` alone, and none is dropped or
-        repeated to fill a bucket. The cost is a smaller batch where a step spans two buckets.
+        The samples depend on `batch_size` times `accumulation` alone, and none is dropped or
+        repeated to fill a bucket. The cost is a smaller micro-batch where a step spans two buckets.
         """
         first = steps_done * self.samples_per_step
         by_shape: dict[tuple[Size, int, bool], list[TrainingItem]] = defaultdict(list)
@@ -99,7 +99,7 @@ class Sampler:
         return [batch for items in by_shape.values() for batch in _chunks(items, self._batch_size)]
 
     def _item(self, number: int) -> TrainingItem:
-        epoch, position = divmod(number, len(self._pass))
+        epoch, position = divmod(number, len(self._cycle))
         if self._latest_epoch[0] != epoch:
             self._latest_epoch = epoch, self._order(epoch)
         variants = self._latest_epoch[1][position]
@@ -109,10 +109,10 @@ class Sampler:
         return TrainingItem(derive_seed(self._seed, "noise", number), self._weight, variants.example, crop, caption)
 
     def _order(self, epoch: int) -> list[Variants]:
-        """One pass over the examples, shuffled in groups of one step's samples from the same bucket."""
+        """One cycle through the examples, shuffled in groups of one step's samples from the same bucket."""
         random = self._random("order", epoch)
         by_size: dict[Size, list[Variants]] = defaultdict(list)
-        for variants in _shuffled(self._pass, random):
+        for variants in _shuffled(self._cycle, random):
             by_size[variants.crops[0].size].append(variants)
         runs = [run for bucket in by_size.values() for run in _chunks(bucket, self.samples_per_step)]
         return [variants for run in _shuffled(runs, random) for variants in run]

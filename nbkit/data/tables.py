@@ -11,17 +11,18 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from nbkit.config import Config
-from nbkit.config.toml import decode_text
 from nbkit.data import images
 from nbkit.data.captions import clean_lines, one_line
 from nbkit.data.dataset import MOST_CAPTION_BYTES, check_caption
 from nbkit.data.files import File, plain_name
 from nbkit.errors import Error, some_of, suggestion
+from nbkit.text import decode_text
 
 USUAL_IMAGES = ("file_name", "filename", "file name", "image", "img", "jpg", "png", "file", "path", "image_path")
 USUAL_IMAGES_OF_EDITS = ("edited_image", "target_image", "output_image", "target", "output", "after")
 USUAL_CAPTIONS = ("text", "caption", "captions", "prompt", "txt", "description", "tags")
-USUAL_CAPTIONS_OF_EDITS = ("edit_prompt", "instruction", "edit_instruction")
+USUAL_CAPTIONS += ("edit_prompt", "instruction", "edit_instruction")
+_USUAL = {"image_column": USUAL_IMAGES + USUAL_IMAGES_OF_EDITS, "caption_column": USUAL_CAPTIONS}
 NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.json")
 MOST_BYTES, MOST_LINES = 512 * 2**20, 5_000_000
 # DiffSynth's edit_image and kontext_images, musubi-tuner's control_path_0, and those of diffusers' examples.
@@ -51,13 +52,11 @@ class Row(NamedTuple):
     masks: list[str]
 
 
-def choose_column(
-    setting: str, named: str | None, usual: Sequence[str], columns: Sequence[str], where: str
-) -> str | None:
-    """The column that `setting` names, or else the first of the `usual` ones. Case and outer spaces do not count."""
+def choose_column(setting: str, config: Config, columns: Sequence[str], where: str) -> str | None:
+    """The column that `setting` names, or else the first of the usual ones. Case and outer spaces do not count."""
     by_plain = {_plain(column): column for column in reversed(columns)}
-    if named is None:
-        return next((by_plain[name] for name in usual if name in by_plain), None)
+    if (named := getattr(config, setting)) is None:
+        return next((by_plain[name] for name in _USUAL[setting] if name in by_plain), None)
     if named in columns:
         return named
     if _plain(named) in by_plain:
@@ -121,9 +120,8 @@ def read_rows(table: File, config: Config, source: str) -> list[Row]:
     names = list(dict.fromkeys(name for row in rows for name in row if name and len(name) <= _LONGEST_NAME))
     if _known_columns(names, config) < (2 if table.suffix == ".json" else 1):
         return []
-    image = choose_column("image_column", config.image_column, USUAL_IMAGES + USUAL_IMAGES_OF_EDITS, names, where)
-    usual = USUAL_CAPTIONS + USUAL_CAPTIONS_OF_EDITS
-    caption = choose_column("caption_column", config.caption_column, usual, names, where)
+    image = choose_column("image_column", config, names, where)
+    caption = choose_column("caption_column", config, names, where)
     if image is None:
         raise Error(unclear_column("image_column", "images' names", names, where))
     if caption is None:
@@ -134,11 +132,11 @@ def read_rows(table: File, config: Config, source: str) -> list[Row]:
         return plain_name(posixpath.join(folder, str(cell).strip()[:_LONGEST_NAME]))
 
     def paths_in(row: dict[str, Any], columns: set[str]) -> list[str]:
-        cells = (cell for name in row if name in columns for cell in _as_list(row[name]) if isinstance(cell, str))
+        cells = (cell for name in row if name in columns for cell in as_list(row[name]) if isinstance(cell, str))
         return [path_of(cell) for cell in cells if cell.strip() and "://" not in cell]
 
     def caption_in(row: dict[str, Any]) -> str:
-        texts = _as_list(row.get(caption))
+        texts = as_list(row.get(caption))
         if not all(isinstance(text, str) for text in texts):
             raise Error(f"The column {caption!r} of {where} is not all text. Give each image one caption.")
         return joined_captions(texts, caption, config, isinstance(row.get(caption), list))
@@ -162,14 +160,15 @@ def joined_captions(texts: list[str], column: str, config: Config, is_list: bool
     return one_line(text) if are_tags and is_list else clean_lines(text)
 
 
-def _as_list(cell: Any) -> list[Any]:
-    return cell if isinstance(cell, list) else [] if cell is None else [cell]
+def as_list(value: Any) -> list[Any]:
+    """For a cell or a setting that may hold no value, one, or several."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _known_columns(cells: list[str], config: Config) -> int:
     """How many of the image column and the caption column are named in `cells`: 0, 1 or 2."""
     plain = set(map(_plain, cells))
-    kinds = (config.image_column, *USUAL_IMAGES), (config.caption_column, *USUAL_CAPTIONS, *USUAL_CAPTIONS_OF_EDITS)
+    kinds = (config.image_column, *USUAL_IMAGES), (config.caption_column, *USUAL_CAPTIONS)
     has_image, has_caption = (any(name.lower() in plain for name in names if name) for names in kinds)
     # Alone, a word such as "output" does not make a table of captions.
     return has_caption + (has_image or (has_caption and not plain.isdisjoint(USUAL_IMAGES_OF_EDITS)))

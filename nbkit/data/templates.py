@@ -17,7 +17,7 @@ from dataclasses import replace
 from random import Random
 
 from nbkit.config import Config
-from nbkit.data.captions import TRIGGER_PLACEHOLDER, has_word, one_line, shuffle_tags, tags_of, trigger_of, with_word
+from nbkit.data.captions import TRIGGER_PLACEHOLDER, has_word, one_line, tags_of, trigger_of, with_word
 from nbkit.data.dataset import Example, check_caption
 from nbkit.errors import Error, some_of
 from nbkit.events import warning
@@ -85,7 +85,7 @@ def _pieces(line: str) -> list[list[str]]:
 
 
 def _chosen(line: str, count: int, random: Random) -> list[str]:
-    """Each wildcard deals its choices in turn, since a few independent draws would often miss one for good."""
+    """Each wildcard deals its choices in turn, since a few independent choices would often miss one for good."""
     if len(pieces := _pieces(line)) == 1:
         return [line] * count
     columns = []
@@ -105,7 +105,7 @@ def _with_tags_varied(text: str, config: Config, random: Random) -> str:
     if config.tag_dropout:
         loose = [tag for tag in loose if random.random() >= config.tag_dropout]
     if config.shuffle_tags:
-        loose = tags_of(shuffle_tags(", ".join(loose), 0, random))
+        loose.sort(key=lambda _: random.random())
     return ", ".join(head + loose + tail)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from nbkit.config import Config
 from nbkit.data import captions, tables
 from nbkit.data.dataset import Example
-from nbkit.data.files import plain_name, stem_of, zip_files
+from nbkit.data.files import CAPTION_SUFFIXES, loose_name, plain_name, stem_of, zip_files
 from nbkit.data.folders import read_caption_file
 from nbkit.data.uploads import as_file, is_zip
 from nbkit.errors import Error, some_of
@@ -23,7 +23,7 @@ def read_captions(name: str, content: Path, config: Config) -> dict[str, str]:
     top, files = zip_files(content) if is_zip(name) else ("", [as_file(name, content)])
     rows = [row for file in filter(tables.is_table, files) for row in tables.read_captions(file, config, "the upload")]
     # Later rows win, so a caption file outranks a table, and .txt the other endings.
-    for file in (file for suffix in reversed(captions.SUFFIXES) for file in files if file.suffix == suffix):
+    for file in (file for suffix in reversed(CAPTION_SUFFIXES) for file in files if file.suffix == suffix):
         try:
             rows.append((stem_of(file.name), read_caption_file(file)))
         except ValueError as error:
@@ -143,7 +143,7 @@ def _folder(path: str) -> str:
 
 
 def _parts(path: str) -> list[str]:
-    return re.sub(r"\s", " ", path).casefold().split("/")
+    return loose_name(path).split("/")
 
 
 def _endings(path: str) -> Iterator[tuple[str, ...]]:

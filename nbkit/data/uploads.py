@@ -10,13 +10,12 @@ from functools import cache, partial
 from itertools import count
 from pathlib import Path
 
-from nbkit.config.toml import UPLOADS
-from nbkit.data import captions, images, tables
+from nbkit.data import images, tables
 from nbkit.data.dataset import example_of
-from nbkit.data.files import READ_ERRORS, File, zip_files
+from nbkit.data.files import CAPTION_SUFFIXES, READ_ERRORS, File, zip_files
 from nbkit.errors import Error
 from nbkit.storage.files import listed, next_chunks, read_chunks, replacing_folder, write_chunks, writing
-from nbkit.storage.inputs import ID_LENGTH
+from nbkit.storage.inputs import ID_LENGTH, UPLOADS
 
 # Of a file's name. With a number and the marks of a partial file, it must stay within 255.
 MOST_NAME_BYTES = 200
@@ -27,7 +26,7 @@ def is_zip(name: str) -> bool:
 
 
 def is_caption_file(name: str) -> bool:
-    return Path(name).suffix.lower() in captions.SUFFIXES or posixpath.basename(name).lower() in tables.NAMES
+    return Path(name).suffix.lower() in CAPTION_SUFFIXES or posixpath.basename(name).lower() in tables.NAMES
 
 
 def check_upload(name: str, content: Path) -> dict[str, str]:
@@ -98,10 +97,9 @@ def is_among(uploads: Iterable[Path], name: str, content: Path) -> bool:
     """Whether a photo is in one of these albums, or a zip holds the same files as one of these uploads."""
     try:
         if is_zip(name):
-            given = _entries(content)
             # A folder may have been unpacked from the zip that lies beside it.
             tops = {top for path in uploads if path.exists() for top in path.parents if top.parent.name == UPLOADS}
-            return any(_entries(path) == given for top in tops for path in listed(top) if is_zip(path.name))
+            return any(_hold_the_same(path, content) for top in tops for path in listed(top) if is_zip(path.name))
         file = as_file(name, content)
         alike = (path for album in uploads for path in listed(album) if _size_of(path) == file.size)
         return any(_digest(as_file(name, path)) == _digest(file) for path in alike)
@@ -126,9 +124,11 @@ def _size_of(upload: Path) -> int:
     return upload.stat().st_size
 
 
-def _entries(archive: Path) -> list[tuple[str, str]]:
-    top, files = zip_files(archive)
-    return [(posixpath.join(top, file.name), _digest(file)) for file in files]
+def _hold_the_same(*archives: Path) -> bool:
+    """Their content is read only if their names and sizes agree."""
+    one, other = ({posixpath.join(top, file.name): file for file in files} for top, files in map(zip_files, archives))
+    is_alike = one.keys() == other.keys() and all(file.size == other[name].size for name, file in one.items())
+    return is_alike and all(_digest(file) == _digest(other[name]) for name, file in one.items())
 
 
 def _digest(file: File) -> str:

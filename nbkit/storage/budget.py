@@ -44,7 +44,7 @@ class Sizes:
     checkpoint: int
     snapshot: int
     export: int
-    # The bytes of all galleries together, and the most galleries that the run draws.
+    # The bytes of all galleries together, and the most galleries that the run generates.
     samples: int
     galleries: int
 

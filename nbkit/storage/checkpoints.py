@@ -1,20 +1,23 @@
 """A run's checkpoints: their ids, finding and verifying them, the lease on writing them, and pruning.
 
-`docs/checkpoints.md` describes the format.
+`docs/run-folder.md` describes the format.
 """
 
+import json
 import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from nbkit.errors import Error, label
-from nbkit.storage import drive
+from nbkit.storage import drive, migrations
 from nbkit.storage.checksummed import ChecksummedFile, DamagedFileError
 from nbkit.storage.files import PARTIAL, cause, listed
+from nbkit.storage.headers import read_header
 from nbkit.storage.history import History
 from nbkit.storage.writer import BackgroundWriter
 
@@ -79,13 +82,19 @@ class Details:
     # The files of the checkpoints that led to this one, oldest first. No other file is ever pruned.
     earlier: list[str]
     # How the frozen weights were stored: "full", "fp8" or "nf4".
-    base_weights: str = "full"
-    # The base model's index and configs, by file name, so that an adapter exports when that model has gone.
-    configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    base_weights: str
     # The commit of each Hub repository that the run uses. See `pins.py`.
-    commits: dict[str, str] = field(default_factory=dict)
+    commits: dict[str, str]
     # The name of what the run optimizes.
-    objective: str | None = None
+    objective: str
+    # The base model's index and configs, by file name, so that an adapter exports when that model has gone.
+    # They are filled in only when a file is written.
+    configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Details":
+        current = migrations.checkpoint_details(stored)
+        return cls(**{item.name: current[item.name] for item in fields(cls)})
 
 
 @dataclass(frozen=True)
@@ -115,8 +124,15 @@ def read_checkpoint(path: Path, checkpoint_id: CheckpointId | None = None) -> Ch
         )
     if not version or (checkpoint_id and checkpoint_id.step != file.details["step"]):
         raise DamagedFileError("it is not what its name says")
-    known = {item.name for item in fields(Details)} & file.details.keys()
-    return Checkpoint(path, file, Details(**{name: file.details[name] for name in known}), checkpoint_id)
+    return Checkpoint(path, file, Details.from_stored(file.details), checkpoint_id)
+
+
+def first_header(paths: Iterable[Path]) -> tuple[Path, Details] | None:
+    """The first of these files whose header can be read. That is quick, because the file is not verified."""
+    for path in paths:
+        with suppress(Error, KeyError, ValueError, TypeError, AttributeError):
+            return path, Details.from_stored(json.loads(read_header(path).metadata["nbkit"]))
+    return None
 
 
 def checkpoint_name(checkpoint_id: CheckpointId) -> str:
@@ -134,9 +150,18 @@ class Checkpoints:
         self.folder, self.writer = writer.folder, writer
         # The files that failed to verify, each with the reason.
         self.damaged: dict[Path, str] = {}
+        self._listing: list[tuple[CheckpointId, Path]] | None = None
+
+    def listed_once(self) -> "Checkpoints":
+        """A view that keeps the checkpoints of this moment, since listing a folder on Drive is slow."""
+        view = copy(self)
+        view._listing = self.files()
+        return view
 
     def files(self) -> list[tuple[CheckpointId, Path]]:
         """Newest first. Drive can make a "checkpoints (1)", and a file put back by hand may be at the top."""
+        if self._listing is not None:
+            return self._listing
         with self.reading():
             top = listed(self.folder)
             twins = [path for folder in top if folder.name.startswith(f"{CHECKPOINTS} (") for path in listed(folder)]

@@ -2,7 +2,7 @@
 
 Google Drive can leave a file empty or cut short long after it was closed, so a reader trusts only a checksum. The last
 tensor is the SHA-256 of every byte before it, so a file is written and verified in one pass and in little memory.
-torch is imported only when tensors are read or written.
+Later formats must keep it as the last 32 bytes. torch is imported only when tensors are read or written.
 """
 
 import hashlib

@@ -89,8 +89,8 @@ def listed(folder: Path) -> list[Path]:
 
 def remove_if_same(copy: Path, original: Path) -> bool:
     """Deletes a file or a folder if the original has every byte of it."""
-    files = [path for path in (copy, *copy.rglob("*")) if path.is_file()]
     with suppress(OSError):
+        files = [path for path in (copy, *copy.rglob("*")) if path.is_file()]
         if all(filecmp.cmp(path, original / path.relative_to(copy), shallow=False) for path in files):
             if copy.is_dir():
                 shutil.rmtree(copy)

@@ -32,10 +32,9 @@ class Header:
     places: dict[str, Place] = field(default_factory=dict)
 
 
-def read_header(path: Path, size: int | None = None) -> Header:
-    """`size` is what the file will have, if it is still downloading."""
+def read_header(path: Path) -> Header:
     try:
-        size = size or path.stat().st_size
+        size = path.stat().st_size
         with path.open("rb") as file:
             start = file.read(1024)
             length = int.from_bytes(start[:8], "little")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from nbkit.storage.checksummed import ChecksummedFile
 
-# A short lineage hashes its step's number and then all of the steps, so no work carries over from one to the next.
-# Past this step a lineage is a hash chain, which is told apart by its length. Stored runs have short ones there too.
+# A short lineage hashes its step's number and then all steps so far, which takes quadratic time over a run's galleries.
+# So past this step new files get a long one, from a hash chain. A reader tells the two kinds apart by their length.
 _CHAINED_AFTER, _SHORT, _LONG = 4096, 8, 10
 
 

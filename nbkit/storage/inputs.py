@@ -11,13 +11,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nbkit.config import Config
-from nbkit.config.toml import DROPPED, RUN_CAPTIONS, RUN_SETTINGS, UPLOADED_CAPTIONS, UPLOADS, read_settings
+from nbkit.config.toml import RUN_SETTINGS, read_settings
 from nbkit.errors import Error
+from nbkit.storage import migrations
 from nbkit.storage.checkpoints import CHECKPOINTS
 from nbkit.storage.drive import require_connected
 from nbkit.storage.files import cause, listed, write_file
 
-ID_LENGTH = 12
+# Beside the runs: what was uploaded through the form.
+UPLOADS, ID_LENGTH = "uploads", 12
+# In a run: the captions that were typed or cannot be saved beside their images, and the images that it leaves out.
+RUN_CAPTIONS, DROPPED = "captions.jsonl", "dropped.json"
+# In a run: what was typed into the form, and has not been trained with yet.
+FORM_EDITS = "form.json"
 _UPLOAD = re.compile(rf"(.*/)?{UPLOADS}/[0-9a-f]{{{ID_LENGTH}}}/.+")
 
 
@@ -35,11 +41,12 @@ def holds_a_run(folder: Path) -> bool:
 
 
 def upload_at(location: str, run: Path) -> str:
-    """Where an upload is after a move: beside the run, or within it, where earlier releases kept them."""
+    """Where an upload is after its run has moved."""
     if f"/{UPLOADS}/" not in f"/{location}" or exists(location):
         return location
-    names = (f"/{location}"[each.start() + 1 :] for each in re.finditer(f"/{UPLOADS}(?=/)", f"/{location}"))
-    places = (top / name for name in names for top in (run.absolute(), run.absolute().parent))
+    names = re.findall(f"(?=/{UPLOADS}/+(.*))", f"/{location}")
+    tops = (run.absolute() / migrations.OWN_UPLOADS, run.absolute().parent / UPLOADS)
+    places = (top / name for name in names for top in tops)
     return next((str(place) for place in places if exists(place)), location)
 
 
@@ -54,7 +61,7 @@ def list_files(config: Config, name: str) -> list[Path]:
     while folder not in seen:
         seen.add(folder)
         require_connected(folder)
-        if _is_there(folder / name):
+        if is_there(folder / name):
             files.insert(0, folder / name)
             if holds_a_run(folder):
                 break
@@ -66,8 +73,8 @@ def list_files(config: Config, name: str) -> list[Path]:
     return files
 
 
-def _is_there(path: Path) -> bool:
-    """An I/O error never means that there is no list: the next edit would replace it."""
+def is_there(path: Path) -> bool:
+    """An I/O error never means that there is no such file: the next edit would replace it."""
     with _reading(path), suppress(FileNotFoundError, NotADirectoryError):
         path.stat()
         return True
@@ -95,8 +102,8 @@ def copy_lists(config: Config, folder: Path) -> None:
         lists[RUN_CAPTIONS] = b"\n".join(map(read_list, files))
     if files := list_files(config, DROPPED):
         lists[DROPPED] = read_list(files[-1])
-    for earlier in list_files(config, UPLOADED_CAPTIONS):
-        lists |= {f"{UPLOADED_CAPTIONS}/{path.name}": read_list(path) for path in listed(earlier) if path.is_file()}
+    for source in list_files(config, subfolder := migrations.CAPTION_FILES):
+        lists |= {f"{subfolder}/{path.name}": read_list(path) for path in listed(source) if path.is_file()}
     for name, content in lists.items():
         if not exists(folder / name) or read_list(folder / name) != content:
             write_file(folder / name, content)

@@ -1,16 +1,16 @@
-"""What to say of a path that leads nowhere."""
+"""A path that leads nowhere: where it may be now, and what to say of it."""
 
 import os
 import re
+from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path, PureWindowsPath
 
 from nbkit import runtime
-from nbkit.config.toml import UPLOADS
 from nbkit.errors import some_of
 from nbkit.storage import drive
 from nbkit.storage.files import listed
-from nbkit.storage.inputs import exists, is_upload
+from nbkit.storage.inputs import UPLOADS, exists, is_upload
 
 
 def remedy_for(location: str) -> str:
@@ -27,6 +27,15 @@ def remedy_for(location: str) -> str:
         return "That looks like a path on another computer. Upload its files, or put them on Drive."
     there = next(folder for folder in path.parents if exists(folder))
     return f"Check the path: {there} holds {some_of(_names_in(there), most=8) or 'nothing'}."
+
+
+def namesake(folder: str, tops: Sequence[str | Path]) -> str | None:
+    """Where a folder of another machine is now: in one of `tops`, or one of them. The longest match counts."""
+    path = PureWindowsPath(folder)
+    names = [name for name in path.parts if name not in (path.anchor, "..")]
+    inside = [Path(top, *names[start:]) for start in range(len(names)) for top in tops]
+    candidates = [*(Path(top) for top in tops if names and Path(top).name == names[-1]), *inside]
+    return next((str(each) for each in candidates if os.path.isdir(os.path.expanduser(each))), None)  # noqa: PTH111, PTH112
 
 
 def _meant(path: Path, location: str) -> Path | None:

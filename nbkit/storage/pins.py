@@ -1,6 +1,5 @@
-"""Holding a run to the Hub commits that it began on, since a branch such as `main` can move between two runtimes."""
+"""Holding a run to the Hub commits that it started on, since a branch such as `main` can move between two runtimes."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +11,7 @@ from huggingface_hub.errors import RevisionNotFoundError
 from nbkit.config import Config
 from nbkit.errors import Error
 from nbkit.events import say, warning
-from nbkit.storage.headers import read_header
+from nbkit.storage.checkpoints import first_header
 from nbkit.storage.run import Run
 
 # A commit's hash, by "owner/name@revision" or "datasets/owner/name@revision".
@@ -32,9 +31,14 @@ def pinned(commits: Commits) -> Iterator[None]:
 
 
 def pins_of(config: Config) -> Commits:
-    """Those in force, or else those that this config's run has stored."""
-    commits = _pins.get(None)
-    return _stored_commits(config) if commits is None else commits
+    """Those in force, or else those of the run's newest checkpoint, which has inherited them from all before it."""
+    if (commits := _pins.get(None)) is not None:
+        return commits
+    # `find_start` reports a run that cannot be read, and `check_changes` a model whose pin was missed.
+    with suppress(Error, OSError, TypeError, ValueError):
+        if newest := first_header(_files_of(config)):
+            return dict(newest[1].commits)
+    return {}
 
 
 def pin_of(repo: str, revision: str | None) -> str | None:
@@ -50,22 +54,12 @@ def resolve(repo: str, revision: str | None, commit_of: Callable[[str], str]) ->
             return commit_of(pin)
     commit = _pins.get({})[_key(repo, revision)] = commit_of(revision or "main")
     if pin:
-        say(warning(f"{repo} no longer has the commit {pin[:7]} that this run began on. It is now at {commit[:7]}."))
+        say(warning(f"{repo} no longer has the commit {pin[:7]} that this run started on. It is now at {commit[:7]}."))
     return commit
 
 
 def _key(repo: str, revision: str | None) -> str:
     return f"{repo.lower()}@{revision or 'main'}"
-
-
-def _stored_commits(config: Config) -> Commits:
-    """Each checkpoint inherits them from the last, so the newest header will do, even after going back."""
-    # `find_start` reports a run that cannot be read, and `check_changes` a model whose pin was missed.
-    with suppress(Error, OSError):
-        for path in _files_of(config):
-            with suppress(Error, KeyError, ValueError, TypeError):
-                return dict(json.loads(read_header(path).metadata["nbkit"])["commits"])
-    return {}
 
 
 def _files_of(config: Config) -> Iterator[Path]:

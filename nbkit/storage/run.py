@@ -4,40 +4,39 @@ Its settings are in `nbkit.toml`, and in every checkpoint for when that file is 
 """
 
 import io
-import json
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
-from nbkit import demo, runtime
+from nbkit import runtime
 from nbkit.config import Config
-from nbkit.config.privacy import without_paths
-from nbkit.config.toml import CLASS_IMAGES, FIRST_LINE, LAST_LINE, RUN_SETTINGS, read_settings, to_toml
+from nbkit.config.toml import FIRST_LINE, LAST_LINE, RUN_SETTINGS, read_settings, to_toml
 from nbkit.errors import Error, label, some_of
 from nbkit.events import warning
 from nbkit.storage import drive
-from nbkit.storage.checkpoints import CHECKPOINTS, SUFFIX, Checkpoint, Checkpoints, Details, snapshot_name, with_ids
+from nbkit.storage.checkpoints import (
+    CHECKPOINTS,
+    SUFFIX,
+    Checkpoint,
+    Checkpoints,
+    Details,
+    first_header,
+    snapshot_name,
+    with_ids,
+)
 from nbkit.storage.files import listed, set_aside, write_file, writing
-from nbkit.storage.headers import read_header
 from nbkit.storage.history import History
-from nbkit.storage.inputs import copy_lists, holds_a_run, upload_at
+from nbkit.storage.inputs import copy_lists, holds_a_run
 from nbkit.storage.samples import SAMPLES, Sample, png_of, read_samples, reference_file, sample_name
+from nbkit.storage.settings import is_demo, portable_settings, with_moved_uploads
 from nbkit.storage.writer import writer_of
 
-LOCATIONS = {"model", "data", "vae", "components_from", "class_data", "start_from", "branch_from"}
-LOCATIONS |= {"masks", "references", "training_adapter", "sample_model"}
-# The values of a location that are not paths, even if a folder has that name. For the others it is "demo".
-_KEYWORDS = {
-    "masks": ["alpha", "none"],
-    "training_adapter": ["none"],
-    "references": [],
-    "class_data": [],
-    "branch_from": [],
-}
+# Generated class images, for prior preservation.
+CLASS_IMAGES = "class-images"
 _SIZE_AN_EPOCH = ("data", "repeats", "concepts", "resolution", "batch_size", "accumulation", "class_images", "held_out")
 
 
@@ -88,7 +87,7 @@ class RunSummary:
 
     def __str__(self) -> str:
         if not self.step:
-            return f"{self.folder.name} (not begun)"
+            return f"{self.folder.name} (not started)"
         if not (steps := self.steps_with(self.config)):
             return f"{self.folder.name} (step {self.step})"
         if self.step >= steps:
@@ -136,20 +135,20 @@ class Run:
 
     def summary(self) -> RunSummary:
         config = Config(**self.settings(quiet=True)).replace(output=self._as_given)
-        for id, path in self.checkpoints.files():
-            with suppress(Error, KeyError, ValueError):
-                details = json.loads(read_header(path).metadata["nbkit"])
-                of_checkpoint = id.step, details["settings"], details["config"], details.get("base_weights")
-                return RunSummary(self._as_given, config, path.stat().st_mtime, *of_checkpoint)
-        return RunSummary(self._as_given, config, (self.path / RUN_SETTINGS).stat().st_mtime)
+        if not (newest := first_header(path for _, path in self.checkpoints.files())):
+            return RunSummary(self._as_given, config, (self.path / RUN_SETTINGS).stat().st_mtime)
+        path, details = newest
+        of_checkpoint = details.step, details.settings, details.config, details.base_weights
+        return RunSummary(self._as_given, config, path.stat().st_mtime, *of_checkpoint)
 
     def latest(self) -> tuple[Details, Branch]:
         """The furthest step that has weights: the newest checkpoint, or a snapshot that follows it."""
         if not self.exists():
             raise Error(f"There is no run folder at {self.path}. If it is on Drive, connect Drive first.")
-        latest = newest = self.checkpoints.newest()
-        for step in sorted({step for step, _, _ in self.checkpoints.snapshots()}, reverse=True):
-            later = self.checkpoints.at(step) if not newest or step > newest.details.step else []
+        store = self.checkpoints.listed_once()
+        latest = newest = store.newest()
+        for step in sorted({step for step, _, _ in store.snapshots()}, reverse=True):
+            later = store.at(step) if not newest or step > newest.details.step else []
             if following := [item for item in later if not newest or newest.path.name in item.details.earlier]:
                 latest = following[0]
                 break
@@ -158,7 +157,7 @@ class Run:
                 f"{self.path} has no whole checkpoint or snapshot. Give a run's folder; if this is one, "
                 "wait until it has saved, or until Drive has synced."
             )
-        return latest.details, Branch(self.checkpoints.history_of(latest), [*latest.details.earlier, latest.path.name])
+        return latest.details, Branch(store.history_of(latest), [*latest.details.earlier, latest.path.name])
 
     def kept_steps(self, branch: Branch) -> list[int]:
         """The steps of this branch that have a checkpoint or a snapshot."""
@@ -270,10 +269,6 @@ class Run:
             write_file(self.path / RUN_SETTINGS, content)
 
 
-def is_demo(settings: dict[str, Any]) -> bool:
-    return all(settings.get(name) in (demo.NAME, [demo.NAME]) for name in ("model", "data"))
-
-
 def run_in(folder: Path) -> RunSummary | None:
     with suppress(Error, OSError):
         if holds_a_run(folder):
@@ -295,51 +290,3 @@ def on_lineage(candidates: list[Checkpoint], history: History) -> list[Checkpoin
 def no_such_step(folder: Path, step: object, steps: list[int], remedy: str) -> Error:
     kept = f"has those of steps {some_of(map(str, steps), most=40)}" if steps else "has none"
     return Error(f"There is no checkpoint of step {step!r} that is whole, and no snapshot: {folder} {kept}. {remedy}")
-
-
-def portable_settings(config: Config) -> dict[str, Any]:
-    """The given settings with absolute paths, valid in any working directory and wherever the run is moved."""
-    settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
-    return with_locations(settings, _absolute)
-
-
-def with_locations(settings: dict[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
-    """Applies `change` to the name and the value of each location, those of concepts included."""
-    changed = dict(settings)
-    for name, value in settings.items():
-        if name == "concepts" and isinstance(value, list):
-            changed[name] = [with_locations(each, change) if isinstance(each, dict) else each for each in value]
-        elif name in LOCATIONS and value:
-            changed[name] = change(name, value) if isinstance(value, str) else [change(name, each) for each in value]
-    return changed
-
-
-def _absolute(name: str, location: str) -> str:
-    if location in _KEYWORDS.get(name, [demo.NAME]):
-        return location
-    path = Path(location).expanduser()
-    return str(path.absolute()) if name in ("class_data", "branch_from") or path.exists() else location
-
-
-def shareable(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings for exports and samples, which get passed on: without the paths of the user's files."""
-    # Sorted, as a checkpoint has them, so that an export from one says the same as the trainer's.
-    kept = {
-        name: value
-        for name, value in sorted(settings.items())
-        if name not in LOCATIONS or value in _KEYWORDS.get(name, [])
-    }
-    if concepts := kept.get("concepts"):
-        kept["concepts"] = [*map(shareable, concepts)]
-    models = ("model", "vae", "training_adapter", "sample_model")
-    return without_paths(kept) | {name: public_name(value) for name in models if (value := settings.get(name))}
-
-
-def public_name(location: str) -> str:
-    """A hub id or a URL as it is, and of a path only the last name."""
-    is_local = location.startswith(("/", ".", "~", "file:")) or "\\" in location or PureWindowsPath(location).drive
-    return PureWindowsPath(location).name if is_local else location
-
-
-def with_moved_uploads(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    return with_locations(settings, lambda _, location: upload_at(location, folder))

@@ -1,6 +1,6 @@
 """Gallery images as PNG files that carry their own prompt, settings and measures.
 
-A file's name holds the lineage of the weights that drew it. When a run falls back to an earlier checkpoint and
+A file's name holds the lineage of the weights that generated it. When a run falls back to an earlier checkpoint and
 goes another way, its old pictures therefore stay on disk, and out of its gallery.
 """
 
@@ -86,21 +86,20 @@ def read_samples(paths: list[Path], largest: int | None = None) -> list[Sample]:
     """
     samples, known = {}, {item.name for item in fields(Sample)}
     for path in paths:
-        with suppress(OSError, SyntaxError, KeyError, ValueError, TypeError):
-            with Image.open(content := io.BytesIO(path.read_bytes())) as stored:
-                stored.verify()
-            with Image.open(content) as stored:
-                image, details = stored.convert("RGB"), json.loads(stored.info["nbkit"])
+        if not (image := read_png(path)):
+            continue
+        with suppress(KeyError, ValueError, TypeError):
+            details = {name: value for name, value in json.loads(image.info["nbkit"]).items() if name in known}
             image.thumbnail((largest, largest) if largest else image.size)
-            details = {name: value for name, value in details.items() if name in known}
-            details["reference"] = _read_reference(path, details.get("reference")) if not largest else None
+            reference = None if largest else details.get("reference")
+            details["reference"] = read_png(path.with_name(reference)) if reference else None
             samples[path.stem.partition(" (")[0]] = Sample(image, **details)
     return sorted(samples.values(), key=lambda sample: (sample.seed, sample.prompt))
 
 
-def _read_reference(sample: Path, name: str | None) -> Image.Image | None:
-    with suppress(OSError, SyntaxError):
-        if name:
-            with Image.open(sample.with_name(name)) as stored:
-                return stored.convert("RGB")
+def read_png(path: Path) -> Image.Image | None:
+    """None if it is gone or damaged. Its checksums are verified, because decoding alone would miss a flipped bit."""
+    with suppress(OSError, SyntaxError, ValueError):
+        Image.open(content := io.BytesIO(path.read_bytes())).verify()
+        return Image.open(content).convert("RGB")
     return None

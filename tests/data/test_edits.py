@@ -96,4 +96,4 @@ def test_several_references_in_one_source_are_refused(tmp_path):
 def test_a_model_that_learns_no_edits_learns_the_results(configure, tmp_path, capsys):
     data = write(tmp_path / "set", pictures("a_start.png a_end.png"))
     assert nbkit.Trainer(configure(data=data)).validate()[0].reference is None
-    assert "learns the results as photos" in capsys.readouterr().out
+    assert "as photos, without their references. To learn the edit, choose FLUX.2 klein." in capsys.readouterr().out

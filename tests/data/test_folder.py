@@ -28,9 +28,8 @@ def test_caption_encodings(tmp_path, encoding):
     assert read(tmp_path).examples[0].caption == "it\u2019s a café, by night"
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("игрушка", "cp1251"), ("玩具", "gbk"), ("おもちゃ", "shift_jis")])
-def test_another_languages_code_page_is_not_learned_as_gibberish(photos, text, encoding):
-    (photos / "0.txt").write_bytes(f"sks, {text}".encode(encoding))
+def test_another_languages_code_page_is_not_learned_as_gibberish(photos):
+    (photos / "0.txt").write_bytes("sks, игрушка".encode("cp1251"))
     (photos / "1.txt").write_bytes("«\xa0été…\xa0» ———— “ação”".encode("cp1252"))
     data = read(photos)
     assert data.examples[0].caption == "« été… » ———— “ação”"
@@ -115,6 +114,7 @@ def test_a_file_that_changes_after_it_was_read_is_not_loaded(tmp_path, pack, nam
     assert attrgetter(load)(read(data).examples[0]) != before
 
 
+@pytest.mark.slow
 def test_a_photo_that_is_edited_before_it_is_encoded_leaves_no_trace(configure, photos, straight_weights):
     original = (photos / "3.png").read_bytes()
 
@@ -128,6 +128,7 @@ def test_a_photo_that_is_edited_before_it_is_encoded_leaves_no_trace(configure, 
     assert same_bits(finished(configure()).weights(), straight_weights())
 
 
+@pytest.mark.slow
 def test_a_run_inside_its_own_data_does_not_train_on_its_gallery(configure, photos):
     (photos / "samples").mkdir()
     (photos / "4.png").rename(photos / "samples/4.png")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
-from nbkit.data.images import crop_to
+from nbkit.data.crops import crop_to
 from tests.support.pictures import (
     BLUE,
     RED,

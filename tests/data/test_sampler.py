@@ -4,7 +4,7 @@ import pytest
 
 import nbkit
 from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.data.images import crop_to, nearest_bucket
+from nbkit.data.crops import crop_to, nearest_bucket
 from nbkit.data.sampler import Sampler
 from nbkit.seeds import derive_seed
 
@@ -22,8 +22,8 @@ def batches(photos):
 
 
 def in_order(batches):
-    draws = {draw.seed: draw for batch in batches for draw in batch}
-    return [draws[derive_seed(0, "noise", number)] for number in range(sum(map(len, batches)))]
+    items = {item.seed: item for batch in batches for item in batch}
+    return [items[derive_seed(0, "noise", number)] for number in range(sum(map(len, batches)))]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_crop_fits_the_model_and_lies_inside_its_image(original, resolution):
 
 
 def test_each_epoch_holds_each_image_once_in_a_new_order(batches):
-    names = [draw.example.name for draw in in_order(batches(10, batch_size=3))]
+    names = [item.example.name for item in in_order(batches(10, batch_size=3))]
     epochs = [tuple(names[start : start + 5]) for start in range(0, 30, 5)]
     assert all(len(set(epoch)) == 5 for epoch in epochs)
     assert len(set(epochs)) > 3
@@ -61,23 +61,23 @@ def test_each_epoch_holds_each_image_once_in_a_new_order(batches):
 
 def test_a_batch_has_one_size_and_the_split_does_not_change_the_samples(batches):
     split = batches(5, batch_size=2, accumulation=2)
-    assert all(len(batch) <= 2 and len({draw.crop.size for draw in batch}) == 1 for batch in split)
+    assert all(len(batch) <= 2 and len({item.crop.size for item in batch}) == 1 for batch in split)
     assert len({batch[0].crop.size for batch in split}) == 3
     assert in_order(split) == in_order(batches(5, batch_size=4))
 
 
 def test_nothing_is_augmented_unless_asked(batches):
-    draws = in_order(batches(50))
-    assert len({(draw.crop, draw.caption) for draw in draws}) == 5
-    assert not any(draw.crop.flipped for draw in draws)
+    items = in_order(batches(50))
+    assert len({(item.crop, item.caption) for item in items}) == 5
+    assert not any(item.crop.flipped for item in items)
 
 
 def test_augmentation_has_the_stated_number_of_variants(batches):
-    draws = in_order(batches(1000, crop="random", flip=True, shuffle_tags=True, variants=2))
-    wide = [draw for draw in draws if draw.example.name == "4.png"]
-    assert Counter(crop.flipped for crop in {draw.crop for draw in wide}) == {False: 2, True: 2}
-    assert 80 < sum(draw.crop.flipped for draw in wide) < 120
-    captions = {draw.caption for draw in draws if draw.example.name == "0.png"}
+    items = in_order(batches(1000, crop="random", flip=True, shuffle_tags=True, variants=2))
+    wide = [item for item in items if item.example.name == "4.png"]
+    assert Counter(crop.flipped for crop in {item.crop for item in wide}) == {False: 2, True: 2}
+    assert 80 < sum(item.crop.flipped for item in wide) < 120
+    captions = {item.caption for item in items if item.example.name == "0.png"}
     assert len(captions) == 2
     for caption in captions:
         assert caption.startswith("sks, ")

@@ -37,6 +37,7 @@ def test_kohyas_folders_give_repeats_and_a_caption_of_last_resort(tmp_path):
     assert summary(read(zipped(tmp_path / "one.zip", {"3_cat/a.png": PNG[0]}))) == [("a.png", "cat", 3)]
 
 
+@pytest.mark.slow
 def test_sources_mix_in_the_ratio_of_their_repeats(configure, photos, tmp_path):
     config = configure(
         data=[photos, zipped(tmp_path / "more.zip", {"0.png": PNG[0]})], repeats=[2, 6], steps=None, epochs=1
@@ -51,6 +52,7 @@ def test_sources_mix_in_the_ratio_of_their_repeats(configure, photos, tmp_path):
         config.replace(repeats=[1, 2, 3])
 
 
+@pytest.mark.slow
 def test_a_zip_trains_as_its_folder_does_and_leaves_no_file(configure, straight_weights, photos, tmp_path):
     archive = zipped(tmp_path / "photos.ZIP", {f"photos/{path.name}": path.read_bytes() for path in photos.iterdir()})
     assert same_bits(finished(configure(data=archive)).weights(), straight_weights())
@@ -104,6 +106,11 @@ def test_names_in_a_code_page_that_can_be_known(tmp_path):
     western = in_code_page(tmp_path / "a.zip", {"3_bébé/a.png": PNG[0]}, "cp850")
     told = in_code_page(tmp_path / "b.zip", {"3_玩具/正面.png": PNG[0]}, "gbk", with_unicode=True)
     assert summary(read(western)) + summary(read(told)) == [("a.png", "bébé", 3), ("正面.png", "玩具", 3)]
+
+
+@pytest.mark.parametrize(("model", "side"), [("org/a-model", 512), ("org/pony-xl", 1024), ("org/anima-base", 768)])
+def test_the_resolution_is_guessed_from_the_models_name(photos, model, side):
+    assert f"too small for a resolution of {side}," in str(read(photos, model=model))
 
 
 def test_folder_repeats_can_be_turned_off(tmp_path):
@@ -212,12 +219,21 @@ def test_rows_hold_edits_and_have_the_limit_on_captions(parquet):
     assert "limit of 1 MiB" in data.skipped[0].reason
 
 
+def test_a_parquet_file_that_is_written_again_is_read_afresh(parquet):
+    def reference(content):
+        return read(parquet(original_image=[{"bytes": content, "path": None}] * 3)).examples[0].reference
+
+    assert reference(PNG[2]).content_digest != reference(PNG[3]).content_digest
+
+
 def test_a_cut_parquet_file(parquet):
     (path := parquet()).write_bytes(path.read_bytes()[:-20])
     with pytest.raises(nbkit.Error, match="Cannot read the Parquet data"):
         read(path)
 
 
+@pytest.mark.slow
+@pytest.mark.each_version
 def test_hub_datasets(hub, parquet, configure, tmp_path):
     hub.folders["datasets/org/rows"] = parquet("rows/data/train-00000-of-00001.parquet", text=["a", "b", "c"]).parents[
         1

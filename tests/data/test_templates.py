@@ -2,12 +2,17 @@
 
 import json
 from collections import Counter
+from random import Random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import nbkit
 from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.data.dataset import Example
 from nbkit.data.sampler import Sampler
+from nbkit.data.templates import variants_of
 from tests.support.pictures import encoded, halves, read, write
 
 PHOTO = encoded(halves())
@@ -79,6 +84,15 @@ def test_an_unclosed_wildcard_at_the_limit_is_plain_text(captioned):
     """In quadratic time, this would not end."""
     text = "{" + "a|" * 500_000
     assert captioned(text).examples[0].caption == captioned(text, wildcards=True).examples[0].caption == text
+
+
+@given(
+    st.lists(st.text("abc 玩", min_size=1).map(str.strip).filter(bool), min_size=1), st.integers(0, 3), st.integers()
+)
+def test_shuffling_keeps_every_tag_and_the_first_ones_first(tags, keep, seed):
+    config = nbkit.Config(model="never/loaded", data="unused", output="unused", shuffle_tags=True, keep_tags=keep)
+    for variant in variants_of(Example("a", " ,".join(tags), (1, 1), "", "", None), config, Random(seed)):
+        assert variant.split(", ")[:keep] == tags[:keep] and sorted(variant.split(", ")) == sorted(tags)
 
 
 def test_only_the_tags_between_the_separators_move(trained_on):

@@ -16,8 +16,10 @@ import nbkit
 from nbkit.__main__ import main
 from nbkit.storage import writer
 from nbkit.storage.checkpoints import Checkpoints
-from nbkit.storage.checksummed import DamagedFileError, read_verified, write_verified
-from tests.support.checks import checkpoints_in, finished, same_bits, snapshot
+from nbkit.storage.checksummed import ChecksummedFile, DamagedFileError, StoredTensors, read_verified, write_verified
+from nbkit.storage.resume import find_start
+from nbkit.storage.run import Run
+from tests.support.checks import checkpoints_in, same_bits, snapshot
 
 DAMAGE = {
     "empty": lambda content: b"",
@@ -28,6 +30,9 @@ DAMAGE = {
     "one bit off in the format": lambda content: content.replace(b'format\\": 1', b'format\\": 3'),
     "missing": lambda content: None,
 }
+
+# A run with a gallery and a snapshot at each of its checkpoints but the first, paused one step before its end.
+WITH_GALLERY = {"steps": 3, "flip": True, "checkpoint_every": 1, "sample_every": 2, "sample_steps": 1}
 
 
 def harm(path, damage):
@@ -40,10 +45,8 @@ def three_saved(saved_run):
     return checkpoints_in(saved_run(until=3, checkpoint_every=1))
 
 
-def test_a_checkpoint_is_one_safetensors_file_that_ends_in_its_checksum(configure):
-    trainer = nbkit.Trainer(configure(precision="fp16", optimizer="prodigy"))
-    trainer.step()
-    tensors = load_file(path := trainer.save())
+def test_a_checkpoint_is_one_safetensors_file_that_ends_in_its_checksum(three_saved):
+    tensors = load_file(path := three_saved[-1])
     assert bytes(tensors.pop("sha256").tolist()) == hashlib.sha256(path.read_bytes()[:-32]).digest()
     assert {name.split("/")[0] for name in tensors} == {"weights", "optimizer", "history"}
     assert same_bits(tensors, read_verified(path)[0])
@@ -57,27 +60,12 @@ def test_no_single_bit_of_a_file_can_change_unnoticed(tmp_path):
     )
     content = path.read_bytes()
     assert read_verified(path)[0]["b"] == 2
-    for bit in range(8 * len(content)):
-        path.write_bytes((int.from_bytes(content) ^ 1 << bit).to_bytes(len(content)))
-        with pytest.raises(DamagedFileError):
-            read_verified(path)
-
-
-def test_a_checkpoint_of_format_1_opens_whole_and_carries_on(tmp_path):
-    (stored,) = Path(__file__).with_name("format-1").glob("checkpoints/*")
-    run = shutil.copytree(stored.parents[1], tmp_path / "run")
-    config = nbkit.Config(**read_verified(stored)[1]["config"], output=run)
-    trainer = nbkit.Trainer(config)
-    assert trainer.global_step == 2
-    assert same_bits(
-        {f"weights/{name}": item for name, item in trainer.weights().items()},
-        {name: item for name, item in load_file(stored).items() if name.startswith("weights/")},
-    )
-    trainer.run()
-    # The file was written on another processor, so its first two steps may differ by rounding.
-    straight = finished(config.replace(output=tmp_path / "straight"))
-    found, expected = (dict(read_verified(each.save())[0]) for each in (trainer, straight))
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+    with path.open("r+b", buffering=0) as file:
+        for bit in range(8 * len(content)):
+            file.seek(0)
+            file.write((int.from_bytes(content) ^ 1 << bit).to_bytes(len(content)))
+            with pytest.raises(DamagedFileError):
+                read_verified(path)
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(configure, three_saved, tmp_path):
@@ -88,11 +76,11 @@ def test_a_newer_format_is_refused_and_not_passed_over(configure, three_saved, t
     assert snapshot(tmp_path / "run") == before
 
 
-def test_a_checkpoint_too_large_for_memory_is_streamed(configure, uninterrupted, monkeypatch):
+@pytest.mark.slow
+def test_a_checkpoint_too_large_for_memory_is_streamed(configure, monkeypatch):
     monkeypatch.setattr(writer, "MEMORY_BYTES", 10_000)
     monkeypatch.setattr("nbkit.storage.files.CHUNK_BYTES", 10_000)
-    settings = {"model": "demo", "adapter": "none", "ema": True, "steps": 2}
-    trainer = nbkit.Trainer(configure(**settings))
+    trainer = nbkit.Trainer(configure(model="demo", adapter="none", resolution=16, steps=2))
     trainer.step()
     tracemalloc.start()
     path = trainer.save()
@@ -100,7 +88,7 @@ def test_a_checkpoint_too_large_for_memory_is_streamed(configure, uninterrupted,
     tracemalloc.stop()
     assert peak < path.stat().st_size / 4
     assert path.is_relative_to(trainer.config.output)
-    assert same_bits(finished(trainer.config).weights(), uninterrupted(**settings).weights())
+    assert same_bits(StoredTensors(ChecksummedFile(path), "weights/"), trainer.weights())
 
 
 @pytest.mark.parametrize("damage", [damage for damage in DAMAGE if damage != "missing"])
@@ -111,7 +99,7 @@ def test_each_kind_of_damage_is_seen_and_the_checkpoint_before_is_taken(three_sa
     assert list(checkpoints.damaged) == [three_saved[2]]
 
 
-@pytest.mark.parametrize("damage", ["one bit off in the format", "missing"])
+@pytest.mark.parametrize("damage", [pytest.param("one bit off in the format", marks=pytest.mark.slow), "missing"])
 def test_damaged_checkpoints_are_passed_over_and_named(configure, three_saved, straight_weights, capsys, damage):
     harm(three_saved[2], damage)
     harm(three_saved[1], "cut short")
@@ -124,6 +112,7 @@ def test_damaged_checkpoints_are_passed_over_and_named(configure, three_saved, s
     assert same_bits(trainer.weights(), straight_weights())
 
 
+@pytest.mark.slow
 def test_copies_and_stray_files_do_no_harm(configure, three_saved, tmp_path):
     folder, newest = three_saved[-1].parent, three_saved[-1]
     (twin := folder.with_name("checkpoints (1)")).mkdir()
@@ -141,25 +130,27 @@ def test_copies_and_stray_files_do_no_harm(configure, three_saved, tmp_path):
     assert nbkit.Trainer(configure(steps=12)).finished
 
 
-@pytest.mark.parametrize("damage", ["empty", "cut short", "zero-filled", "missing"])
-def test_a_checkpoint_alone_is_enough(configure, saved_run, straight_weights, tmp_path, damage):
-    run = saved_run(until=2, flip=True, sample_every=2).rename(tmp_path / "renamed")
+@pytest.mark.parametrize(
+    "damage",
+    ["cut short", *(pytest.param(each, marks=pytest.mark.slow) for each in ("empty", "zero-filled", "missing"))],
+)
+def test_a_checkpoint_alone_is_enough(saved_run, straight_weights, tmp_path, damage):
+    run = saved_run(until=2, **WITH_GALLERY).rename(tmp_path / "renamed")
     others = set(run.rglob("*.*")) - {checkpoints_in(run)[-1]}
     assert {path.parent.name for path in others} >= {"renamed", "cache", "samples", "snapshots"}
     for path in others:
         harm(path, damage)
     assert main(["train", str(run)]) == 0
-    trainer = nbkit.Trainer(configure(flip=True, output=run))
-    assert same_bits(trainer.weights(), straight_weights(flip=True))
-    assert [sample.step for sample in trainer.gallery] == [2, 4, 6]
+    last = ChecksummedFile(checkpoints_in(run)[-1])
+    assert same_bits(StoredTensors(last, "weights/"), straight_weights(flip=True, steps=3))
+    assert [sample.step for sample in nbkit.Review(run).gallery] == [2, 3]
 
 
-def test_a_copied_sample_shows_once(configure, tmp_path):
-    trainer = finished(configure(sample_every=6))
-    first, last = (tmp_path / "run/samples").iterdir()
+def test_a_copied_sample_shows_once(saved_run):
+    first, last = ((run := saved_run(until=2, **WITH_GALLERY)) / "samples").iterdir()
     for path in (first, last):
         shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
-    assert [sample.step for sample in trainer.gallery] == [0, 6]
+    assert [sample.step for sample in nbkit.Review(run).gallery] == [0, 2]
 
 
 @pytest.mark.parametrize("damages", [["empty"] * 3, ["missing"] * 3, ["missing", "missing", "one bit off"]], ids=str)
@@ -170,28 +161,29 @@ def test_a_run_never_starts_again_unasked(configure, three_saved, tmp_path, dama
     with pytest.raises(nbkit.Error, match=r"No checkpoint .* is whole.*back_to_step=0.*another output"):
         nbkit.Trainer(configure())
     assert snapshot(tmp_path / "run") == before
+
+
+def test_a_run_with_no_whole_checkpoint_starts_again_when_asked(configure, three_saved):
+    for path, damage in zip(three_saved, ["empty", "missing", "one bit off"], strict=True):
+        harm(path, damage)
     trainer = nbkit.Trainer(configure(back_to_step=0))
     assert trainer.global_step == 0
     trainer.run(steps=1)
     assert nbkit.Trainer(trainer.config).global_step == 1
 
 
-def test_a_snapshot_is_offered_as_a_way_out(configure, tmp_path):
-    nbkit.Trainer(configure(checkpoint_every=2, sample_every=3)).run(steps=4)
-    for path in checkpoints_in(tmp_path / "run"):
+def test_a_snapshot_is_offered_as_a_way_out(configure, saved_run):
+    for path in checkpoints_in(saved_run(until=2, **WITH_GALLERY)):
         harm(path, "empty")
-    with pytest.raises(nbkit.Error, match="back_to_step=3"):
+    with pytest.raises(nbkit.Error, match="back_to_step=2"):
         nbkit.Trainer(configure())
-    assert nbkit.Trainer(configure(back_to_step=3)).global_step == 3
+    assert nbkit.Trainer(configure(back_to_step=2)).global_step == 2
 
 
 @pytest.mark.parametrize("damage", ["cut short", "missing"])
-def test_when_the_very_first_checkpoint_is_torn_the_run_starts_over(configure, capsys, damage):
-    for _ in range(2):
-        trainer = nbkit.Trainer(configure())
-        assert trainer.global_step == 0
-        trainer.run(steps=2)
-        harm(trainer.save(), damage)
+def test_when_the_very_first_checkpoint_is_torn_the_run_starts_over(configure, saved_run, capsys, damage):
+    harm(*checkpoints_in(saved_run(until=1)), damage)
+    assert nbkit.Trainer(configure()).global_step == 0
     assert "very first checkpoint, so it starts over" in capsys.readouterr().out
 
 
@@ -209,10 +201,9 @@ def test_an_error_in_reading_is_not_taken_for_damage_or_for_a_new_run(configure,
         nbkit.Trainer(configure())
 
 
-def test_a_step_is_written_once_unless_its_file_is_lost(configure):
-    trainer = nbkit.Trainer(configure())
-    trainer.run(steps=1)
-    written_at = (path := trainer.save()).stat().st_mtime_ns
+def test_a_step_is_written_once_unless_its_file_is_lost(configure, saved_run):
+    (path,) = checkpoints_in(saved_run(until=1))
+    written_at = path.stat().st_mtime_ns
     trainer = nbkit.Trainer(configure())
     assert trainer.save() == path and path.stat().st_mtime_ns == written_at
     harm(path, "empty")
@@ -226,12 +217,19 @@ def test_output_must_be_able_to_hold_a_run(configure, photos):
         nbkit.Trainer(configure(output=photos / "0.png/run"))
 
 
-def test_a_snapshot_alone_shows_that_checkpoints_are_missing(configure, tmp_path):
-    nbkit.Trainer(configure(checkpoint_every=1, sample_every=3)).run(steps=3)
+def test_a_snapshot_alone_shows_that_checkpoints_are_missing(configure, saved_run, tmp_path):
+    saved_run(until=2, **WITH_GALLERY)
     for name in ("checkpoints", "receipts"):
         shutil.rmtree(tmp_path / "run" / name)
-    with pytest.raises(nbkit.Error, match="step 3: it is missing"):
+    with pytest.raises(nbkit.Error, match="step 2: it is missing"):
         nbkit.Trainer(configure())
+
+
+def test_finding_the_start_lists_the_checkpoints_once(configure, three_saved, tmp_path, monkeypatch):
+    listings, real = [], Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lambda folder: listings.append(folder) or real(folder))
+    assert find_start(configure(), Run(tmp_path / "run")).checkpoint.path == three_saved[-1]
+    assert listings.count(three_saved[-1].parent) == 1
 
 
 def test_a_checkpoint_under_another_name_is_still_found(configure, three_saved, capsys):

@@ -1,9 +1,6 @@
 """A Drive that drops, fills or hangs under a run, and two runtimes on one folder."""
 
-import os
 import shutil
-import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
@@ -11,13 +8,15 @@ from pathlib import Path
 import pytest
 
 import nbkit
+from nbkit.storage import drive as drives
 from nbkit.storage import writer
 from tests.support.checks import finished, on_pass, same_bits, saved_steps, snapshot
+from tests.support.forks import exit_codes
 
 
 @pytest.fixture
 def config(configure, drive):
-    return configure(output=drive.top / "run", checkpoint_every=1, sample_every=3, sample_steps=1)
+    return configure(output=drive.top / "run", checkpoint_every=1, sample_steps=1)
 
 
 def local_files(config):
@@ -31,12 +30,14 @@ def until(condition):
         time.sleep(0.02)
 
 
-@pytest.mark.parametrize("fault", ["unmounted", "full", "silent", "hanging"])
+@pytest.mark.parametrize(
+    "fault", ["unmounted", *(pytest.param(each, marks=pytest.mark.slow) for each in ("full", "silent", "hanging"))]
+)
 def test_training_goes_on_and_the_files_follow_when_drive_returns(
     config, drive, straight_weights, monkeypatch, capsys, fault
 ):
     monkeypatch.setattr(writer, "RETRY_SECONDS", 0.1)
-    trainer = nbkit.Trainer(config)
+    trainer = nbkit.Trainer(config := config.replace(sample_every=6))
     trainer.run(steps=1)
     monkeypatch.setattr(writer, "STALL_SECONDS", 0.3 if fault == "hanging" else 60)
     drive.fail(fault)
@@ -54,9 +55,10 @@ def test_training_goes_on_and_the_files_follow_when_drive_returns(
         )
     )
     assert same_bits(in_a_new_runtime.weights(), straight_weights())
-    assert [sample.step for sample in in_a_new_runtime.gallery] == [0, 3, 6]
+    assert [sample.step for sample in in_a_new_runtime.gallery] == [0, 6]
 
 
+@pytest.mark.slow
 def test_a_drive_that_returns_mid_run_is_reported(config, drive, capsys):
     trainer = nbkit.Trainer(config)
     drive.fail("full")
@@ -70,7 +72,7 @@ def test_a_drive_that_returns_mid_run_is_reported(config, drive, capsys):
 
 
 def test_training_does_not_wait_for_a_write(config, drive):
-    trainer, saved_meanwhile = nbkit.Trainer(config.replace(sample_every=0)), []
+    trainer, saved_meanwhile = nbkit.Trainer(config), []
     drive.fail("hanging")
 
     def look_and_recover():
@@ -82,6 +84,7 @@ def test_training_does_not_wait_for_a_write(config, drive):
     assert not saved_meanwhile and saved_steps(Path(config.output)) == [1, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_the_cell_can_be_run_again_while_drive_is_still_full(config, drive, straight_weights):
     trainer = nbkit.Trainer(config)
     drive.fail("full")
@@ -112,6 +115,7 @@ def test_a_checkpoint_that_no_disk_takes_is_an_error_and_costs_no_earlier_file(c
     assert trainer.save().is_relative_to(drive.mount)
 
 
+@pytest.mark.slow
 def test_a_model_on_a_drive_that_has_dropped_costs_only_the_gallery(configure, model_copy, capsys):
     trainer = nbkit.Trainer(configure(model=(folder := model_copy("sd1")), sample_every=3))
     folder.rename(folder.with_name("away"))
@@ -119,6 +123,7 @@ def test_a_model_on_a_drive_that_has_dropped_costs_only_the_gallery(configure, m
     assert trainer.finished and "the gallery of step 3 is left out" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_deleted_run_does_not_come_back_from_the_local_disk(config, drive, capsys):
     trainer = nbkit.Trainer(config)
     shutil.rmtree(config.output)
@@ -144,19 +149,23 @@ def test_the_newer_trainer_takes_over_and_the_older_writes_no_more(config, drive
 
 @pytest.mark.slow
 def test_a_running_trainer_notices_another_runtime(config):
-    older = nbkit.Trainer(config.replace(steps=10_000, sample_every=0))
-    program = f"import nbkit; nbkit.Trainer(nbkit.Config(**{config.replace(steps=50).model_dump()!r}))"
-    environment = os.environ | {"PYTHONPATH": nbkit.__path__[0] + "/.."}
+    def in_another_runtime():
+        writer._writers.clear()
+        drives._queues.clear()
+        nbkit.Trainer(config.replace(steps=50))
+
+    older = nbkit.Trainer(config.replace(steps=10_000))
     with (
-        on_pass(3, lambda: subprocess.run([sys.executable, "-c", program], check=True, env=environment)),
+        on_pass(3, lambda: exit_codes(in_another_runtime)),
         pytest.raises(nbkit.Error, match="newer trainer has taken over"),
     ):
         older.run(steps=200)
     assert older.global_step < 200 and max(saved_steps(Path(config.output))) == 2
 
 
+@pytest.mark.slow
 def test_histories_do_not_mix_when_each_runtime_sees_the_others_files_late(config, drive):
-    nbkit.Trainer(config).run(steps=2)
+    nbkit.Trainer(config := config.replace(sample_every=3, steps=4)).run(steps=2)
     other_view = shutil.copytree(config.output, drive.top / "as the other runtime sees it")
     finished(config)
     newer = nbkit.Trainer(config.replace(output=other_view, learning_rate=0.5))
@@ -168,6 +177,7 @@ def test_histories_do_not_mix_when_each_runtime_sees_the_others_files_late(confi
     assert [sample.image for sample in merged.gallery] == pictures
 
 
+@pytest.mark.slow
 def test_a_clock_that_is_behind_still_takes_over(config, monkeypatch):
     older = nbkit.Trainer(config)
     monkeypatch.setattr(time, "time_ns", lambda: 10**15)
@@ -176,12 +186,14 @@ def test_a_clock_that_is_behind_still_takes_over(config, monkeypatch):
         older.run()
 
 
+@pytest.mark.slow
 def test_class_images_make_no_folder_where_drive_was(config, drive):
-    with on_pass(3, lambda: drive.fail("unmounted")), pytest.raises(nbkit.Error, match="Drive is not connected"):
+    with on_pass(1, lambda: drive.fail("unmounted")), pytest.raises(nbkit.Error, match="Drive is not connected"):
         nbkit.Trainer(config.replace(class_prompt="a toy", class_images=2))
     assert not drive.mount.exists()
 
 
+@pytest.mark.slow
 def test_a_pipeline_folder_that_drive_cuts_short_is_kept_locally(config, drive, monkeypatch):
     trainer, real = finished(config.replace(adapter="none", steps=1)), Path.write_text
     monkeypatch.setattr(Path, "write_text", lambda path, text: real(path, "" if drive.mount in path.parents else text))
@@ -189,6 +201,7 @@ def test_a_pipeline_folder_that_drive_cuts_short_is_kept_locally(config, drive, 
     assert nbkit.load_pipeline(Path(config.output, "exports/run-step-000001")).unet
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_copied_over_by_a_later_kernel(config, drive, monkeypatch):
     trainer = nbkit.Trainer(config)
     drive.fail("full")
@@ -199,6 +212,7 @@ def test_a_finished_run_is_copied_over_by_a_later_kernel(config, drive, monkeypa
     assert not local_files(config) and saved_steps(Path(config.output))[-1] == 6
 
 
+@pytest.mark.slow
 def test_an_export_does_not_wait_for_a_drive_that_hangs(config, drive, monkeypatch):
     trainer, real = finished(config), Path.is_dir
     monkeypatch.setattr(writer, "STALL_SECONDS", 0.3)
@@ -212,6 +226,7 @@ def test_an_export_does_not_wait_for_a_drive_that_hangs(config, drive, monkeypat
         nbkit.Trainer(config)
 
 
+@pytest.mark.slow
 def test_steps_made_after_the_folder_was_renamed_are_pointed_to(config, drive, capsys):
     trainer = nbkit.Trainer(config)
     trainer.run(steps=1)
@@ -222,6 +237,7 @@ def test_steps_made_after_the_folder_was_renamed_are_pointed_to(config, drive, c
     assert nbkit.Trainer(config.replace(output=drive.top / "rescued", branch_from=waiting)).global_step == 4
 
 
+@pytest.mark.slow
 def test_tensorboard_goes_quietly_when_its_folder_does(config, drive, capsys):
     pytest.importorskip("tensorboard")
     trainer = nbkit.Trainer(config.replace(trackers="tensorboard"))
@@ -236,6 +252,7 @@ def test_tensorboard_goes_quietly_when_its_folder_does(config, drive, capsys):
     assert "goes on without tensorboard" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_settings_that_waited_do_not_replace_newer_ones(config, drive, monkeypatch):
     nbkit.Trainer(config).run(steps=1)
     drive.fail("full")

@@ -1,4 +1,4 @@
-"""A run keeps the Hub commits that it began on, in a new runtime and with nothing typed."""
+"""A run keeps the Hub commits that it started on, in a new runtime and with nothing typed."""
 
 import math
 import shutil
@@ -33,6 +33,7 @@ def started(configure, hub, model):
     return config
 
 
+@pytest.mark.slow
 def test_a_resume_and_a_branch_learn_what_the_first_runtime_would_have(configure, hub, model, photos, tmp_path):
     def publish(seed):
         (folder := tmp_path / f"commit-{seed}").mkdir()
@@ -58,7 +59,8 @@ def test_a_resume_and_a_branch_learn_what_the_first_runtime_would_have(configure
     assert nbkit.read_data(config).examples[0].image.size == Image.open(photos / "0.png").size
 
 
-def test_a_review_exports_a_fine_tune_with_the_untrained_parts_that_it_began_on(configure, hub, model):
+@pytest.mark.slow
+def test_a_review_exports_a_fine_tune_with_the_untrained_parts_that_it_started_on(configure, hub, model):
     hub.folders["org/model"] = model("sd1")
     output = finished(configure(model="org/model", adapter="none", learning_rate=1e-4, steps=1)).config.output
     hub.push("org/model", model("sd1", seed=1))
@@ -68,6 +70,7 @@ def test_a_review_exports_a_fine_tune_with_the_untrained_parts_that_it_began_on(
     )
 
 
+@pytest.mark.slow
 def test_the_pin_is_the_runs_alone_and_holds_without_the_hub(started, hub, model, monkeypatch):
     def weight(source):
         return nbkit.load_pipeline(source).unet.conv_in.weight
@@ -87,6 +90,7 @@ def test_a_base_model_whose_commit_has_gone_is_refused_and_the_run_still_exports
     assert snapshot(run) == before and nbkit.Review(run).export().is_file()
 
 
+@pytest.mark.slow
 def test_a_run_that_was_stored_without_pins_resumes_and_gets_them(started, hub):
     (path,) = checkpoints_in(Path(started.output))
     tensors, details = read_verified(path)

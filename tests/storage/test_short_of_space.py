@@ -40,7 +40,7 @@ def needs_of_sd15(steps=800, every=None, step=0, is_saving=False):
     ],
 )
 def test_what_sd15_gets(free, content, spacing, export):
-    """The table in docs/run-folder.md."""
+    """An 800-step full fine-tune of SD 1.5 with AdamW, from ample space down to none."""
     plan = needs_of_sd15().plan(int(free * GB))
     assert (plan.content.value, plan.spacing, plan.export, plan.fits) == (content, spacing, export, True)
 
@@ -90,7 +90,7 @@ WHOLE, WEIGHTS = ({"weights", "optimizer"}, {torch.float32}), ({"weights"}, {tor
 ROUNDED = ({"weights"}, {torch.float16})
 
 
-@pytest.mark.parametrize("ema", [False, True])
+@pytest.mark.parametrize("ema", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_full_fine_tune_survives_a_disconnect_and_says_that_it_is_not_exact(config, drive, sizes, ema, capsys):
     drive.limit_to(3.6 * sizes.unet + sizes.pipeline)
     trainer, run = nbkit.Trainer(config := config.replace(ema=ema)), drive.top / "run"
@@ -116,6 +116,7 @@ def test_a_full_fine_tune_survives_a_disconnect_and_says_that_it_is_not_exact(co
     assert resumed.finished and saved_steps(run)[-1] == 6 and drive.used_bytes <= drive.quota
 
 
+@pytest.mark.slow
 def test_with_less_room_only_the_last_checkpoint_is_in_fp32(config, drive, sizes, capsys):
     drive.limit_to(1.9 * sizes.unet + sizes.pipeline)
     trainer, run = nbkit.Trainer(config), drive.top / "run"
@@ -134,6 +135,7 @@ def test_with_less_room_only_the_last_checkpoint_is_in_fp32(config, drive, sizes
     assert "step 3 were kept rounded to fp16" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_free_space_is_checked_at_each_save(config, drive, sizes, capsys):
     drive.limit_to(roomy := 100 * sizes.pipeline)
     trainer, run = nbkit.Trainer(config), drive.top / "run"
@@ -148,6 +150,7 @@ def test_free_space_is_checked_at_each_save(config, drive, sizes, capsys):
     assert [held(path) for path in checkpoints_in(run)] == [WHOLE, WEIGHTS, WHOLE]
 
 
+@pytest.mark.slow
 def test_pauses_count_though_drive_reports_the_same_free_space(config, drive, sizes, monkeypatch, capsys):
     free = int(3.6 * sizes.unet + sizes.pipeline)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=free, free=free))
@@ -157,6 +160,7 @@ def test_pauses_count_though_drive_reports_the_same_free_space(config, drive, si
     assert held(trainer.save()) == ROUNDED
 
 
+@pytest.mark.slow
 def test_checkpoint_every_is_widened_before_it_fills_the_drive(config, drive, sizes, capsys):
     drive.limit_to(10.5 * sizes.unet + sizes.pipeline)
     nbkit.Trainer(config.replace(checkpoint_every=1)).run()
@@ -165,6 +169,7 @@ def test_checkpoint_every_is_widened_before_it_fills_the_drive(config, drive, si
     assert all(held(path) == WHOLE for path in checkpoints_in(run))
 
 
+@pytest.mark.slow
 def test_a_drive_that_seems_full_is_tried_all_the_same(config, drive, capsys):
     drive.limit_to(1)
     trainer = nbkit.Trainer(config)
@@ -176,6 +181,7 @@ def test_a_drive_that_seems_full_is_tried_all_the_same(config, drive, capsys):
     assert re.search("IS NOT TAKING FILES.*empty its Trash", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_an_export_needs_room_for_its_untrained_parts_too(config, drive, sizes):
     (trainer := nbkit.Trainer(config)).run(steps=1)
     drive.limit_to(drive.used_bytes + (sizes.unet + sizes.pipeline) / 2)
@@ -183,6 +189,7 @@ def test_an_export_needs_room_for_its_untrained_parts_too(config, drive, sizes):
     assert trainer.export(precision="fp16").is_relative_to(drive.mount)
 
 
+@pytest.mark.slow
 def test_exporting_again_leaves_the_export_that_drive_has_no_room_to_replace(config, drive, capsys):
     (trainer := nbkit.Trainer(config)).run(steps=1)
     export = trainer.export()

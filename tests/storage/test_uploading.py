@@ -125,6 +125,7 @@ def test_what_is_written_over_the_quota_never_replaces_what_went_up(run, drive, 
     assert re.search("that it is full.*empty its Trash", run.messages())
 
 
+@pytest.mark.slow
 def test_the_dashboard_calls_no_checkpoint_safe_for_having_been_read_back(configure, drive, wait):
     def safe_after(steps):
         pages = []

@@ -1,0 +1,73 @@
+"""The forms in which settings are stored: with absolute paths in a run, and without paths in what is shared."""
+
+from collections.abc import Callable
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from nbkit import demo
+from nbkit.config import Config
+from nbkit.config.privacy import without_paths
+from nbkit.storage.inputs import upload_at
+
+LOCATIONS = {"model", "data", "vae", "components_from", "class_data", "start_from", "branch_from"}
+LOCATIONS |= {"masks", "references", "training_adapter", "sample_model"}
+# The values of a location that are not paths, even if a folder has that name. For the others it is "demo".
+_KEYWORDS = {
+    "masks": ["alpha", "none"],
+    "training_adapter": ["none"],
+    "references": [],
+    "class_data": [],
+    "branch_from": [],
+}
+
+
+def is_demo(settings: dict[str, Any]) -> bool:
+    return all(settings.get(name) in (demo.NAME, [demo.NAME]) for name in ("model", "data"))
+
+
+def portable_settings(config: Config) -> dict[str, Any]:
+    """The given settings with absolute paths, valid in any working directory and wherever the run is moved."""
+    settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
+    return with_locations(settings, _absolute)
+
+
+def with_locations(settings: dict[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
+    """Applies `change` to the name and the value of each location, those of concepts included."""
+    changed = dict(settings)
+    for name, value in settings.items():
+        if name == "concepts" and isinstance(value, list):
+            changed[name] = [with_locations(each, change) if isinstance(each, dict) else each for each in value]
+        elif name in LOCATIONS and value:
+            changed[name] = change(name, value) if isinstance(value, str) else [change(name, each) for each in value]
+    return changed
+
+
+def _absolute(name: str, location: str) -> str:
+    if location in _KEYWORDS.get(name, [demo.NAME]):
+        return location
+    path = Path(location).expanduser()
+    return str(path.absolute()) if name in ("class_data", "branch_from") or path.exists() else location
+
+
+def shareable(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings for exports and samples, which get passed on: without the paths of the user's files."""
+    # Sorted, as a checkpoint has them, so that an export from one says the same as the trainer's.
+    kept = {
+        name: value
+        for name, value in sorted(settings.items())
+        if name not in LOCATIONS or value in _KEYWORDS.get(name, [])
+    }
+    if concepts := kept.get("concepts"):
+        kept["concepts"] = [*map(shareable, concepts)]
+    models = ("model", "vae", "training_adapter", "sample_model")
+    return without_paths(kept) | {name: public_name(value) for name in models if (value := settings.get(name))}
+
+
+def public_name(location: str) -> str:
+    """A hub id or a URL as it is, and of a path only the last name."""
+    is_local = location.startswith(("/", ".", "~", "file:")) or "\\" in location or PureWindowsPath(location).drive
+    return PureWindowsPath(location).name if is_local else location
+
+
+def with_moved_uploads(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    return with_locations(settings, lambda _, location: upload_at(location, folder))
