@@ -18,7 +18,7 @@ from queue import Empty, SimpleQueue
 from typing import IO, Any
 
 from huggingface_hub import constants
-from huggingface_hub.hf_api import BlobLfsInfo
+from huggingface_hub.hf_api import RepoSibling
 
 from nbkit import network
 from nbkit.errors import Error
@@ -36,7 +36,7 @@ _POLL_SECONDS = 0.1
 class Downloads:
     """Call `wait_for` on each of the files in order, and `close` in any case."""
 
-    def __init__(self, repo_id: str, commit: str, files: dict[str, BlobLfsInfo]) -> None:
+    def __init__(self, repo_id: str, commit: str, files: dict[str, RepoSibling]) -> None:
         self._repo_id, self._commit, self._waiting = repo_id, commit, files
         self._uses_xet = not constants.HF_HUB_DISABLE_XET
         self._worker: _Worker | None = None
@@ -44,6 +44,7 @@ class Downloads:
 
     def wait_for(self, name: str) -> None:
         if name in self._waiting:
+            self._received = 0
             network.request(self._repo_id, lambda token: self._attempt(name, token), received=lambda: self._received)
             del self._waiting[name]
 
@@ -54,7 +55,7 @@ class Downloads:
 
     def _attempt(self, name: str, token: network.Token) -> None:
         if not self._worker:
-            checksums = {name: file.sha256 for name, file in self._waiting.items()}
+            checksums = {name: file.lfs and file.lfs.sha256 for name, file in self._waiting.items()}
             arguments = {"repo_id": self._repo_id, "revision": self._commit, "token": token}
             self._worker = _Worker((checksums, arguments), self._uses_xet)
         try:
@@ -67,18 +68,18 @@ class Downloads:
             self._uses_xet = False
             self._attempt(name, token)
 
-    def _follow(self, worker: "_Worker", name: str, size: int) -> None:
-        task, total = f"Downloading {name}", max(1, math.ceil(size / MB))
+    def _follow(self, worker: "_Worker", name: str, size: int | None) -> None:
+        task = f"Downloading {name}"
         # Until the transfer starts, the library may be waiting for another process that downloads the same file.
         has_started, silence, shown = False, 0.0, -1
-        self._received = 0
         while True:
             stop_if_asked()
             kind, value = worker.next_report()
             silence = 0 if kind else silence + _POLL_SECONDS
             match kind:
                 case "started":
-                    has_started, (self._received, free) = True, value
+                    self._received, length, free = value
+                    has_started, size = True, size or length or 0
                     self._require_room(name, size - self._received, free)
                 case "received":  # Xet reports two counts: the bytes transferred, and those written.
                     self._received = max(self._received, value)
@@ -88,11 +89,12 @@ class Downloads:
                     for error, cause in pairwise(value):
                         error.__cause__ = cause
                     raise value[0] if value else ChildProcessError()
-                case "done":
-                    return advance(task, total, total, "MB")
                 case None if self._uses_xet and has_started and silence > XET_TIMEOUT:
                     raise TimeoutError
-            if (done := min(self._received // MB, total - 1)) > shown:
+            total = max(1, math.ceil((size or 0) / MB))
+            if kind == "done":
+                return advance(task, total, total, "MB")
+            if size and (done := min(self._received // MB, total - 1)) != shown:
                 advance(task, shown := done, total, "MB")
 
     def _require_room(self, name: str, needed: int, free: int | None) -> None:

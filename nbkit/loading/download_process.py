@@ -33,7 +33,7 @@ class Bar(tqdm):
         super().__init__(**options | {"disable": True})
         Bar.has_resumed |= self.n > 0
         disk = shutil.disk_usage(constants.HF_HUB_CACHE)
-        report("started", (self.n, disk.free if disk.total else None))
+        report("started", (self.n, self.total, disk.free if disk.total else None))
 
     def update(self, n: float = 1) -> None:
         if n:
@@ -48,10 +48,10 @@ class Retries(logging.Handler):
             report("waiting", record.getMessage())
 
 
-def download(name: str, sha256: str, arguments: dict[str, Any]) -> None:
+def download(name: str, sha256: str | None, arguments: dict[str, Any]) -> None:
     Bar.has_resumed = False
     path = Path(hf_hub_download(filename=name, tqdm_class=Bar, **arguments))
-    if Bar.has_resumed:  # The library checks only the length.
+    if Bar.has_resumed and sha256:  # The library checks only the length.
         with path.open("rb") as file:
             is_intact = hashlib.file_digest(file, "sha256").hexdigest() == sha256
         if not is_intact:

@@ -128,8 +128,9 @@ class Repository:
     def downloads(self, names: Sequence[str]) -> Generator[Path, None, None]:
         """Yields each file once it is there. The next large one downloads meanwhile, until the generator is closed."""
         missing = [name for name in names if not self.cached(name)]
-        # A file that is not in LFS has at most 10 MB, and does not come over Xet.
-        large = {name: lfs for name in missing if name in self.files and (lfs := self.files[name].lfs)}
+        listed = (self.files[name] for name in missing if name in self.files)
+        # A file that is not in LFS has at most 10 MB, and does not come over Xet. A mirror may list no sizes.
+        large = {file.rfilename: file for file in listed if file.lfs or file.size is None}
         if missing:
             self.require_listing()
         with closing(Downloads(self.repo_id, self.commit, large)) as downloads:

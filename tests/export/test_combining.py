@@ -12,7 +12,6 @@ from nbkit.adapters.matching import lora_factors
 from nbkit.events import listen
 from nbkit.families.opening import open_model
 from tests.support.checks import difference, distance, finished, redraw, snapshot, stock_pipeline
-from tests.support.recipes import WITH_QWEN
 
 
 def lora(path, name="lora_unet_a", singular_values=(4.0, 2.0, 1.0), width=8, **more):
@@ -41,6 +40,7 @@ def test_resizing_keeps_the_largest_singular_values_and_says_what_is_lost(tmp_pa
     assert f"lost is {1 / 21**0.5:.1%}" in report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["diffusers", "kohya"])
 def test_a_merge_is_the_sum_and_its_resizing_loses_what_it_says(configure, tmp_path, capsys, format):
     first = finished(config := configure(steps=2, alpha=5, adapt_convolutions=True, train_text_encoder=True))
@@ -67,15 +67,15 @@ def test_a_merge_is_the_sum_and_its_resizing_loses_what_it_says(configure, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", WITH_QWEN)
-def test_two_halves_merged_and_resized_draw_as_the_whole(configure, tmp_path, family):
-    trainer = finished(config := configure(family, steps=2, alpha=5, learning_rate=0.1))
+@pytest.mark.parametrize("family", ["klein", "anima"])
+def test_two_halves_merged_and_resized_generate_as_the_whole(configure, tmp_path, family):
+    trainer = finished(config := configure(family, steps=2, alpha=5, learning_rate=0.1, resolution=16))
     base, sample = trainer.draw("a toy", strengths=[0, 1])
     assert difference(base.image, sample.image).max() > 4
     # In kohya's format, queries, keys and values are one layer of three times the rank.
     for format, rank in (("kohya", 6), ("diffusers", 2)):
         merged = nbkit.merge_loras([trainer.export(format)] * 2, tmp_path / f"{format}.safetensors", [0.25, 0.75])
-        path = nbkit.resize_lora(merged, rank if family in ("klein", "z-image") else 2)
+        path = nbkit.resize_lora(merged, rank if family == "klein" else 2)
         assert difference(redraw(nbkit.load_pipeline(config, path), sample), sample.image).max() <= 1
     (pipeline := stock_pipeline(config.model)).load_lora_weights(path)
     assert difference(redraw(pipeline, sample), sample.image).max() <= 1

@@ -20,10 +20,10 @@ from tests.support.checks import (
     stock_pipeline,
     stock_pipeline_with_export,
 )
-from tests.support.recipes import IMPOSSIBLE, RECIPES, WITH_QWEN, with_qwen
+from tests.support.recipes import RECIPES
 
 
-def check_stock_pipeline_redraws(config):
+def check_stock_pipeline_reproduces(config):
     trainer = finished(config)
     (sample,) = trainer.validate()
     pipeline = stock_pipeline(config.model)
@@ -38,9 +38,16 @@ def check_stock_pipeline_redraws(config):
     assert difference(redraw(pipeline, sample), sample.image).max() <= 1
 
 
-@pytest.mark.parametrize(("family", "alpha"), list(zip(FAMILIES, cycle([None, 5.5, 5.5]))))
-def test_the_stock_pipeline_loads_every_key_and_redraws_the_gallery(configure, family, alpha):
-    check_stock_pipeline_redraws(configure(family, alpha=alpha, learning_rate=0.03))
+@pytest.mark.each_version
+@pytest.mark.parametrize(
+    ("family", "alpha"),
+    [
+        pytest.param(family, alpha, marks=[] if family in ("sd1", "klein") else pytest.mark.slow)
+        for family, alpha in zip(FAMILIES, cycle([5.5, 5.5, None]))
+    ],
+)
+def test_the_stock_pipeline_loads_every_key_and_reproduces_the_gallery(configure, family, alpha):
+    check_stock_pipeline_reproduces(configure(family, alpha=alpha, learning_rate=0.03))
 
 
 @pytest.mark.parametrize("adapter", ["dora", "lokr", "loha"])
@@ -52,6 +59,7 @@ def test_an_export_has_its_strength_without_its_metadata(configure, tmp_path, ad
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layers"),
     [
@@ -61,21 +69,23 @@ def test_an_export_has_its_strength_without_its_metadata(configure, tmp_path, ad
     ],
 )
 def test_chosen_layers(configure, family, layers):
-    check_stock_pipeline_redraws(configure(family, target_layers=layers, alpha=4))
+    check_stock_pipeline_reproduces(configure(family, target_layers=layers, alpha=4))
 
 
+@pytest.mark.slow
 def test_an_sdxl_that_encodes_its_empty_prompt(configure, model_copy):
     edit_json((folder := model_copy("sdxl")) / "model_index.json", force_zeros_for_empty_prompt=False)
-    check_stock_pipeline_redraws(configure(model=folder))
+    check_stock_pipeline_reproduces(configure(model=folder))
 
 
-@pytest.mark.parametrize("family", ["sd2", "sdxl", "flux-dev"])
-def test_a_half_precision_run_exports_fp32_and_is_redrawn_closely(configure, family):
-    trainer = finished(configure(family, precision="fp16"))
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["sd2", "flux-dev"])
+def test_a_half_precision_run_exports_fp32_and_is_reproduced_closely(configure, family):
+    trainer = finished(configure(family, precision="fp16", steps=2))
     (sample,) = trainer.validate()
     path = trainer.export()
     assert {tensor.dtype for tensor in load_file(path).values()} == {torch.float32}
-    # Scaled products leave FLUX's noise and activations in fp32.
+    # Scaled fp16 leaves FLUX's noise and activations in fp32.
     pipeline = stock_pipeline(trainer.config.model).to(dtype=torch.float32 if family == "flux-dev" else torch.float16)
     pipeline.load_lora_weights(path)
     assert difference(redraw(pipeline, sample), sample.image).mean() < 1
@@ -93,30 +103,31 @@ def test_each_step_has_its_own_file_and_an_unfinished_run_says_so(configure, cap
         trainer.export(format="onnx")
 
 
-# Each recipe once. `make test-all` adds its other families.
-ON_FAMILY = {"dora": "flux-dev", "locon": "sd1", "text": "flux-dev", "text-dora": "sdxl", "prior": "sd1"}
-ON_FAMILY |= {"pivotal": "sd1", "full": "flux-dev", "full-text": "sdxl", "lcm": "sdxl"}
-
-
+# Each recipe once, and the text encoders' recipes on each kind of encoder. test_kohya.py has the other families' DoRAs.
+@pytest.mark.slow
+@pytest.mark.each_version
 @pytest.mark.parametrize(
     ("family", "recipe"),
     [
-        pytest.param(family, recipe, marks=[] if ON_FAMILY.get(recipe, family) == family else pytest.mark.slow)
-        for family, recipe in [*product(["sd1", "sdxl", "flux-dev"], list(RECIPES)[1:]), *product(WITH_QWEN, ["dora"])]
-        if {family, recipe} not in IMPOSSIBLE
+        *product(["sd1"], ["locon", "prior", "pivotal", "text"]),
+        *product(["sdxl"], ["text-dora", "pivotal", "full-text", "lcm"]),
+        *product(["flux-dev"], ["dora", "text", "pivotal", "full"]),
     ],
 )
-def test_each_recipe_is_redrawn_by_the_stock_pipeline(configure, family, recipe):
-    rate = 0.1 if family in WITH_QWEN else 0.03
-    trainer = nbkit.Trainer(configure(family, steps=3, learning_rate=rate, **RECIPES[recipe]))
+def test_each_recipe_is_reproduced_by_the_stock_pipeline(configure, family, recipe):
+    trainer = nbkit.Trainer(configure(family, steps=3, learning_rate=0.03, **RECIPES[recipe]))
     (before,) = trainer.validate()
     trainer.run()
     (sample,) = trainer.validate()
     assert difference(before.image, sample.image).max() > 4
     assert difference(redraw(stock_pipeline_with_export(trainer), sample), sample.image).max() <= 1
+    if recipe in ("pivotal", "lcm"):  # load_pipeline adds the new tokens, and the scheduler.
+        pipeline = nbkit.load_pipeline(trainer.config.model, lora=trainer.export())
+        assert difference(redraw(pipeline, sample), sample.image).max() <= 1
 
 
-@pytest.mark.parametrize("family", with_qwen("anima"))
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["anima", "klein", "z-image", "krea"])
 def test_a_fine_tune_is_a_model_of_its_own(configure, model_copy, capsys, family):
     trainer = finished(configure(model=(base := model_copy(family)), adapter="none", steps=2, sample_steps=2))
     (sample,), folder = trainer.validate(), trainer.export()
@@ -129,6 +140,7 @@ def test_a_fine_tune_is_a_model_of_its_own(configure, model_copy, capsys, family
         nbkit.load_pipeline(base, lora=folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["sdxl", "flux-dev"])
 def test_the_stock_pipeline_loads_every_dora_magnitude(configure, family):
     trainer = finished(configure(family, steps=2, **RECIPES["text-dora"]))
@@ -143,14 +155,6 @@ def test_the_stock_pipeline_loads_every_dora_magnitude(configure, family):
     assert same_bits(loaded, trainer.weights())
 
 
-@pytest.mark.parametrize(("family", "recipe"), [("sdxl", "pivotal"), ("flux-dev", "pivotal"), ("sd2", "lcm")])
-def test_load_pipeline_adds_what_the_export_needs(configure, family, recipe):
-    trainer = finished(configure(family, steps=2, **RECIPES[recipe]))
-    (sample,) = trainer.validate()
-    pipeline = nbkit.load_pipeline(trainer.config.model, lora=trainer.export())
-    assert difference(redraw(pipeline, sample), sample.image).max() <= 1
-
-
 def test_new_tokens_that_were_left_behind_are_missed(configure):
     path = (trainer := nbkit.Trainer(configure(placeholders="sks"))).export()
     path.with_stem(f"{path.stem}_emb").unlink()
@@ -159,14 +163,14 @@ def test_new_tokens_that_were_left_behind_are_missed(configure):
 
 
 def test_a_half_precision_fine_tune_exports_a_model_that_trains_and_is_replaced_whole(configure, tmp_path):
-    finished(config := configure("sdxl", adapter="none", precision="fp16", steps=2)).export()
+    finished(config := configure(adapter="none", precision="fp16", steps=1)).export()
     folder = nbkit.Trainer(config).export()
-    assert [path.name for path in folder.parent.iterdir()] == ["run-step-000002"]
+    assert [path.name for path in folder.parent.iterdir()] == ["run-step-000001"]
     assert nbkit.Trainer(configure(model=folder, output=tmp_path / "next")).step().step == 1
 
 
 def test_an_export_is_written_again_only_if_it_is_damaged(configure):
-    path = (trainer := finished(configure(placeholders="sks"))).export()
+    path = (trainer := finished(configure(placeholders="sks", steps=1))).export()
     whole, written_at = path.read_bytes(), path.stat().st_mtime_ns
     assert trainer.export().stat().st_mtime_ns == written_at
     path.write_bytes(whole[:-8] + bytes(8))

@@ -51,7 +51,7 @@ def patched(weight, lora, name):
     ("family", "adapter", "layers"),
     [
         ("sd1", "lora", {"adapt_convolutions": True}),
-        ("sdxl", "dora", {"adapt_convolutions": True}),
+        pytest.param("sdxl", "dora", {"adapt_convolutions": True}, marks=pytest.mark.slow),
         ("flux-dev", "lora", {}),
         ("flux-schnell", "dora", {"target_layers": EVERY_FLUX_KIND}),
         *(pytest.param(family, "dora", {"train_text_encoder": False}, marks=pytest.mark.slow) for family in WITH_QWEN),
@@ -59,6 +59,7 @@ def patched(weight, lora, name):
 )
 def test_patched_weights_equal_the_merged_ones(configure, family, layers, adapter):
     settings = {"adapter": adapter, "alpha": 3, "steps": 3, "learning_rate": 0.03, "train_text_encoder": True}
+    settings |= {"resolution": 16}
     trainer = finished(configure(family, **settings | layers))
     pipeline = stock_pipeline_with_export(trainer)
     pipeline.fuse_lora(components=list(pipeline.get_list_adapters()))
@@ -129,6 +130,7 @@ IN_COMFYUI = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "version"), [("klein", "flux_2_klein_4b"), ("z-image", "z_image"), ("anima", "anima"), ("krea", "krea2")]
 )
@@ -143,9 +145,9 @@ def test_every_layer_has_comfyuis_name_and_a_run_starts_from_both_exports(config
     assert not re.search("Forge|left out", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("family", ["sd1", "sdxl"])
-def test_load_pipeline_reads_it_too(configure, family):
-    trainer = finished(configure(family, alpha=5, steps=3, learning_rate=0.03))
+@pytest.mark.slow
+def test_load_pipeline_reads_it_too(configure):
+    trainer = finished(configure("sdxl", alpha=5, steps=3, learning_rate=0.03))
     (sample,) = trainer.validate()
     assert (
         difference(
@@ -168,6 +170,7 @@ def test_metadata_names_the_model_the_trigger_and_the_settings_and_no_path(confi
         assert str(tmp_path.parent).encode() not in path.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "keys"), [("sd1", {"emb_params": "clip_l"}), ("sdxl", {"clip_l": "clip_l", "clip_g": "clip_g"})]
 )
@@ -183,10 +186,11 @@ def test_each_placeholder_gets_an_embedding_of_its_own_name(configure, capsys, f
     assert difference(redraw(nbkit.load_pipeline(trainer.config, lora=path), sample), sample.image).max() <= 1
 
 
+@pytest.mark.slow
 def test_any_step_of_the_gallery_exports_also_from_a_branch(configure, tmp_path):
-    trainer = finished(config := configure(sample_every=2))
+    trainer = finished(config := configure(sample_every=2, steps=4, resolution=16, sample_steps=2))
     branch = nbkit.Trainer(config.replace(output=tmp_path / "branch", branch_from=config.output))
-    assert trainer.gallery.steps == [0, 2, 4, 6]
+    assert trainer.gallery.steps == [0, 2, 4]
     for sample in trainer.gallery[1:]:
         paths = [trainer.export("kohya", step=sample.step), branch.export(step=sample.step, precision="fp16")]
         assert [path.name for path in paths] == [

@@ -114,6 +114,7 @@ THEIR_NAMES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", THEIR_NAMES)
 def test_the_makers_names_load_beside_a_second_file_and_start_a_run(configure, tmp_path, capsys, family):
     config = configure(family, resolution=16, sample_steps=1)
@@ -265,6 +266,7 @@ def test_a_folder_that_peft_saved_has_its_strength(configure, tmp_path):
     assert distance([started, loaded], [change_of(theirs.base_model.model, layer)] * 2) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

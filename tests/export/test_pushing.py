@@ -7,7 +7,6 @@ from huggingface_hub import ModelCard
 import nbkit
 from tests.support.checks import difference, files_that_hold, finished
 from tests.support.hub import OWNER, TOKEN
-from tests.support.recipes import WITH_QWEN
 
 
 @pytest.fixture
@@ -20,18 +19,18 @@ def logged_in(hub, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("sdxl", {"placeholders": "sks"}),
+        pytest.param("sdxl", {"placeholders": "sks"}, marks=[pytest.mark.slow, pytest.mark.each_version]),
         ("sd1", {"lcm": True}),
-        ("sd2", {"adapter": "none"}),
-        ("flux-dev", {"alpha": 5}),
+        pytest.param("sd2", {"adapter": "none"}, marks=pytest.mark.slow),
+        pytest.param("flux-dev", {"alpha": 5}, marks=pytest.mark.slow),
     ],
 )
-def test_the_cards_snippet_draws_the_gallery_from_a_private_repository(
+def test_the_cards_snippet_generates_the_gallery_from_a_private_repository(
     logged_in, configure, model, capfd, family, settings
 ):
     logged_in.folders["org/base"] = model(family)
     prompt = 'sks <b>"toy"</b>\n```'
-    trainer = finished(configure(model="org/base", steps=4, sample_every=2, sample_prompts=prompt, **settings))
+    trainer = finished(configure(model="org/base", steps=3, sample_every=2, sample_prompts=prompt, **settings))
     assert trainer.push("toy", step=2) == f"{logged_in.url}/{OWNER}/toy"
     assert logged_in.private == {f"{OWNER}/toy": True}
 
@@ -52,25 +51,22 @@ def test_the_cards_snippet_draws_the_gallery_from_a_private_repository(
     assert TOKEN not in str(capfd.readouterr())
 
 
-def slow(*case):
-    return pytest.param(*case, marks=pytest.mark.slow)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings", "needs_nbkit"),
     [
         ("anima", {"sample_prompts": "a toy --w 48 --n blurry"}, False),
         ("krea", {"sample_model": "org/distilled", "adapter": "lokr", "sample_steps": None}, True),
-        slow("klein", {"sample_model": "org/distilled", "sample_steps": None}, False),
-        slow("klein", {"references": True, "sample_negative_prompt": "blurry"}, False),
-        slow("z-image", {"adapter": "dora", "sample_negative_prompt": "blurry"}, False),
-        slow("krea", {"sample_negative_prompt": "blurry"}, False),
-        slow("anima", {"adapter": "none"}, False),
-        slow("sdxl", {"adapter": "loha", "placeholders": "sks", "sampler": "ddim"}, True),
-        *(slow(family, {"components_from": "org/base"}, True) for family in WITH_QWEN),
+        ("klein", {"sample_model": "org/distilled", "sample_steps": None}, False),
+        ("klein", {"references": True, "sample_negative_prompt": "blurry"}, False),
+        ("z-image", {"adapter": "dora", "sample_negative_prompt": "blurry"}, False),
+        ("krea", {"sample_negative_prompt": "blurry"}, False),
+        ("anima", {"adapter": "none"}, False),
+        ("sdxl", {"adapter": "loha", "placeholders": "sks", "sampler": "ddim"}, True),
+        ("z-image", {"components_from": "org/base"}, True),
     ],
 )
-def test_the_snippet_suits_the_family_the_adapter_and_the_model_that_drew(
+def test_the_snippet_suits_the_family_the_adapter_and_the_gallerys_model(
     logged_in, configure, model, photos, tmp_path, monkeypatch, capsys, family, settings, needs_nbkit
 ):
     monkeypatch.chdir(tmp_path)

@@ -114,6 +114,10 @@ def load():
     return Path(huggingface_hub.hf_hub_download("org/model", UNET, local_files_only=True)).read_bytes()
 
 
+def read_configs():
+    open_model(nbkit.Config(model="org/model", data="none", output="none"))
+
+
 def bar(events):
     return [event.done for event in events if getattr(event, "task", "") == f"Downloading {UNET}"]
 
@@ -156,7 +160,7 @@ def test_a_temporary_fault_is_retried_in_sight(hub, small, caplog, monkeypatch, 
             hub.faults.clear()
 
     with redirected(recover):
-        open_model(nbkit.Config(model="org/model", data="none", output="none"))
+        read_configs()
     first, second = retries(caplog)
     assert cause in first and first.endswith("Retry 1 of 6 in 1 s.") and second.endswith("Retry 2 of 6 in 2 s.")
 
@@ -164,7 +168,7 @@ def test_a_temporary_fault_is_retried_in_sight(hub, small, caplog, monkeypatch, 
 @pytest.mark.parametrize("headers", [{"Retry-After": "70"}, {"RateLimit": '"resolvers";r=0;t=70'}])
 def test_the_waits_grow_and_obey_the_server(hub, small, slept, headers):
     hub.faults += [Fault("GET /api/", 3, 500), Fault("GET /api/", 1, 429, headers)]
-    open_model(nbkit.Config(model="org/model", data="none", output="none"))
+    read_configs()
     assert sum(slept) == 1 + 2 + 4 + 70
 
 
@@ -208,6 +212,12 @@ def test_a_large_file_resumes_after_a_cut_and_its_bar_rises(hub, unet, events, c
     assert load() == unet and hub.sent[UNET] == len(unet)
     assert bar(events) == sorted(bar(events)) and {0, CHUNK // MB, math.ceil(len(unet) / MB)} <= set(bar(events))
     assert retries(caplog)[0].startswith(f"Downloading {UNET}: Retrying in 1s")
+
+
+@pytest.mark.slow
+def test_a_mirror_that_lists_no_sizes_still_gives_a_bar(hub, unet, events):
+    hub.claimed_sizes[UNET] = None
+    assert load() == unet and bar(events)[-1] == math.ceil(len(unet) / MB)
 
 
 @pytest.mark.slow
@@ -321,9 +331,7 @@ def test_stop_ends_a_wait_within_a_run(hub, configure, slept):
 
 def test_a_disk_without_room_is_named_as_the_download_starts(hub, small):
     hub.claimed_sizes[UNET] = 10**15
-    with pytest.raises(
-        nbkit.Error, match=f"too full.* 1,000,000,000 MB more in {constants.HF_HUB_CACHE}.* MB free"
-    ):
+    with pytest.raises(nbkit.Error, match=f"too full.* 1,000,000,000 MB more in {constants.HF_HUB_CACHE}.* MB free"):
         load()
 
 
@@ -523,13 +531,13 @@ def vault(request, monkeypatch):
 
 @pytest.mark.filterwarnings("error:(?s).*restart")
 @pytest.mark.parametrize("before", [Vault.SecretNotFoundError(), Vault.NotebookAccessError(), "hf_mistyped"])
-def test_a_secret_that_is_added_granted_or_corrected_needs_no_restart(hub, small, vault, configure, before):
+def test_a_secret_that_is_added_granted_or_corrected_needs_no_restart(hub, small, vault, before):
     hub.gated.add("org/model")
     vault.answer = before
     with pytest.raises(nbkit.Error) as raised:
-        nbkit.Trainer(configure(model="org/model", allow_cpu=True))
+        load()
     vault.answer, vault.asked = f"{TOKEN}\n", 0
-    assert nbkit.Trainer(configure(model="org/model", allow_cpu=True)).step().step == 1
+    assert load() == small
     assert vault.asked == 1 and vault.remedy in str(raised.value)
 
 
@@ -562,4 +570,5 @@ def test_the_users_own_token_outranks_the_secret(hub, small, vault, monkeypatch,
     else:
         (tmp_path / "token").write_text(TOKEN)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-    assert load() == small and not vault.asked
+    read_configs()
+    assert not vault.asked

@@ -6,22 +6,27 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nbkit
-from tests.support.checks import edit_json, stock_pipeline
+from tests.support.checks import edit_json, same_bits, stock_pipeline
 
 UNET = "unet/diffusion_pytorch_model.safetensors"
 
 
-@pytest.fixture
-def crowded_repository(hub, model_copy):
+@pytest.fixture(scope="session")
+def crowded_folder(model, tmp_path_factory):
     """As SD 1.5 is published: several copies of each weight, a safety checker, and single-file checkpoints."""
-    folder = model_copy("sd1")
+    folder = shutil.copytree(model("sd1"), tmp_path_factory.mktemp("crowded") / "model")
     stock_pipeline(folder).to(dtype=torch.float16).save_pretrained(folder, variant="fp16")
     (folder / "safety_checker").mkdir()
     extras = ["v1-5.ckpt", "v1-5.safetensors", "safety_checker/model.safetensors", "unet/model.onnx"]
     for name in [*extras, "unet/diffusion_pytorch_model.bin", "unet/diffusion_pytorch_model.non_ema.safetensors"]:
         (folder / name).write_bytes(name.encode())
     edit_json(folder / "model_index.json", safety_checker=["stable_diffusion", "StableDiffusionSafetyChecker"])
-    hub.folders["org/model"] = folder
+    return folder
+
+
+@pytest.fixture
+def crowded_repository(hub, crowded_folder, tmp_path):
+    hub.folders["org/model"] = shutil.copytree(crowded_folder, tmp_path / "model")
     return hub
 
 
@@ -31,7 +36,7 @@ def weights_downloaded(hub):
 
 @pytest.mark.parametrize(("precision", "variant"), [("fp32", ""), ("fp16", ".fp16")])
 def test_only_the_needed_files_download(crowded_repository, configure, precision, variant):
-    nbkit.Trainer(configure(model="org/model", precision=precision, sample_every=3)).run()
+    nbkit.Trainer(configure(model="org/model", precision=precision, sample_steps=1)).validate()
     assert weights_downloaded(crowded_repository) == [
         f"text_encoder/model{variant}.safetensors",
         f"unet/diffusion_pytorch_model{variant}.safetensors",
@@ -118,11 +123,13 @@ def test_a_damaged_folder_is_named(configure, model_copy, file, damage, message)
     "options",
     [{"max_shard_size": "20KB"}, {"max_shard_size": "20KB", "variant": "fp16"}, {"safe_serialization": False}],
 )
-def test_every_layout_of_weights_loads(hub, configure, model, tmp_path, options):
-    stock_pipeline(model("sdxl")).save_pretrained(tmp_path / "saved", **options)
+def test_every_layout_of_weights_loads(hub, model, tmp_path, options):
+    (stock := stock_pipeline(model("sd1"))).save_pretrained(tmp_path / "saved", **options)
     hub.folders["org/model"] = tmp_path / "saved"
-    expected = nbkit.Trainer(configure("sdxl")).step().loss
-    assert nbkit.Trainer(configure(model="org/model")).step().loss == pytest.approx(expected, rel=1e-6)
+    # The first time as the files arrive, and the second from the cache.
+    for loaded in (nbkit.load_pipeline("org/model"), nbkit.load_pipeline("org/model")):
+        for name in ("unet", "vae", "text_encoder"):
+            assert same_bits(getattr(loaded, name).state_dict(), getattr(stock, name).state_dict())
 
 
 @pytest.mark.parametrize("other", ["sdxl", "flux-dev"])

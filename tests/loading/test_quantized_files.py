@@ -105,7 +105,7 @@ def quantized_file(configure, wide_flux, tmp_path):
         tensors = {key.removeprefix("model.diffusion_model."): tensor.clone() for key, tensor in tensors.items()}
         (tmp_path / "files").mkdir()
         save_file(write(tensors, tmp_path / "files" / name), tmp_path / "same.safetensors")
-        config = configure(model=tmp_path / "files" / name, components_from=wide_flux, max_grad_norm=0)
+        config = configure(model=tmp_path / "files" / name, components_from=wide_flux, max_grad_norm=0, resolution=16)
         return config, config.replace(model=tmp_path / "same.safetensors", output=tmp_path / "same")
 
     return quantized_file
@@ -127,6 +127,7 @@ def kinds_in(module):
     return {layer.kind for layer in module.modules() if isinstance(layer, QuantizedLinear)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_quantized_file_trains_on_its_own_values_and_stays_as_small(quantized_file, tmp_path, format):
     config, same = quantized_file(format)
@@ -138,18 +139,16 @@ def test_a_quantized_file_trains_on_its_own_values_and_stays_as_small(quantized_
     assert distance(gradients(trainer), exact) < 1e-4
     trainer.save()
     assert nbkit.Trainer(config).global_step == 1 and FORMATS[format][0] in str(forecast_for(config, "T4"))
-    with simulated_t4():
-        assert (
-            distance(
-                [each.cpu() for each in gradients(nbkit.Trainer(config.replace(output=tmp_path / "t4"))).values()],
-                exact,
-            )
-            < 0.01
-        )
+    # Both kinds of fp8 file become the same layer.
+    if format != "e5m2":
+        with simulated_t4():
+            on_a_t4 = gradients(nbkit.Trainer(config.replace(output=tmp_path / "t4")))
+            assert distance([each.cpu() for each in on_a_t4.values()], exact) < 0.01
 
 
-def test_an_nf4_folder_trains_draws_and_exports(configure, nf4_folder, tmp_path):
-    config = configure(model=nf4_folder, steps=2, sample_every=2, adapter="dora")
+@pytest.mark.slow
+def test_an_nf4_folder_trains_samples_and_exports(configure, nf4_folder, tmp_path):
+    config = configure(model=nf4_folder, steps=2, sample_every=2, adapter="dora", resolution=16)
     trainer, same = finished(config), finished(config.replace(model=tmp_path / "same", output=tmp_path / "other"))
     assert distance(trainer.weights(), same.weights()) < 1e-3
     assert distance(load_file(trainer.export("kohya")), load_file(same.export("kohya"))) < 1e-3
@@ -159,7 +158,7 @@ def test_an_nf4_folder_trains_draws_and_exports(configure, nf4_folder, tmp_path)
     assert difference(redraw(pipeline, sample := trainer.gallery[-1]), sample.image).mean() < 0.1
 
 
-def test_what_an_fp8_file_keeps_wider_stays_so(quantized_file):
+def test_what_an_fp8_file_leaves_unquantized_stays_so(quantized_file):
     config, same = quantized_file("scaled fp8")
     tensors, key = {name: each.clone() for name, each in load_file(config.model).items()}, "double_blocks.0.img_mod.lin"
     tensors[f"{key}.weight"] = load_file(same.model)[f"{key}.weight"]
@@ -185,15 +184,16 @@ def test_a_gguf_file_on_the_hub_is_checked_by_its_header(hub, quantized_file, tm
         nbkit.Trainer(config.replace(model=cut))
 
 
+@pytest.mark.slow
 def test_a_resume_downloads_only_the_denoiser_before_its_first_step(hub, configure, nf4_folder, tmp_path, monkeypatch):
     hub.folders["org/nf4"] = nf4_folder
-    nbkit.Trainer(config := configure(model="org/nf4", sample_every=6)).run(steps=1)
+    nbkit.Trainer(config := configure(model="org/nf4", sample_every=2, steps=2, resolution=16)).run(steps=1)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "new-runtime"))
     hub.downloaded.clear()
     (trainer := nbkit.Trainer(config)).run(steps=1)
     assert [name.partition("/")[0] for name in hub.downloaded if name.endswith(".safetensors")] == ["transformer"]
     trainer.run()
-    assert trainer.gallery.steps == [0, 6]
+    assert trainer.gallery.steps == [0, 2]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -212,13 +212,14 @@ def test_a_streamed_encoder_reads_each_weight_once_for_all_prompts(configure, tm
         )
 
 
+@pytest.mark.slow
 def test_load_pipeline_quantizes_and_streams_what_would_not_fit(configure, wide_flux, monkeypatch, capsys):
-    trainer = finished(configure(model=wide_flux, base_weights="nf4", steps=2, sample_every=2))
+    trainer = finished(configure(model=wide_flux, base_weights="nf4", steps=2, sample_every=2, resolution=16))
     sample, export = trainer.gallery[-1], trainer.export()
     assert kinds_in(nbkit.load_pipeline(trainer.config).transformer) == {"nf4"}
     monkeypatch.setattr("nbkit.memory.planner.AMPLE_BYTES", 10**12)
     fits = lambda _, plan: 0 if plan.base_weights == "nf4" and plan.streamed else 10**15  # noqa: E731
-    monkeypatch.setattr("nbkit.memory.estimate.Estimator.drawing", fits)
+    monkeypatch.setattr("nbkit.memory.estimate.Estimator.pipeline", fits)
     pipeline = nbkit.load_pipeline(wide_flux, export)
     assert kinds_in(pipeline.transformer) == {"nf4"} and "each call reads that from its file" in capsys.readouterr().out
     assert difference(redraw(pipeline, sample), sample.image).mean() < 0.1

@@ -41,6 +41,7 @@ def test_a_config_cannot_name_a_kernel(configure, model_copy):
     assert nbkit.Trainer(configure(model=folder, train_text_encoder=True)).step().step == 1
 
 
+@pytest.mark.slow
 def test_importing_bitsandbytes_fetches_nothing(tmp_path):
     (tmp_path / "kernels.py").touch()  # for versions that come without it
     # As on a CPU that has the instructions for which it wants a kernel.

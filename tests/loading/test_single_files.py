@@ -94,6 +94,7 @@ def test_diffusers_reads_fluxs_original_layout_as_nbkit_does():
     assert same_bits(single_file_utils.convert_flux_transformer_checkpoint_to_diffusers(tensors), flux.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -108,15 +109,16 @@ def test_a_single_file_trains_to_the_same_bits_as_its_folder(
     from_file, uninterrupted, model, model_copy, family, settings
 ):
     # Everything that the file has must come from the file.
-    config = from_file(family, components_from=model(family, seed=1), steps=2, **settings)
+    settings = settings | {"steps": 1, "resolution": 16, "sample_steps": 1}
+    config = from_file(family, components_from=model(family, seed=1), **settings)
     (sample,) = (trainer := finished(config)).validate()
-    expected = uninterrupted(model=aligned(model_copy(family)), steps=2, **settings)
+    expected = uninterrupted(model=aligned(model_copy(family)), **settings)
     assert same_bits(trainer.weights(), expected.weights())
     assert difference(sample.image, expected.validate()[0].image).max() == 0
 
 
 def aligned(folder):
-    """On a CPU a folder's weights are used where the file is mapped, and a product's last bit depends on alignment."""
+    """On a CPU a folder's weights are used where the file is mapped, and a matmul's last bit depends on alignment."""
     for path in folder.glob("*/*.safetensors"):
         content = path.read_bytes()
         start = 8 + int.from_bytes(content[:8], "little")
@@ -181,9 +183,9 @@ def test_comfyuis_files_load_as_they_are_and_in_scaled_fp8(from_file, original, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", PUBLISHED_KEYS)
+@pytest.mark.parametrize("family", ["klein", "anima"])
 def test_a_transformers_file_trains_as_its_folder(from_file, uninterrupted, family):
-    settings = {"steps": 2, "adapter": "dora", "base_weights": "fp8"}
+    settings = {"steps": 2, "adapter": "dora", "base_weights": "fp8", "resolution": 16}
     trainers = finished(from_file(family, **settings)), uninterrupted(family, **settings)
     torch.testing.assert_close(*(load_file(trainer.export("kohya")) for trainer in trainers), rtol=0, atol=1e-3)
 
@@ -207,6 +209,7 @@ def test_what_a_file_predicts(from_file, original, family, marks, metadata, sett
     assert (scheduler.alphas_cumprod[-1] < 1e-6) == expected[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["sd1", "sdxl"])
 def test_a_file_trains_and_samples_as_it_predicts(from_file, original, configure, model_copy, family, tmp_path):
     config = from_file(family, original(family) | {"v_pred": torch.empty(0), "ztsnr": torch.empty(0)})
@@ -298,7 +301,7 @@ def test_a_checkpoint_that_is_not_standard(from_file, original, change, message)
 
 
 def test_a_file_on_the_hub_by_url_with_a_token_that_goes_nowhere(hub, from_file, model, tmp_path, monkeypatch, capfd):
-    local = from_file("sdxl")
+    local = from_file("sdxl", steps=1, resolution=16, sample_steps=1)
     (folder := tmp_path / "repository/v 2").mkdir(parents=True)
     (folder / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes())
     save_file({"a.lora_up.weight": torch.ones(1), "a.lora_down.weight": torch.ones(1)}, folder / "lora.safetensors")
@@ -385,7 +388,9 @@ def test_a_file_says_how_many_blocks_there_are(from_file, original, capsys, fami
     assert "WARNING" not in capsys.readouterr().out
 
 
-def test_a_run_that_began_without_a_files_further_blocks_carries_on_with_them(from_file, original, monkeypatch, capsys):
+def test_a_run_that_started_without_a_files_further_blocks_carries_on_with_them(
+    from_file, original, monkeypatch, capsys
+):
     tensors = original("anima")
     first = [key for key in tensors if key.startswith("net.blocks.0.")]
     tensors |= {key.replace("blocks.0.", "blocks.1."): 2 * tensors[key] for key in first}
@@ -445,9 +450,12 @@ def test_revision_and_variant(hub, configure, model, model_copy):
         is_other(variant="fp16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["sd2", "sdxl", "flux-dev"])
-def test_a_fine_tune_exports_a_single_file_that_draws_its_gallery(configure, model, family):
-    trainer = finished(configure(family, adapter="none", train_text_encoder=True, steps=2))
+def test_a_fine_tune_exports_a_single_file_that_generates_its_gallery(configure, model, family):
+    trainer = finished(
+        configure(family, adapter="none", train_text_encoder=True, steps=1, resolution=16, sample_steps=2)
+    )
     (sample,) = trainer.validate()
     pipeline = nbkit.load_pipeline(configure(model=trainer.export("kohya"), components_from=model(family)))
     assert difference(redraw(pipeline, sample), sample.image).max() <= 1

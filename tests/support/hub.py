@@ -47,8 +47,8 @@ class Hub(ThreadingHTTPServer):
         self.authorizations = set()
         # Xet's hash for a file's name, and the address of its storage.
         self.xet_hashes, self.xet_url = {}, None
-        # The listing puts files of this size in LFS, and claims these sizes in place of the real ones.
-        self.lfs_bytes, self.claimed_sizes = 10**6, {}
+        # The listing claims these sizes in place of the real ones. It puts files of a megabyte or more in LFS.
+        self.claimed_sizes = {}
 
     def handle_error(self, request, address):
         """A client that is stopped hangs up in the middle of an answer."""
@@ -172,7 +172,8 @@ class _Handler(BaseHTTPRequestHandler):
         return self._json({"id": repo, "sha": commit, "siblings": files, "private": self.server.private.get(repo)})
 
     def _blob(self, name, path):
-        if (size := self.server.claimed_sizes.get(name, path.stat().st_size)) < self.server.lfs_bytes:
+        size = self.server.claimed_sizes.get(name, path.stat().st_size)
+        if size is None or size < 10**6:
             return {"size": size}
         sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
         return {"size": size, "lfs": {"size": size, "sha256": sha256, "pointerSize": 134}}
