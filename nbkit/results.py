@@ -82,6 +82,13 @@ class RunGallery(Gallery):
         """The run's newest trainer in this kernel, if it is still there."""
         return trainers.get(self.folder) if self.is_of_a_trainer else None
 
+    def trainer_with(self, step: int) -> Any:
+        """The run's trainer, to generate pictures with this gallery's `step`."""
+        if not (trainer := self.trainer):
+            raise Error("This run has no trainer any more. Run the training cell again, and then generate.")
+        self.require_step_in(trainer._history, step)
+        return trainer
+
     def newer(self) -> "RunGallery | None":
         """If the run has gone on since, or the `Review` has opened another."""
         owner = self.trainer or self._owner()

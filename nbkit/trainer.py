@@ -286,7 +286,7 @@ class Trainer(Results):
         details = self._checkpointer.details()
         if (before := self._checkpointer.restored) and 0 < before.step == self.global_step and not self.config.trigger:
             # A prompt that was changed since the last step has taught nothing.
-            taught = {name: before.settings.get(name) for name in ("prompt", "trigger")}
+            taught = {name: before.settings[name] for name in ("prompt", "trigger")}
             details = replace(details, settings=details.settings | taught)
         return Result(self._run, self.config, details, self._history, step, tensors, lambda: self._model.family)
 

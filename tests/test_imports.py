@@ -28,10 +28,10 @@ LAYERS = [
     ["config"],
     ["demo"],
     ["network", "markup"],
-    ["runtime", "events", "interrupts", "seeds", "errors", "workarounds"],
+    ["runtime", "events", "interrupts", "seeds", "errors", "text", "workarounds"],
 ]
 # Config.from_file opens a run folder, and imports its reader only then.
-LAZY = {"nbkit.config.schema": {"nbkit.storage.run"}, "nbkit.results": {"nbkit.notebook.gallery"}}
+LAZY = {"nbkit.config.schema": {"nbkit.importers"}, "nbkit.results": {"nbkit.notebook.gallery"}}
 ROOT = Path(nbkit.__file__).parent
 FILES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path

@@ -99,7 +99,7 @@ class Objective(ABC):
         """What a run uses, with this many images in an epoch: the defaults, overridden by the settings."""
         config = self.config
         hparams = self.defaults(family).overridden_by(config, images)
-        if has_references(config) and not family.takes_references:
+        if has_references(config) and not family.facts.takes_references:
             raise Error(f"references is for models that learn edits, and {family.title} does not. Leave it out.")
         if config.adapt_convolutions and not config.is_full_fine_tune:
             if not family.convolutions:

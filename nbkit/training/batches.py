@@ -3,19 +3,19 @@
 Each item has its own generator, on the CPU, so its noise is the same on any device and in any batch.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from nbkit.data.sampler import TrainingItem
-from nbkit.families.text import EncodedText
 from nbkit.model import Model, send
 from nbkit.numerics.precision import TRAINED
 from nbkit.objectives.base import Batch
 from nbkit.storage.checksummed import Tensors
 from nbkit.training.data import TrainingData
 from nbkit.training.encodings import Encodings, joined
+from nbkit.workarounds import tree_map_only
 
 
 class BatchLoader:
@@ -27,7 +27,7 @@ class BatchLoader:
     def batch(self, items: Sequence[TrainingItem], text_learns: bool) -> Batch:
         """The text encoders that learn are run here, with gradients if `text_learns`."""
         on_host = self._prefetched.pop(tuple(items), None) or self._on_host(items)
-        inputs = _map_tensors(lambda tensor: send(tensor, self._device), on_host)
+        inputs = tree_map_only(torch.Tensor, lambda tensor: send(tensor, self._device), on_host)
         with torch.set_grad_enabled(text_learns), self._model.plan.autocast():
             prompts = {name: self._model.embed(text) for name, text in inputs.pop("texts").items()}
         return Batch(**inputs, prompts=prompts)
@@ -45,7 +45,11 @@ class BatchLoader:
             "loss_weights": self._loss_weights(items),
         }
         # Sending pinned memory to a GPU does not wait for it.
-        return _map_tensors(lambda tensor: tensor.pin_memory(), inputs) if self._device.type == "cuda" else inputs
+        return (
+            tree_map_only(torch.Tensor, lambda tensor: tensor.pin_memory(), inputs)
+            if self._device.type == "cuda"
+            else inputs
+        )
 
     def _random_parts(self, item: TrainingItem) -> Tensors:
         generator = torch.Generator().manual_seed(item.seed)
@@ -84,11 +88,3 @@ class BatchLoader:
             return None
         covered = torch.stack([torch.ones_like(first) if mask is None else mask for mask in masks]).unsqueeze(1)
         return covered + (1 - covered) * self._config.unmasked_weight
-
-
-def _map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _map_tensors(change, each) for name, each in value.items()}
-    if isinstance(value, EncodedText):
-        return value._replace(cached=_map_tensors(change, value.cached))
-    return None if value is None else change(value)

@@ -10,13 +10,14 @@ import transformers
 
 from nbkit.config import Config
 from nbkit.data.captions import keep_captions, one_line, shared_trigger, trigger_of
+from nbkit.data.crops import without_ends
 from nbkit.data.dataset import Example
-from nbkit.data.images import without_ends
 from nbkit.data.reading import read_sources
 from nbkit.errors import Error
 from nbkit.events import advance, say, tracked
-from nbkit.loading.components import NO_REMOTE_CODE, free_memory, quiet_transformers, without_progress_bars
+from nbkit.loading.components import NO_REMOTE_CODE, quiet_transformers, without_progress_bars
 from nbkit.loading.hub import transformers_folder
+from nbkit.loading.ram import free_memory
 from nbkit.model import unload_models
 from nbkit.numerics.precision import captioner_dtype
 from nbkit.runtime import require_supported_gpu

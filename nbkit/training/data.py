@@ -10,8 +10,9 @@ from typing import Any
 from nbkit.adapters.tokens import Placeholders
 from nbkit.config import Config
 from nbkit.data.captions import triggers_of
-from nbkit.data.dataset import Dataset, Example, with_findings, without_references
-from nbkit.data.images import Crop
+from nbkit.data.crops import Crop
+from nbkit.data.dataset import Dataset, Example
+from nbkit.data.findings import with_findings, without_references
 from nbkit.data.reading import read_sources
 from nbkit.data.sampler import Sampler, TrainingItem, Variants
 from nbkit.data.templates import with_templates, with_trigger
@@ -21,7 +22,7 @@ from nbkit.families.text import Prompt, Prompter
 from nbkit.loading.components import load_tokenizer
 from nbkit.objectives import objective_of
 from nbkit.seeds import derive_seed, digest
-from nbkit.storage.run import LOCATIONS, portable_settings
+from nbkit.storage.settings import LOCATIONS, portable_settings
 from nbkit.training.sample_requests import SampleRequest, SampleRequests, split_options
 
 # From this many images, a tenth is held out.
@@ -35,7 +36,7 @@ VALIDATION_ITEMS = 16
 class TrainingData:
     def __init__(self, dataset: Dataset, config: Config, family: Family, sample_family: Family) -> None:
         """`sample_family` is that of the model that generates the samples."""
-        if not family.takes_references:
+        if not family.facts.takes_references:
             dataset = without_references(dataset, family.title)
         self.has_references = any(example.reference for example in dataset.examples)
         self.config, placeholders = config, Placeholders(config)

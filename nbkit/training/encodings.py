@@ -15,16 +15,18 @@ import numpy as np
 import torch
 from diffusers.image_processor import VaeImageProcessor
 
+from nbkit.data.crops import Crop
 from nbkit.data.dataset import Example
-from nbkit.data.images import Crop
 from nbkit.errors import Error
 from nbkit.events import tracked
 from nbkit.families.text import EncodedText, Prompt, TextEncoder, read_by_the_denoiser
-from nbkit.loading.components import free_memory, is_out_of_memory, load_tokenizer, load_weights
+from nbkit.loading.components import load_tokenizer
+from nbkit.loading.ram import free_memory, is_out_of_memory
 from nbkit.loading.streaming import StreamedEncoder
+from nbkit.loading.weights import load_weights
 from nbkit.memory.planner import Planner
 from nbkit.model import Model, unload_models
-from nbkit.numerics.precision import TRAINED, rounded_dtypes
+from nbkit.numerics.precision import TRAINED
 from nbkit.seeds import digest
 from nbkit.storage.cache import Cache
 from nbkit.storage.checksummed import TensorMap, Tensors
@@ -113,8 +115,7 @@ class Encodings:
         if inputs.keys() <= self._entries[component].keys():
             return
         source, choice = self._family.source, self._plan.components[component]
-        arithmetic = f"scaled {choice.storage}" if choice.is_scaled else str(choice.storage)
-        encoder = digest(CACHE_FORMAT, source.fingerprint(component), source.config(component), arithmetic)
+        encoder = digest(CACHE_FORMAT, source.fingerprint(component), source.config(component), choice.cache_key)
         encoder = digest(encoder, source.fingerprint(reads)) if reads else encoder
         cache = Cache(self._run.cache, f"{component}-{encoder[:12]}", inputs, self._run.read_only)
         if missing := [key for key in inputs if key not in cache.entries]:
@@ -158,8 +159,7 @@ class Encodings:
                 f"If it runs in fp16, set precision to {self._plan.wider_precisions}; "
                 "otherwise download the model again."
             )
-        # Half the size keeps twice as many captions' embeddings in the run folder.
-        dtypes = rounded_dtypes(output) if self._plan.components[component].is_scaled else {}
+        dtypes = self._plan.components[component].cached_dtypes(output)
         return {name: tensor.to("cpu", dtypes.get(name)).contiguous() for name, tensor in output.items()}
 
 

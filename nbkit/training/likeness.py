@@ -6,8 +6,8 @@ import torch
 import transformers
 from PIL import Image
 
+from nbkit.data.crops import without_ends
 from nbkit.data.dataset import Example
-from nbkit.data.images import without_ends
 from nbkit.errors import Error
 from nbkit.events import tracked
 from nbkit.loading.components import NO_REMOTE_CODE, quiet_transformers, without_progress_bars

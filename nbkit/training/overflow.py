@@ -1,6 +1,6 @@
 """Steps that are not finite: skipping one, repairing an fp16 overflow, and stopping a run that is stuck."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from nbkit.errors import Error, some_of
 from nbkit.events import say
 from nbkit.storage.history import History
 from nbkit.training.losses import Losses, MicroBatch
+from nbkit.workarounds import tree_leaves
 
 # An overflow persists if it comes again within this many steps.
 RECENT_STEPS = 100
@@ -135,14 +136,8 @@ def _faulty_blocks(losses: Losses, items: MicroBatch) -> list[str] | None:
         return backward + [name for name in reversed(blocks) if not _have_finite_gradients(blocks[name].parameters())]
 
 
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from _tensors_in(list(value.values()))
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _tensors_in(item)
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _have_finite_gradients(parameters: Any) -> bool:

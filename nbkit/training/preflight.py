@@ -19,7 +19,7 @@ from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.errors import Error
 from nbkit.events import advance, say, tracked, warning
-from nbkit.loading.components import is_out_of_memory
+from nbkit.loading.ram import is_out_of_memory
 from nbkit.model import Model
 from nbkit.numerics.precision import TRAINED, Plan, dtype_name
 from nbkit.storage.checksummed import read_verified, write_verified

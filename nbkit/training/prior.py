@@ -27,6 +27,7 @@ from nbkit.seeds import derive_seed, digest
 from nbkit.storage.drive import require_connected
 from nbkit.storage.files import set_aside, write_file, writing
 from nbkit.storage.run import Run
+from nbkit.storage.samples import read_png
 from nbkit.training.data import TrainingData
 from nbkit.training.encodings import Encodings
 from nbkit.training.sample_requests import SampleOptions
@@ -146,12 +147,7 @@ class _ClassFolder:
         """Checks only pictures that nbkit generated. Decoding alone would miss a flipped bit."""
         if not (match := _GENERATED_NAME.fullmatch(name)):
             return False
-        try:
-            with Image.open(self._folder / name) as image:
-                image.verify()
-        except (OSError, SyntaxError):
-            return True
-        return bool(match[1])
+        return bool(match[1]) or not read_png(self._folder / name)
 
     def _prompt_of(self, example: Example) -> str:
         if not _GENERATED_NAME.fullmatch(example.name):

@@ -15,7 +15,8 @@ from PIL import Image
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.config.privacy import without_paths
-from nbkit.data.images import crop_to, nearest_bucket, read_image
+from nbkit.data.crops import crop_to, nearest_bucket
+from nbkit.data.images import read_image
 from nbkit.data.sampler import Variants
 from nbkit.errors import Error
 from nbkit.families.base import Family
@@ -129,7 +130,7 @@ class SampleRequests:
         """The image in that file, cropped as a training image is. If none is given, that of the first sample."""
         if path is None:
             return self.gallery[0].options.reference
-        if not self._family.takes_references:
+        if not self._family.facts.takes_references:
             raise Error(f"reference is for models that learn edits, and {self._family.title} does not. Leave it out.")
         try:
             with Path(path).expanduser().open("rb") as file:

@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 
 from nbkit.families.text import Prompt
-from nbkit.loading.components import free_memory, load_weights
+from nbkit.loading.ram import free_memory
+from nbkit.loading.weights import load_weights
 from nbkit.model import Model, tile_side
 from nbkit.numerics.precision import dtype_name
 from nbkit.storage.checksummed import Tensors

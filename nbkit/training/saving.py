@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nbkit.errors import Error, some_of
-from nbkit.events import warning
+from nbkit.errors import Error
 from nbkit.model import Model
 from nbkit.numerics.precision import require_finite, rounded_dtypes
-from nbkit.storage import drive
+from nbkit.storage import drive, migrations
 from nbkit.storage.budget import Budget, Content
+from nbkit.storage.changes import check_changes, inexact_resume
 from nbkit.storage.checkpoints import (
     FORMAT,
     CheckpointId,
@@ -25,8 +25,9 @@ from nbkit.storage.checkpoints import (
     snapshot_name,
 )
 from nbkit.storage.checksummed import DamagedFileError, chunks_of
-from nbkit.storage.resume import Start, check_changes, inexact_resume
-from nbkit.storage.run import Branch, Run, portable_settings
+from nbkit.storage.resume import Start
+from nbkit.storage.run import Branch, Run
+from nbkit.storage.settings import portable_settings
 from nbkit.training.data import TrainingData
 from nbkit.training.state import TrainState
 
@@ -80,8 +81,7 @@ class Checkpointer:
         notes = [*check_changes(before, now, checkpoint.path.parents[1] if start.is_fork else self._run.path)]
         with self._run.checkpoints.reading():
             if fresh := self._state.restore(checkpoint.file):
-                text = f"steps 1 to {before.step} left out part of the model, which is used and trained from now on"
-                notes.append(warning(f"{text}: {some_of(fresh, most=1)}. A new run would learn better."))
+                notes.append(migrations.left_out_warning(before.step, fresh))
         if before.step and not checkpoint.has_optimizer:
             notes.append(inexact_resume(checkpoint))
         self.saved_step, self._model.fp32_blocks[:] = before.step, before.fp32_blocks

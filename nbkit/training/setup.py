@@ -17,8 +17,8 @@ from nbkit.config import Config
 from nbkit.config.schema import idle_settings, is_remote, outranked_settings, require_config
 from nbkit.errors import Error, some_of
 from nbkit.events import say, warning
-from nbkit.families import open_model, open_sample_model
 from nbkit.families.base import Family
+from nbkit.families.opening import open_model, open_sample_model
 from nbkit.families.schedules import SCHEDULE_SETTINGS
 from nbkit.memory.estimate import Estimator
 from nbkit.memory.forecast import NOT_COMPILED, file_sizes, forecast_of

@@ -17,6 +17,7 @@ from nbkit.interrupts import uninterrupted
 from nbkit.loading.source import INDEX
 from nbkit.model import Model
 from nbkit.numerics.precision import TRAINED
+from nbkit.storage import migrations
 from nbkit.storage.checksummed import ChecksummedFile, StoredTensors, TensorMap, Tensors
 from nbkit.storage.history import History, StepRecord
 from nbkit.training.optimizer import Optimizer, learning_rates
@@ -96,9 +97,9 @@ class TrainState:
         return {f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
     def restore(self, file: ChecksummedFile) -> list[str]:
-        """Returns the tensors that it lacks, which start afresh. Earlier releases left out a file's extra blocks."""
+        """Returns the tensors that it lacks, which start afresh."""
         weights, stored = self.weights(), StoredTensors(file, "weights/")
-        fresh = {name: weights[name] for name in weights.keys() - set(stored)}
+        fresh = {name: weights[name] for name in migrations.left_out_weights(weights, stored)}
         self.load_weights(ChainMap(fresh, stored))  # type: ignore[arg-type]
         if self._decay is not None and (average := StoredTensors(file, "ema/")):
             self._average = {
@@ -106,7 +107,7 @@ class TrainState:
             }
         self.optimizer.load_state_dict(StoredTensors(file, "optimizer/"))
         self.history[:] = History.read(file)
-        return sorted(fresh)
+        return list(fresh)
 
     def load_weights(self, tensors: TensorMap) -> None:
         for name, parameter in self._parameters.items():

@@ -9,8 +9,8 @@ from types import ModuleType
 import numpy as np
 from PIL import Image, ImageOps
 
+from nbkit.data.crops import without_ends
 from nbkit.data.dataset import Example
-from nbkit.data.images import without_ends
 from nbkit.errors import Error
 from nbkit.loading.hub import Address, Repository
 from nbkit.runtime import how_to_install

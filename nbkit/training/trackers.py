@@ -17,8 +17,9 @@ from nbkit.runtime import how_to_install
 from nbkit.storage import drive
 from nbkit.storage.files import write_file
 from nbkit.storage.history import StepRecord
-from nbkit.storage.run import Run, portable_settings, shareable
+from nbkit.storage.run import Run
 from nbkit.storage.samples import Sample
+from nbkit.storage.settings import portable_settings, shareable
 
 WANDB_SECONDS_TO_CONNECT = 20
 

@@ -16,8 +16,9 @@ from nbkit.model import Model
 from nbkit.seeds import digest
 from nbkit.storage import migrations
 from nbkit.storage.checksummed import Tensors
-from nbkit.storage.run import Run, shareable
+from nbkit.storage.run import Run
 from nbkit.storage.samples import TRIALS, Sample, read_samples
+from nbkit.storage.settings import shareable
 from nbkit.training.data import TrainingData
 from nbkit.training.encodings import Encodings
 from nbkit.training.likeness import Likeness

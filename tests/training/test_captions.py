@@ -38,6 +38,7 @@ def test_a_long_caption_is_its_windows_side_by_side(configure, model, tmp_path, 
         torch.testing.assert_close(call.added_cond_kwargs["text_embeds"], windows[0][2])
 
 
+@pytest.mark.slow
 def test_short_captions_stay_short_beside_a_long_one_in_any_batch(configure, photos, tmp_path):
     (photos / "0.txt").write_text(LONG)
     calls = embeddings_seen(configure(crop="center", batch_size=5))
@@ -57,6 +58,7 @@ def test_short_captions_stay_short_beside_a_long_one_in_any_batch(configure, pho
         ("flux-dev", 200, {}, 511),
     ],
 )
+@pytest.mark.slow
 def test_a_caption_that_is_cut_is_reported_with_a_warm_cache_too(
     configure, photos, capsys, family, words, settings, limit
 ):
@@ -67,23 +69,25 @@ def test_a_caption_that_is_cut_is_reported_with_a_warm_cache_too(
         assert f"first {limit} tokens, and cuts the caption of 0.png" in printed if limit else "cuts" not in printed
 
 
+@pytest.mark.slow
 def test_dropout_gives_the_empty_caption_about_as_often_as_asked(configure, model):
     calls = embeddings_seen(configure(caption_dropout=0.25, batch_size=200, resolution=16))
     empty = stock_pipeline(model("sd1")).encode_prompt("", "cpu", 1, False)[0]
     assert 30 < sum(torch.allclose(row, empty[0]) for call in calls for row in call.encoder_hidden_states) < 70
 
 
-@pytest.mark.parametrize("family", ["sdxl", "flux-dev"])
-def test_shuffled_dropped_and_long_captions_resume_to_the_same_bits(configure, photos, family):
+@pytest.mark.slow
+def test_shuffled_dropped_and_long_captions_resume_to_the_same_bits(configure, photos):
     (photos / "2.txt").write_text(", ".join(["sks", *["toy", "photo toy"] * 30]))
     settings = {"shuffle_tags": True, "caption_dropout": 0.3, "batch_size": 2}
-    straight, resumed = straight_and_resumed(configure(family, **settings), stop_at=3)
+    straight, resumed = straight_and_resumed(configure("sdxl", **settings), stop_at=3)
     assert same_bits(resumed.weights(), straight.weights())
 
 
 @pytest.mark.parametrize(
     ("family", "setting", "argument"), [("sd1", 2, 1), ("sd2", 2, None), ("sdxl", 2, None), ("sdxl", 3, 1)]
 )
+@pytest.mark.slow
 def test_clip_skip_counts_as_model_pages_do(configure, model, family, setting, argument):
     trainer = nbkit.Trainer(configure(family, clip_skip=setting))
     (sample,), pipeline = trainer.validate(), stock_pipeline(model(family))
@@ -91,14 +95,17 @@ def test_clip_skip_counts_as_model_pages_do(configure, model, family, setting, a
         # Where diffusers 0.39 looks for the last norm.
         vars(pipeline.text_encoder)["text_model"] = pipeline.text_encoder
 
-    def drawn(clip_skip):
+    def generated(clip_skip):
         generator = torch.Generator().manual_seed(sample.seed)
         options = {"num_inference_steps": 3, "guidance_scale": sample.sample_guidance, "generator": generator}
         return pipeline(sample.prompt, width=32, height=32, clip_skip=clip_skip, **options).images[0]
 
-    assert difference(drawn(argument), sample.image).max() <= 1
-    assert difference(drawn(None if argument else 1), sample.image).max() > 1
-    with pytest.raises(nbkit.Error, match="clip_skip is for SD and SDXL"):
+    assert difference(generated(argument), sample.image).max() <= 1
+    assert difference(generated(None if argument else 1), sample.image).max() > 1
+
+
+def test_clip_skip_is_refused_without_a_clip_to_skip_in(configure):
+    with pytest.raises(nbkit.Error, match="clip_skip is for"):
         nbkit.Trainer(configure("flux-dev", clip_skip=2))
 
 

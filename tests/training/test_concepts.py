@@ -43,12 +43,14 @@ def test_each_concept_has_its_own_repeats_trigger_and_prompt(configure, two):
     assert captions_trained_on(configure(**two, repeats=2, steps=8), expected, steps=8) == expected
 
 
+@pytest.mark.slow
 def test_each_concept_has_its_own_caption_dropout(configure, two):
     two["concepts"][1]["caption_dropout"] = 1
     expected = {"sks toy, red": 4, "": 2}
     assert captions_trained_on(configure(**two), expected, steps=6) == expected
 
 
+@pytest.mark.slow
 def test_the_gallery_and_the_export_name_every_concept_and_no_path(configure, two, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write(tmp_path, {"private-class/r.png": D, "private-class/r.txt": "a dog", "alpha/x.txt": "", "none/x.txt": ""})
@@ -88,7 +90,7 @@ def test_folders_that_only_sound_like_a_projects_are_photos(tmp_path):
 
 
 @pytest.mark.parametrize("named", [False, True])
-def test_class_images_that_are_there_are_trained_on_and_none_is_drawn(configure, tmp_path, named):
+def test_class_images_that_are_there_are_trained_on_and_none_is_generated(configure, tmp_path, named):
     before = snapshot(project := write(tmp_path / "project", PROJECT))
     concepts = [{"data": project, "class_data": project / "reg"}] if named else []
     expected = {"sks toy": 2, "toy": 1, "a green toy": 1}
@@ -96,7 +98,7 @@ def test_class_images_that_are_there_are_trained_on_and_none_is_drawn(configure,
     assert snapshot(project) == before and not (tmp_path / "run/class-images").exists()
 
 
-def test_each_concept_draws_its_own_class_and_an_own_caption_outranks_the_prompt(configure, two, tmp_path, capsys):
+def test_each_concept_samples_its_own_class_and_an_own_caption_outranks_the_prompt(configure, two, tmp_path, capsys):
     mine = write(tmp_path / "class", {"mine.png": D, "mine.txt": "a green dog"})
     two["concepts"][0] |= {"class_prompt": "a toy", "class_images": 1}
     two["concepts"][1] |= {"class_prompt": "a dog", "class_images": 2, "class_data": mine}
@@ -118,6 +120,7 @@ def test_class_images_that_cannot_be_used_are_refused(configure, two, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_class_images_that_vanish_from_a_run_are_reported(configure, tmp_path, capsys):
     project = write(tmp_path / "project", PROJECT)
     drawn = configure(class_prompt="a toy", class_images=1, class_data=tmp_path / "class", sample_steps=1)
@@ -148,6 +151,7 @@ def test_an_epoch_shows_each_image_at_each_resolution(configure, tmp_path, capsy
         nbkit.Trainer(config.replace(resolution=[33, 64]))
 
 
+@pytest.mark.slow
 def test_a_run_with_all_of_it_resumes_to_the_same_bits(configure, uninterrupted, two, tmp_path):
     write(tmp_path, {"toys/a.txt": "a {red|blue} toy ||| x, y, z\nanother, line", "2_dog/r.png": D})
     two["concepts"][0] |= {"wildcards": True, "caption_lines": "random", "tag_dropout": 0.3, "flip": True}
@@ -157,6 +161,7 @@ def test_a_run_with_all_of_it_resumes_to_the_same_bits(configure, uninterrupted,
     assert same_bits(finished(configure(**settings)).weights(), uninterrupted(**settings).weights())
 
 
+@pytest.mark.slow
 def test_masks_and_references_are_found_from_any_folder_and_stay_private(configure, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(write(tmp_path, {"after/a.png": A, "private-before/a.png": B, "private-masks/a.png": C}))
     concepts = [{"data": "after", "masks": "private-masks"}]

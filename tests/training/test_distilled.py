@@ -1,4 +1,4 @@
-"""Training under a de-distilling adapter, and drawing with a distilled sibling."""
+"""Training under a de-distilling adapter, and sampling with a distilled sibling."""
 
 import shutil
 
@@ -7,8 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nbkit
-from nbkit.config import catalog
-from nbkit.families import z_image
+from nbkit.families import anima, z_image
 from nbkit.memory.forecast import forecast_for
 from tests.support.checks import (
     difference,
@@ -43,7 +42,7 @@ def assistant(model, tmp_path):
     return path, merged
 
 
-def test_it_trains_as_if_merged_and_draws_as_if_absent(configure, assistant, tmp_path, capsys):
+def test_it_trains_as_if_merged_and_samples_as_if_absent(configure, assistant, tmp_path, capsys):
     path, merged = assistant
     trainer = nbkit.Trainer(configure("z-image-turbo", training_adapter=path, gradient_checkpointing=True))
     assert "left out of the samples" in (said := capsys.readouterr().out) and "is distilled" not in said
@@ -56,9 +55,10 @@ def test_it_trains_as_if_merged_and_draws_as_if_absent(configure, assistant, tmp
     assert difference(redraw(stock_pipeline_with_export(trainer), sample), sample.image).max() <= 1
 
 
+@pytest.mark.slow
 def test_turbo_gets_the_usual_one_from_the_hub_also_on_a_t4(configure, assistant, hub, tmp_path, monkeypatch):
-    monkeypatch.setattr(z_image, "_PUBLISHED_SIZE", (32, 1))
-    repository, _, name = z_image.TURBO_ADAPTER.rpartition("/")
+    monkeypatch.setattr("nbkit.families.z_image.model._PUBLISHED_SIZE", (32, 1))
+    repository, _, name = z_image.FACTS.training_adapter.rpartition("/")
     hub.folders[repository] = assistant[0].rename(assistant[0].with_name(name)).parent
     exact = gradients(nbkit.Trainer(configure(model=assistant[1], output=tmp_path / "a", training_adapter="none")))
     with simulated_t4():
@@ -75,7 +75,8 @@ def test_a_wrong_training_adapter_is_refused(configure, assistant, tmp_path):
         nbkit.Trainer(configure("anima", training_adapter=assistant[0]))
 
 
-def test_the_distilled_sibling_draws_the_gallery_and_changes_no_step(configure, model, uninterrupted):
+@pytest.mark.slow
+def test_the_distilled_sibling_samples_the_gallery_and_changes_no_step(configure, model, uninterrupted):
     settings = {"steps": 2, "adapter": "dora", "sample_steps": None, "learning_rate": 0.5}
     sibling = model("klein-distilled", seed=0)
     trainer = finished(configure("klein", sample_model=sibling, sample_every=1, **settings))
@@ -87,7 +88,8 @@ def test_the_distilled_sibling_draws_the_gallery_and_changes_no_step(configure, 
     assert difference(redraw(pipeline, sample), sample.image).max() <= 1
 
 
-def test_it_is_the_siblings_weights_that_draw(configure, model, tmp_path):
+@pytest.mark.slow
+def test_it_is_the_siblings_weights_that_sample(configure, model, tmp_path):
     sibling = shutil.copytree(model("krea-turbo"), tmp_path / "sibling")
     shutil.copytree(model("krea-turbo", seed=1) / "transformer", sibling / "transformer", dirs_exist_ok=True)
     with simulated_t4():
@@ -109,8 +111,8 @@ def test_a_sample_model_that_cannot_take_the_adapter_is_refused(configure, model
 
 
 def test_a_licence_is_named_before_any_weights_download(configure, model, hub, capsys, monkeypatch):
-    hub.folders[catalog.ANIMA] = model("anima")
-    config = configure(model=catalog.ANIMA)
+    hub.folders[anima.BASE] = model("anima")
+    config = configure(model=anima.BASE)
     assert "forbids commercial use" in str(forecast_for(config))
 
     def leave(*_):

@@ -26,6 +26,7 @@ def cached(run):
 
 
 @pytest.mark.parametrize("family", ["sdxl", "flux-dev"])
+@pytest.mark.slow
 def test_everything_is_encoded_once_and_the_encoders_leave(configure, family):
     def encoders():
         return sum(type(item) in (*TEXT_ENCODERS, diffusers.AutoencoderKL) for item in gc.get_objects())
@@ -56,6 +57,7 @@ def test_a_warm_cache_encodes_nothing_and_a_new_prompt_only_the_text_encoder(con
 
 
 @pytest.mark.parametrize(("family", "precision"), [("sdxl", "fp16"), ("flux-dev", "bf16")])
+@pytest.mark.slow
 def test_a_rebuilt_cache_holds_the_same_bits(configure, tmp_path, family, precision):
     config, run = configure(family, precision=precision, **AUGMENTED), tmp_path / "run"
     nbkit.Trainer(config)
@@ -109,6 +111,7 @@ def test_sdxl_is_told_the_crop_that_was_really_encoded(configure, tmp_path):
     assert told == {(32, 128, 0, left, 32, 32) for left in lefts}
 
 
+@pytest.mark.slow
 def test_a_large_cache_stays_on_the_local_disk_and_out_of_memory(configure, uninterrupted, tmp_path, monkeypatch):
     expected = uninterrupted("flux-dev", **AUGMENTED).weights()
     # Only T5's embeddings exceed this.

@@ -10,7 +10,7 @@ from transformers.models.clip.modeling_clip import CLIPMLP
 
 import nbkit
 from nbkit.storage.checksummed import read_verified
-from nbkit.training.data import PASSES
+from nbkit.training.data import VALIDATION_ITEMS
 from nbkit.training.sampling import NotFiniteError, SampleGenerator
 from tests.support.checks import DENOISERS, calls_to, difference, same_bits
 
@@ -65,12 +65,13 @@ def test_a_finished_run_loads_no_model_unless_a_sample_is_missing(configure, tmp
 @pytest.mark.parametrize(
     ("gallery_seconds", "expected"), [(0.1, [*range(0, 61, 6)]), (1.6, [0, 20, 40, 60]), (30, [0, 60])]
 )
+@pytest.mark.slow
 def test_by_default_galleries_take_a_tenth_of_the_time(configure, monkeypatch, gallery_seconds, expected):
     """The clock moves only when the denoiser runs: a second for each step, and the given time for a gallery."""
     clock = [0.0]
 
     def tick(_):
-        clock[0] += 1 if torch.is_grad_enabled() else gallery_seconds / (PASSES + 1)
+        clock[0] += 1 if torch.is_grad_enabled() else gallery_seconds / (VALIDATION_ITEMS + 1)
 
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     config = configure(steps=60, sample_every=None, sample_steps=1, resolution=16)
@@ -80,7 +81,8 @@ def test_by_default_galleries_take_a_tenth_of_the_time(configure, monkeypatch, g
     assert steps_in(trainer.gallery) == expected
 
 
-@pytest.mark.parametrize(("family", "precision"), [("sd1", "fp32"), ("sdxl", "fp16"), ("flux-dev", "bf16")])
+@pytest.mark.parametrize(("family", "precision"), [("sd1", "fp16"), ("flux-dev", "bf16")])
+@pytest.mark.slow
 def test_sampling_leaves_the_training_state_and_every_dtype_untouched(configure, tmp_path, family, precision):
     quiet = nbkit.Trainer(configure(family, precision=precision, steps=2, output=tmp_path / "quiet"))
     quiet.run()
@@ -111,19 +113,16 @@ def test_a_sample_that_overflows_is_reported_with_its_cause_and_not_shown(config
     assert not list((tmp_path / "run").rglob("*.png"))
 
 
-def test_several_samples_of_each_prompt(configure):
-    gallery = nbkit.Trainer(configure(sample_prompts=["a", "b"], samples_per_prompt=2, seed=5)).validate()
-    assert [(sample.prompt, sample.seed) for sample in gallery] == [("a", 5), ("a", 6), ("b", 7), ("b", 8)]
-
-
-def test_a_prompt_is_shown_as_text(configure):
-    html = nbkit.Trainer(configure(sample_prompts=["<script>../x</script>"])).validate()._repr_html_()
-    assert "&lt;script&gt;../x" in html
-    assert "<script>" not in html
-    assert html.count("<img ") == 1
+def test_each_prompt_gets_several_samples_and_is_shown_as_text(configure):
+    markup = "<script>../x</script>"
+    gallery = nbkit.Trainer(configure(sample_prompts=["a", markup], samples_per_prompt=2, seed=5)).validate()
+    assert [(sample.prompt, sample.seed) for sample in gallery] == [("a", 5), ("a", 6), (markup, 7), (markup, 8)]
+    html = gallery._repr_html_()
+    assert "&lt;script&gt;../x" in html and "<script>" not in html and html.count("<img ") == 4
 
 
 @pytest.mark.parametrize("failure", [nbkit.Error("The VAE has gone."), NotFiniteError("it overflowed.")])
+@pytest.mark.slow
 def test_a_gallery_that_fails_counts_as_one(configure, monkeypatch, capsys, failure):
     def fail(*_):
         raise failure

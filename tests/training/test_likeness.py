@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 import nbkit
-from nbkit.training.validation import LIKENESS_MODEL
+from nbkit.training.likeness import LIKENESS_MODEL
 from tests.support.checks import calls_to, finished
 
 

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 import nbkit
-from nbkit.families.flux import Flux
+from nbkit.families.flux.model import Flux
 from tests.support.checks import DENOISERS, calls_to, edit_json, stock_pipeline
 
 PROMPT = "a photo of sks toy"
@@ -165,6 +165,7 @@ def logit_normal_quantile(share):
         ("flux-dev", {"timestep_weighting": "mode"}, lambda u: u + 1.29 * (math.cos(math.pi * u / 2) ** 2 - 1 + u)),
     ],
 )
+@pytest.mark.slow
 def test_distribution_of_timesteps(configure, monkeypatch, family, settings, quantile):
     # 400 captions of 512 tokens would take seconds.
     clip, t5 = Flux.text_encoders
@@ -177,7 +178,7 @@ def test_distribution_of_timesteps(configure, monkeypatch, family, settings, qua
         assert (timesteps < quantile(share)).float().mean() == pytest.approx(share, abs=0.06)
 
 
-def test_latents_are_drawn_afresh_from_the_posterior(configure, model, one_photo):
+def test_latents_are_sampled_afresh_from_the_posterior(configure, model, one_photo):
     trainer = nbkit.Trainer(configure(data=one_photo, crop="center", resolution=48, steps=20))
     with calls_to(*DENOISERS) as calls:
         records = [trainer.step() for _ in range(20)]

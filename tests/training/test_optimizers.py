@@ -57,7 +57,7 @@ def test_adafactor_is_transformers_with_convolutions_as_matrices(configure):
     assert sizes[0] < sizes[1] / 4
 
 
-def test_schedule_free_draws_and_exports_the_librarys_average(configure):
+def test_schedule_free_samples_and_exports_the_librarys_average(configure):
     settings = {"train_text_encoder": True, "text_encoder_lr": 5e-3, "lr_warmup_steps": 2, "sample_every": 2}
     trainer = nbkit.Trainer(config := configure(optimizer="adamw_schedulefree", learning_rate=0.04, **settings))
     expected = {name: torch.nn.Parameter(tensor) for name, tensor in trainer.weights().items()}
@@ -87,6 +87,7 @@ def test_schedule_free_draws_and_exports_the_librarys_average(configure):
 
 
 @pytest.mark.parametrize("optimizer", ["adafactor", "adamw_schedulefree"])
+@pytest.mark.slow
 def test_a_whole_model_with_an_average_resumes_exactly_in_fp16(configure, optimizer):
     config = configure(optimizer=optimizer, adapter="none", ema=True, precision="fp16", learning_rate=1e-4, steps=3)
     straight, resumed = straight_and_resumed(config.replace(resolution=16), stop_at=2)

@@ -59,6 +59,7 @@ def poison(call):
 
 
 @pytest.mark.parametrize("case", OVERFLOWS)
+@pytest.mark.slow
 def test_the_block_that_overflows_runs_in_fp32_and_that_survives_a_resume(configure, scaled, capsys, case):
     family, component, factors, block = OVERFLOWS[case]
     config = configure(
@@ -86,7 +87,7 @@ def test_the_repaired_model_learns_what_it_would_in_fp32(configure, scaled, tmp_
     assert wide_blocks(trainer) == [f"unet.{ATTENTION}"]
 
 
-def test_class_images_are_drawn_with_the_blocks_that_run_in_fp32(configure, scaled, tmp_path):
+def test_class_images_are_generated_with_the_blocks_that_run_in_fp32(configure, scaled, tmp_path):
     family, component, factors, _ = OVERFLOWS["within a block"]
     prior = {"class_prompt": "a toy", "class_images": 1, "class_data": tmp_path / "toys"}
     with cuda_autocast_rules():
@@ -121,7 +122,8 @@ def test_an_overflow_that_begins_mid_run_is_skipped_once_and_then_repaired(confi
     assert wide_blocks(trainer) == [f"unet.{RESNET}"]
 
 
-def test_load_pipeline_redraws_a_repaired_run_in_fp16(configure, scaled, monkeypatch):
+@pytest.mark.slow
+def test_load_pipeline_reproduces_a_repaired_run_in_fp16(configure, scaled, monkeypatch):
     trainer = finished(configure(model=scaled(*OVERFLOWS["between blocks"][:3]), precision="fp16"))
     sample, plan = trainer.validate()[0], trainer.plan
     monkeypatch.setattr("nbkit.families.base.make_plan", lambda *_: plan)

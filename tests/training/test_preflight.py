@@ -9,6 +9,7 @@ from tests.support.checks import calls_to, finished, same_bits, snapshot
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "prodigy"])
+@pytest.mark.slow
 def test_the_runs_bits_are_those_of_a_run_without_one(configure, tmp_path, monkeypatch, optimizer):
     config = configure(optimizer=optimizer, precision="fp16", adapter="dora", adapter_dropout=0.1, ema=True)
     nbkit.Trainer(config).run(steps=2)

@@ -20,13 +20,13 @@ def pictures_drawn_by_opening(config):
     return len(calls) - 1  # one is the preflight's
 
 
-def test_a_users_file_with_a_drawn_images_name_is_kept(configure, tmp_path):
+def test_a_users_file_with_a_generated_images_name_is_kept(configure, tmp_path):
     folder = write(tmp_path / "class", {"class-00000.png": (half := encoded(halves())[:80])})
     nbkit.Trainer(configure(class_data=folder, **PRIOR | {"class_images": 1}))
     assert (folder / "class-00000.png.before").read_bytes() == half
 
 
-def test_drawing_carries_on_after_stop_and_damage_and_is_reused(configure, tmp_path, capsys):
+def test_generating_carries_on_after_stop_and_damage_and_is_reused(configure, tmp_path, capsys):
     nbkit.Trainer(configure(class_data=tmp_path / "straight", **PRIOR))
     config = configure(class_data=(folder := tmp_path / "class"), **PRIOR)
 
@@ -45,7 +45,7 @@ def test_drawing_carries_on_after_stop_and_damage_and_is_reused(configure, tmp_p
     assert pictures_drawn_by_opening(config.replace(output=tmp_path / "another")) == 0
 
 
-def test_drawing_shows_its_progress(configure):
+def test_generating_shows_its_progress(configure):
     with redirected((events := []).append):
         nbkit.Trainer(configure(**PRIOR))
     assert [event.done for event in events if getattr(event, "task", "") == "Generating class images"] == [
@@ -66,6 +66,7 @@ def test_the_users_own_images_count_and_stay(configure, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", [{"train_text_encoder": True}, {"adapter": "none"}])
+@pytest.mark.slow
 def test_class_images_are_the_base_models_even_in_the_middle_of_a_run(configure, tmp_path, recipe):
     straight = nbkit.Trainer(configure(output=tmp_path / "straight", **PRIOR, **recipe))
     straight.run(steps=3)
@@ -105,7 +106,7 @@ def test_class_images_never_become_training_images(configure, photos):
     assert len(nbkit.read_data(config).examples) == 5
 
 
-def test_class_images_drawn_for_another_prompt_are_pointed_out(configure, tmp_path, capsys):
+def test_class_images_generated_for_another_prompt_are_pointed_out(configure, tmp_path, capsys):
     config = configure(class_prompt="a toy", class_images=1, class_data=tmp_path / "class")
     nbkit.Trainer(config)
     assert "were generated for" not in capsys.readouterr().out
@@ -113,6 +114,7 @@ def test_class_images_drawn_for_another_prompt_are_pointed_out(configure, tmp_pa
     assert "were generated for 'a toy'" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_class_image_that_drive_copied_or_changed_does_not_change_the_run(configure, uninterrupted, tmp_path):
     settings = {"class_prompt": "a toy", "class_images": 3}
     nbkit.Trainer(configure(**settings)).run(steps=1)
@@ -125,7 +127,8 @@ def test_a_class_image_that_drive_copied_or_changed_does_not_change_the_run(conf
 
 
 @pytest.mark.parametrize("family", ["klein", "z-image", "anima", "krea"])
-def test_class_images_are_drawn_and_learned_whatever_the_length_of_their_captions(configure, tmp_path, family):
+@pytest.mark.slow
+def test_class_images_are_generated_and_learned_whatever_the_length_of_their_captions(configure, tmp_path, family):
     folder = write(tmp_path / "class", {"mine.png": encoded(halves()), "mine.txt": "a photo of a toy on a table"})
     config = configure(family, batch_size=2, crop="center")
     plain = nbkit.Trainer(config).step().loss
@@ -134,7 +137,7 @@ def test_class_images_are_drawn_and_learned_whatever_the_length_of_their_caption
     assert 0.25 < (trainer.step().loss - plain) / plain < 4
 
 
-def test_a_class_image_has_its_caption_as_soon_as_it_is_drawn(configure, tmp_path):
+def test_a_class_image_has_its_caption_as_soon_as_it_is_generated(configure, tmp_path):
     folder = write(tmp_path / "class", {"class-00000.txt": "a green toy"})
     settings = PRIOR | {"class_images": 2, "class_prompt": "a {red|blue} toy", "wildcards": True, "class_data": folder}
     config = configure(batch_size=2, **settings)

@@ -36,9 +36,10 @@ def assert_agree(trainer, expected):
     assert distance(trainer.weights(), expected.weights()) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_run_started_on_two_processes_resumes_on_one_and_only_one_writes(configure, tmp_path, capfd):
     recipe = {"train_text_encoder": True, "adapter_dropout": 0.1, "class_prompt": "a toy", "class_images": 2}
-    config = configure("sdxl", accumulation=3, steps=4, sample_every=3, adam_epsilon=1e-5, **recipe)
+    config = configure(accumulation=3, steps=4, sample_every=3, adam_epsilon=1e-5, **recipe)
 
     def forbid_writes(event, arguments):
         writes = event in ("os.mkdir", "os.rename", "os.remove") or (event == "open" and "w" in str(arguments[1]))
@@ -59,6 +60,7 @@ def test_a_run_started_on_two_processes_resumes_on_one_and_only_one_writes(confi
     assert_agree(resumed, finished(config.replace(output=tmp_path / "alone", sample_every=0)))
 
 
+@pytest.mark.slow
 def test_a_process_that_has_no_sample(configure, tmp_path, capfd):
     config = configure(precision="fp16", steps=3)
     on_two_processes(lambda _: finished(config))

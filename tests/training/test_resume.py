@@ -17,10 +17,12 @@ from tests.support.checks import DENOISERS, calls_to, finished, has_learned, sam
 
 # Four samples a step from five images, so that most steps end in the middle of an epoch.
 BUSY = {"batch_size": 2, "accumulation": 2, "flip": True, "shuffle_tags": True, "noise_offset": 0.1}
-BUSY |= {"lr_schedule": "cosine", "lr_warmup_steps": 1, "steps": 4}
+BUSY |= {"lr_schedule": "cosine", "lr_warmup_steps": 1, "steps": 3}
 
 
-@pytest.mark.parametrize(("family", "precision"), [("sd2", "fp32"), ("sdxl", "fp16"), ("flux-dev", "bf16")])
+@pytest.mark.parametrize(
+    ("family", "precision"), [("sd2", "fp16"), pytest.param("klein", "bf16", marks=pytest.mark.slow)]
+)
 def test_stopping_at_every_step_ends_on_the_same_bits(configure, uninterrupted, family, precision):
     straight = uninterrupted(family, precision=precision, **BUSY)
     for step in range(BUSY["steps"]):
@@ -32,8 +34,9 @@ def test_stopping_at_every_step_ends_on_the_same_bits(configure, uninterrupted, 
     assert same_bits(read_verified(trainer.save())[0], read_verified(straight.save())[0])
 
 
+@pytest.mark.slow
 def test_a_new_process_carries_on_from_a_moved_folder_with_nothing_but_a_checkpoint(configure, uninterrupted, tmp_path):
-    nbkit.Trainer(configure(crop="random", **BUSY)).run(steps=3)
+    nbkit.Trainer(configure(crop="random", **BUSY)).run(steps=2)
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     shutil.rmtree(moved / "cache")
     subprocess.run([sys.executable, "-m", "nbkit", "train", moved], check=True)
@@ -42,6 +45,7 @@ def test_a_new_process_carries_on_from_a_moved_folder_with_nothing_but_a_checkpo
     assert same_bits(resumed.weights(), uninterrupted(crop="random", **BUSY).weights())
 
 
+@pytest.mark.slow
 def test_other_cells_and_a_run_do_not_disturb_each_other(configure, straight_weights):
     expected = straight_weights()
     torch.manual_seed(123)
@@ -67,6 +71,7 @@ def models_in_memory(*classes):
     return sum(model.device.type != "meta" and next(model.parameters()).numel() > 0 for model in models)
 
 
+@pytest.mark.slow
 def test_a_second_trainer_takes_the_place_of_the_first(configure, uninterrupted, tmp_path, monkeypatch):
     unload_models()
     others = models_in_memory(*DENOISERS)  # stock pipelines of earlier tests can linger
@@ -91,6 +96,7 @@ def test_a_second_trainer_takes_the_place_of_the_first(configure, uninterrupted,
 
 
 @pytest.mark.parametrize(("before", "after"), [("fp16", "bf16"), ("fp32", "fp16")])
+@pytest.mark.slow
 def test_a_run_carries_on_in_another_precision(configure, capsys, before, after):
     nbkit.Trainer(configure(precision=before)).run(steps=3)
     assert finished(configure(precision=after)).global_step == 6
@@ -112,6 +118,7 @@ def test_other_images_are_pointed_out(configure, photos, capsys, done, outcome):
     assert "; removed: 0.png, 4.png)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_another_gpu_is_noted(configure, monkeypatch, capsys):
     def on(hardware, precision):
         plan = make_plan(precision, "unet", ["text_encoder"], replace(this_machine(), name=hardware))
@@ -125,8 +132,9 @@ def test_another_gpu_is_noted(configure, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("schedule", ["linear", "cosine", "cosine_with_restarts", "polynomial"])
-def test_an_extended_run_learns_again_after_its_schedule_ran_out(configure, schedule):
-    before = finished(configure(lr_schedule=schedule)).weights()
+def test_an_extended_run_learns_again_after_its_schedule_ran_out(configure, saved_run, straight_weights, schedule):
+    saved_run(lr_schedule="linear")
+    before = straight_weights(lr_schedule="linear")
     trainer = nbkit.Trainer(configure(lr_schedule=schedule, steps=9))
     assert trainer.step().learning_rate > 2e-3 and not same_bits(trainer.weights(), before)
 

@@ -33,6 +33,7 @@ def test_kohyas_options_are_followed(configure, model):
         ("sd1", "--l 1 --n x", 1, "--n"),
     ],
 )
+@pytest.mark.slow
 def test_guidance_means_what_it_does_in_kohya(configure, capsys, family, options, guidance, unused):
     (sample,) = nbkit.Trainer(configure(family, sample_prompts=f"a toy {options}")).validate()
     assert (sample.prompt, sample.sample_guidance, sample.negative_prompt) == ("a toy", guidance, None)
@@ -60,6 +61,7 @@ def references(photos, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_an_edits_gallery_shows_before_and_after_on_held_out_pairs_too(configure, references, tmp_path):
     settings = {"references": references, "held_out": 1, "resolution": 64, "crop": "center", "sample_every": 2}
     trainer = finished(configure("klein", steps=2, learning_rate=0.1, **settings))
@@ -83,6 +85,7 @@ def test_an_edits_gallery_shows_before_and_after_on_held_out_pairs_too(configure
     assert np.array_equal(nbkit.Review(branch.config.output).gallery[0].reference, trained.reference)
 
 
+@pytest.mark.slow
 def test_an_edit_takes_the_size_that_is_set_and_no_path_into_its_prompt(configure, references, capsys):
     settings = {"sample_prompts": ["invert it --ctrl_img D:/a.png"], "sample_width": 96, "sample_height": 32}
     sample = nbkit.Trainer(configure("klein", references=references, steps=2, sample_every=None, **settings)).validate()

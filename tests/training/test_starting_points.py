@@ -11,6 +11,7 @@ import nbkit
 from tests.support.checks import checkpoints_in, difference, finished, redraw, same_bits, snapshot, stock_pipeline
 
 
+@pytest.mark.slow
 def test_going_back_happens_once_and_the_later_work_can_be_returned_to(configure, tmp_path, capsys):
     first = finished(config := configure(checkpoint_every=2, sample_every=2))
     exported = first.export()
@@ -31,6 +32,7 @@ def test_going_back_happens_once_and_the_later_work_can_be_returned_to(configure
     )
 
 
+@pytest.mark.slow
 def test_a_step_that_only_the_abandoned_way_reached_can_be_returned_to(configure, capsys):
     first = finished(configure(checkpoint_every=2))
     nbkit.Trainer(configure(back_to_step=2))
@@ -39,6 +41,7 @@ def test_a_step_that_only_the_abandoned_way_reached_can_be_returned_to(configure
     assert same_bits(nbkit.Trainer(configure(back_to_step=6)).weights(), first.weights())
 
 
+@pytest.mark.slow
 def test_a_step_of_the_gallery_can_be_exported_and_gone_back_to_after_its_checkpoint_is_pruned(configure, capsys):
     trainer = finished(config := configure(steps=8, checkpoint_every=1, sample_every=3, ema=True))
     sample, pipeline = trainer.gallery[1], stock_pipeline(config.model)
@@ -105,6 +108,7 @@ def scripts_checkpoint(model, tmp_path):
     return folder, pipeline
 
 
+@pytest.mark.slow
 def test_a_pasted_resume_starts_from_a_scripts_checkpoint_and_then_carries_on(configure, scripts_checkpoint, capsys):
     command = "python train_dreambooth_lora_sdxl.py --rank 2 --train_text_encoder --resume_from_checkpoint latest"
     given = configure("sdxl").model_dump(exclude_defaults=True)
@@ -130,6 +134,7 @@ def test_what_does_not_fit_is_named(configure, scripts_checkpoint, capsys):
         nbkit.Trainer(configure("flux-dev", start_from=scripts_checkpoint[0]))
 
 
+@pytest.mark.slow
 def test_an_export_keeps_its_strength_and_its_tokens_under_another_alpha_and_adapter(configure, tmp_path):
     first = finished(config := configure(placeholders="sks", alpha=6))
     second = nbkit.Trainer(config.replace(output=tmp_path / "next", start_from=first.export(), alpha=1, adapter="dora"))

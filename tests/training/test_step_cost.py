@@ -22,7 +22,8 @@ class Operators(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("family", ["sdxl", "flux-dev"])
-def test_an_adapter_shares_its_layers_narrow_input(configure, family):
+@pytest.mark.slow
+def test_an_adapter_shares_its_layers_cast_input(configure, family):
     trainer = nbkit.Trainer(configure(family, precision="bf16"))
     with cuda_autocast_rules(), Operators() as operators:
         trainer.step()
@@ -74,6 +75,7 @@ def test_the_real_compiler_gives_the_same_gradients_in_buckets(photos, tmp_path)
     assert distance(compiled, plain) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_compiler_that_gets_the_gradients_wrong_is_refused(configure):
     def doubling(graph, _):
         return lambda *inputs: [2 * output - output.detach() for output in graph(*inputs)]

@@ -14,12 +14,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 import nbkit
 from nbkit.__main__ import main
 from nbkit.config.toml import to_toml
-from nbkit.training.data import PASSES
+from nbkit.training.data import VALIDATION_ITEMS
 from tests.support.checks import calls_to, finished, on_pass, press_stop, same_bits, saved_steps, snapshot
 from tests.support.forks import exit_codes
 
 
 @pytest.mark.parametrize(("nth_pass", "paused_at"), [(1, 0), (6, 1)])
+@pytest.mark.slow
 def test_stop_does_not_wait_out_an_accumulation(configure, straight_weights, capsys, nth_pass, paused_at):
     trainer = nbkit.Trainer(configure(accumulation=4, steps=2))
     with on_pass(nth_pass, press_stop) as calls:
@@ -30,6 +31,7 @@ def test_stop_does_not_wait_out_an_accumulation(configure, straight_weights, cap
     assert same_bits(trainer.weights(), straight_weights(accumulation=4, steps=2))
 
 
+@pytest.mark.slow
 def test_stop_does_not_wait_for_the_next_block(configure):
     trainer = nbkit.Trainer(configure(gradient_checkpointing=True))
     with calls_to(ResnetBlock2D, then=lambda _: press_stop()) as calls:
@@ -49,9 +51,10 @@ def test_stop_within_the_update_lets_it_finish(configure, straight_weights, regi
     assert same_bits(trainer.weights(), straight_weights(ema=True))
 
 
+@pytest.mark.slow
 def test_stop_within_a_sample_saves_the_weights_and_not_their_average(configure, straight_weights):
     trainer = nbkit.Trainer(config := configure(ema=True, sample_every=2))
-    with on_pass((PASSES + 3) + 2 + (PASSES + 2), press_stop):
+    with on_pass((VALIDATION_ITEMS + 3) + 2 + (PASSES + 2), press_stop):
         trainer.run()
     assert [sample.step for sample in trainer.gallery] == [0]
     resumed = nbkit.Trainer(config)
@@ -74,6 +77,7 @@ def test_stop_within_a_save_lets_it_finish(configure, monkeypatch, tmp_path):
     assert (trainer.global_step, saved_steps(tmp_path / "run")) == (2, [2])
 
 
+@pytest.mark.slow
 def test_a_second_stop_does_not_wait_for_drive(configure, drive, straight_weights, capsys):
     trainer = nbkit.Trainer(config := configure(output=drive.top / "run"))
     trainer.run(steps=1)
@@ -117,6 +121,7 @@ def test_an_export_after_a_pause_says_so(configure, capsys):
 
 
 @pytest.mark.parametrize(("number", "times", "code"), [(signal.SIGINT, 1, 130), (signal.SIGTERM, 2, -signal.SIGTERM)])
+@pytest.mark.slow
 def test_a_process_saves_and_ends_without_a_traceback(configure, tmp_path, capfd, number, times, code):
     (settings := tmp_path / "settings.toml").write_text(to_toml(configure().model_dump(exclude_defaults=True)))
     updates = []

@@ -74,6 +74,7 @@ def test_only_the_new_rows_change(configure, model):
 
 
 @pytest.mark.parametrize(("family", "name"), [("sdxl", "text_encoder_2"), ("flux-dev", "text_encoder")])
+@pytest.mark.slow
 def test_clip_pools_at_the_end_token_and_not_at_a_new_one(configure, model_copy, family, name):
     edit_json((folder := model_copy(family)) / name / "config.json", eos_token_id=2)  # as published
     trainer = nbkit.Trainer(configure(model=folder, placeholders="sks", sample_steps=1))
@@ -97,6 +98,7 @@ def test_placeholders_are_whole_words_and_each_has_its_own_tokens(configure, cap
     assert "Write <s2><s3> for TOK2 in prompts" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_kohya_config_adapts_clips_feed_forward_layers_too(model, photos, tmp_path):
     (file := tmp_path / "kohya.toml").write_text(
         'network_module = "networks.lora"\nlearning_rate = 0.05\nmax_train_steps = 2\nresolution = 32\n'

@@ -28,7 +28,7 @@ def test_run_counts_further_steps_and_stops_at_the_end(configure):
     ("settings", "steps"),
     [({}, 6), ({"repeats": 4}, 20), ({"accumulation": 3}, 2), ({"class_prompt": "toy", "class_images": 7}, 8)],
 )
-def test_epochs_count_passes_over_the_images(configure, settings, steps):
+def test_epochs_count_rounds_of_the_images(configure, settings, steps):
     trainer = nbkit.Trainer(configure(steps=None, epochs=2, batch_size=2, sample_steps=1, **settings))
     assert f"step 0 of {steps}." in str(trainer)
 

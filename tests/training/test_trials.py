@@ -23,6 +23,7 @@ def are_same(first, second):
     [{"ema": True}, {"adapter": "dora", "train_text_encoder": True, "adapt_convolutions": True}],
     ids=["lora", "dora"],
 )
+@pytest.mark.slow
 def test_strengths_run_from_the_base_model_to_the_gallery(configure, settings):
     trainer = finished(configure(steps=4, sample_every=2, learning_rate=0.05, **settings))
     base, earlier, last = trainer.gallery
@@ -44,6 +45,7 @@ def test_a_strength_and_a_new_prompt_are_those_of_the_stock_pipeline(configure):
 
 
 @pytest.mark.parametrize(("family", "adapter"), [("sd1", "none"), ("flux-dev", "dora")])
+@pytest.mark.slow
 def test_a_new_prompt_while_paused_leaves_the_run_exact(configure, uninterrupted, family, adapter):
     settings = {"steps": 3, "adapter": adapter, "ema": True, "sample_steps": 1}
     trainer = nbkit.Trainer(configure(family, **settings))

@@ -35,6 +35,7 @@ def held_out_by(config, capsys):
 
 
 @pytest.mark.parametrize("family", ["sd1", "sdxl", "flux-dev"])
+@pytest.mark.slow
 def test_the_loss_depends_on_the_weights_alone(quick, family):
     trainer = nbkit.Trainer(config := quick(family, held_out=1, adapter_dropout=0.5, caption_dropout=0.5))
     (before,) = trainer.validate()
@@ -71,6 +72,7 @@ def test_the_loss_is_that_of_the_export_in_the_stock_pipeline(quick, model_copy,
     assert sample.validation_loss == pytest.approx(expected.item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_measuring_changes_neither_the_training_nor_its_resume(quick, tmp_path):
     settings = {"steps": 4, "held_out": 2, "adapter_dropout": 0.3, "flip": True, "train_text_encoder": True}
     quiet = finished(quick(output=tmp_path / "quiet", **settings))
