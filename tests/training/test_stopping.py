@@ -54,7 +54,7 @@ def test_stop_within_the_update_lets_it_finish(configure, straight_weights, regi
 @pytest.mark.slow
 def test_stop_within_a_sample_saves_the_weights_and_not_their_average(configure, straight_weights):
     trainer = nbkit.Trainer(config := configure(ema=True, sample_every=2))
-    with on_pass((VALIDATION_ITEMS + 3) + 2 + (PASSES + 2), press_stop):
+    with on_pass((VALIDATION_ITEMS + 3) + 2 + (VALIDATION_ITEMS + 2), press_stop):
         trainer.run()
     assert [sample.step for sample in trainer.gallery] == [0]
     resumed = nbkit.Trainer(config)
