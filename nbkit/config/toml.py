@@ -9,20 +9,10 @@ from typing import Any
 from nbkit.errors import Error
 from nbkit.text import decode_text
 
-# Names in a run folder. Its settings leave out `output`, so that the folder can be moved.
+# A run folder's settings. They leave out `output`, so that the folder can be moved.
 RUN_SETTINGS = "nbkit.toml"
 # They show whether that file is whole. TOML that is cut short is often still valid.
 FIRST_LINE, LAST_LINE = "# The settings last used. nbkit rewrites this file.\n", "# End of the settings.\n"
-# Generated class images, for prior preservation.
-CLASS_IMAGES = "class-images"
-# Captions that were typed, or that cannot be saved beside their images.
-RUN_CAPTIONS = "captions.jsonl"
-# The images that the run leaves out.
-DROPPED = "dropped.json"
-# What was typed into the form, and has not been trained with yet.
-FORM_EDITS = "form.json"
-# Beside the runs: what was uploaded through the form.
-UPLOADS = "uploads"
 
 # A large config, of OneTrainer with a hundred concepts, has 0.5 MB and 30,000 values, 7 levels deep.
 MOST_BYTES, MOST_VALUES, MOST_LEVELS = 2_000_000, 100_000, 32
