@@ -73,7 +73,13 @@ class _Display:
 
 def _new_page() -> Page:
     output = LiveOutput()
-    return Page(lambda dashboard: output.show(dashboard.html(), dashboard.text(), not dashboard.is_training))
+
+    def show(dashboard: Dashboard) -> None:
+        output.set(dashboard.html(), dashboard.text(), is_final=not dashboard.is_training)
+        if not output.is_shown:
+            output.show()
+
+    return Page(show)
 
 
 show_event = _Display()

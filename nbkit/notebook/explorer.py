@@ -11,6 +11,7 @@ from nbkit.export.files import export_for_download
 from nbkit.notebook import cells, parts, widgets
 from nbkit.notebook.download import downloads
 from nbkit.notebook.figures import MOST_ROWS, description_of, grid, setting_as_text
+from nbkit.notebook.live import LiveOutput
 from nbkit.results import RunGallery
 from nbkit.seeds import digest
 from nbkit.storage.run import Run
@@ -26,7 +27,7 @@ _OPTIONS = {"negative_prompt": "n", "seed": "d", "width": "w", "height": "h", "s
 class Explorer:
     def __init__(self, gallery: RunGallery) -> None:
         self._key = "gallery", gallery.subject
-        self._overview, self._saved, self._is_shown = parts.Static(), parts.Static(), False
+        self._overview, self._saved = LiveOutput(), LiveOutput()
         self._heading, self._pictures, self._exported = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._sliders, self._export, self._downloads = parts.row(), parts.row(), widgets.VBox()
         self._replaced: list[widgets.Widget] = []
@@ -41,7 +42,6 @@ class Explorer:
         cells.after_each[self._key] = self._follow
 
     def show(self) -> None:
-        self._is_shown = True
         self._update_overview()
         self._overview.show()
         self._saved.show()
@@ -50,7 +50,7 @@ class Explorer:
     def _follow(self) -> None:
         if (newer := self._gallery.newer()) is not None:
             self._fill(newer)
-            if self._is_shown:
+            if self._overview.is_shown:
                 self._update_overview()
 
     def _update_overview(self) -> None:
@@ -167,9 +167,8 @@ class _Trials:
             fields = {name: field.value.strip() for name, field in self._fields.items() if not field.disabled}
             return step.value, self._prompt.value, fields
 
-        labels = {"Generate": [1.0]} | (
-            {"Sweep the strength": STRENGTHS} if not gallery.config.is_full_fine_tune else {}
-        )
+        sweep = {} if gallery.config.is_full_fine_tune else {"Sweep the strength": STRENGTHS}
+        labels = {"Generate": [1.0]} | sweep
         return [
             parts.button(label, partial(self._generate, gallery, strengths), self.message, arguments=shown)
             for label, strengths in labels.items()
@@ -184,11 +183,9 @@ class _Trials:
     def _generate(
         self, gallery: RunGallery, strengths: Sequence[float], step: int, prompt: str, fields: dict[str, str]
     ) -> None:
-        if not (trainer := gallery.trainer):
-            raise Error("This run has no trainer any more. Run the training cell again, and then generate.")
+        trainer = gallery.trainer_with(step)
         if not step and trainer.global_step:
             raise Error("The weights of step 0 are not kept. Move the Step slider to a later step.")
-        gallery.require_step_in(trainer._history, step)
         given: dict[str, Any] = dict(fields)
         for name in fields.keys() & {"seed", "width", "height"}:
             if fields[name] and not fields[name].isdecimal():

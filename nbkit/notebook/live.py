@@ -50,11 +50,17 @@ _kept: deque["LiveOutput"] = deque(maxlen=MOST_KEPT)
 class LiveOutput:
     def __init__(self) -> None:
         self._id, self._version = f"nbkit-{secrets.token_hex(8)}", 0
-        self._content: dict[str, str] = {}
-        self._is_final = True
+        self._content, self._is_final = {"text/html": "", "text/plain": ""}, True
+        self.is_shown = False
 
-    def show(self, html: str, text: str, is_final: bool) -> None:
-        """The first call adds the output to the running cell."""
+    def show(self) -> None:
+        """Adds it to the running cell."""
+        self.is_shown = True
+        self._send(update=False)
+
+    def set(self, html: str, text: str = "", is_final: bool = True) -> None:
+        if is_final and self._content == {"text/html": html, "text/plain": text}:
+            return
         self._version += 1
         if not is_final:
             given = {"id": self._id, "version": self._version, "kernel": kernel_id(), "target": _CATCH_UP}
@@ -63,7 +69,8 @@ class LiveOutput:
                 _kept.append(self)
                 when_comm_opens(_CATCH_UP, _catch_up)
         self._content, self._is_final = {"text/html": html, "text/plain": text}, is_final
-        self._send(update=self._version > 1)
+        if self.is_shown:
+            self._send(update=True)
 
     def _send(self, update: bool) -> None:
         display(self._content, raw=True, metadata={"is_final": self._is_final}, display_id=self._id, update=update)

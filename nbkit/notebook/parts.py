@@ -89,27 +89,8 @@ class Shown:
         show(self.widget, self._static_html())
 
 
-class Static:
-    """An output of plain HTML. A saved notebook keeps that, and nothing of a widget."""
-
-    def __init__(self) -> None:
-        self._html = self._text = ""
-        self._handle: Any = None
-
-    def show(self) -> None:
-        self._handle = display(self._bundle(), raw=True, display_id=True)
-
-    def set(self, html: str, text: str = "") -> None:
-        has_changed, self._html, self._text = html != self._html, html, text
-        if self._handle and has_changed:
-            self._handle.update(self._bundle(), raw=True)
-
-    def _bundle(self) -> dict[str, str]:
-        return {"text/html": self._html, "text/plain": self._text}
-
-
 def saved_copy(key: Key, html: str) -> str:
-    """For a `Static`: what a panel shows, hidden for as long as the panel is there."""
+    """What a panel shows, for a saved notebook, which keeps no widget. It is hidden while the panel is there."""
     return f'<div class="{class_of(key)}-copy" style="max-width:62em">{html}</div>'
 
 

@@ -15,6 +15,7 @@ from nbkit.notebook.comparison import side_by_side
 from nbkit.notebook.display import announce_run
 from nbkit.notebook.drive import runs_folder
 from nbkit.notebook.figures import COLOURS, settings_table
+from nbkit.notebook.live import LiveOutput
 from nbkit.notebook.runs import Runs
 from nbkit.results import Results, RunGallery
 from nbkit.storage.history import History
@@ -35,7 +36,7 @@ class Review(Results, parts.Shown):
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         if not isinstance(folder, str | os.PathLike | None):
             raise Error(f"A run's folder is needed here, not a {type(folder).__name__}.")
-        self._runs, self._key, self._saved = Runs(runs_folder()), ("review", object()), parts.Static()
+        self._runs, self._key, self._saved = Runs(runs_folder()), ("review", object()), LiveOutput()
         self._compared: list[Path] = []
         self._state, self._message, self._comparison = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._to_open, self._to_compare = widgets.Dropdown(), widgets.Dropdown()

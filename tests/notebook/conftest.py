@@ -24,6 +24,12 @@ def single_clicks(monkeypatch):
 
 
 @pytest.fixture
+def copy_run(shared_run, runs):
+    """Puts a copy of a shared run in the runs folder."""
+    return lambda name, **changes: shutil.copytree(shared_run(**changes)[0], runs / name)
+
+
+@pytest.fixture
 def pretend_to_train(shared_run):
     """Leaves in the run folder what a trainer would, without the wait."""
 

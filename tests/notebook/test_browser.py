@@ -16,7 +16,7 @@ import nbkit
 from tests.support.jupyter import CHROMIUM, PROJECT, opened, served
 from tests.support.widgets import picture
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")]
 # Safe in a file's name too.
 AWKWARD = "<img src=x onerror=document.title=1> $a_1$ <b>猫 مرحبا"
 
@@ -82,6 +82,7 @@ def saved_with(notebook, path, text):
     return nbformat.read(path, 4)
 
 
+@pytest.mark.each_version
 def test_what_is_entered_survives_renames_switches_and_a_restart(url_of, work, tmp_path):
     with zipfile.ZipFile(archive := tmp_path / "more.zip", "w") as file:
         file.writestr("zipped.png", picture("navy"))
@@ -152,8 +153,13 @@ def test_what_is_entered_survives_renames_switches_and_a_restart(url_of, work, t
         notebook.run("read_data(")
         notebook.wait_until_idle()
         expect(card["zipped"].locator("textarea")).to_have_value(re.compile("typed in haste"))
+        form.get_by_label("Run name").fill("")
+        form.get_by_label("Run name").press_sequentially("goose")
+        notebook.page.keyboard.press("Shift+Enter")
+        expect(form).to_contain_text("runs/goose")
 
 
+@pytest.mark.each_version
 def test_run_all_ends_in_a_download_and_the_saved_notebook_needs_no_kernel(url_of, work):
     run = shorten_the_demo(work, steps=3)
     with opened(url_of("train_lora.ipynb")) as notebook:
@@ -203,7 +209,6 @@ def test_run_all_ends_in_a_download_and_the_saved_notebook_needs_no_kernel(url_o
         assert not re.search("(?i)error displaying|loading widget|failed to display", notebook.page.inner_text("body"))
 
 
-@pytest.mark.slow
 def test_review_follows_the_chosen_run_and_compares_runs(url_of, work, configure):
     for name, rate in (("first", 0.01), ("second", 0.02), ("gone", 0.03)):
         nbkit.Trainer(configure(output=work / "runs" / name, steps=2, sample_every=1, learning_rate=rate)).run()
@@ -227,15 +232,18 @@ def test_review_follows_the_chosen_run_and_compares_runs(url_of, work, configure
         saved_with(notebook, work / "review.ipynb", "Settings that differ")
 
 
-@pytest.mark.slow
 def test_a_reloaded_tab_follows_the_training_and_keeps_its_controls(url_of, work):
+    # More than Jupyter takes in one message.
+    (large := work / "large.safetensors").write_bytes(os.urandom(20_000_000))
+    button = "from pathlib import Path; from nbkit.notebook.download import DownloadButton\n"
+    button += f"DownloadButton(Path('{large.name}'), '').widget"
     run = shorten_the_demo(work, steps=5000)
     (run / "nbkit.toml").write_text((run / "nbkit.toml").read_text().replace("every = 1", "every = 2000"))
     # On a loaded machine the dashboard would update seldom.
     first = "import nbkit.notebook.display; nbkit.notebook.display.SHARE_OF_TIME = 0.1; form = nbkit.Form()"
     two_runs = "for output in ('other', form.config.output):\n"
     two_runs += "    (trainer := nbkit.Trainer(form.config.replace(output=output))).run(steps=2)"
-    cells = first, "nbkit.read_data(form.config)", two_runs, "trainer.gallery", "trainer.run()"
+    cells = first, "nbkit.read_data(form.config)", button, two_runs, "trainer.gallery", "trainer.run()"
     with opened(url_of(notebook_of(work, *cells))) as notebook:
         form, both, gallery, training = map(notebook.output, ("Form(", "for output", "trainer.gallery", "run()"))
         notebook.run_all()
@@ -261,19 +269,10 @@ def test_a_reloaded_tab_follows_the_training_and_keeps_its_controls(url_of, work
         press(gallery, f"Export step {step}")
         name, _ = notebook.download(gallery.get_by_role("button", name="Download").first)
         assert name.startswith(f"demo-step-{int(step):06}") and "up to step 2\n" not in gallery.inner_text()
-
-
-@pytest.mark.slow
-def test_a_file_of_200_mb_downloads_whole(url_of, work):
-    (large := work / "large.safetensors").write_bytes(os.urandom(200_000_000))
-    source = "from pathlib import Path; from nbkit.notebook.download import DownloadButton\n"
-    with opened(url_of(notebook_of(work, f"{source}DownloadButton(Path('{large.name}'), '').widget"))) as notebook:
-        notebook.run_all()
-        name, path = notebook.download(notebook.page.get_by_role("button", name="Download (200MB)"))
+        name, path = notebook.download(notebook.page.get_by_role("button", name="Download (20.0MB)"))
         assert name == large.name and filecmp.cmp(path, large, shallow=False)
 
 
-@pytest.mark.slow
 def test_from_the_form_through_a_lost_kernel_to_the_export(url_of, work, tmp_path):
     # Together they are more than Jupyter takes in one message.
     photos = [tmp_path / f"{name}.png" for name in ("a", "b", AWKWARD)]

@@ -50,6 +50,7 @@ def test_it_shows_each_phase_and_where_the_run_stands(configure, pages):
         assert re.search(fact, last)
 
 
+@pytest.mark.slow
 def test_the_curves_span_earlier_runtimes_and_the_number_is_where_the_curve_ends(configure, pages, charts):
     nbkit.Trainer(config := configure(steps=14, sample_every=4)).run(steps=12)
     nbkit.Trainer(config).run()

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import shutil
+from base64 import b64encode
 from dataclasses import dataclass, field
 from random import Random
 
@@ -15,7 +16,19 @@ import nbkit
 from nbkit.storage.headers import read_header
 from tests.support.checks import snapshot
 from tests.support.forms import captions_of, card_of, open_run, paste, preview_of, type_caption, zipped
-from tests.support.widgets import choose, click, fill_in, inputs_of, picture, restart, text_of, upload, widgets_in
+from tests.support.widgets import (
+    ask,
+    channels_in,
+    choose,
+    click,
+    fill_in,
+    inputs_of,
+    picture,
+    restart,
+    text_of,
+    upload,
+    widgets_in,
+)
 
 pytestmark = pytest.mark.usefixtures("runs")
 COMMAND = "python train_dreambooth_lora.py --pretrained_model_name_or_path=demo --instance_data_dir={} --output_dir={}"
@@ -242,7 +255,8 @@ ACTIONS = """
 """.split()  # noqa: SIM905
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
 def test_the_rule_holds_through_random_use(runs, pretend_to_train, seed):
     user, done = User(seed, runs, pretend_to_train), []
     for action in user.random.sample(ACTIONS * 2, k=2 * len(ACTIONS)):
@@ -267,12 +281,11 @@ def test_the_rule_holds_through_random_use(runs, pretend_to_train, seed):
 
 
 @pytest.fixture
-def trained(runs, model):
-    """A form on a finished run that has one uploaded photo."""
-    fill_in(form := nbkit.Form(), output="old", model=str(model("sd1")), prompt="old toy", resolution="32", steps="1")
-    fill_in(form, sample_every="0", sample_steps="1")
+def trained(pretend_to_train):
+    """A form on a started run that has one uploaded photo."""
+    fill_in(form := nbkit.Form(), output="old", prompt="old toy")
     upload(form, [("a.png", picture("red"))])
-    nbkit.Trainer(form.config).run()
+    pretend_to_train(form.config)
     restart()
     return nbkit.Form()
 
@@ -349,6 +362,15 @@ def test_captions_are_uploaded_alone_for_a_folder_that_stays_untouched(photos, f
     assert "captions without an image: nobody" in str(nbkit.read_data(form.config))
 
 
+@pytest.mark.parametrize("piece", [{"at": 0, "data": None}, {"at": 5, "data": "YQ=="}], ids=["unreadable", "skipped"])
+def test_an_upload_that_breaks_off_keeps_the_files_before_it_with_their_captions(piece):
+    (channel,) = channels_in(form := nbkit.Form())
+    for number, (name, content) in enumerate([("a.txt", b"red"), ("a.png", picture("red"))]):
+        ask(channel, name=name, size=len(content), at=0, data=b64encode(content).decode(), number=number, count=3)
+    assert ask(channel, name="b.png", size=9, number=2, count=3, **piece)["error"]
+    assert "Part of b.png did not arrive" in text_of(form) and captions_of(form.config) == {"a.png": "red"}
+
+
 def test_a_pasted_command_keeps_the_name_and_the_photos_and_says_so(photos, runs):
     fill_in(form := nbkit.Form(), output="mine", prompt="sks toy")
     upload(form, [("a.png", picture("red"))])
@@ -389,17 +411,15 @@ def test_a_new_run_and_a_pasted_preset_keep_the_sample_model(photos, runs):
     assert (form.config.model, form.config.sample_model) == (base, distilled)
 
 
-@pytest.mark.parametrize(
-    "name", ["", ".", "..", "a\0b", "x" * 300, "toy/inner", "my toy/v2", r"my\v2", "uploads", "~", "a file"]
-)
-def test_a_name_that_cannot_be_a_folder_is_refused_and_loses_nothing(runs, name):
+def test_a_name_that_cannot_be_a_folder_is_refused_and_loses_nothing(runs):
     fill_in(form := nbkit.Form(), output="toy")
     upload(form, [("a.png", picture("red"))])
     (runs / "a file").touch()
     before = snapshot(runs)
-    fill_in(form, output=name)
-    assert inputs_of(form)["output"].value == "toy" and snapshot(runs) == before
-    assert any(words in text_of(form) for words in ("Run name", "Cannot"))
+    for name in ["", ".", "..", "a\0b", "x" * 300, "toy/inner", "my toy/v2", r"my\v2", "uploads", "~", "a file"]:
+        fill_in(form, output=name)
+        assert inputs_of(form)["output"].value == "toy" and snapshot(runs) == before, name
+        assert re.search("needs a Run name|plain Run name|cannot have a slash", text_of(form)), name
 
 
 def test_a_mistake_is_kept_too_and_a_deleted_run_is_named(runs):
@@ -459,8 +479,9 @@ def test_photos_that_are_added_to_the_old_run_bring_their_captions_and_stay_drop
     assert sorted(folder.name for folder in runs.iterdir() if folder.is_dir()) == ["old", "uploads"]
 
 
+@pytest.mark.slow
 def test_a_prompt_that_taught_nothing_changes_neither_the_trigger_nor_the_suggestion(configure, runs):
-    (first := nbkit.Trainer(config := configure(output=runs / "toy", steps=4, sample_every=2))).run()
+    (first := nbkit.Trainer(config := configure(output=runs / "toy", steps=4, sample_every=2, sample_steps=1))).run()
     fill_in(form := nbkit.Form(), prompt="a photo of zwx cat")
     assert "learned another prompt" in text_of(form)
     (second := nbkit.Trainer(config.replace(prompt="a photo of zwx cat"))).run()

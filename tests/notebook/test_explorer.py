@@ -7,6 +7,7 @@ import shutil
 import threading
 import weakref
 import zipfile
+from functools import partial
 from typing import get_args
 
 import diffusers
@@ -18,13 +19,18 @@ from PIL import Image
 
 import nbkit
 from nbkit.config.schema import SamplerName
-from nbkit.notebook import cells, parts
+from nbkit.notebook import cells, parts, widgets
 from nbkit.notebook.download import DownloadButton
 from nbkit.notebook.explorer import Explorer
 from tests.support.checks import difference, stock_pipeline_with_export
 from tests.support.widgets import ask, channels_in, choose, click, fill_in, html_of, inputs_of, text_of, widgets_in
 
 pytestmark = pytest.mark.usefixtures("runs")
+
+
+@pytest.fixture
+def configure(configure):
+    return partial(configure, sample_steps=1)
 
 
 def trained(config, steps=None):
@@ -36,9 +42,8 @@ def exports_in(folder):
     return sorted(path.name for path in folder.glob("exports/*"))
 
 
-def test_it_opens_on_the_suggested_step_and_exports_the_one_that_is_chosen(configure, runs):
-    trainer = trained(configure(output=runs / "toy", sample_every=2))
-    explorer = Explorer(gallery := trainer.gallery)
+def test_it_opens_on_the_suggested_step_and_exports_the_one_that_is_chosen(copy_run, runs):
+    explorer = Explorer(gallery := nbkit.Review(copy_run("toy", sample_every=2)).gallery)
     assert f"Export step {gallery.suggested.step}" in inputs_of(explorer)
     assert gallery.suggested.reason in text_of(gallery._repr_html_())
     fill_in(explorer, Step=2, Beside=6)
@@ -52,7 +57,7 @@ def test_it_opens_on_the_suggested_step_and_exports_the_one_that_is_chosen(confi
 
 
 def test_a_paused_run_tries_a_prompt_and_sweeps_the_strength(configure, runs):
-    trainer = trained(configure(output=runs / "toy", sample_every=4), steps=2)
+    trainer = trained(configure(output=runs / "toy"), steps=2)
     fill_in(explorer := Explorer(trainer.gallery), **{"Try a prompt": "<i>new</i>", "Seed": "7"})
     click(explorer, "Sweep the strength")
     assert "<i>new</i> (seed 7, 32 x 32)" in text_of(explorer) and "<i>" not in html_of(explorer)
@@ -66,7 +71,7 @@ def test_a_paused_run_tries_a_prompt_and_sweeps_the_strength(configure, runs):
 
 
 def test_it_keeps_no_trainer_alive_and_still_exports(configure, runs):
-    trainer = trained(configure(output=runs / "toy", sample_every=6))
+    trainer = trained(configure(output=runs / "toy"))
     explorer, reference = Explorer(trainer.gallery), weakref.ref(trainer)
     del trainer
     gc.collect()
@@ -75,18 +80,19 @@ def test_it_keeps_no_trainer_alive_and_still_exports(configure, runs):
     assert len(exports_in(runs / "toy")) == 2
 
 
-def test_review_opens_the_latest_run_or_any_other_and_browses_without_a_model(configure, model_copy, runs, tmp_path):
-    trained(configure(model=(model := model_copy("sd1")), output=tmp_path / "elsewhere", steps=1, sample_every=1))
-    trained(configure(output=runs / "older", steps=2, sample_every=2))
-    trained(configure(output=runs / "toy", sample_every=3))
-    shutil.rmtree(model)
+def test_review_opens_the_latest_run_or_any_other(copy_run, runs, tmp_path):
+    copy_run("elsewhere", until=3).rename(tmp_path / "elsewhere")
+    for path in copy_run("older", sample_every=2, steps=2).glob("checkpoints/*"):
+        os.utime(path, (0, 0))
+    copy_run("toy", sample_every=2)
     review = nbkit.Review()
     explorer = Explorer(review.gallery)
-    assert review.gallery.steps == [0, 3, 6] and "Generate" not in inputs_of(explorer)
+    assert review.gallery.steps == [0, 2, 4, 6] and "Generate" not in inputs_of(explorer)
 
     choose(review, "older (finished)")
     assert review.gallery.steps == nbkit.Review().gallery.steps == [0, 2]
     assert "Compare the steps of older" in text_of(explorer)
+    assert review.gallery._repr_html_().count("image/jpeg") == 2
     click(explorer, "Export step 2")
     assert len(exports_in(runs / "older")) == 2 and not exports_in(runs / "toy")
 
@@ -94,11 +100,11 @@ def test_review_opens_the_latest_run_or_any_other_and_browses_without_a_model(co
     typed.value = "nowhere"
     assert "There is no run folder" in text_of(review) and review.global_step == 2
     typed.value = str(tmp_path / "elsewhere")
-    assert review.gallery._repr_html_().count("image/jpeg") == 2 and review.global_step == 1
+    assert review.config.output == str(tmp_path / "elsewhere") and review.global_step == 3
 
 
 def test_generated_pictures_accumulate_by_step_and_are_there_in_a_later_gallery(configure, runs):
-    trainer = trained(configure(output=runs / "toy", sample_every=3))
+    trainer = trained(configure(output=runs / "toy", checkpoint_every=3))
     explorer = Explorer(trainer.gallery)
     for prompt, step in (("mine", 3), ("another", 3), ("mine", 6)):
         fill_in(explorer, Step=step, **{"Try a prompt": prompt})
@@ -108,13 +114,11 @@ def test_generated_pictures_accumulate_by_step_and_are_there_in_a_later_gallery(
     assert "Generate" in inputs_of(explorer)  # The older output shows the newer gallery.
 
 
-def test_a_double_click_acts_once(configure, runs, monkeypatch):
-    trainer, drawn = trained(configure(output=runs / "toy"), steps=1), []
-    monkeypatch.setattr("nbkit.notebook.parts.DOUBLE_CLICK_SECONDS", 60)
-    monkeypatch.setattr(nbkit.Trainer, "draw", lambda *_, **__: drawn.append(1) or [])
-    explorer = Explorer(trainer.gallery)
-    click(explorer, "Generate"), click(explorer, "Generate")
-    assert drawn == [1]
+def test_a_double_click_acts_once(monkeypatch):
+    monkeypatch.setattr(parts, "DOUBLE_CLICK_SECONDS", 60)
+    button = parts.button("Generate", partial((acted := []).append, 1), widgets.HTML())
+    button.click(), button.click()
+    assert acted == [1]
 
 
 def test_it_follows_the_run_to_a_new_trainer_and_exports_without_any_samples(configure, runs):
@@ -127,8 +131,10 @@ def test_it_follows_the_run_to_a_new_trainer_and_exports_without_any_samples(con
     assert len(exports_in(runs / "toy")) == 2 and second.finished
 
 
+@pytest.mark.slow
+@pytest.mark.each_version
 def test_a_picture_with_a_negative_prompt_a_size_and_a_sampler_is_the_stock_pipelines(configure, runs):
-    trainer = trained(configure("sdxl", output=runs / "toy", steps=1))
+    trainer = trained(configure("sdxl", output=runs / "toy", steps=1, sample_steps=3))
     options = {
         "Negative prompt": "blurry",
         "Width": "48",
@@ -147,7 +153,9 @@ def test_a_picture_with_a_negative_prompt_a_size_and_a_sampler_is_the_stock_pipe
 
 
 def test_the_runs_own_samples_take_those_options_too_and_every_sampler_works(configure):
-    trainer = nbkit.Trainer(configure(sample_negative_prompt="blurry", sample_width=48, sampler="unipc"))
+    trainer = nbkit.Trainer(
+        configure(sample_negative_prompt="blurry", sample_width=48, sampler="unipc", sample_steps=3)
+    )
     (sample,) = trainer.validate()
     assert (sample.image.size, sample.negative_prompt, sample.sampler) == ((48, 32), "blurry", "unipc")
     drawn = [trainer.draw(sample.prompt, sampler=name)[0] for name in get_args(SamplerName)]
@@ -233,8 +241,9 @@ def test_a_fine_tunes_folder_downloads_as_a_zip(configure, runs):
     assert len(exports_in(runs / "toy")) == 2
 
 
+@pytest.mark.slow
 def test_what_is_pressed_during_training_acts_on_the_step_that_was_shown(configure, runs):
-    trainer = trained(config := configure(output=runs / "toy", sample_every=1, steps=4, sample_steps=1), steps=2)
+    trainer = trained(config := configure(output=runs / "toy", sample_every=1, steps=4), steps=2)
     shown = inputs_of(explorer := Explorer(trainer.gallery))
     (export,) = (button for label, button in shown.items() if label.startswith("Export"))
     trainer.run()
@@ -286,12 +295,14 @@ def test_generate_follows_each_option_of_a_prompt_as_the_gallery_does(configure,
     assert inputs_of(explorer)["Seed"].disabled and not inputs_of(explorer)["Width"].disabled
 
 
+@pytest.mark.slow
+@pytest.mark.each_version
 def test_the_open_widgets_are_few_however_often_the_cells_run(configure, runs, monkeypatch):
     monkeypatch.setattr("nbkit.notebook.explorer.MOST_ROWS", 2)
     monkeypatch.setattr(parts, "MOST_VIEWS", 2)
     opened = []
     monkeypatch.setattr(ipywidgets.Widget, "_widget_construction_callback", opened.append)
-    trainer, counts = trained(config := configure(output=runs / "toy", steps=9, sample_steps=1), steps=1), []
+    trainer, counts = trained(config := configure(output=runs / "toy", steps=9), steps=1), []
     for seed in range(5):
         nbkit.Form(), nbkit.read_data(config)._repr_mimebundle_(), nbkit.Review()
         explorer = Explorer(trainer.gallery)

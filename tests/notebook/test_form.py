@@ -38,12 +38,17 @@ def test_untouched_it_is_the_demo_and_asks_five_things(runs):
     assert labels | inputs_of(form).keys() >= set(nbkit.Config.model_fields)
 
 
-def test_the_form_and_the_preview_do_not_wait_for_torch():
-    program = (
-        "import nbkit, sys; nbkit.read_data(nbkit.Form().config)._repr_mimebundle_(); print('torch' in sys.modules)"
-    )
+def test_the_form_its_photos_and_the_preview_load_neither_torch_nor_an_importer(photos):
+    program = """
+import nbkit, sys
+from pathlib import Path
+form = nbkit.Form()
+nbkit.notebook.intake.add_folder(form._draft, Path("photos").absolute())
+nbkit.read_data(form.config)._repr_mimebundle_()
+print(sys.modules.keys() & {"torch", "nbkit.importers"})
+"""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "False\n"
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "set()\n"
 
 
 def test_what_was_entered_survives_running_the_cell_again(runs):
@@ -111,6 +116,11 @@ def test_a_new_kernel_opens_on_the_latest_run_of_the_users_own_and_lists_the_oth
     assert (form.config.output, form.config.rank, form.config.model) == (str(runs / "my-run"), 16, older.model)
 
 
+def test_a_form_of_an_objective_that_learns_no_subject_has_no_goal(runs):
+    config = nbkit.Form(lcm=True).config
+    assert (config.output, config.goal) == (str(runs / "demo-lcm"), None)
+
+
 def test_a_notebook_of_one_kind_does_not_open_a_run_of_another(configure, runs):
     nbkit.Trainer(configure(output=runs / "toy"))
     config = nbkit.Form(adapter="none", ema=True).config
@@ -176,11 +186,11 @@ def test_typed_captions_follow_each_rename_and_stay_out_of_a_new_run(photos):
     assert captions() == ["a dog", "a dog"]
 
 
-def test_it_knows_of_a_run_that_started_after_it_was_shown(runs, photos):
-    fill_in(form := nbkit.Form(), output="toy", steps="2", sample_every="0")
-    nbkit.Trainer(form.config).run(steps=1)
+def test_it_knows_of_a_run_that_started_after_it_was_shown(pretend_to_train, model, photos):
+    fill_in(form := nbkit.Form(), output="toy", model=str(model("sd1")), rank="2", steps="6")
+    pretend_to_train(form.config)
     fill_in(form, data=str(photos))
-    assert "toy: resuming at step 1 of 2" in text_of(form) and "started with other images" in beside(form, "data")
+    assert "toy: resuming at step 3 of 6" in text_of(form) and "started with other images" in beside(form, "data")
 
 
 def test_it_forecasts_when_asked_until_a_setting_changes():

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -226,9 +227,13 @@ UPLOADED = {
 }
 
 
-@pytest.mark.parametrize("text", PASTED)
-@pytest.mark.parametrize("files", UPLOADED)
-@pytest.mark.parametrize("order", [1, -1], ids=["pasted first", "uploaded first"])
+@pytest.mark.parametrize(
+    ("text", "files", "order"),
+    [
+        pytest.param(*case, marks=pytest.mark.slow if number % 5 else ())
+        for number, case in enumerate(product(PASTED, UPLOADED, [1, -1]))
+    ],
+)
 def test_a_pasted_configs_folders_keep_their_settings(form, text, files, order):
     for action, given in [(paste, PASTED[text]), (upload, UPLOADED[files])][::order]:
         action(form, given)
@@ -315,23 +320,21 @@ def test_inputs_that_were_stored_by_name_open_whole_and_move(stored_by_name, pre
     assert nbkit.read_data(form.config).examples[-1].caption == "sks toy"
 
 
-@pytest.mark.parametrize(
-    ("typed", "remedy"),
-    [
-        ("{top}/Picturs/TOY", "Did you mean {top}/Pictures/toy?"),
-        ("/content/MyDrive/Pictures/toy", "Did you mean {top}/Pictures/toy?"),
-        ("/Pictures/toy", "Did you mean {top}/Pictures/toy?"),
-        ("{top}/Pictures/elephant", "{top}/Pictures holds toy."),
-        ("{top}/Pictures/" + "x" * 300, "{top}/Pictures holds toy."),
-        (r"C:\Users\me\toy", "a path on another computer"),
-    ],
-)
-def test_a_wrong_path_gets_a_remedy(drive, typed, remedy):
+def test_a_wrong_path_gets_a_remedy(drive):
     (drive.top / "Pictures/toy").mkdir(parents=True)
-    fill_in(form := nbkit.Form(), data=typed.format(top=drive.top))
-    with pytest.raises(nbkit.Error) as error:
-        nbkit.read_data(form.config)
-    assert all(remedy.format(top=drive.top) in text for text in (beside(form, "data"), str(error.value)))
+    form, top = nbkit.Form(), drive.top
+    for typed, remedy in [
+        (f"{top}/Picturs/TOY", f"Did you mean {top}/Pictures/toy?"),
+        ("/content/MyDrive/Pictures/toy", f"Did you mean {top}/Pictures/toy?"),
+        ("/Pictures/toy", f"Did you mean {top}/Pictures/toy?"),
+        (f"{top}/Pictures/elephant", f"{top}/Pictures holds toy."),
+        (f"{top}/Pictures/" + "x" * 300, f"{top}/Pictures holds toy."),
+        (r"C:\Users\me\toy", "a path on another computer"),
+    ]:
+        fill_in(form, data=typed)
+        with pytest.raises(nbkit.Error) as error:
+            nbkit.read_data(form.config)
+        assert remedy in beside(form, "data") and remedy in str(error.value), typed
 
 
 def test_the_headline_counts_epochs_and_says_when_steps_beats_them(configure, runs):

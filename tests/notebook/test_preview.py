@@ -73,13 +73,13 @@ def test_a_saved_caption_leaves_the_photos_warnings(photos):
 
 
 @pytest.mark.parametrize("in_a_zip", [False, True])
-def test_one_of_two_duplicates_is_dropped_and_brought_back_and_the_users_files_stay(photos, model, in_a_zip):
+def test_one_of_two_duplicates_is_dropped_and_brought_back_and_the_users_files_stay(photos, in_a_zip):
     shutil.copy(photos / "0.png", photos / "0-copy.png")
     data = photos.with_name(shutil.make_archive(photos, "zip", photos).rpartition("/")[2]) if in_a_zip else photos
     preview, config = preview_of(data, resolution=32)
     before = snapshot(photos.parent)
     click(preview._cards[0].widget, "Drop")
-    dataset = nbkit.Trainer(config.replace(model=model("sd1"), sample_steps=1))._data.dataset
+    dataset = nbkit.read_data(config)
     assert [example.name for example in dataset.examples] == [f"{number}.png" for number in range(5)]
     assert "Dropped from this run: 0-copy.png" in text_of(preview) and "duplicate" not in text_of(preview)
     assert before.items() <= snapshot(photos.parent).items()

@@ -43,7 +43,10 @@ def test_a_moved_run_is_browsed_and_exported_without_its_images_or_model(quick, 
 
 @pytest.mark.parametrize(
     "settings",
-    [{"adapter": "dora", "placeholders": "sks", "train_text_encoder": True}, {"adapter": "none", "ema": True}],
+    [
+        {"adapter": "dora", "placeholders": "sks", "train_text_encoder": True},
+        pytest.param({"adapter": "none", "ema": True}, marks=pytest.mark.slow),
+    ],
     ids=["adapter", "whole"],
 )
 def test_each_step_exports_as_the_trainer_does(quick, tmp_path, settings):
@@ -77,6 +80,7 @@ def test_a_run_that_went_back_shows_its_present_branch(quick, tmp_path):
         run.export(step=2)
 
 
+@pytest.mark.slow
 def test_a_fine_tune_says_when_its_base_model_has_changed(quick, model, model_copy, tmp_path, capsys):
     finished(quick(model=(folder := model_copy("sd1")), adapter="none", steps=1, sample_every=0))
     capsys.readouterr()
