@@ -18,21 +18,22 @@ def train(steps: int, folder: str) -> None:
     """Runs in the kernel. Times are the thread's CPU time, which other processes on the cores do not add to."""
     from nbkit import Config, Trainer
     from nbkit.notebook import display
+    from nbkit.notebook.live import LiveOutput
 
     figures = {"display": 0.0, "updates": 0}
-    take, show = display._Display.__call__, display._CellDisplay.__call__
+    take, show = display._Display.__call__, LiveOutput.set
 
     def timed(*arguments: Any) -> None:
         started = time.thread_time()
         take(*arguments)
         figures["display"] += time.thread_time() - started
 
-    def counted(*arguments: Any) -> None:
+    def counted(*arguments: Any, **options: Any) -> None:
         figures["updates"] += 1
-        show(*arguments)
+        show(*arguments, **options)
 
     config = Config(model="demo", data="demo", output=Path(folder, "demo"), steps=steps)
-    with patch.object(display._Display, "__call__", timed), patch.object(display._CellDisplay, "__call__", counted):
+    with patch.object(display._Display, "__call__", timed), patch.object(LiveOutput, "set", counted):
         cpu, clock = time.thread_time(), time.monotonic()
         Trainer(config).run()
         figures |= {"run": time.thread_time() - cpu, "clock": time.monotonic() - clock}

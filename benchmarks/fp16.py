@@ -10,12 +10,12 @@ import transformers
 
 import nbkit
 from nbkit import events
-from nbkit.families import open_model
-from nbkit.loading.components import load_weights
+from nbkit.families.opening import open_model
+from nbkit.loading.weights import load_weights
 from nbkit.numerics.precision import make_plan
 from tests.support.autocast import cuda_autocast_rules
 from tests.support.checks import distance, gradients
-from tests.support.products import MatrixWork
+from tests.support.matmuls import MatrixWork
 
 PROMPT = "a photo of sks toy on a beach"
 RUNS = [{}, {"base_weights": "fp8", "gradient_checkpointing": True}, {"adapter": "dora", "base_weights": "nf4"}]

@@ -1,8 +1,8 @@
-"""Model a training step's time on a T4, and print it beside its target. This is no measurement.
+"""Model a training step's time on a T4. This is no measurement.
 
 The real layers, adapter and optimizer run in fp16 on tensors without values, so only the model's configs are read. Each
 operator costs the most of its arithmetic at half the card's rated speed, its memory traffic at three quarters of the
-card's bandwidth, and a launch. A family that scales its products is also modelled in plain fp16.
+card's bandwidth, and a launch. A family that needs scaled fp16 is also modelled in plain fp16.
 """
 
 import argparse
@@ -14,25 +14,23 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from nbkit import Config
 from nbkit.adapters import make_trainables
-from nbkit.families import open_model
 from nbkit.families.base import Family
+from nbkit.families.opening import open_model
 from nbkit.loading.components import load_skeleton
 from nbkit.memory.estimate import Estimator
 from nbkit.model import prepare_for_training
-from nbkit.numerics.blocks import recompute
 from nbkit.numerics.precision import Plan, make_plan
 from nbkit.numerics.quantization import Fp8Linear, freeze_skeleton, quantizable_layers
 from nbkit.objectives import objective_of
 from tests.support.autocast import cuda_autocast_rules
-from tests.support.products import operations_of
+from tests.support.matmuls import operations_of
 
 OPERATIONS_A_SECOND = {torch.float16: 32.5e12, torch.float32: 4.05e12}
 BYTES_A_SECOND, LAUNCH_SECONDS = 240e9, 4e-6
-# Times the arithmetic alone, and times plain fp16.
-TARGET, SCALED_TARGET = 1.3, 1.2
 
 
 class Costs(TorchDispatchMode):
@@ -64,13 +62,19 @@ def costs_of(family: Family, config: Config, plan: Plan) -> Costs:
     if config.base_weights == "fp8":
         for name, layer in quantizable_layers(denoiser, family.block_lists).items():
             codes = torch.empty(layer.weight.shape, dtype=torch.float8_e4m3fn, device="meta")
-            fp8 = Fp8Linear(codes, torch.empty(1 if plan.is_scaled else len(codes), device="meta"))
+            fp8 = Fp8Linear(codes, torch.empty(len(codes) if choice.arithmetic.is_stock else 1, device="meta"))
             fp8.compute_dtype, fp8.bias, fp8.bounds = choice.activations, layer.bias, getattr(layer, "bounds", None)
-            fp8.scales = fp8.scales.to(choice.activations)
+            fp8.arithmetic, fp8.scales = choice.arithmetic, fp8.scales.to(choice.activations)
             denoiser.set_submodule(name, fp8)
     adapter.attach(denoiser)
     prepare_for_training(denoiser, family, plan)
-    recompute(denoiser, lambda _: bool(config.gradient_checkpointing), plan)
+
+    def checkpointed(block: torch.nn.Module, *args: Any) -> Any:
+        with plan.arithmetic.checkpointing():
+            return checkpoint(block, *args, use_reentrant=False, preserve_rng_state=False)
+
+    if config.gradient_checkpointing:
+        denoiser.enable_gradient_checkpointing(checkpointed)
 
     with FakeTensorMode(), cuda_autocast_rules():
         for module in denoiser.modules():
@@ -105,9 +109,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--fp8", action="store_true")
-    parser.add_argument("--recompute", action="store_true")
+    parser.add_argument("--checkpointing", action="store_true", help="activation checkpointing of every block")
     arguments = parser.parse_args()
-    settings = {"base_weights": "fp8" if arguments.fp8 else "full", "gradient_checkpointing": arguments.recompute}
+    settings = {"base_weights": "fp8" if arguments.fp8 else "full", "gradient_checkpointing": arguments.checkpointing}
     config = Config(model=arguments.model, data="none", output="none", **settings)
     family = open_model(config, needs_weights=False)
     plan = replace(family.plan("fp16"), device=torch.device("cpu"))
@@ -116,17 +120,17 @@ def main() -> None:
         print(f"{seconds:8.3f} s  {name}")
     total, operations = costs.seconds.total(), costs.operations.total()
     print(f"Modelled: {total:.3f} s a step, of {operations / 1e12:.1f} TFLOP in {costs.operators:,} operators.")
-    if not plan.is_scaled:
+    if plan.arithmetic.is_stock:
         ratio = total * OPERATIONS_A_SECOND[torch.float16] / operations
-        print(f"{ratio:.2f} times its arithmetic alone. The target, for SDXL, is {TARGET}.")
+        print(f"{ratio:.2f} times its arithmetic alone.")
         return
     plain = costs_of(
         family, config, replace(make_plan("fp16", family.denoiser, ()), device=plan.device)
     ).seconds.total()
-    print(f"{total / plain:.2f} times plain fp16's {plain:.3f} s. The target is {SCALED_TARGET}.")
-    print(f"{costs.operations[torch.float16] / operations:.1%} of its matrix work is in fp16. The target is 95%.")
-    size = Estimator(config, family.defaults(), family, plan).weights(family.denoiser, "nf4")
-    print(f"A resume downloads its denoiser, which in NF4 is {size / 1e9:.1f} GB, calculated. The target is 7 GB.")
+    print(f"{total / plain:.2f} times plain fp16's {plain:.3f} s.")
+    print(f"{costs.operations[torch.float16] / operations:.1%} of its matmul work is in fp16.")
+    size = Estimator(config, objective_of(config).hyperparameters(family), family, plan).weights(family.denoiser, "nf4")
+    print(f"A resume downloads its denoiser, which in NF4 is {size / 1e9:.1f} GB, calculated.")
 
 
 if __name__ == "__main__":
