@@ -34,10 +34,6 @@ class Choice:
     is_trained: bool = False
 
     @property
-    def is_scaled(self) -> bool:  # TRANSITIONAL
-        return not self.arithmetic.is_stock
-
-    @property
     def activations(self) -> torch.dtype:
         """The dtype of its inputs and outputs, and of the weights outside its linear layers."""
         return self.arithmetic.activations(self.storage)
@@ -119,7 +115,7 @@ class Plan:
         return replace(self, components=self.components | {component: quantized})
 
     def with_scaled_fp16(self, components: Iterable[str], fp32_layers: re.Pattern[str] | None) -> "Plan":
-        """For a model whose activations pass fp16's limit. `components` include the denoiser."""
+        """For a model whose activations exceed fp16's limit. `components` include the denoiser."""
         if self.compute != FP16:
             return self
         choices, scaled = dict(self.components), ScaledFp16(fp32_layers)

@@ -1,18 +1,18 @@
 """Scaled fp16: a model whose activations do not fit fp16 runs its matmuls in fp16 all the same.
 
 The problem. A T4 has no bf16, and its tensor cores take only fp16, at eight times its peak rate in fp32. But fp16 ends
-at 65,504, and in many transformers the activations pass that. Such a model gives inf, and then NaN.
+at 65,504, and in many transformers the activations exceed that. Such a model gives inf, and then NaN.
 
 The trick. A matmul is linear, so `x @ W.T == ((x / s) @ W.T) * s`. If `s` is a power of two, dividing by it changes
 only a float's exponent, and so rounds nothing. Activations therefore stay in fp32, and each matmul divides its input by
 a scale, casts it to fp16, multiplies in fp16, and scales the result back up in fp32. Each row, which is one token, has
 a scale of its own, so a huge token does not flush a small one to zero.
 
-The scale. No output can pass `|x| * |w|`, where `|x|` is the row's norm and `|w|` the largest norm of a row of W
+The scale. No output can exceed `|x| * |w|`, where `|x|` is the row's norm and `|w|` the largest norm of a row of W
 (Cauchy-Schwarz). `|w|` is known from loading. The scale is `|x| * max(|w| / 2**13, 1 / 2**8)`, rounded down to a power
 of two. So the outputs stay under 2**14, and the row's own norm under 2**9. The rest of fp16's range lets an
 adapter outgrow its layer threefold; past that, the step is skipped. A frozen layer cannot overflow for inputs below
-1e19, where the norm itself would pass fp32's limit.
+1e19, where the norm itself would exceed fp32's limit.
 
 An example, with one token and one output:
 
@@ -149,7 +149,7 @@ def _summed_over_rows(large: torch.Tensor, thin: torch.Tensor) -> torch.Tensor:
 
 
 class _TrainedLinear(torch.autograd.Function):
-    """A trained weight's norm is not known beforehand, so it is scaled too. No result can pass 2**7 * 2**7."""
+    """A trained weight's norm is not known beforehand, so it is scaled too. No result can exceed 2**7 * 2**7."""
 
     @staticmethod
     def forward(ctx: Any, input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

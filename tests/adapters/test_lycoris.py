@@ -84,7 +84,7 @@ def test_the_gradients_are_pefts(configure, settings):
 
 
 # Each architecture, since they differ in their layers' names, and in which of them a kohya file fuses.
-SLOW = {"lokr": ["sdxl", "klein", "anima", "krea"], "loha": ["sd1", "flux-dev", "z-image", "klein"]}
+SLOW = {"lokr": ["sdxl", "klein", "anima", "krea"], "loha": ["sd1", "flux-dev", "z-image"]}
 
 
 @pytest.mark.parametrize(

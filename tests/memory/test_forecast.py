@@ -81,7 +81,7 @@ def test_it_overrides_no_setting_and_keeps_a_runs_storage(flux):
         ({"base_weights": "full"}, 'It would fit with base_weights="fp8"\\.'),
         pytest.param({"kept": "full"}, 'It would fit with base_weights="fp8"\\.', marks=pytest.mark.slow),
         pytest.param(
-            {"gradient_checkpointing": False},
+            {"gradient_checkpointing": False, "resolution": 768},
             r"gradient_checkpointing left out, or with resolution=\d+\.",
             marks=pytest.mark.slow,
         ),

@@ -1,4 +1,4 @@
-"""Tiny models whose activations pass fp16's limit, as the trained models' do."""
+"""Tiny models whose activations exceed fp16's limit, as the trained models' do."""
 
 import re
 
