@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import nbkit
 from nbkit import demo, events
 from nbkit.config import Config
-from nbkit.config.schema import without_tokens
+from nbkit.config.privacy import without_tokens
 from nbkit.demo import tiny_models
 from nbkit.demo.pictures import SUBJECT_PROMPT
 from nbkit.errors import Error

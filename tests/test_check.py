@@ -78,6 +78,7 @@ def test_weights_that_unpack_wrongly_fail_the_gradients(short, capsys, monkeypat
     assert rows_of(capsys.readouterr().out)[0]["Gradients"].startswith("FAILED: off by")
 
 
+@pytest.mark.slow
 def test_an_error_is_reported_without_its_token_and_the_other_rows_still_run(short, capsys, monkeypatch):
     def refuse(*_):
         raise RuntimeError(f"no kernel for {TOKEN}")

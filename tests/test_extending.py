@@ -38,7 +38,8 @@ def registered():
 
 
 @pytest.mark.parametrize(
-    ("family", "adapter"), [("toy", "lora"), ("toy", "gain"), pytest.param("sd2", "gain", marks=pytest.mark.slow)]
+    ("family", "adapter"),
+    [("toy", "lora"), *(pytest.param(each, "gain", marks=pytest.mark.slow) for each in ("toy", "sd2"))],
 )
 def test_it_trains_samples_and_resumes_with_the_same_bits(configure, family, adapter):
     config = configure(family, adapter=adapter, train_text_encoder=True, sample_every=4, steps=4, learning_rate=0.05)
@@ -87,6 +88,7 @@ def test_the_family_is_in_the_forms_menu(tmp_path, monkeypatch):
     assert ("Toy 1", "someone/toy-1") in nbkit.Form()._models.options
 
 
+@pytest.mark.slow
 def test_the_check_has_a_row_for_the_family(monkeypatch, capsys):
     monkeypatch.setattr("nbkit.families.FAMILIES", [toy_family.FACTS])
     monkeypatch.setattr(check, "TOLERANCES", {"full": check.TOLERANCES["full"]})

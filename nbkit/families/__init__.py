@@ -7,7 +7,6 @@ and what other trainers call it in `other_trainers.py`.
 from collections.abc import Callable
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
 
 from nbkit import demo
 from nbkit.families.facts import Facts, KnownModel
@@ -49,9 +48,3 @@ def guess_family(model: str) -> Facts | None:
     """By the last part of a model's name alone."""
     name = Path(model).name.lower()
     return next((facts for facts in FAMILIES if any(hint in name for hint in facts.name_hints)), None)
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("open_model", "open_sample_model"):
-        return resolve_name(f"nbkit.families.opening:{name}")
-    raise AttributeError(name)

@@ -77,7 +77,6 @@ class Family(ABC):
 
     def __init__(self, facts: Facts, source: ModelSource, config: Config) -> None:
         self.facts, self.title, self.source = facts, facts.title, source
-        self.takes_references = facts.takes_references
         source.classes = {kind.__name__: kind for kind in self.classes}
         if not self.is_installed(facts):
             raise too_old("diffusers", self.title)

@@ -38,6 +38,8 @@ def test_the_model_generates_what_it_is_asked_for():
     assert recognised == list(references)
 
 
+@pytest.mark.slow
+@pytest.mark.each_version
 def test_the_demo_in_four_steps(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(demo.DEFAULTS, "steps", 4)
     monkeypatch.setitem(demo.DEFAULTS, "sample_steps", 2)
@@ -77,13 +79,16 @@ def test_four_steps_with_an_lcm_lora_beat_four_steps_without(tmp_path):
     teacher, own_scheduler = colour_distance(base, 25), colour_distance(base, 4)
     base.scheduler = LCMScheduler.from_config(base.scheduler.config)
     lcm_scheduler = colour_distance(base, 4)
-    lora = finished(nbkit.Config(model="demo", data="demo", output=tmp_path, lcm=True)).export()
+    lora = finished(
+        nbkit.Config(model="demo", data="demo", output=tmp_path, lcm=True, steps=100, sample_every=0)
+    ).export()
     distilled = colour_distance(nbkit.load_pipeline("demo", lora), 4)
     print(f"25 steps: {teacher:.1f}; 4: {own_scheduler:.1f} and {lcm_scheduler:.1f}; with the LoRA: {distilled:.1f}")
     assert distilled < min(own_scheduler, lcm_scheduler)
 
 
 @pytest.mark.slow
+@pytest.mark.each_version
 def test_the_pretraining_code_writes_a_model_like_the_shipped_one(tmp_path, monkeypatch):
     steps = ["--autoencoder-steps=1", "--denoiser-steps=1", "--confetti-steps=1"]
     monkeypatch.setattr(pretrain, "PICTURES_PER_SCENE", 1)
