@@ -20,7 +20,7 @@ from nbkit.text import decode_text
 
 USUAL_IMAGES = ("file_name", "filename", "file name", "image", "img", "jpg", "png", "file", "path", "image_path")
 USUAL_IMAGES_OF_EDITS = ("edited_image", "target_image", "output_image", "target", "output", "after")
-USUAL_CAPTIONS = ("text", "caption", "captions", "prompt", "txt", "description", "tags")
+USUAL_CAPTIONS: tuple[str, ...] = ("text", "caption", "captions", "prompt", "txt", "description", "tags")
 USUAL_CAPTIONS += ("edit_prompt", "instruction", "edit_instruction")
 _USUAL = {"image_column": USUAL_IMAGES + USUAL_IMAGES_OF_EDITS, "caption_column": USUAL_CAPTIONS}
 NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.json")

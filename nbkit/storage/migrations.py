@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 
@@ -20,8 +20,6 @@ from nbkit.errors import Error, some_of
 from nbkit.events import warning
 from nbkit.seeds import digest
 from nbkit.storage.files import remove_if_same
-
-T = TypeVar("T")
 
 # Up to b02c419, a run kept its uploads in this folder of its own. b02c419 put uploaded caption files in the second.
 OWN_UPLOADS, CAPTION_FILES = "uploads", "uploads/captions"
@@ -41,9 +39,9 @@ def checkpoint_details(stored: dict[str, Any]) -> dict[str, Any]:
     return added | stored | {"settings": to_jsonable_python(defaults) | stored["settings"]}
 
 
-def left_out_weights(weights: Mapping[str, T], stored: Collection[str]) -> dict[str, T]:
+def left_out_weights(names: Collection[str], stored: Collection[str]) -> list[str]:
     """Those that a checkpoint lacks. b02c419 cut a single file's transformer to its family's usual number of blocks."""
-    return {name: weights[name] for name in sorted(weights.keys() - set(stored))}
+    return sorted(set(names) - set(stored))
 
 
 def left_out_warning(step: int, names: Collection[str]) -> str:
