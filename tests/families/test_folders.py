@@ -17,11 +17,12 @@ NAMES = {
     "flux": r"flux(?![ ._-]?2)",
     "klein": r"klein|flux[ ._-]?2",
     "z_image": r"(?<![a-z])z.?image",
-    "anima": r"anima(?![lt])",
+    "anima": r"anima(?![glt])",
     "krea": r"krea",
 }
-# Other tools' words, which they use for every family: kohya's trainer and its metadata, and A1111's folder of models.
-NOT_NAMES = re.compile(r'sd-scripts|sd_model_name|"Stable-diffusion"')
+# Other tools' words, which they use for other families too: kohya's trainer and a key of its metadata, ai-toolkit's
+# kind of job, A1111's folder of models, and the default output folder of diffusers' scripts.
+NOT_NAMES = re.compile(r'sd-scripts|sd_model_name|sd_trainer|"Stable-diffusion"|flux-dreambooth-lora')
 
 
 def test_every_folder_has_its_names_here():
