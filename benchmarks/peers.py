@@ -118,7 +118,8 @@ def launch() -> None:
 
     def note(*_: object) -> None:
         nonlocal started, used
-        if any(frame.name == "rehearse" for frame in traceback.extract_stack()):
+        # nbkit's preflight tries an update on copied tensors, which is no step.
+        if any(frame.name == "preflight" for frame in traceback.extract_stack()):
             return
         if torch.cuda.is_available():
             torch.cuda.synchronize()
