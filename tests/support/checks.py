@@ -131,7 +131,7 @@ def calls_to(*classes, then=None):
 
 @contextmanager
 def linear_products():
-    """Records each product of a linear layer or of an adapter's factor."""
+    """Records each matmul of a linear layer or of an adapter's factor."""
     calls, linear = [], torch.nn.functional.linear
 
     def record(input, weight, bias=None):
