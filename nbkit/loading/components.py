@@ -150,13 +150,3 @@ def explaining_load(source: ModelSource, component: str) -> Iterator[None]:
         else:
             name, remedy = source.folder_of(component)[0].name, "Download the model again."
         raise Error(f"Cannot load the {component} of {name}: {error}\n{remedy}") from error
-
-
-def __getattr__(name: str) -> Any:
-    from pkgutil import resolve_name
-
-    homes = {"load_weights": "weights", "EmptyModel": "weights", "published_reader": "published"}
-    homes |= dict.fromkeys(("free_memory", "return_freed_memory", "is_out_of_memory"), "ram")
-    if name in homes:
-        return resolve_name(f"nbkit.loading.{homes[name]}:{name}")
-    raise AttributeError(name)

@@ -11,17 +11,7 @@ import torch
 
 from nbkit.errors import Error, some_of
 from nbkit.loading.hub import Repository, parse_address
-from nbkit.loading.layouts import (  # noqa: F401
-    DENOISER_PREFIXES,
-    VAE_PREFIXES,
-    ComponentConfig,
-    FileKey,
-    FilePart,
-    Layout,
-    rewritten,
-    unwrapped,
-    vae_key,
-)
+from nbkit.loading.layouts import VAE_PREFIXES, ComponentConfig, FileKey, FilePart, rewritten, unwrapped, vae_key
 from nbkit.loading.weight_file import Reader, WeightFile, gguf_header, header_of, is_readable, quantization_of
 from nbkit.numerics.quantization import QuantizedLinear, Weight, dense
 from nbkit.seeds import digest

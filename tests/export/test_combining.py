@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 import nbkit
 from nbkit.__main__ import main
 from nbkit.adapters.matching import lora_factors
-from nbkit.events import listen
 from nbkit.families.opening import open_model
 from tests.support.checks import difference, distance, finished, redraw, snapshot, stock_pipeline
 
@@ -29,7 +28,6 @@ def changes(path, config):
 
 
 def test_resizing_keeps_the_largest_singular_values_and_says_what_is_lost(tmp_path, capsys):
-    listen(lambda _: None)  # as in a process that has built no trainer
     assert main(["resize", str(lora(tmp_path / "a.safetensors", singular_values=(1.0, 4.0, 2.0))), "--rank", "2"]) == 0
     *_, report, path = capsys.readouterr().out.splitlines()
     down, up, alpha = (

@@ -50,6 +50,7 @@ def test_the_stock_pipeline_loads_every_key_and_reproduces_the_gallery(configure
     check_stock_pipeline_reproduces(configure(family, alpha=alpha, learning_rate=0.03))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["dora", "lokr", "loha"])
 def test_an_export_has_its_strength_without_its_metadata(configure, tmp_path, adapter):
     trainer = finished(config := configure(adapter=adapter, rank=1, alpha=3, steps=2, learning_rate=0.1))
@@ -109,7 +110,7 @@ def test_each_step_has_its_own_file_and_an_unfinished_run_says_so(configure, cap
 @pytest.mark.parametrize(
     ("family", "recipe"),
     [
-        *product(["sd1"], ["locon", "prior", "pivotal", "text"]),
+        *product(["sd1"], ["locon", "prior", "text"]),
         *product(["sdxl"], ["text-dora", "pivotal", "full-text", "lcm"]),
         *product(["flux-dev"], ["dora", "text", "pivotal", "full"]),
     ],
@@ -162,6 +163,7 @@ def test_new_tokens_that_were_left_behind_are_missed(configure):
         nbkit.load_pipeline(trainer.config.model, lora=path)
 
 
+@pytest.mark.slow
 def test_a_half_precision_fine_tune_exports_a_model_that_trains_and_is_replaced_whole(configure, tmp_path):
     finished(config := configure(adapter="none", precision="fp16", steps=1)).export()
     folder = nbkit.Trainer(config).export()

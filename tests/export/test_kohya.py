@@ -53,7 +53,7 @@ def patched(weight, lora, name):
         ("sd1", "lora", {"adapt_convolutions": True}),
         pytest.param("sdxl", "dora", {"adapt_convolutions": True}, marks=pytest.mark.slow),
         ("flux-dev", "lora", {}),
-        ("flux-schnell", "dora", {"target_layers": EVERY_FLUX_KIND}),
+        pytest.param("flux-schnell", "dora", {"target_layers": EVERY_FLUX_KIND}, marks=pytest.mark.slow),
         *(pytest.param(family, "dora", {"train_text_encoder": False}, marks=pytest.mark.slow) for family in WITH_QWEN),
     ],
 )

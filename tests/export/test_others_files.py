@@ -281,6 +281,7 @@ def test_a_run_starts_from_the_kohya_export(configure, tmp_path, capsys, family,
     assert "left out" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_layers_that_are_left_out_can_be_kept_as_the_note_says(configure, tmp_path, capsys):
     layers = ["to_q", "ff.net.0.proj", "attn2.to_out.0"]
     path = finished(configure(steps=1, target_layers=layers, train_text_encoder=True)).export("kohya")

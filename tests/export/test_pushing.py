@@ -123,6 +123,7 @@ def test_nothing_goes_to_a_public_repository_unasked(logged_in, configure):
         trainer.push("org/toy")
 
 
+@pytest.mark.slow
 def test_a_step_that_is_left_over_from_another_run_or_branch_is_refused(logged_in, configure, tmp_path):
     first = finished(config := configure(steps=2, checkpoint_every=1))
     step = first.download()

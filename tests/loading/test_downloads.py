@@ -402,6 +402,8 @@ def test_the_likeness_model_is_retried_and_then_serves_offline(hub, dinov2, offl
     assert nbkit.Trainer(config).validate()[0].likeness == sample.likeness
 
 
+@pytest.mark.slow
+@pytest.mark.each_version
 def test_the_captioner_names_the_cause(hub, dinov2, configure):
     config = configure(prompt="sks")
     hub.gated.add(LIKENESS_MODEL)
@@ -541,6 +543,8 @@ def test_a_secret_that_is_added_granted_or_corrected_needs_no_restart(hub, small
     assert vault.asked == 1 and vault.remedy in str(raised.value)
 
 
+@pytest.mark.slow
+@pytest.mark.each_version
 def test_a_secret_that_worked_serves_datasets_and_push_with_the_browser_closed(
     hub, small, rows, vault, configure, tmp_path
 ):

@@ -63,7 +63,7 @@ def test_offline_the_cache_serves_and_a_missing_model_is_explained(crowded_repos
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("model_index.json", {"_class_name": "StableDiffusion3Pipeline"}, "StableDiffusion3Pipeline.*SDXL, FLUX"),
+        ("model_index.json", {"_class_name": "StableDiffusion3Pipeline"}, "StableDiffusion3Pipeline.*FLUX.1, SDXL"),
         ("model_index.json", {"unet": ["my_code", "MyUNet"]}, "runs no code that comes with a model"),
         ("model_index.json", {"text_encoder": [None, None]}, "has no text_encoder"),
         ("model_index.json", {"scheduler": ["diffusers", "EDMEulerScheduler"]}, "trained for EDMEulerScheduler"),
@@ -119,6 +119,8 @@ def test_a_damaged_folder_is_named(configure, model_copy, file, damage, message)
         nbkit.Trainer(configure(model=folder))
 
 
+@pytest.mark.slow
+@pytest.mark.each_version
 @pytest.mark.parametrize(
     "options",
     [{"max_shard_size": "20KB"}, {"max_shard_size": "20KB", "variant": "fp16"}, {"safe_serialization": False}],

@@ -158,6 +158,7 @@ def test_an_nf4_folder_trains_samples_and_exports(configure, nf4_folder, tmp_pat
     assert difference(redraw(pipeline, sample := trainer.gallery[-1]), sample.image).mean() < 0.1
 
 
+@pytest.mark.slow
 def test_what_an_fp8_file_leaves_unquantized_stays_so(quantized_file):
     config, same = quantized_file("scaled fp8")
     tensors, key = {name: each.clone() for name, each in load_file(config.model).items()}, "double_blocks.0.img_mod.lin"
@@ -187,13 +188,13 @@ def test_a_gguf_file_on_the_hub_is_checked_by_its_header(hub, quantized_file, tm
 @pytest.mark.slow
 def test_a_resume_downloads_only_the_denoiser_before_its_first_step(hub, configure, nf4_folder, tmp_path, monkeypatch):
     hub.folders["org/nf4"] = nf4_folder
-    nbkit.Trainer(config := configure(model="org/nf4", sample_every=2, steps=2, resolution=16)).run(steps=1)
+    nbkit.Trainer(config := configure(model="org/nf4", sample_every=3, steps=3, resolution=16)).run(steps=1)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "new-runtime"))
     hub.downloaded.clear()
     (trainer := nbkit.Trainer(config)).run(steps=1)
     assert [name.partition("/")[0] for name in hub.downloaded if name.endswith(".safetensors")] == ["transformer"]
     trainer.run()
-    assert trainer.gallery.steps == [0, 2]
+    assert trainer.gallery.steps == [0, 3]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

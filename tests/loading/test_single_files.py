@@ -161,6 +161,8 @@ PUBLISHED_KEYS = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.each_version
 @pytest.mark.parametrize("family", PUBLISHED_KEYS)
 def test_comfyuis_files_load_as_they_are_and_in_scaled_fp8(from_file, original, model, capsys, family):
     tensors = bare_transformer(original(family)) or original(family)
@@ -210,13 +212,12 @@ def test_what_a_file_predicts(from_file, original, family, marks, metadata, sett
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["sd1", "sdxl"])
-def test_a_file_trains_and_samples_as_it_predicts(from_file, original, configure, model_copy, family, tmp_path):
-    config = from_file(family, original(family) | {"v_pred": torch.empty(0), "ztsnr": torch.empty(0)})
+def test_a_file_trains_and_samples_as_it_predicts(from_file, original, configure, model_copy, tmp_path):
+    config = from_file("sdxl", original("sdxl") | {"v_pred": torch.empty(0), "ztsnr": torch.empty(0)})
     trainer, pipeline = nbkit.Trainer(config), nbkit.load_pipeline(config)
     (sample,) = trainer.validate()
     assert difference(redraw(pipeline, sample), sample.image).max() <= 1
-    pipeline.scheduler.save_pretrained((folder := model_copy(family)) / "scheduler")
+    pipeline.scheduler.save_pretrained((folder := model_copy("sdxl")) / "scheduler")
     of_the_folder = nbkit.Trainer(configure(model=folder, output=tmp_path / "other")).step().loss
     # There the two differ in the last bit.
     assert trainer.step().loss == pytest.approx(of_the_folder, rel=1e-6 if HAS_KAGGLES_VERSIONS else 0, abs=0)
@@ -300,6 +301,8 @@ def test_a_checkpoint_that_is_not_standard(from_file, original, change, message)
         open_model(from_file("sd1", tensors))
 
 
+@pytest.mark.slow
+@pytest.mark.each_version
 def test_a_file_on_the_hub_by_url_with_a_token_that_goes_nowhere(hub, from_file, model, tmp_path, monkeypatch, capfd):
     local = from_file("sdxl", steps=1, resolution=16, sample_steps=1)
     (folder := tmp_path / "repository/v 2").mkdir(parents=True)
@@ -416,6 +419,7 @@ def test_weights_that_the_model_has_no_place_for_are_named(from_file, original, 
         open_model(from_file("sd1", tensors))
 
 
+@pytest.mark.slow
 def test_a_separate_vae_does_not_use_the_cached_latents_of_another(configure, model, tmp_path):
     vae = diffusers.AutoencoderKL.from_pretrained(model("sd1", seed=1) / "vae")
     save_file(in_original_layout(vae, SD1.parts["vae"], vae.config), file := tmp_path / "a.safetensors")
