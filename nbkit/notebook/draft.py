@@ -27,7 +27,7 @@ from nbkit.objectives import Denoising, objective_of
 from nbkit.storage import drive, migrations
 from nbkit.storage.files import writing
 from nbkit.storage.inputs import copy_lists, exists, holds_a_run
-from nbkit.storage.run import run_in, summaries_of
+from nbkit.storage.run import RunSummary, run_in, summaries_of
 from nbkit.storage.settings import is_demo, portable_settings, with_locations
 
 # The settings that a new run does not take from the one before it.
@@ -56,6 +56,9 @@ class Draft:
         self.runs, self._kind, self.defaults = runs.Runs(runs_folder), kind, defaults
         self._demo = runs_folder / (f"{demo.NAME}-{kind}" if kind else demo.NAME)
         self.listeners: list[Callable[[Change], None]] = []
+        # What a trainer has stored in the folder, and what was entered since.
+        self.run: RunSummary | None = None
+        self.edits: dict[str, Any] = {}
         # What the last action did beyond the obvious, and why the last write failed.
         self.notice = self.failure = ""
         # What one upload leaves for the next: the folder of loose photos, and captions that came ahead of theirs.
@@ -186,7 +189,7 @@ class Draft:
             listener(change)
 
     def load(self, folder: Path) -> None:
-        self.edits: dict[str, Any] = runs.read_edits(folder)
+        self.edits = runs.read_edits(folder)
         self.folder, self.failure = folder, ""
         self._read_run()
         self.feedback = self._feedback()

@@ -56,6 +56,6 @@ def test_ipywidgets_marks_a_view_whose_kernel_has_gone():
 def test_ipywidgets_tells_which_widget_the_page_last_changed():
     typed_in, other = widgets.Text(), widgets.Text()
     assert isinstance(typed_in.layout, ipywidgets.Layout) and typed_in.layout is other.layout
-    typed_in.comm.handle_msg({"content": {"data": {"method": "update", "state": {"value": "a"}}}, "buffers": []})
+    typed_in._handle_msg({"content": {"data": {"method": "update", "state": {"value": "a"}}}, "buffers": []})
     widgets.close(typed_in, other)
     assert typed_in.comm and not other.comm
