@@ -180,6 +180,8 @@ def test_trained_on_one_picture_the_stock_sampler_generates_it(configure, model_
     settings |= {"sample_guidance": 0 if family in ("z-image", "krea") else 1}
     # Its tiny model knows only relative positions, and is slower to tell the patches apart.
     settings |= {"steps": 3000} if family == "anima" else {}
+    # Its prompts keep all 512 tokens, so each image costs five times as much.
+    settings |= {"batch_size": 2} if family == "klein" else {}
     trainer = finished(configure(model=model, data=folder_with(image, tmp_path / "one"), **settings))
     (sample,), pipeline = trainer.validate(), with_export(trainer)
     mark, wrong = (unscaled_latents(pipeline.vae, each) for each in (image, other))
