@@ -1,8 +1,12 @@
 """The direction of imports, counting those inside functions and under TYPE_CHECKING."""
 
 import ast
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
+
+import pytest
 
 import nbkit
 
@@ -12,7 +16,7 @@ LAYERS = [
     [""],
     ["notebook", "terminal"],
     ["importers"],
-    ["trainer", "pipeline"],
+    ["trainer", "pipeline", "captioning"],
     ["results"],
     ["export"],
     ["training"],
@@ -30,7 +34,7 @@ LAYERS = [
     ["network", "markup"],
     ["runtime", "events", "interrupts", "seeds", "errors", "text", "workarounds"],
 ]
-# Config.from_file opens a run folder, and imports its reader only then.
+# Config.from_file and a gallery stay where users find them, and each reaches an edge when it is used.
 LAZY = {"nbkit.config.schema": {"nbkit.importers"}, "nbkit.results": {"nbkit.notebook.gallery"}}
 ROOT = Path(nbkit.__file__).parent
 FILES = {
@@ -67,6 +71,24 @@ def test_there_is_no_circle():
     assert set(order) == FILES.keys()
 
 
-def test_only_the_ui_imports_widgets():
+def test_only_the_notebook_imports_widgets():
     importers = {module for module in FILES if "ipywidgets" in imports_of(module)}
     assert importers and all(module.startswith("nbkit.notebook.") for module in importers)
+
+
+def imported_by(program, folder):
+    script = f"import sys; sys.path.insert(0, {str(ROOT.parent)!r}); import nbkit; {program}; print(*sys.modules)"
+    output = subprocess.run([sys.executable, "-c", script], cwd=folder, check=True, capture_output=True, text=True)
+    return set(output.stdout.splitlines()[-1].split())
+
+
+@pytest.mark.slow
+def test_training_from_python_imports_neither_widgets_nor_an_importer(tmp_path):
+    config = "nbkit.Config(model='demo', data='demo', output='run', steps=1, sample_steps=1)"
+    imported = imported_by(f"(t := nbkit.Trainer({config})).run(); t.gallery.suggested; t.download()", tmp_path)
+    assert "nbkit.trainer" in imported and imported.isdisjoint({"ipywidgets", "nbkit.notebook", "nbkit.importers"})
+
+
+def test_the_form_and_its_preview_import_neither_torch_nor_an_importer(tmp_path):
+    imported = imported_by("nbkit.read_data(nbkit.Form().config)._repr_mimebundle_()", tmp_path)
+    assert "ipywidgets" in imported and imported.isdisjoint({"torch", "nbkit.importers"})

@@ -18,7 +18,7 @@ from tests.support.checks import (
     distance,
     has_learned,
     prediction_of,
-    redraw,
+    regenerate,
     same_bits,
     straight_and_resumed,
     suffixes,
@@ -119,7 +119,7 @@ def test_lycoris_and_the_other_optimizers_resume_and_export(configure, family, a
         straight, resumed = straight_and_resumed(config, stop_at=1)
         assert have_the_same_checkpoint(resumed, straight)
         base, sample = resumed.draw("a toy", strengths=[0, 1])
-        generated = redraw(nbkit.load_pipeline(config, resumed.export("kohya")), sample)
+        generated = regenerate(nbkit.load_pipeline(config, resumed.export("kohya")), sample)
     assert difference(generated, sample.image).mean() < difference(base.image, sample.image).mean() / 4
 
 

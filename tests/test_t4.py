@@ -18,7 +18,7 @@ from tests.support.checks import (
     forecast_of_a_step,
     has_learned,
     prediction_of,
-    redraw,
+    regenerate,
 )
 from tests.support.recipes import FLOW
 from tests.support.t4 import MIXED, simulated_t4
@@ -49,7 +49,7 @@ def test_each_family_from_loading_to_the_pipeline(configure, t4, family):
     with calls_to(*DENOISERS) as calls:
         trainer = finished(config)
         (sample,) = trainer.validate()
-        generated = redraw(nbkit.load_pipeline(config.model, trainer.export()), sample)
+        generated = regenerate(nbkit.load_pipeline(config.model, trainer.export()), sample)
     outputs = [prediction_of(call) for call in calls]
     # Of a flow model, only the matmuls are in fp16.
     dtype = torch.float32 if family in FLOW else torch.float16

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, fields, replace
 
-from nbkit.config.schema import MOST_STEPS, Config
+from nbkit.config.schema import MOST_STEPS, Config, in_effect
 from nbkit.errors import Error
 
 
@@ -58,7 +58,7 @@ class Hyperparameters:
         if config.sample_epochs:
             hparams = replace(hparams, sample_every=config.sample_epochs * epoch)
         given = {field.name: getattr(config, field.name) for field in fields(self)}
-        if config.sample_model and not config.is_full_fine_tune:
+        if in_effect(config, "sample_model"):
             # They are the sibling's, and this model still generates the class images.
             given |= {"sample_steps": None, "sample_guidance": None}
         if isinstance(config.resolution, tuple):

@@ -627,6 +627,11 @@ def has_references(config: Config) -> bool:
     return bool(config.references) or any(concept.references for concept in config.concepts)
 
 
+def in_effect(config: Config, name: str) -> Any:
+    """A setting's value, or None if it has no effect with the others."""
+    return getattr(config, name) if about(name).when(config) else None
+
+
 def idle_settings(config: Config) -> list[str]:
     """The settings that were given but have no effect with the others."""
     return [name for name in config.model_dump(exclude_defaults=True) if not about(name).when(config)]
@@ -657,6 +662,3 @@ def about(name: str) -> About:
 def is_remote(model: str) -> bool:
     """Whether this model would have to be downloaded."""
     return model != demo.NAME and not model.startswith(("/", ".", "~")) and "/" in model and not os.path.exists(model)  # noqa: PTH110 (never raises)
-
-
-from nbkit.config.privacy import without_tokens  # noqa: E402, F401 (until check.py has switched)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from nbkit.config import Config
+from nbkit.config.schema import in_effect
 from nbkit.errors import Error
 from nbkit.families import FAMILIES, titles
 from nbkit.families.base import Family
@@ -23,7 +24,7 @@ def open_model(config: Config, needs_weights: bool = True) -> Family:
 
 def open_sample_model(config: Config, family: Family, needs_weights: bool = True) -> Family:
     """The model for the samples. It takes the prompts that `family` encoded, which spares a large download."""
-    if not config.sample_model or config.is_full_fine_tune:
+    if not in_effect(config, "sample_model"):
         return family
     if any(encoder.target_layers for encoder in family.text_encoders):
         raise Error(f"sample_model is for models with a distilled sibling, and not for {family.title}. Leave it out.")

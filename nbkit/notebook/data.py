@@ -33,7 +33,7 @@ def write_captions(config: Config, model: str | os.PathLike[str] | None = None) 
 
     `model` is the hub id or the folder of a vision-language model or of a WD14 tagger, or "wd14" for the usual tagger.
     """
-    from nbkit.training.captioning import write_missing_captions  # imports torch
+    from nbkit.captioning import write_missing_captions  # imports torch
 
     require_config(config)
     write_missing_captions(config, os.fspath(model) if model else None)

@@ -8,7 +8,6 @@ from typing import Any
 
 from nbkit import demo, markup, runtime
 from nbkit.config import Config
-from nbkit.config.hyperparameters import GOALS
 from nbkit.config.schema import FLOW, about, is_remote, rivals_set, sources_of
 from nbkit.config.validation import SettingsError
 from nbkit.data.captions import has_word, trigger_of
@@ -103,10 +102,10 @@ def _refusals(config: Config, run: RunSummary) -> Iterator[tuple[str, str]]:
         has_moved = name == "model" and not is_remote(config.model) and Path(str(was)).name == Path(config.model).name
         if not has_moved and not (name == "alpha" and config.alpha is given is None):
             yield name, f"This run started with {was if name == 'model' else repr(was)}, and cannot change it."
-    goals = (run.given.get("goal"), config.goal)
-    uses_preset = not config.is_full_fine_tune and objective_of(config).learns_subject and config.model != demo.NAME
-    if uses_preset and not config.target_layers and len({_adapts_feed_forward(goal) for goal in goals}) > 1:
-        yield "goal", f"This run started with {goals[0] or 'no goal'}, which adapts other layers."
+    goal = run.given.get("goal")
+    before, now = (objective_of(each).adapts_feed_forward for each in (config.replace(goal=goal), config))
+    if before != now and not config.target_layers:
+        yield "goal", f"This run started with {goal or 'no goal'}, which adapts other layers."
 
 
 def _cautions(config: Config, run: RunSummary | None) -> Iterator[tuple[str, str]]:
@@ -159,10 +158,6 @@ def _labels(names: Iterable[str]) -> str:
 
 def _goes_back(config: Config, run: RunSummary) -> bool:
     return config.back_to_step is not None and config.back_to_step != run.settings.get("back_to_step")
-
-
-def _adapts_feed_forward(goal: str | None) -> bool:
-    return goal is not None and GOALS[goal].adapts_feed_forward
 
 
 def _same(first: object, second: object) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbkit import demo
 from nbkit.config import Config
+from nbkit.config.schema import about
 from nbkit.data.tables import as_list
 from nbkit.errors import Error
 from nbkit.importers import read_pasted
@@ -31,7 +32,7 @@ def paste(draft: Draft, text: str) -> list[str]:
         config, notes = read_pasted(text, overrides, fallbacks)
     draft.begin_action()
     settings = settings_of(config)
-    if config.model == draft.settings.get("model") and not config.is_full_fine_tune:
+    if config.model == draft.settings.get("model") and about("sample_model").when(config):
         settings.setdefault("sample_model", draft.settings.get("sample_model"))
     if photos:
         settings.setdefault("prompt", draft.settings.get("prompt"))

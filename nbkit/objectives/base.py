@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 from nbkit import demo
 from nbkit.config import Config
 from nbkit.config.hyperparameters import GOALS, Goal, Hyperparameters, resolutions_of
-from nbkit.config.schema import has_references
+from nbkit.config.schema import has_references, in_effect
 from nbkit.errors import Error
 
 if TYPE_CHECKING:
@@ -80,8 +80,7 @@ class Objective(ABC):
         hparams = family.defaults()
         if goal := self.goal:
             hparams = replace(hparams, steps=round(hparams.steps * goal.steps))
-            # A resumed run refuses other layers, so a full fine-tune, which uses none, must not change them.
-            if goal.adapts_feed_forward and not self.config.is_full_fine_tune:
+            if self.adapts_feed_forward:
                 hparams = replace(hparams, target_layers=hparams.target_layers + family.feed_forward)
         if self.config.is_full_fine_tune and self.config.model == demo.NAME:
             hparams = replace(hparams, **demo.FINE_TUNE_DEFAULTS)
@@ -95,13 +94,18 @@ class Objective(ABC):
         config = self.config
         return GOALS[config.goal] if config.goal and self.learns_subject and config.model != demo.NAME else None
 
+    @property
+    def adapts_feed_forward(self) -> bool:
+        # A resumed run refuses other layers, so a full fine-tune, which uses none, must not change them.
+        return bool(self.goal and self.goal.adapts_feed_forward) and not self.config.is_full_fine_tune
+
     def hyperparameters(self, family: Family, images: int = 1) -> Hyperparameters:
         """What a run uses, with this many images in an epoch: the defaults, overridden by the settings."""
         config = self.config
         hparams = self.defaults(family).overridden_by(config, images)
         if has_references(config) and not family.facts.takes_references:
             raise Error(f"references is for models that learn edits, and {family.title} does not. Leave it out.")
-        if config.adapt_convolutions and not config.is_full_fine_tune:
+        if in_effect(config, "adapt_convolutions"):
             if not family.convolutions:
                 raise Error(f"{family.title} has no convolutions to adapt. Turn adapt_convolutions off.")
             hparams = replace(hparams, target_layers=hparams.target_layers + family.convolutions)

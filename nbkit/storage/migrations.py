@@ -1,7 +1,7 @@
 """All that reads what earlier releases stored, and turns it into today's form. No other code knows an older format.
 
-Each function is called where its data is read, and names the last release that wrote such data, by its commit. The
-releases are 2fb4419, b02c419 and 72704e6, oldest first.
+Each function is called where its data is read, and names the last version that wrote such data, by its commit:
+2fb4419, b02c419 or 72704e6, oldest first.
 """
 
 import posixpath

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import nbkit
-from tests.support.checks import DENOISERS, calls_to, distance, gradients, linear_products, stock_pipeline_with_export
+from tests.support.checks import DENOISERS, calls_to, distance, gradients, linear_matmuls, stock_pipeline_with_export
 
 
 def adapted_layers(config):
@@ -47,7 +47,7 @@ def test_dropout_drops_its_share_afresh_in_each_step_and_never_in_the_gallery(co
     trainer = nbkit.Trainer(configure("sd2", adapter_dropout=0.25, target_layers=["attn2.to_k"]))
 
     def adapter_inputs(job):
-        with linear_products() as calls:
+        with linear_matmuls() as calls:
             job()
         return torch.cat([call.input for call in calls if len(call.weight) == 2])
 

@@ -19,7 +19,7 @@ from tests.support.checks import (
     distance,
     finished,
     gradients,
-    redraw,
+    regenerate,
     same_bits,
     stock_pipeline,
     straight_and_resumed,
@@ -99,7 +99,7 @@ def test_both_exports_reproduce_the_sample_and_can_be_started_from(configure, tm
     assert difference(base.image, sample.image).max() > 4
     for format in ("diffusers", "kohya"):
         path = trainer.export(format)
-        assert difference(redraw(nbkit.load_pipeline(config, path), sample), sample.image).max() <= 1
+        assert difference(regenerate(nbkit.load_pipeline(config, path), sample), sample.image).max() <= 1
         second = nbkit.Trainer(config.replace(output=tmp_path / format, start_from=path, alpha=1))
         assert difference(second.draw("a toy")[0].image, sample.image).max() <= 1
 

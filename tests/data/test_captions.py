@@ -20,8 +20,8 @@ def captioned(tmp_path, monkeypatch):
         def describe(self, example):
             return "described"
 
-    monkeypatch.setattr("nbkit.training.captioning._Captioner", Captioner)
-    monkeypatch.setattr("nbkit.training.captioning.transformers_folder", lambda name: tmp_path)
+    monkeypatch.setattr("nbkit.captioning._Captioner", Captioner)
+    monkeypatch.setattr("nbkit.captioning.transformers_folder", lambda name: tmp_path)
 
     def captioned(data, **settings):
         config = nbkit.Config(model="unused", data=data, output=tmp_path / "run", **settings)

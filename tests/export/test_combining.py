@@ -10,7 +10,7 @@ import nbkit
 from nbkit.__main__ import main
 from nbkit.adapters.matching import lora_factors
 from nbkit.families.opening import open_model
-from tests.support.checks import difference, distance, finished, redraw, snapshot, stock_pipeline
+from tests.support.checks import difference, distance, finished, regenerate, snapshot, stock_pipeline
 
 
 def lora(path, name="lora_unet_a", singular_values=(4.0, 2.0, 1.0), width=8, **more):
@@ -51,8 +51,8 @@ def test_a_merge_is_the_sum_and_its_resizing_loses_what_it_says(configure, tmp_p
     assert distance(changes(merged, config), expected) < 1e-5
 
     (sample,) = second.validate()
-    together = redraw(nbkit.load_pipeline(config, files, strength=[1, -0.5]), sample)
-    assert difference(redraw(nbkit.load_pipeline(config, merged), sample), together).max() <= 1
+    together = regenerate(nbkit.load_pipeline(config, files, strength=[1, -0.5]), sample)
+    assert difference(regenerate(nbkit.load_pipeline(config, merged), sample), together).max() <= 1
     if format == "diffusers":
         (stock := stock_pipeline(config.model)).load_lora_weights(merged)
         name = next(name for name in expected if "conv1" in name)
@@ -74,9 +74,9 @@ def test_two_halves_merged_and_resized_generate_as_the_whole(configure, tmp_path
     for format, rank in (("kohya", 6), ("diffusers", 2)):
         merged = nbkit.merge_loras([trainer.export(format)] * 2, tmp_path / f"{format}.safetensors", [0.25, 0.75])
         path = nbkit.resize_lora(merged, rank if family == "klein" else 2)
-        assert difference(redraw(nbkit.load_pipeline(config, path), sample), sample.image).max() <= 1
+        assert difference(regenerate(nbkit.load_pipeline(config, path), sample), sample.image).max() <= 1
     (pipeline := stock_pipeline(config.model)).load_lora_weights(path)
-    assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+    assert difference(regenerate(pipeline, sample), sample.image).max() <= 1
 
 
 def test_a_mistake_is_named_and_no_file_is_harmed(tmp_path):

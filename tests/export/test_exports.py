@@ -14,7 +14,7 @@ from tests.support.checks import (
     edit_json,
     files_that_hold,
     finished,
-    redraw,
+    regenerate,
     same_bits,
     snapshot,
     stock_pipeline,
@@ -27,7 +27,7 @@ def check_stock_pipeline_reproduces(config):
     trainer = finished(config)
     (sample,) = trainer.validate()
     pipeline = stock_pipeline(config.model)
-    assert difference(redraw(pipeline, sample), sample.image).max() > 4
+    assert difference(regenerate(pipeline, sample), sample.image).max() > 4
 
     pipeline.load_lora_weights(trainer.export(), adapter_name="exported")
     component = "unet" if hasattr(pipeline, "unet") else "transformer"
@@ -35,7 +35,7 @@ def check_stock_pipeline_reproduces(config):
     scale = (config.alpha or config.rank) / config.rank
     expected = {name: tensor * (scale if "lora_B" in name else 1) for name, tensor in trainer.weights().items()}
     assert same_bits({f"{component}.{name}": tensor for name, tensor in loaded.items()}, expected)
-    assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+    assert difference(regenerate(pipeline, sample), sample.image).max() <= 1
 
 
 @pytest.mark.each_version
@@ -89,7 +89,7 @@ def test_a_half_precision_run_exports_fp32_and_is_reproduced_closely(configure, 
     # Scaled fp16 leaves FLUX's noise and activations in fp32.
     pipeline = stock_pipeline(trainer.config.model).to(dtype=torch.float32 if family == "flux-dev" else torch.float16)
     pipeline.load_lora_weights(path)
-    assert difference(redraw(pipeline, sample), sample.image).mean() < 1
+    assert difference(regenerate(pipeline, sample), sample.image).mean() < 1
 
 
 def test_each_step_has_its_own_file_and_an_unfinished_run_says_so(configure, capsys):
@@ -121,10 +121,10 @@ def test_each_recipe_is_reproduced_by_the_stock_pipeline(configure, family, reci
     trainer.run()
     (sample,) = trainer.validate()
     assert difference(before.image, sample.image).max() > 4
-    assert difference(redraw(stock_pipeline_with_export(trainer), sample), sample.image).max() <= 1
+    assert difference(regenerate(stock_pipeline_with_export(trainer), sample), sample.image).max() <= 1
     if recipe in ("pivotal", "lcm"):  # load_pipeline adds the new tokens, and the scheduler.
         pipeline = nbkit.load_pipeline(trainer.config.model, lora=trainer.export())
-        assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+        assert difference(regenerate(pipeline, sample), sample.image).max() <= 1
 
 
 @pytest.mark.slow
@@ -136,7 +136,7 @@ def test_a_fine_tune_is_a_model_of_its_own(configure, model_copy, capsys, family
     as_one_file = configure(model=trainer.export("kohya"), components_from=base)
     assert "for ComfyUI, in its folder models/diffusion_models." in capsys.readouterr().out
     for pipeline in (stock_pipeline(folder), nbkit.load_pipeline(folder), nbkit.load_pipeline(as_one_file)):
-        assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+        assert difference(regenerate(pipeline, sample), sample.image).max() <= 1
     with pytest.raises(nbkit.Error, match="is a whole fine-tuned model"):
         nbkit.load_pipeline(base, lora=folder)
 

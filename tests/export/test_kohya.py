@@ -14,7 +14,7 @@ from nbkit.families.sd.model import SD1, SD2
 from nbkit.families.text import clip_key
 from nbkit.loading.layouts import FilePart
 from nbkit.loading.weight_file import WeightFile
-from tests.support.checks import difference, finished, redraw, same_bits, stock_pipeline, stock_pipeline_with_export
+from tests.support.checks import difference, finished, regenerate, same_bits, stock_pipeline, stock_pipeline_with_export
 from tests.support.recipes import WITH_QWEN
 
 EVERY_FLUX_KIND = ["to_q", "to_v", "add_k_proj", "proj_mlp", "proj_out", "norm_out.linear", "norm1.linear", "ff.net.2"]
@@ -151,7 +151,7 @@ def test_load_pipeline_reads_it_too(configure):
     (sample,) = trainer.validate()
     assert (
         difference(
-            redraw(nbkit.load_pipeline(trainer.config, lora=trainer.export("kohya")), sample), sample.image
+            regenerate(nbkit.load_pipeline(trainer.config, lora=trainer.export("kohya")), sample), sample.image
         ).max()
         <= 1
     )
@@ -183,7 +183,7 @@ def test_each_placeholder_gets_an_embedding_of_its_own_name(configure, capsys, f
         embedding = load_file(path.with_name(f"{path.stem}-embeddings") / f"{name}.safetensors")
         assert same_bits(embedding, {key: rows[source][part] for key, source in keys.items()})
     (sample,) = trainer.validate()
-    assert difference(redraw(nbkit.load_pipeline(trainer.config, lora=path), sample), sample.image).max() <= 1
+    assert difference(regenerate(nbkit.load_pipeline(trainer.config, lora=path), sample), sample.image).max() <= 1
 
 
 @pytest.mark.slow
@@ -198,7 +198,7 @@ def test_any_step_of_the_gallery_exports_also_from_a_branch(configure, tmp_path)
             f"branch-step-{sample.step:06}-fp16.safetensors",
         ]
         for path in paths:
-            assert difference(redraw(nbkit.load_pipeline(config, lora=path), sample), sample.image).max() <= 1
+            assert difference(regenerate(nbkit.load_pipeline(config, lora=path), sample), sample.image).max() <= 1
     for arguments, message in [
         ({"step": 0}, "before training"),
         ({"step": "2"}, "cannot be '2'"),

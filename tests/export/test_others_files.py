@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import nbkit
 from nbkit.adapters.matching import lora_factors
 from nbkit.families.opening import open_model
-from tests.support.checks import difference, distance, finished, redraw, stock_pipeline
+from tests.support.checks import difference, distance, finished, regenerate, stock_pipeline
 
 BLOCK = "mid_block.attentions.0.transformer_blocks.0"
 RANKS_AND_ALPHAS = {"attn1.to_q": (4, 4), "attn1.to_k": (4, 4), "attn1.to_v": (1, 8), "attn2.to_q": (2, 0.5)}
@@ -317,7 +317,7 @@ def test_a_strength_reaches_the_text_encoder(configure):
     trainer = finished(configure(steps=2, train_text_encoder=True, learning_rate=0.1))
     (sample,) = trainer.draw("a toy", strengths=[0.5])
     pipeline = nbkit.load_pipeline(trainer.config, lora=trainer.export("kohya"), strength=0.5)
-    assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+    assert difference(regenerate(pipeline, sample), sample.image).max() <= 1
 
 
 def test_a_file_that_cannot_be_used_is_refused_for_its_reason(configure, tmp_path):

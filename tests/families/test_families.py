@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import nbkit
 from nbkit.families.opening import open_model
 from nbkit.model import Model
-from tests.support.checks import distance, finished, gradients, redraw, stock_pipeline
+from tests.support.checks import distance, finished, gradients, regenerate, stock_pipeline
 from tests.support.checks import stock_pipeline_with_export as with_export
 
 FAMILIES = ["klein", "z-image", "anima", "krea"]
@@ -188,5 +188,5 @@ def test_trained_on_one_picture_the_stock_sampler_generates_it(configure, model_
     # Ten steps can mend the error of a reversed timestep. One step cannot.
     for steps, most in ((1, 1), (10, 0.2)):
         with patch.object(pipeline.vae, "decode", side_effect=pipeline.vae.decode) as decode:
-            redraw(pipeline, replace(sample, sample_steps=steps))
+            regenerate(pipeline, replace(sample, sample_steps=steps))
         assert (decode.call_args.args[0] - mark).norm() < most * (wrong - mark).norm()

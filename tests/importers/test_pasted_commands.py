@@ -11,7 +11,7 @@ from tests.support.checks import (
     checkpoints_in,
     difference,
     has_learned,
-    redraw,
+    regenerate,
     same_bits,
     stock_pipeline_with_export,
     straight_and_resumed,
@@ -51,4 +51,4 @@ def test_it_trains_validates_resumes_and_exports(model, photos, tmp_path, monkey
     if config.adapter != "none":
         # Colab's torch draws other noise from a seed in 16 bits than in 32.
         pipeline.to(dtype=resumed.plan.compute)
-    assert difference(redraw(pipeline, sample), sample.image).mean() < 3
+    assert difference(regenerate(pipeline, sample), sample.image).mean() < 3

@@ -18,7 +18,7 @@ from nbkit.loading.weight_file import WeightFile
 from nbkit.loading.weights import load_weights
 from nbkit.memory.forecast import forecast_for
 from nbkit.numerics.quantization import QuantizedLinear
-from tests.support.checks import difference, distance, edit_json, finished, gradients, redraw, same_bits
+from tests.support.checks import difference, distance, edit_json, finished, gradients, regenerate, same_bits
 from tests.support.t4 import simulated_t4
 
 NF4_CONFIG = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
@@ -155,7 +155,7 @@ def test_an_nf4_folder_trains_samples_and_exports(configure, nf4_folder, tmp_pat
     pipeline = nbkit.load_pipeline(nf4_folder, trainer.export())
     assert kinds_in(pipeline.transformer) == kinds_in(pipeline.text_encoder_2) == {"nf4"}
     assert type(pipeline.text_encoder_2.encoder.block[0].layer[1].DenseReluDense.wo) is torch.nn.Linear
-    assert difference(redraw(pipeline, sample := trainer.gallery[-1]), sample.image).mean() < 0.1
+    assert difference(regenerate(pipeline, sample := trainer.gallery[-1]), sample.image).mean() < 0.1
 
 
 @pytest.mark.slow
@@ -223,4 +223,4 @@ def test_load_pipeline_quantizes_and_streams_what_would_not_fit(configure, wide_
     monkeypatch.setattr("nbkit.memory.estimate.Estimator.pipeline", fits)
     pipeline = nbkit.load_pipeline(wide_flux, export)
     assert kinds_in(pipeline.transformer) == {"nf4"} and "each call reads that from its file" in capsys.readouterr().out
-    assert difference(redraw(pipeline, sample), sample.image).mean() < 0.1
+    assert difference(regenerate(pipeline, sample), sample.image).mean() < 0.1

@@ -20,7 +20,7 @@ from tests.support.checks import (
     difference,
     files_that_hold,
     finished,
-    redraw,
+    regenerate,
     same_bits,
     stock_pipeline,
 )
@@ -216,7 +216,7 @@ def test_a_file_trains_and_samples_as_it_predicts(from_file, original, configure
     config = from_file("sdxl", original("sdxl") | {"v_pred": torch.empty(0), "ztsnr": torch.empty(0)})
     trainer, pipeline = nbkit.Trainer(config), nbkit.load_pipeline(config)
     (sample,) = trainer.validate()
-    assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+    assert difference(regenerate(pipeline, sample), sample.image).max() <= 1
     pipeline.scheduler.save_pretrained((folder := model_copy("sdxl")) / "scheduler")
     of_the_folder = nbkit.Trainer(configure(model=folder, output=tmp_path / "other")).step().loss
     # There the two differ in the last bit.
@@ -462,7 +462,7 @@ def test_a_fine_tune_exports_a_single_file_that_generates_its_gallery(configure,
     )
     (sample,) = trainer.validate()
     pipeline = nbkit.load_pipeline(configure(model=trainer.export("kohya"), components_from=model(family)))
-    assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+    assert difference(regenerate(pipeline, sample), sample.image).max() <= 1
     halved = [
         trainer.export("kohya", precision="fp16"),
         *trainer.export(precision="fp16").glob("*/diffusion*.safetensors"),

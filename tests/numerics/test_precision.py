@@ -8,7 +8,7 @@ from nbkit.families import base
 from nbkit.numerics import precision
 from nbkit.storage.checksummed import read_verified
 from tests.support.autocast import cuda_autocast_rules
-from tests.support.checks import DENOISERS, calls_to, difference, has_learned, redraw, same_bits
+from tests.support.checks import DENOISERS, calls_to, difference, has_learned, regenerate, same_bits
 from tests.support.matmuls import MatrixWork
 
 HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -116,4 +116,4 @@ def test_load_pipeline_reproduces_the_gallery_under_each_plan(configure, monkeyp
     pipeline = nbkit.load_pipeline(trainer.config.model, lora=trainer.export())
     assert type(pipeline).__module__.startswith("diffusers.")
     assert pipeline.text_encoder.dtype == HALVES.get(name, torch.float32)
-    assert difference(redraw(pipeline, sample), sample.image).mean() <= (2 if name in HALVES else 0)
+    assert difference(regenerate(pipeline, sample), sample.image).mean() <= (2 if name in HALVES else 0)

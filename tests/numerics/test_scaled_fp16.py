@@ -25,7 +25,7 @@ from tests.support.checks import (
     difference,
     distance,
     gradients,
-    redraw,
+    regenerate,
     same_bits,
     straight_and_resumed,
 )
@@ -167,13 +167,13 @@ def test_on_a_t4_it_is_the_default_from_training_to_the_pipeline(configure, over
         assert not state["history/skipped"].any() and not details["fp32_blocks"]
         sample, pipeline = resumed.gallery[-1], nbkit.load_pipeline(overflowing, export := resumed.export())
         with MatrixWork() as work:
-            picture = redraw(pipeline, sample)
+            picture = regenerate(pipeline, sample)
         assert work.by_dtype[torch.float16] and difference(picture, sample.image).mean() < 0.3
         for change in (pipeline.fuse_lora, pipeline.transformer.fuse_lora, pipeline.save_pretrained, pipeline.to):
             with pytest.raises(nbkit.Error, match="quantized or scaled"):
                 change(torch.float16)
         assert pipeline.to("cuda") is pipeline
-    assert difference(redraw(nbkit.load_pipeline(overflowing, export), sample), sample.image).mean() < 0.3
+    assert difference(regenerate(nbkit.load_pipeline(overflowing, export), sample), sample.image).mean() < 0.3
     assert difference(resumed.gallery[0].image, sample.image).mean() > 1
 
 
@@ -191,7 +191,7 @@ def test_a_run_that_recorded_fp32_blocks_resumes_and_loads_without_them(configur
     assert trainer.global_step == 2 and work.share_in_fp16 >= 0.95 and "run in fp32" not in capsys.readouterr().out
     (sample,) = trainer.draw("a toy", step=1)
     with simulated_t4():
-        assert difference(redraw(nbkit.load_pipeline(overflowing, export), sample), sample.image).mean() < 0.3
+        assert difference(regenerate(nbkit.load_pipeline(overflowing, export), sample), sample.image).mean() < 0.3
 
 
 @pytest.mark.slow

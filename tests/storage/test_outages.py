@@ -10,7 +10,7 @@ import pytest
 import nbkit
 from nbkit.storage import drive as drives
 from nbkit.storage import writer
-from tests.support.checks import finished, on_pass, same_bits, saved_steps, snapshot
+from tests.support.checks import finished, on_forward, same_bits, saved_steps, snapshot
 from tests.support.forks import exit_codes
 
 
@@ -64,7 +64,7 @@ def test_a_drive_that_returns_mid_run_is_reported(config, drive, capsys):
     drive.fail("full")
     trainer.run(steps=2)
     capsys.readouterr()
-    with on_pass(2, drive.recover):
+    with on_forward(2, drive.recover):
         trainer.run()
     printed = capsys.readouterr().out
     assert "takes files again" in printed and "DO NOT END" not in printed
@@ -79,7 +79,7 @@ def test_training_does_not_wait_for_a_write(config, drive):
         saved_meanwhile.extend(Path(config.output).glob("checkpoints/step-*"))
         drive.recover()
 
-    with on_pass(5, look_and_recover):
+    with on_forward(5, look_and_recover):
         trainer.run()
     assert not saved_meanwhile and saved_steps(Path(config.output)) == [1, 4, 5, 6]
 
@@ -156,7 +156,7 @@ def test_a_running_trainer_notices_another_runtime(config):
 
     older = nbkit.Trainer(config.replace(steps=10_000))
     with (
-        on_pass(3, lambda: exit_codes(in_another_runtime)),
+        on_forward(3, lambda: exit_codes(in_another_runtime)),
         pytest.raises(nbkit.Error, match="newer trainer has taken over"),
     ):
         older.run(steps=200)
@@ -188,7 +188,7 @@ def test_a_clock_that_is_behind_still_takes_over(config, monkeypatch):
 
 @pytest.mark.slow
 def test_class_images_make_no_folder_where_drive_was(config, drive):
-    with on_pass(1, lambda: drive.fail("unmounted")), pytest.raises(nbkit.Error, match="Drive is not connected"):
+    with on_forward(1, lambda: drive.fail("unmounted")), pytest.raises(nbkit.Error, match="Drive is not connected"):
         nbkit.Trainer(config.replace(class_prompt="a toy", class_images=2))
     assert not drive.mount.exists()
 
@@ -244,7 +244,7 @@ def test_tensorboard_goes_quietly_when_its_folder_does(config, drive, capsys):
     failures, before = [], threading.excepthook
     threading.excepthook = failures.append
     try:
-        with on_pass(3, lambda: drive.fail("unmounted")):
+        with on_forward(3, lambda: drive.fail("unmounted")):
             trainer.run()
     finally:
         threading.excepthook = before

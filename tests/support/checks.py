@@ -130,7 +130,7 @@ def calls_to(*classes, then=None):
 
 
 @contextmanager
-def linear_products():
+def linear_matmuls():
     """Records each matmul of a linear layer or of an adapter's factor."""
     calls, linear = [], torch.nn.functional.linear
 
@@ -172,7 +172,7 @@ def stock_pipeline_with_export(trainer):
     return pipeline
 
 
-def redraw(pipeline, sample):
+def regenerate(pipeline, sample):
     arguments = {
         "prompt": sample.prompt,
         "width": sample.image.width,
@@ -235,7 +235,7 @@ def press_stop():
 
 
 @contextmanager
-def on_pass(number, action):
+def on_forward(number, action):
     """Does this at the end of the denoiser's nth forward pass."""
     with calls_to(*DENOISERS, then=lambda _: action() and None if len(calls) == number else None) as calls:
         yield calls

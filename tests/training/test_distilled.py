@@ -14,7 +14,7 @@ from tests.support.checks import (
     distance,
     finished,
     gradients,
-    redraw,
+    regenerate,
     same_bits,
     stock_pipeline,
     stock_pipeline_with_export,
@@ -52,7 +52,7 @@ def test_it_trains_as_if_merged_and_samples_as_if_absent(configure, assistant, t
     assert distance(found, gradients(nbkit.Trainer(configure("z-image-turbo", output=tmp_path / "b")))) > 0.1
     assert "this model is distilled" in capsys.readouterr().out
     (sample,) = trainer.validate()
-    assert difference(redraw(stock_pipeline_with_export(trainer), sample), sample.image).max() <= 1
+    assert difference(regenerate(stock_pipeline_with_export(trainer), sample), sample.image).max() <= 1
 
 
 @pytest.mark.slow
@@ -83,9 +83,9 @@ def test_the_distilled_sibling_samples_the_gallery_and_changes_no_step(configure
     assert same_bits(trainer.weights(), uninterrupted("klein", **settings).weights())
     sample, pipeline = trainer.gallery[-1], stock_pipeline(sibling)
     assert (sample.step, sample.sample_steps, sample.sample_guidance) == (2, 4, 1) and sample.validation_loss
-    assert difference(redraw(pipeline, sample), sample.image).mean() > 1
+    assert difference(regenerate(pipeline, sample), sample.image).mean() > 1
     pipeline.load_lora_weights(trainer.export())
-    assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+    assert difference(regenerate(pipeline, sample), sample.image).max() <= 1
 
 
 @pytest.mark.slow
@@ -96,7 +96,7 @@ def test_it_is_the_siblings_weights_that_sample(configure, model, tmp_path):
         trainer = finished(configure("krea", sample_model=sibling, steps=1))
         (sample,), export = trainer.draw("a toy"), trainer.export()
     misses = [
-        difference(redraw(nbkit.load_pipeline(each, export), sample), sample.image).mean()
+        difference(regenerate(nbkit.load_pipeline(each, export), sample), sample.image).mean()
         for each in (sibling, model("krea-turbo"))
     ]
     assert misses[0] < 0.3 < 1 < misses[1]

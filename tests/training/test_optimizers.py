@@ -8,7 +8,7 @@ from transformers.optimization import Adafactor
 
 import nbkit
 from nbkit.storage.checksummed import read_verified
-from tests.support.checks import difference, distance, finished, gradients, redraw, same_bits, straight_and_resumed
+from tests.support.checks import difference, distance, finished, gradients, regenerate, same_bits, straight_and_resumed
 
 PRODIGY = {"prodigy_d_coef": 2, "prodigy_beta3": 0.9, "prodigy_decouple": False, "prodigy_safeguard_warmup": False}
 PRODIGYS_NAMES = {"d_coef": 2, "beta3": 0.9, "decouple": False, "use_bias_correction": True}
@@ -51,7 +51,7 @@ def test_adafactor_is_transformers_with_convolutions_as_matrices(configure):
     assert same_bits({name: tensor.flatten(1) for name, tensor in trainer.weights().items()}, expected)
     assert same_bits(load_file(path := trainer.export()), trainer.weights())
     (sample,) = trainer.validate()
-    assert difference(redraw(nbkit.load_pipeline(config, path), sample), sample.image).max() <= 1
+    assert difference(regenerate(nbkit.load_pipeline(config, path), sample), sample.image).max() <= 1
     state, _ = read_verified(trainer.save())
     sizes = [sum(state[name].numel() for name in state if name.startswith(part)) for part in ("optimizer", "weights")]
     assert sizes[0] < sizes[1] / 4
@@ -77,7 +77,7 @@ def test_schedule_free_samples_and_exports_the_librarys_average(configure):
     optimizer.eval()
     assert same_bits(load_file(path := trainer.export()), expected) and distance(trainer.weights(), expected) > 1e-3
     (sample,) = trainer.validate()
-    assert difference(redraw(nbkit.load_pipeline(config, path), sample), sample.image).max() <= 1
+    assert difference(regenerate(nbkit.load_pipeline(config, path), sample), sample.image).max() <= 1
     # Step 6 has only a snapshot, and step 4 a checkpoint too.
     review = nbkit.Review(config.output)
     assert same_bits(load_file(review.export(step=6)), expected) and same_bits(load_file(review.export(step=4)), at_4)

@@ -19,7 +19,7 @@ from tests.support.checks import (
     finished,
     gradients,
     has_learned,
-    redraw,
+    regenerate,
     same_bits,
     straight_and_resumed,
 )
@@ -129,7 +129,7 @@ def test_load_pipeline_reproduces_a_repaired_run_in_fp16(configure, scaled, monk
     monkeypatch.setattr("nbkit.families.base.make_plan", lambda *_: plan)
     pipeline = nbkit.load_pipeline(trainer.config.model, trainer.export())
     assert pipeline.unet.conv_in.weight.dtype == torch.float16
-    assert difference(redraw(pipeline, sample), sample.image).mean() < 1
+    assert difference(regenerate(pipeline, sample), sample.image).mean() < 1
 
 
 @pytest.mark.parametrize(("precision", "stopped_at"), [("fp16", 4), ("fp32", 10)])

@@ -11,7 +11,7 @@ import pytest
 import nbkit
 from nbkit.config.toml import to_toml
 from nbkit.storage.checksummed import read_verified
-from tests.support.checks import distance, finished, on_pass, press_stop
+from tests.support.checks import distance, finished, on_forward, press_stop
 from tests.support.forks import exit_codes
 
 
@@ -73,7 +73,7 @@ def test_a_stop_that_reaches_one_process_pauses_both(configure):
 
     def train(rank):
         trainer = nbkit.Trainer(config)
-        with on_pass(5 if rank == 1 else 0, press_stop):
+        with on_forward(5 if rank == 1 else 0, press_stop):
             trainer.run()
         assert trainer.global_step == 2
 

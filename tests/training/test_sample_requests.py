@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 
 import nbkit
 from nbkit.training.sample_requests import split_options
-from tests.support.checks import difference, finished, redraw, stock_pipeline, stock_pipeline_with_export
+from tests.support.checks import difference, finished, regenerate, stock_pipeline, stock_pipeline_with_export
 
 
 def test_kohyas_options_are_followed(configure, model):
@@ -73,7 +73,9 @@ def test_an_edits_gallery_shows_before_and_after_on_held_out_pairs_too(configure
     pipeline = stock_pipeline_with_export(trainer)
     arguments = {"num_inference_steps": 3, "generator": torch.Generator().manual_seed(held_out.seed)}
     edited = pipeline(held_out.reference, held_out.prompt, **arguments).images[0]
-    assert difference(edited, held_out.image).max() <= 1 < difference(redraw(pipeline, held_out), held_out.image).max()
+    assert (
+        difference(edited, held_out.image).max() <= 1 < difference(regenerate(pipeline, held_out), held_out.image).max()
+    )
     html = trainer.validate()._repr_html_()
     assert "Reference" in html and html.count("<img") == 4
 

@@ -8,7 +8,7 @@ from diffusers.utils import convert_state_dict_to_diffusers
 from safetensors.torch import load_file
 
 import nbkit
-from tests.support.checks import checkpoints_in, difference, finished, redraw, same_bits, snapshot, stock_pipeline
+from tests.support.checks import checkpoints_in, difference, finished, regenerate, same_bits, snapshot, stock_pipeline
 
 
 @pytest.mark.slow
@@ -47,7 +47,7 @@ def test_a_step_of_the_gallery_can_be_exported_and_gone_back_to_after_its_checkp
     sample, pipeline = trainer.gallery[1], stock_pipeline(config.model)
     pipeline.load_lora_weights(exported := trainer.export(step=3))
     assert exported.name == "run-step-000003.safetensors"
-    assert difference(redraw(pipeline, sample), sample.image).max() <= 1
+    assert difference(regenerate(pipeline, sample), sample.image).max() <= 1
     with pytest.raises(nbkit.Error, match="has those of steps 1, 3, 6, 7, 8"):
         trainer.export(step=4)
     trainer = nbkit.Trainer(config.replace(back_to_step=3))
@@ -117,7 +117,7 @@ def test_a_pasted_resume_starts_from_a_scripts_checkpoint_and_then_carries_on(co
     assert "optimizer state, step count and data order cannot be carried over" in printed
     assert "afresh" not in printed and "left out" not in printed
     sample = trainer.validate()[0]
-    assert difference(redraw(scripts_checkpoint[1], sample), sample.image).max() <= 1
+    assert difference(regenerate(scripts_checkpoint[1], sample), sample.image).max() <= 1
     trainer.run(steps=2)
     assert same_bits(nbkit.Trainer(config).weights(), trainer.weights())
 

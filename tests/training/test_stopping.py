@@ -15,7 +15,7 @@ import nbkit
 from nbkit.__main__ import main
 from nbkit.config.toml import to_toml
 from nbkit.training.data import VALIDATION_ITEMS
-from tests.support.checks import calls_to, finished, on_pass, press_stop, same_bits, saved_steps, snapshot
+from tests.support.checks import calls_to, finished, on_forward, press_stop, same_bits, saved_steps, snapshot
 from tests.support.forks import exit_codes
 
 
@@ -23,7 +23,7 @@ from tests.support.forks import exit_codes
 @pytest.mark.slow
 def test_stop_does_not_wait_out_an_accumulation(configure, straight_weights, capsys, nth_pass, paused_at):
     trainer = nbkit.Trainer(configure(accumulation=4, steps=2))
-    with on_pass(nth_pass, press_stop) as calls:
+    with on_forward(nth_pass, press_stop) as calls:
         trainer.run()
     assert len(calls) == nth_pass
     assert f"Paused at step {paused_at} of 2" in capsys.readouterr().out
@@ -54,7 +54,7 @@ def test_stop_within_the_update_lets_it_finish(configure, straight_weights, regi
 @pytest.mark.slow
 def test_stop_within_a_sample_saves_the_weights_and_not_their_average(configure, straight_weights):
     trainer = nbkit.Trainer(config := configure(ema=True, sample_every=2))
-    with on_pass((VALIDATION_ITEMS + 3) + 2 + (VALIDATION_ITEMS + 2), press_stop):
+    with on_forward((VALIDATION_ITEMS + 3) + 2 + (VALIDATION_ITEMS + 2), press_stop):
         trainer.run()
     assert [sample.step for sample in trainer.gallery] == [0]
     resumed = nbkit.Trainer(config)
@@ -83,7 +83,7 @@ def test_a_second_stop_does_not_wait_for_drive(configure, drive, straight_weight
     trainer.run(steps=1)
     drive.fail("hanging")
     again = threading.Timer(1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
-    with on_pass(2, lambda: (press_stop(), again.start())):
+    with on_forward(2, lambda: (press_stop(), again.start())):
         trainer.run()
     assert "Left at once" in capsys.readouterr().out and saved_steps(drive.top / "run") == [1]
     drive.recover()
@@ -92,7 +92,7 @@ def test_a_second_stop_does_not_wait_for_drive(configure, drive, straight_weight
 
 def test_stop_before_training_shows_a_line_in_a_notebook(configure):
     handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
-    with on_pass(1, press_stop), pytest.raises(KeyboardInterrupt) as stop:
+    with on_forward(1, press_stop), pytest.raises(KeyboardInterrupt) as stop:
         nbkit.Trainer(configure())
     assert len(stop.value._render_traceback_()) == 1
     assert finished(configure()).finished
@@ -108,13 +108,13 @@ def test_a_stop_that_lands_in_a_destructor_is_not_lost(configure):
         Doomed()
         threading.Event().wait(0.2)
 
-    with on_pass(1, destroy_and_go_on), pytest.raises(KeyboardInterrupt):
+    with on_forward(1, destroy_and_go_on), pytest.raises(KeyboardInterrupt):
         nbkit.Trainer(configure())
 
 
 def test_an_export_after_a_pause_says_so(configure, capsys):
     trainer = nbkit.Trainer(configure())
-    with on_pass(3, press_stop):
+    with on_forward(3, press_stop):
         trainer.run()
     assert trainer.export().name == f"run-step-{trainer.global_step:06}.safetensors"
     assert f"unfinished: step {trainer.global_step} of 6" in capsys.readouterr().out
@@ -141,7 +141,7 @@ def test_a_process_saves_and_ends_without_a_traceback(configure, tmp_path, capfd
 
 def test_a_crash_saves_the_steps_before_it(configure):
     trainer = nbkit.Trainer(configure())
-    with on_pass(3, lambda: 1 / 0), pytest.raises(ArithmeticError):
+    with on_forward(3, lambda: 1 / 0), pytest.raises(ArithmeticError):
         trainer.run()
     assert nbkit.Trainer(configure()).global_step == 2
 

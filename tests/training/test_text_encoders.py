@@ -11,7 +11,7 @@ from tests.support.checks import (
     difference,
     edit_json,
     finished,
-    redraw,
+    regenerate,
     same_bits,
     stock_pipeline_with_export,
 )
@@ -81,7 +81,7 @@ def test_clip_pools_at_the_end_token_and_not_at_a_new_one(configure, model_copy,
     pipeline = nbkit.load_pipeline(folder, lora=trainer.export())
     end = pipeline.tokenizer.eos_token_id
     with calls_to(type(getattr(pipeline, name))) as calls:
-        redraw(pipeline, trainer.validate()[0])
+        regenerate(pipeline, trainer.validate()[0])
     calls = [call for call in calls if call.input_ids.max() > end]
     assert len({call.module for call in calls}) == 2  # the trainer's, and the pipeline's
     for call in calls:
@@ -111,5 +111,6 @@ def test_a_kohya_config_adapts_clips_feed_forward_layers_too(model, photos, tmp_
         *("mlp_fc1", "mlp_fc2"),
     }
     assert (
-        difference(redraw(stock_pipeline_with_export(trainer), sample := trainer.gallery[-1]), sample.image).max() <= 1
+        difference(regenerate(stock_pipeline_with_export(trainer), sample := trainer.gallery[-1]), sample.image).max()
+        <= 1
     )

@@ -9,7 +9,7 @@ from PIL import Image
 import nbkit
 from nbkit.events import redirected
 from nbkit.storage.checksummed import read_verified
-from tests.support.checks import difference, finished, redraw, same_bits, stock_pipeline_with_export
+from tests.support.checks import difference, finished, regenerate, same_bits, stock_pipeline_with_export
 
 PROMPT = "a photo of sks toy"
 
@@ -39,9 +39,9 @@ def test_a_strength_and_a_new_prompt_are_those_of_the_stock_pipeline(configure):
     trainer = finished(configure(learning_rate=0.05))
     (sample,) = trainer.draw("on the moon", seed=7, strengths=[0.5])
     pipeline = stock_pipeline_with_export(trainer)
-    assert difference(redraw(pipeline, sample), sample.image).max() > 1
+    assert difference(regenerate(pipeline, sample), sample.image).max() > 1
     pipeline.set_adapters(pipeline.get_active_adapters(), [0.5])
-    assert sample.seed == 7 and difference(redraw(pipeline, sample), sample.image).max() <= 1
+    assert sample.seed == 7 and difference(regenerate(pipeline, sample), sample.image).max() <= 1
 
 
 @pytest.mark.parametrize(("family", "adapter"), [("sd1", "none"), ("flux-dev", "dora")])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from nbkit.captioning.tagger import USUAL_TAGGER, Tagger, is_tagger
 from nbkit.config import Config
 from nbkit.data.captions import keep_captions, one_line, shared_trigger, trigger_of
 from nbkit.data.crops import without_ends
@@ -21,7 +22,6 @@ from nbkit.loading.ram import free_memory
 from nbkit.model import unload_models
 from nbkit.numerics.precision import captioner_dtype
 from nbkit.runtime import require_supported_gpu
-from nbkit.training.tagging import USUAL_TAGGER, Tagger, is_tagger
 
 # Both are ungated, under Apache 2.0, and need no code of their own. The larger, of 2.2 billion weights, fits a T4 in
 # fp32, and is too slow for a CPU.
