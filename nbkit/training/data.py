@@ -49,13 +49,7 @@ class TrainingData:
         self.dataset = with_findings(dataset, config, hparams.resolution, family.size_multiple)
 
         # The tokenizers of the text encoders that learn, with any new tokens added.
-        self.tokenizers = {
-            encoder.name: load_tokenizer(family.source, encoder.tokenizer)
-            for encoder in family.trained_encoders(config)
-        }
-        for tokenizer in self.tokenizers.values():
-            if tokenizer.add_tokens(placeholders.tokens) != len(placeholders.tokens):
-                raise Error(f"{config.model} already has a token such as <s0>. Train on a model without added tokens.")
+        self.tokenizers = _trained_tokenizers(family, config)
         self.prompter = prompter = Prompter(
             family.text_encoders,
             lambda encoder: self.tokenizers.get(encoder.name) or load_tokenizer(family.source, encoder.tokenizer),
@@ -81,19 +75,21 @@ class TrainingData:
         self.validation = _validation_items(validated, config.seed) if objective.learns_subject else []
         captions = {each.example.label: max(each.captions, key=len) for each in self.sampler.variants}
 
-        usual = (
-            hparams
-            if sample_family is family
-            else objective_of(config.replace(sample_model=None)).hyperparameters(sample_family)
-        )
-        self.samples = SampleRequests(config, replace(usual, resolution=hparams.resolution), sample_family)
-        given = [(self.filled_in(text), options) for text, options in map(split_options, config.sample_prompts)]
-        self.samples.add_edits(given, _in_seeded_order(self.sampler, config.seed), validated if held_out else [])
-        if not self.samples.gallery:
-            for prompt, options in given or [(text, {}) for text in _usual_prompts(config, dataset, self._triggers)]:
-                self.samples.add(prompt if given else self.filled_in(prompt), options)
+        self.samples = self._gallery_requests(sample_family, validated if held_out else [])
         self.notes += [note for request in self.samples.gallery for note in request.notes]
         self.notes += prompter.truncation_notes(captions, [request.prompt for request in self.samples.gallery])
+
+    def _gallery_requests(self, family: Family, held_out: list[Variants]) -> SampleRequests:
+        config = self.config
+        usual = objective_of(config.replace(sample_model=None)).hyperparameters(family)
+        requests = SampleRequests(config, replace(usual, resolution=self.hparams.resolution), family)
+        given = [(self.filled_in(text), options) for text, options in map(split_options, config.sample_prompts)]
+        requests.add_edits(given, _in_seeded_order(self.sampler, config.seed), held_out)
+        if not requests.gallery:
+            defaults = map(self.filled_in, _usual_prompts(config, self.dataset, self._triggers))
+            for prompt, options in given or [(text, {}) for text in defaults]:
+                requests.add(prompt, options)
+        return requests
 
     def length_of(self, caption: str) -> int:
         return self.prompter.caption(caption).windows
@@ -159,6 +155,15 @@ def read_captioned(config: Config) -> Dataset:
                 f'Put it in prompt or in the caption files, as in "a photo of {word}".'
             )
     return dataset
+
+
+def _trained_tokenizers(family: Family, config: Config) -> dict[str, Any]:
+    tokenizers, tokens = {}, Placeholders(config).tokens
+    for encoder in family.trained_encoders(config):
+        tokenizers[encoder.name] = load_tokenizer(family.source, encoder.tokenizer)
+        if tokenizers[encoder.name].add_tokens(tokens) != len(tokens):
+            raise Error(f"{config.model} already has a token such as <s0>. Train on a model without added tokens.")
+    return tokenizers
 
 
 def _with_new_tokens(example: Example, placeholders: Placeholders) -> Example:

@@ -44,9 +44,9 @@ def test_it_trains_on_its_own_prompt_and_resumes_exactly(registered, configure):
     ("family", "settings", "tolerance"),
     [
         ("sd1", {"adapter": "dora", "adapter_dropout": 0.2}, 0),
-        ("klein", {"precision": "bf16"}, 0),
+        pytest.param("klein", {"precision": "bf16"}, 0, marks=pytest.mark.slow),
         # In scaled fp16, a checkpointed block keeps its inputs rounded.
-        ("klein", {"precision": "fp16"}, 0.01),
+        pytest.param("klein", {"precision": "fp16"}, 0.01, marks=pytest.mark.slow),
     ],
 )
 def test_gradients_at_two_strengths_do_not_depend_on_activation_checkpointing(
