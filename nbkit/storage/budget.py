@@ -49,9 +49,14 @@ class Sizes:
     galleries: int
 
     @property
+    def most_snapshots(self) -> int:
+        """The first gallery is of the untrained model, and has none."""
+        return max(0, self.galleries - 1)
+
+    @property
     def kept(self) -> int:
         """The bytes in the folder at the end, if there is room for everything."""
-        return KEPT * self.checkpoint + max(0, self.galleries - 1) * self.snapshot + self.samples + self.export
+        return KEPT * self.checkpoint + self.most_snapshots * self.snapshot + self.samples + self.export
 
 
 class Content(Enum):
@@ -106,7 +111,7 @@ class Needs:
             count += 1
         count = min(count, self.most_at_once or count)
         checkpoints = max(0, count - 1) * self.file_bytes[plan.content] + self.file_bytes[plan.content.at_the_end]
-        snapshots = min(plan.snapshots, max(0, self.sizes.galleries - 1)) * self.sizes.snapshot
+        snapshots = min(plan.snapshots, self.sizes.most_snapshots) * self.sizes.snapshot
         return checkpoints + (snapshots + self.sizes.samples) * self._left // self.steps + plan.export
 
     @property
@@ -118,7 +123,7 @@ class Needs:
         sizes = self.sizes
         room = max(0, int(free * SHARE_OF_FREE_SPACE) - sizes.export - sizes.samples)
         snapshots = min(self.steps, int(room * SNAPSHOTS_SHARE) // sizes.snapshot)
-        room -= min(snapshots, max(0, sizes.galleries - 1)) * sizes.snapshot
+        room -= min(snapshots, sizes.most_snapshots) * sizes.snapshot
         spacing = 1 if self.every else math.ceil(self.steps / max(1, room // sizes.checkpoint))
         return SavingPlan(Content.WHOLE, spacing, sizes.export, snapshots, is_short=False)
 
@@ -167,7 +172,7 @@ class FreeSpace:
         self._most_reported = -1
         # What `writer.sent_bytes` may grow to: by the last report, and by the highest.
         self._limit = self._first_limit = math.inf
-        self._ask()
+        self.refresh()
         writer.wait()
 
     @property
@@ -178,13 +183,7 @@ class FreeSpace:
 
     def refresh(self) -> None:
         """Training waits neither for earlier writes nor for a mount that hangs. The last report then stands."""
-        is_idle = self._writer.is_idle
-        answered = self._ask()
-        if is_idle:
-            answered.wait(PATIENCE_SECONDS)
-
-    def _ask(self) -> threading.Event:
-        answered, sent = threading.Event(), self._writer.sent_bytes
+        answered, sent, is_idle = threading.Event(), self._writer.sent_bytes, self._writer.is_idle
 
         def read() -> None:
             try:
@@ -200,7 +199,8 @@ class FreeSpace:
                 answered.set()
 
         self._writer.submit(read)
-        return answered
+        if is_idle:
+            answered.wait(PATIENCE_SECONDS)
 
 
 class Budget:
@@ -257,7 +257,7 @@ class Budget:
     def announce(self) -> None:
         plan, sizes, free = self._plan, self._sizes, self._space.free
         others = []
-        if snapshots := min(plan.snapshots, max(0, sizes.galleries - 1)):
+        if snapshots := min(plan.snapshots, sizes.most_snapshots):
             others.append(f"snapshots of {_size(sizes.snapshot)} ({snapshots} at most)")
         if sizes.samples:
             others.append(f"about {_size(sizes.samples)} of samples")
@@ -290,7 +290,7 @@ class Budget:
 
     @property
     def _keeps_every_gallery(self) -> bool:
-        return self._plan.snapshots >= max(1, self._sizes.galleries - 1)
+        return self._plan.snapshots >= max(1, self._sizes.most_snapshots)
 
     def _needs(self, step: int, is_saving: bool) -> Needs:
         most_at_once = None if self._space.is_on_drive else max(1, KEPT + 2 - self._space.checkpoints)

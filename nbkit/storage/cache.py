@@ -62,13 +62,12 @@ class Cache:
     def _take(self, path: Path, in_memory: bool) -> None:
         file = ChecksummedFile(path)
         names: dict[str, list[str]] = {}
-        for name in file.entries:
+        for name in file.places:
             names.setdefault(name.partition("/")[0], []).append(name)
         for key in names.keys() & self._wanted:
             entry = StoredTensors(file, f"{key}/", names[key])
             self.entries[key] = dict(entry) if in_memory else entry
-            offsets = (file.entries[name]["data_offsets"] for name in names[key])
-            self._sizes[key] = sum(end - start for start, end in offsets)
+            self._sizes[key] = sum(file.places[name].end - file.places[name].start for name in names[key])
 
     def _write(self, tensors: Tensors, is_small: bool) -> None:
         if self._read_only:

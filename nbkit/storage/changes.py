@@ -29,7 +29,6 @@ def check_changes(before: Details, now: Details, run: Path) -> Iterator[str]:
 def _changed_settings(before: Details, now: Details, run: Path) -> Iterator[str]:
     old, new = _compared_settings(before), _compared_settings(now)
     changed = [name for name in new if name != "model" and _plain(old[name]) != _plain(new[name])]
-
     if "alpha" not in before.config | now.config:  # it only follows rank
         changed = [name for name in changed if name != "alpha"]
 
@@ -40,20 +39,17 @@ def _changed_settings(before: Details, now: Details, run: Path) -> Iterator[str]
             for name in names
         )
 
-    by_policy = {
-        policy: [name for name in changed if about(name).on_resume == policy]
-        for policy in ("applies", "refused", "ignored")
-    }
+    refused = [name for name in changed if about(name).on_resume == "refused"]
     if before.model != now.model:
-        by_policy["refused"].append("model")
-    if refused := by_policy["refused"]:
+        refused.append("model")
+    if refused:
         raise Error(
             f"The run in {run} cannot carry on from step {before.step}: {described(refused)}. Nothing was changed. "
             f"Set that back to carry on, or choose another {label('output')} for a new run."
         )
-    if applied := [name for name in by_policy["applies"] if name != "back_to_step"]:
+    if applied := [name for name in changed if about(name).on_resume == "applies" and name != "back_to_step"]:
         yield f"Since step {before.step} was saved: {described(applied)}."
-    if new["start_from"] and "start_from" in by_policy["ignored"]:
+    if new["start_from"] and "start_from" in changed:
         remedy = f"To start from that LoRA, choose another {label('output')}."
         yield f"start_from has no effect, because the run has started. {remedy}"
 

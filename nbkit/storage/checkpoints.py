@@ -63,6 +63,11 @@ def with_ids(paths: Iterable[Path], suffix: str) -> list[tuple[CheckpointId, Pat
     return sorted(found, key=lambda item: item[0], reverse=True)
 
 
+def ids_of(names: Iterable[str]) -> list[CheckpointId]:
+    """Those of the checkpoints that have these file names, newest first."""
+    return [checkpoint_id for checkpoint_id, _ in with_ids(map(Path, names), SUFFIX)]
+
+
 @dataclass(frozen=True)
 class Details:
     """What a checkpoint or a snapshot says beside its tensors."""
@@ -107,12 +112,12 @@ class Checkpoint:
 
     @property
     def has_optimizer(self) -> bool:
-        return any(name.startswith("optimizer/") for name in self.file.entries)
+        return any(name.startswith("optimizer/") for name in self.file.dtypes)
 
     @property
     def is_rounded(self) -> bool:
         """Whether its weights were stored in fp16, for lack of space."""
-        return any(entry["dtype"] == "F16" for name, entry in self.file.entries.items() if name.startswith("weights/"))
+        return any(dtype == "F16" for name, dtype in self.file.dtypes.items() if name.startswith("weights/"))
 
 
 def read_checkpoint(path: Path, checkpoint_id: CheckpointId | None = None) -> Checkpoint:
@@ -225,8 +230,7 @@ class Checkpoints:
         found = Checkpoints(self.writer)._verified([(None, path) for path in self.renamed_files()])
         if not (furthest := max(found, key=lambda item: item.details.step, default=None)):
             return None
-        earlier = with_ids(map(Path, furthest.details.earlier), SUFFIX)
-        saves = max((checkpoint_id.save for checkpoint_id, _ in earlier), default=0)
+        saves = max((earlier.save for earlier in ids_of(furthest.details.earlier)), default=0)
         return replace(furthest, id=CheckpointId(0, saves + 1, furthest.details.step))
 
     def _verified(self, files: list[tuple[Any, Path]]) -> Iterator[Checkpoint]:
@@ -286,7 +290,7 @@ class Lease:
 
 def as_written(names: list[str]) -> list[str]:
     """Those that nbkit gave. A checkpoint that was renamed or copied is the user's, even if a run resumed from it."""
-    own = {f"{checkpoint_id}{SUFFIX}" for checkpoint_id, _ in with_ids(map(Path, names), SUFFIX)}
+    own = {f"{checkpoint_id}{SUFFIX}" for checkpoint_id in ids_of(names)}
     return [name for name in names if name in own]
 
 

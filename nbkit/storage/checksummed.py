@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbkit.storage.files import CHUNK_BYTES, next_chunks, write_chunks
+from nbkit.storage.headers import parse_header
 
 if TYPE_CHECKING:
     import torch
@@ -47,19 +48,19 @@ class ChecksummedFile:
         if file.read() != checksum.digest():
             raise DamagedFileError("it is cut short or damaged" if size else "it is empty")
         file.seek(0)
-        self.entries: dict[str, Any] = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-        self._start = file.tell()
-        self.details: dict[str, Any] = json.loads(self.entries.pop("__metadata__")["nbkit"])
-        del self.entries[CHECKSUM]
+        text = file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little"))
+        header = parse_header(text, file.tell())
+        self.dtypes, self.places = header.dtypes, header.places
+        del self.dtypes[CHECKSUM], self.places[CHECKSUM]
+        self.details: dict[str, Any] = json.loads(header.metadata["nbkit"])
 
     def numbers(self, name: str) -> list[float]:
         """The values of an fp64 or a boolean vector."""
-        start, end = self.entries[name]["data_offsets"]
-        self.read_into(name, content := memoryview(bytearray(end - start)))
-        return [*map(float, content.cast("d") if self.entries[name]["dtype"] == "F64" else content)]
+        self.read_into(name, content := memoryview(bytearray(self.places[name].end - self.places[name].start)))
+        return [*map(float, content.cast("d") if self.dtypes[name] == "F64" else content)]
 
     def read_into(self, name: str, buffer: memoryview) -> None:
-        self._file.seek(self._start + self.entries[name]["data_offsets"][0])
+        self._file.seek(self.places[name].start)
         if self._file.readinto(buffer) != buffer.nbytes:
             raise OSError("it was cut short while being read")
 
@@ -69,14 +70,14 @@ class StoredTensors(TensorMap):
 
     def __init__(self, file: ChecksummedFile, prefix: str = "", among: Iterable[str] | None = None) -> None:
         self._file = file
-        self._names = {name.removeprefix(prefix): name for name in among or file.entries if name.startswith(prefix)}
+        self._names = {name.removeprefix(prefix): name for name in among or file.places if name.startswith(prefix)}
 
     def __getitem__(self, key: str) -> "torch.Tensor":
         import torch
 
-        entry = self._file.entries[self._names[key]]
-        tensor = torch.empty(entry["shape"], dtype=getattr(torch, _DTYPES[entry["dtype"]]), device="cpu")
-        self._file.read_into(self._names[key], _bytes_of(tensor).numpy().data)
+        file, name = self._file, self._names[key]
+        tensor = torch.empty(file.places[name].shape, dtype=getattr(torch, _DTYPES[file.dtypes[name]]), device="cpu")
+        file.read_into(name, _bytes_of(tensor).numpy().data)
         return tensor
 
     def __iter__(self) -> Iterator[str]:

@@ -71,7 +71,7 @@ class UploadQueue:
     """The estimated upload queue of one mount, shared by all run folders on it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         # Each queued file's size, and the time from which it counts as uploaded.
         self._waiting: dict[Path, tuple[int, float]] = {}
         self._uploaded: set[Path] = set()
@@ -81,7 +81,9 @@ class UploadQueue:
     def add(self, size: int, path: Path | None = None) -> None:
         """Without a path, the bytes only delay later files."""
         with self._lock:
-            self._add(size, path)
+            self._drained_at = max(self._drained_at, time.monotonic()) + size / BYTES_A_SECOND
+            if path:
+                self._waiting[path] = size, self._drained_at + UPLOAD_SECONDS
 
     def is_uploaded(self, path: Path) -> bool:
         return path in self._uploaded
@@ -95,7 +97,7 @@ class UploadQueue:
         with self._lock:
             self._drained_at = 0.0
             for path, (size, _) in list(self._waiting.items()):
-                self._add(size, path)
+                self.add(size, path)
 
     def poll(self) -> set[str]:
         """Mark the files that are due as uploaded, unless faults were logged since the last poll. Returns them."""
@@ -112,11 +114,6 @@ class UploadQueue:
         if faults:
             self.start_again()
         return faults
-
-    def _add(self, size: int, path: Path | None) -> None:
-        self._drained_at = max(self._drained_at, time.monotonic()) + size / BYTES_A_SECOND
-        if path:
-            self._waiting[path] = size, self._drained_at + UPLOAD_SECONDS
 
 
 _queues: dict[Path, UploadQueue] = {}

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +29,18 @@ class Header:
     # safetensors' code for each tensor's dtype, by the tensor's name.
     dtypes: dict[str, str]
     metadata: dict[str, str]
-    places: dict[str, Place] = field(default_factory=dict)
+    places: dict[str, Place]
+
+
+def parse_header(text: bytes, start: int) -> Header:
+    """From the JSON at the top of a safetensors file, whose tensors follow from byte `start` on."""
+    entries = json.loads(text)
+    metadata = entries.pop("__metadata__", None) or {}
+    places = {
+        name: Place(tuple(entry["shape"]), *(start + offset for offset in entry["data_offsets"]))
+        for name, entry in entries.items()
+    }
+    return Header({name: entry["dtype"] for name, entry in entries.items()}, metadata, places)
 
 
 def read_header(path: Path) -> Header:
@@ -45,18 +56,12 @@ def read_header(path: Path) -> Header:
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Make it readable, or reconnect Drive.") from None
     try:
-        entries = json.loads(text) if len(text) == length else {}
-        metadata = entries.pop("__metadata__", None) or {}
-        places = {
-            name: Place(tuple(entry["shape"]), *(8 + length + offset for offset in entry["data_offsets"]))
-            for name, entry in entries.items()
-        }
-        whole = max((place.end for place in places.values()), default=8 + length)
-        header = Header({name: entry["dtype"] for name, entry in entries.items()}, metadata, places)
+        header = parse_header(text if len(text) == length else b"{}", 8 + length)
     except (ValueError, LookupError, TypeError):
         raise Error(f"{path} is damaged: its list of tensors cannot be read. Download it again.") from None
+    whole = max((place.end for place in header.places.values()), default=8 + length)
     if size < whole:
-        of = f" of {whole:,}" if entries else ""
+        of = f" of {whole:,}" if header.places else ""
         raise Error(f"{path} is cut short: it has {size:,}{of} bytes. Let its download or upload end, or repeat it.")
     return header
 

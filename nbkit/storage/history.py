@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nbkit.storage.checksummed import ChecksummedFile
 
@@ -25,20 +26,11 @@ class StepRecord:
         return math.isnan(self.loss)
 
 
-class _Hashes:
-    """The losses and rates as JSON, with where each step ends in that, and the hash chain up to each step."""
-
-    def __init__(self) -> None:
-        self.text, self.ends, self.chain = bytearray(), [0], [b""]
-        self.last: StepRecord | None = None
-
-    def extend(self, records: list[StepRecord]) -> None:
-        for record in records:
-            pair = json.dumps((record.loss, record.learning_rate)).encode()
-            self.text += b", " + pair if self.text else pair
-            self.ends.append(len(self.text))
-            self.chain.append(hashlib.sha256(self.chain[-1] + pair).digest())
-            self.last = record
+class _Link(NamedTuple):
+    record: StepRecord
+    # Its loss and its rate as JSON, and the hash chain up to it.
+    text: bytes
+    chain: bytes
 
 
 class History(list[StepRecord]):
@@ -46,7 +38,7 @@ class History(list[StepRecord]):
         super().__init__(records)
         # The base model's identity.
         self.model = model
-        self._hashes = _Hashes()
+        self._links: list[_Link] = []
 
     @classmethod
     def read(cls, file: ChecksummedFile) -> "History":
@@ -64,18 +56,17 @@ class History(list[StepRecord]):
         return lineage == self._lineage(step, is_chained=len(lineage) == _LONG)
 
     def _lineage(self, step: int, is_chained: bool) -> str:
+        links, reached = self._links, min(step, len(self))
         # Steps may have been taken back, or replaced by a checkpoint's.
-        if (count := len(self._hashes.ends) - 1) and (count > len(self) or self[count - 1] is not self._hashes.last):
-            self._hashes, count = _Hashes(), 0
-        hashes, step_reached = self._hashes, min(step, len(self))
-        if step_reached > count:
-            self._hashes = _Hashes()  # in case Stop comes halfway
-            hashes.extend(self[count:step_reached])
-            self._hashes = hashes
+        if links and (len(links) > len(self) or self[len(links) - 1] is not links[-1].record):
+            links.clear()
+        for record in self[len(links) : reached]:
+            text = json.dumps((record.loss, record.learning_rate)).encode()
+            links.append(_Link(record, text, hashlib.sha256((links[-1].chain if links else b"") + text).digest()))
         head = f"[{json.dumps(self.model)}, {step}, [".encode()
         if is_chained:
-            return hashlib.sha256(head + hashes.chain[step_reached]).hexdigest()[:_LONG]
-        return hashlib.sha256(head + hashes.text[: hashes.ends[step_reached]] + b"]]").hexdigest()[:_SHORT]
+            return hashlib.sha256(head + (links[reached - 1].chain if reached else b"")).hexdigest()[:_LONG]
+        return hashlib.sha256(head + b", ".join(link.text for link in links[:reached]) + b"]]").hexdigest()[:_SHORT]
 
     def skipped(self, of_the_last: int | None = None) -> int:
         records = self[-of_the_last:] if of_the_last else self

@@ -15,6 +15,7 @@ from nbkit.storage.checkpoints import (
     Checkpoint,
     CheckpointId,
     Checkpoints,
+    ids_of,
     read_checkpoint,
     with_ids,
 )
@@ -155,7 +156,7 @@ def _ids_in_snapshots(store: Checkpoints) -> list[CheckpointId]:
     """The checkpoints that the latest whole snapshot knew of."""
     for step, _, _ in sorted(store.snapshots(), reverse=True):
         for snapshot in Checkpoints(store.writer).at(step):
-            return [checkpoint_id for checkpoint_id, _ in with_ids(map(Path, snapshot.details.earlier), SUFFIX)]
+            return ids_of(snapshot.details.earlier)
     return []
 
 

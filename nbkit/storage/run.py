@@ -18,16 +18,7 @@ from nbkit.config.toml import FIRST_LINE, LAST_LINE, RUN_SETTINGS, read_settings
 from nbkit.errors import Error, label, some_of
 from nbkit.events import warning
 from nbkit.storage import drive
-from nbkit.storage.checkpoints import (
-    CHECKPOINTS,
-    SUFFIX,
-    Checkpoint,
-    Checkpoints,
-    Details,
-    first_header,
-    snapshot_name,
-    with_ids,
-)
+from nbkit.storage.checkpoints import CHECKPOINTS, Checkpoint, Checkpoints, Details, first_header, ids_of, snapshot_name
 from nbkit.storage.files import listed, set_aside, write_file, writing
 from nbkit.storage.history import History
 from nbkit.storage.inputs import copy_lists, holds_a_run
@@ -50,7 +41,7 @@ class Branch:
 
     @property
     def checkpoint_steps(self) -> list[int]:
-        return sorted(id.step for id, _ in with_ids(map(Path, self.checkpoints), SUFFIX))
+        return sorted(checkpoint_id.step for checkpoint_id in ids_of(self.checkpoints))
 
 
 @dataclass(frozen=True)
