@@ -11,6 +11,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +94,13 @@ def triggers_of(config: Config, examples: Sequence[Example]) -> list[str]:
     return [*dict.fromkeys(filter(None, (shared_trigger(each[0].concept or config, each) for each in groups.values())))]
 
 
+def with_caption(example: Example, text: str, config: Config) -> Example:
+    """An empty one gives way to the prompt, or else to the words of the repeat folder."""
+    prompt = (example.concept or config).prompt
+    fallback = example.folder_words if prompt is None else prompt
+    return replace(example, caption=text or fallback, has_own_caption=bool(text))
+
+
 def run_captions(config: Config) -> dict[str, dict[str, Any]]:
     """The rows of the run's captions file, by image digest. An uploaded one that waits for its photo has none."""
     return {key: row for path in list_files(config, RUN_CAPTIONS) for key, row in _rows_in(path).items()}
@@ -142,10 +150,8 @@ def write_rows(run: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 def _has_text(path: Path | None) -> bool:
     try:
-        return bool(
-            path
-            and path.exists()
-            and (path.stat().st_size > MOST_CAPTION_BYTES or one_line(decode_text(path.read_bytes())))
-        )
+        if not (path and path.exists()):
+            return False
+        return path.stat().st_size > MOST_CAPTION_BYTES or bool(one_line(decode_text(path.read_bytes())))
     except (OSError, ValueError):
         return True

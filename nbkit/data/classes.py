@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from nbkit.config.schema import Config, sources_of
-from nbkit.data import images
 from nbkit.data.dataset import Dataset, Example
 from nbkit.data.files import REPEAT_FOLDER, File, files_in
 from nbkit.data.folders import read_files
@@ -25,7 +24,7 @@ _DEEPEST = 32
 def split_project(files: list[File], notes: list[str]) -> tuple[list[File], list[File]]:
     """The files of a source that are the subject's, and those in the `reg` folder of a kohya project."""
     classes, results = _project_folders(file.name for file in files)
-    if samples := [file.name for file in files if file.name.startswith(results) and file.suffix in images.SUFFIXES]:
+    if samples := [file.name for file in files if file.name.startswith(results) and file.is_image]:
         notes.append(f"Not learned, because they are among a kohya project's results: {some_of(samples, most=3)}.")
     own = [file for file in files if not file.name.startswith(classes + results)]
     return own, [file for file in files if file.name.startswith(classes)]
@@ -79,18 +78,14 @@ def brought_class_images(concept: Config, config: Config, in_project: list[File]
 
 def read_class_images(files: list[File], top: str, where: str, concept: Config) -> Dataset:
     """Each has its own caption, or else `class_prompt`, or else the words of its repeat folder."""
-    settings = class_settings(concept)
+    # They are cropped and flipped as their concept is. Their tags stay as they are, without its trigger.
+    plain = {"trigger": None, "add_trigger": False, "shuffle_tags": False, "tag_dropout": 0, "caption_dropout": 0}
+    settings = concept.model_copy(update=plain | {"prompt": concept.class_prompt, "references": None})
     found = read_files(files, top, where, settings)
     # Without its folder's words, which would count as a trigger.
     examples = [replace(example, concept=settings, folder_words=None, reference=None) for example in found.examples]
     untriggered = settings.model_copy(update={"prompt": None})
     return replace(found, examples=[with_templates(example, untriggered) for example in examples])
-
-
-def class_settings(concept: Config) -> Config:
-    """Class images are cropped and flipped as their concept is. Their tags stay as they are, without its trigger."""
-    plain = {"trigger": None, "add_trigger": False, "shuffle_tags": False, "tag_dropout": 0, "caption_dropout": 0}
-    return concept.model_copy(update=plain | {"prompt": concept.class_prompt, "references": None})
 
 
 def class_folder(class_data: str, config: Config, photos: Sequence[Example]) -> Path:

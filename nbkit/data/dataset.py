@@ -40,7 +40,8 @@ class Example:
     content_digest: str = field(repr=False)
     picture_digest: str = field(repr=False)
     # Takes the smallest acceptable side in pixels, or None for full size. Raises if the file's digest has changed.
-    load: Callable[[int | None], Image.Image] = field(repr=False, compare=False)
+    # That of a file also takes a conversion, as `read_image` does.
+    load: Callable[..., Image.Image] = field(repr=False, compare=False)
     # False if the caption is `prompt` or a folder's name.
     has_own_caption: bool = True
     repeats: int = 1
@@ -189,11 +190,11 @@ def example_of(file: File, where: str) -> Example:
     size, checksum, picture, code_points = facts = _scanned.get(file.version) or _scan(file)
     if file.version is not None:
         _scanned[file.version] = facts
-    load = partial(load_file, file, checksum, where)
+    load = partial(_load, file, checksum, where)
     return Example(file.name, None, size, checksum, picture, load, False, file=file, code_points=code_points)
 
 
-def load_file(
+def _load(
     file: File, checksum: str, where: str, at_least: int | None, convert: images.Conversion | None = None
 ) -> Image.Image:
     """Reads a file that `example_of` has accepted. The bytes that are decoded are the ones that were checked."""

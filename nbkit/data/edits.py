@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection
+from typing import NamedTuple
 
-from nbkit.data import images
 from nbkit.data.files import File, stem_of
 from nbkit.errors import some_of
 from nbkit.events import warning
@@ -18,17 +18,15 @@ _PLAIN_FOLDER = re.compile(r"images?|imgs?|photos?|masks?(?:[-_ ]?images)?|capti
 NUMBERED = re.compile(r"_\d{1,4}$")
 
 
-def root_of(name: str) -> str:
-    """What the files of a pair have in common: the path without its suffix, and without the words for their roles."""
-    return _parsed(name)[0]
+class PairName(NamedTuple):
+    # What the files of a pair have in common: the path without its suffix, and without the words for their roles.
+    root: str
+    # The word that makes the file a start, or else the one that makes it a result.
+    start: str | None
+    end: str | None
 
 
-def is_result(name: str) -> bool:
-    return bool(_parsed(name)[2])
-
-
-def _parsed(name: str) -> tuple[str, str | None, str | None]:
-    """Its root, and the word that makes it a start, or else the one that makes it a result."""
+def pair_name(name: str) -> PairName:
     *folders, stem = stem_of(name).casefold().split("/")
     kept, role = [], None
     for folder in folders:
@@ -43,7 +41,7 @@ def _parsed(name: str) -> tuple[str, str | None, str | None]:
         role, stem = match, stem[: match.start()] + stem[match.end() :]
     elif kept and _PLAIN_FOLDER.fullmatch(stem):
         stem = ""
-    return "/".join([*kept, stem]), role[1] if role else None, role[2] if role else None
+    return PairName("/".join([*kept, stem]), role[1] if role else None, role[2] if role else None)
 
 
 def find_pairs(files: list[File], listed: Collection[str], notes: list[str]) -> tuple[dict[str, list[File]], set[str]]:
@@ -52,31 +50,31 @@ def find_pairs(files: list[File], listed: Collection[str], notes: list[str]) -> 
     race_start.jpg and race_end.jpg may be two photos. They are an edit if race.txt captions them, or if most of the
     images pair off and have no two captions.
     """
-    pictures = {file.name: _parsed(file.name) for file in files if file.suffix in images.SUFFIXES}
+    pictures = {file.name: pair_name(file.name) for file in files if file.is_image}
     by_root: dict[str, list[str]] = defaultdict(list)
     for name, (root, start, _) in pictures.items():
         if not start:
             by_root[root].append(name)
     starts: dict[str, list[File]] = defaultdict(list)
     for file in files:
-        if file.name in pictures and pictures[file.name][1]:
-            root = pictures[file.name][0]
+        if file.name in pictures and pictures[file.name].start:
+            root = pictures[file.name].root
             starts[root if root in by_root else NUMBERED.sub("", root)].append(file)
 
     texts = [file.name for file in files if file.is_caption]
     own = {stem_of(name).casefold() for name in (*texts, *map(stem_of, texts), *listed)}
-    shared = {root for root, start, end in map(_parsed, texts) if not (start or end)}
+    shared = {root for root, start, end in map(pair_name, texts) if not (start or end)}
     paired = [root for root in starts if root in by_root]
     is_most = sum(len(starts[root]) + len(by_root[root]) for root in paired) > len(pictures) / 2
     found: dict[str, list[File]] = {}
     doubtful = []
     for root in paired:
         first = starts[root][0].name
-        marked = [name for name in by_root[root] if pictures[name][2]]
+        marked = [name for name in by_root[root] if pictures[name].end]
         results = marked or by_root[root]
         have_captions = all(stem_of(name).casefold() in own for name in (first, results[0]))
         # People keep the original of a photo that they have retouched.
-        if (marked and root in shared) or (is_most and not have_captions and pictures[first][1] != "original"):
+        if (marked and root in shared) or (is_most and not have_captions and pictures[first].start != "original"):
             found |= dict.fromkeys(results, starts[root])
         elif marked:
             doubtful.append(f"{first} with {marked[0]}")

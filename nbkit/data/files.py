@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from nbkit.config.toml import RUN_SETTINGS
+from nbkit.data import images
 from nbkit.errors import Error
 from nbkit.storage.inputs import RUN_CAPTIONS
 from nbkit.storage.run import CLASS_IMAGES
@@ -34,10 +35,6 @@ _UNICODE_PATH, _UTF8_FLAG = 0x7075, 0x800
 _SYSTEM_FILES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _SYSTEM_FILES |= {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
 _RUN_FILES = {CLASS_IMAGES, RUN_CAPTIONS, "checkpoints", "snapshots", "receipts", "cache", "exports", "logs", "trials"}
-
-
-class TooLargeError(ValueError):
-    """The file is larger than its reader's limit."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +57,11 @@ class File:
     def folded_stem(self) -> str:
         """Its path without the suffix or letter case, which a caption and a partner share with their image."""
         return stem_of(self.name).casefold()
+
+    @property
+    def is_image(self) -> bool:
+        """By its name. A file of another name may still prove to be one."""
+        return self.suffix in images.SUFFIXES
 
     @property
     def is_caption(self) -> bool:
@@ -96,7 +98,7 @@ class File:
                 while content.tell() <= most and content.write(file.read(2**20)):
                     pass
         if max(self.size, content.tell()) > most:
-            raise TooLargeError(f"it is larger than the limit of {most // 2**20:,} MiB; make it smaller")
+            raise ValueError(f"it is larger than the limit of {most // 2**20:,} MiB; make it smaller")
         return content.getvalue()
 
 

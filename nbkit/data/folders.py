@@ -9,7 +9,7 @@ from dataclasses import replace
 from nbkit.config import Config
 from nbkit.data import captions, edits, images, pairs, tables
 from nbkit.data.dataset import MOST_CAPTION_BYTES, Dataset, Example, Skipped, check_caption, example_of
-from nbkit.data.files import CAPTION_SUFFIXES, REPEAT_FOLDER, File, TooLargeError, loose_name, stem_of
+from nbkit.data.files import CAPTION_SUFFIXES, REPEAT_FOLDER, File, loose_name, stem_of
 from nbkit.data.findings import edit_models
 from nbkit.errors import label, some_of
 from nbkit.events import tracked, warning
@@ -22,7 +22,7 @@ _OTHER_CAPTIONS = {".text", ".json", ".md", ".rtf", ".doc", ".docx", ".captions"
 
 def read_files(files: list[File], top: str, where: str, config: Config) -> Dataset:
     """The images among `files`, with captions, repeats and partners. `top` names the folder that holds them all."""
-    dataset, every = Dataset(), [file for file in files if file.suffix in images.SUFFIXES]
+    dataset, every = Dataset(), [file for file in files if file.is_image]
     files = pairs.without_given(files, config)
     rows = _rows(files, where, config)
     references, listed_masks, aside = _listed_partners(rows, every, dataset.notes)
@@ -48,17 +48,9 @@ def read_files(files: list[File], top: str, where: str, config: Config) -> Datas
         if file.path and not caption_file and file.name not in listed:
             is_alone = stems[file.folded_stem] == 1
             caption_file = file.path.with_name((file.path.stem if is_alone else file.path.name) + ".txt")
-        fallback = subject if config.prompt is None else config.prompt
-        dataset.examples.append(
-            replace(
-                example,
-                caption=caption or fallback,
-                has_own_caption=bool(caption),
-                repeats=repeats if config.folder_repeats else 1,
-                folder_words=subject,
-                caption_file=caption_file,
-            )
-        )
+        repeats = repeats if config.folder_repeats else 1
+        example = replace(example, repeats=repeats, folder_words=subject, caption_file=caption_file)
+        dataset.examples.append(captions.with_caption(example, caption, config))
     dataset.notes.extend(_unread(files, dataset.examples))
     if references:
         names = some_of(references, most=3)
@@ -77,7 +69,7 @@ def captions_for(names: list[str], files: list[File], where: str, config: Config
     index, found = _ImageIndex(names), {}
     rows = _rows(files, where, config)
     listed = _listed_captions(rows, index, where, config, notes) if rows else {}
-    sidecars = _sidecars(files, index, filter(edits.is_result, names), notes)
+    sidecars = _sidecars(files, index, [name for name in names if edits.pair_name(name).end], notes)
     for name in dict.fromkeys([*listed, *sidecars]):
         try:
             found[name] = check_caption(_first_caption(sidecars[name])[0] or listed.get(name, ""))
@@ -88,10 +80,9 @@ def captions_for(names: list[str], files: list[File], where: str, config: Config
 
 def read_caption_file(file: File) -> str:
     """Its cleaned lines, or a ValueError with the cause and the remedy."""
-    try:
-        content = file.read(MOST_CAPTION_BYTES)
-    except TooLargeError:
-        raise ValueError(f"it is over a caption's limit of {MOST_CAPTION_BYTES // 2**20} MiB; shorten it") from None
+    if file.size > MOST_CAPTION_BYTES:
+        raise ValueError(f"it is over a caption's limit of {MOST_CAPTION_BYTES // 2**20} MiB; shorten it")
+    content = file.read(MOST_CAPTION_BYTES)
     try:
         return captions.clean_lines(decode_text(content))
     except ValueError:
@@ -120,7 +111,7 @@ def _is_western(words: str) -> bool:
 
 
 def _unread(files: list[File], examples: list[Example]) -> Iterator[str]:
-    if guessed := [file.name for file in files if file.stored_name and file.suffix in images.SUFFIXES]:
+    if guessed := [file.name for file in files if file.stored_name and file.is_image]:
         yield f"These names may be shown wrongly, because their encoding is not UTF-8: {some_of(guessed, most=3)}."
     if archives := [file.name for file in files if file.suffix in _ARCHIVES]:
         yield f"Not read: {some_of(archives, most=3)}. Give a zip or a Parquet file as data."
@@ -161,7 +152,7 @@ def _pictures(files: list[File], where: str, dataset: Dataset) -> Iterator[tuple
         try:
             yield file, example_of(file, where)
         except ValueError as error:
-            if file.suffix in images.SUFFIXES or not isinstance(error, images.NotAnImageError):
+            if file.is_image or not isinstance(error, images.NotAnImageError):
                 dataset.skipped.append(Skipped(file.name, str(error)))
 
 
@@ -237,12 +228,12 @@ def _sidecars(files: list[File], names: _ImageIndex, results: Iterable[str], not
     """
     with_root: dict[str, list[str]] = defaultdict(list)
     for name in results:
-        with_root[edits.root_of(name)].append(name)
+        with_root[edits.pair_name(name).root].append(name)
     ranked: list[tuple[int, str, File]] = []
     orphans = []
     for file in (file for suffix in CAPTION_SUFFIXES for file in files if file.suffix == suffix):
-        stem = stem_of(file.name)
-        matches = names.find("name", stem), names.find("stem", stem), with_root.get(edits.root_of(file.name), [])
+        stem, root = stem_of(file.name), edits.pair_name(file.name).root
+        matches = names.find("name", stem), names.find("stem", stem), with_root.get(root, [])
         rank = next((rank for rank, found in enumerate(matches) if found), 0)
         ranked += [(rank, name, file) for name in matches[rank]]
         if not (any(matches) or tables.is_misnamed_table(file)):

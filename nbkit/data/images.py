@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 import pillow_heif
@@ -38,15 +38,6 @@ class NotAnImageError(ValueError):
         return "it is empty, damaged or in an unknown format; copy it again, or save it as JPEG or PNG"
 
 
-class Decoded(NamedTuple):
-    # Upright.
-    image: Image.Image
-    # Its full size.
-    size: Size
-    # What is left to do to make it sRGB.
-    code_points: colours.CodePoints | None
-
-
 def starts_as_image(file: IO[bytes]) -> bool:
     """Reads only the signature, so that a video among the photos costs nothing."""
     Image.init()
@@ -66,8 +57,10 @@ def read_image(
     return (colours.to_srgb(image, code_points) if code_points and not convert else image), size
 
 
-def decode(file: IO[bytes], at_least: int | None = None, convert: Conversion | None = None) -> Decoded:
-    """As `read_image`, but with any code points not yet applied."""
+def decode(
+    file: IO[bytes], at_least: int | None = None, convert: Conversion | None = None
+) -> tuple[Image.Image, Size, colours.CodePoints | None]:
+    """As `read_image`, but any code points are returned, and not yet applied."""
     try:
         header = file.read(colours.HEADER_BYTES)
         file.seek(0)
@@ -96,7 +89,7 @@ def decode(file: IO[bytes], at_least: int | None = None, convert: Conversion | N
         ImageOps.exif_transpose(image, in_place=True)
     # From 5 on, an orientation swaps width and height.
     size = ((height, width) if orientation >= 5 else (width, height)) if is_draft else image.size
-    return Decoded(image, size, code_points)
+    return image, size, code_points
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from PIL import Image
 from nbkit.config import Config
 from nbkit.data import edits, images
 from nbkit.data.crops import have_one_shape
-from nbkit.data.dataset import Dataset, Example, Skipped, example_of, load_file
+from nbkit.data.dataset import Dataset, Example, Skipped, example_of
 from nbkit.data.files import File, files_in, stem_of
 from nbkit.errors import Error, some_of
 from nbkit.events import tracked, warning
@@ -46,7 +46,7 @@ def without_given(files: list[File], config: Config) -> list[File]:
 
 def set_aside(files: list[File], config: Config, where: str, notes: list[str]) -> tuple[list[File], list[File]]:
     """The files of a source without its masks and control images, and the masks among those."""
-    masks = [file for file in files if _MASK_LABEL.fullmatch(file.name) and file.suffix in images.SUFFIXES]
+    masks = [file for file in files if _MASK_LABEL.fullmatch(file.name) and file.is_image]
     aside = {file.name for file in files if _CONTROL.fullmatch(file.name)}
     aside |= _in_partner_folders(files) | _named_as_partners(files) | {file.name for file in masks}
     if not masks and config.masks is None:
@@ -63,10 +63,10 @@ def set_aside(files: list[File], config: Config, where: str, notes: list[str]) -
 def _is_mask(file: File, where: str) -> bool:
     """It must have some white. Outside a folder of masks, a_mask.jpg could be a photo, so it must have few greys."""
     in_folder = (folder := _PARTNER_FOLDER.match(file.name)) and folder[2].lower().startswith("mask")
-    if file.suffix not in images.SUFFIXES or not (in_folder or _ENDINGS["masks"].search(file.folded_stem)):
+    if not file.is_image or not (in_folder or _ENDINGS["masks"].search(file.folded_stem)):
         return False
     try:
-        counts = _histogram(example_of(file, where), images.as_mask, where)
+        counts = _histogram(example_of(file, where), images.as_mask)
     except ValueError:
         return True  # Its image is then skipped, with the reason.
     return any(counts[DARKEST_MASK:]) and bool(in_folder or sum(counts[32:-32]) < sum(counts) / 2)
@@ -85,9 +85,9 @@ def _resolved(location: object) -> Path:
 
 def _named_as_partners(files: list[File]) -> set[str]:
     """Such as a_mask.png beside a.jpg. With a caption file, it is a photo of someone in a mask."""
-    pictures = [file for file in files if file.suffix in images.SUFFIXES]
+    pictures = [file for file in files if file.is_image]
     names = {name.casefold() for file in pictures for name in (file.name, stem_of(file.name))}
-    names |= {edits.root_of(file.name) for file in pictures}
+    names |= {edits.pair_name(file.name).root for file in pictures}
     captioned = {file.folded_stem for file in files if file.is_caption}
     found = set()
     for file in pictures:
@@ -101,7 +101,7 @@ def _in_partner_folders(files: list[File]) -> set[str]:
     """A folder called masks may hold photos of masks, so most of its images must also be named as others are."""
     folders: dict[str, list[File]] = defaultdict(list)
     for file in files:
-        if file.suffix in images.SUFFIXES:
+        if file.is_image:
             folders[match[0] if (match := _PARTNER_FOLDER.match(file.name)) else ""].append(file)
     photos = {posixpath.basename(stem_of(file.name)).casefold() for file in folders.pop("", [])}
     partners = {
@@ -117,7 +117,7 @@ def with_partners(dataset: Dataset) -> Dataset:
     concepts = [example.concept for example in dataset.examples if example.concept]
     for location in dict.fromkeys(concept.references for concept in concepts):
         if location:
-            dataset = _with_references(dataset, location)
+            dataset = _with_references_in(dataset, location)
     for location in dict.fromkeys(concept.masks for concept in concepts):
         chosen = [example for example in dataset.examples if example.concept and example.concept.masks == location]
         if location == "alpha":
@@ -127,7 +127,7 @@ def with_partners(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def _with_references(dataset: Dataset, location: str) -> Dataset:
+def _with_references_in(dataset: Dataset, location: str) -> Dataset:
     chosen = [example for example in dataset.examples if example.concept and example.concept.references == location]
     files = _images_in(location, "references", chosen)
     partners = _partners(chosen, files, "references", dataset.notes)
@@ -175,9 +175,8 @@ def with_masks(
     dataset: Dataset, chosen: list[Example], files: list[File], where: str, listed: dict[str, list[File]] | None = None
 ) -> Dataset:
     """`listed` has those that a table names, by label."""
-    partners = _partners(chosen, files, "masks", dataset.notes) | {
-        label: each for label, each in (listed or {}).items() if each
-    }
+    partners = _partners(chosen, files, "masks", dataset.notes)
+    partners |= {label: each for label, each in (listed or {}).items() if each}
     if bare := [example.label for example in chosen if example.label not in partners]:
         dataset.notes.append(warning(f"without a mask, and so learned whole: {some_of(bare)}."))
 
@@ -185,7 +184,7 @@ def with_masks(
         mask = _partner_example(partners[example.label][0], "mask", where)
         faults = tuple(("another shape", detail) for detail in _other_shape(example, mask, "mask"))
         example = replace(example, faults=example.faults + faults)
-        return _masked(example, mask, images.as_mask, f"mask {mask.content_digest}", where)
+        return _masked(example, mask, images.as_mask, f"mask {mask.content_digest}")
 
     return _changed(dataset, [example for example in chosen if example.label in partners], masked, "Reading masks")
 
@@ -194,8 +193,8 @@ def _with_alpha(dataset: Dataset, chosen: list[Example]) -> Dataset:
     opaque = []
 
     def masked(example: Example) -> Example:
-        if example.file and any(_histogram(example, images.alpha_of, "data")[:255]):
-            return _masked(example, example, images.alpha_of, "alpha", "data")
+        if example.file and any(_histogram(example, images.alpha_of)[:255]):
+            return _masked(example, example, images.alpha_of, "alpha")
         opaque.append(example.label)
         return example
 
@@ -205,23 +204,18 @@ def _with_alpha(dataset: Dataset, chosen: list[Example]) -> Dataset:
     return dataset
 
 
-def _masked(example: Example, mask: Example, convert: images.Conversion, checksum: str, where: str) -> Example:
+def _masked(example: Example, mask: Example, convert: images.Conversion, checksum: str) -> Example:
     def load() -> Image.Image:
-        return _load(mask, convert, where, None).resize(example.size, Image.Resampling.BILINEAR)
+        return mask.load(None, convert).resize(example.size, Image.Resampling.BILINEAR)
 
-    is_black = not any(_histogram(mask, convert, where)[DARKEST_MASK:])
+    is_black = not any(_histogram(mask, convert)[DARKEST_MASK:])
     faults = example.faults + ((("empty mask", "it has no white"),) if is_black else ())
     return replace(example, load_mask=load, mask_digest=checksum, faults=faults)
 
 
-def _load(mask: Example, convert: images.Conversion, where: str, at_least: int | None) -> Image.Image:
-    assert mask.file
-    return load_file(mask.file, mask.content_digest, where, at_least, convert)
-
-
-def _histogram(mask: Example, convert: images.Conversion, where: str) -> list[int]:
+def _histogram(mask: Example, convert: images.Conversion) -> list[int]:
     if (key := (mask.content_digest, convert)) not in _histograms:
-        _histograms[key] = _load(mask, convert, where, 256).histogram()
+        _histograms[key] = mask.load(256, convert).histogram()
     return _histograms[key]
 
 
@@ -260,7 +254,7 @@ def _images_in(location: str, setting: str, examples: Sequence[Example]) -> list
         )
     known = (each for example in examples for each in (example, example.reference))
     photos = {_identity(each.file) for each in known if each and each.file}
-    return [file for file in found[1] if file.suffix in images.SUFFIXES and _identity(file) not in photos]
+    return [file for file in found[1] if file.is_image and _identity(file) not in photos]
 
 
 def _identity(file: File) -> Hashable:
@@ -307,12 +301,12 @@ def _akin(examples: Sequence[Example], files: Iterable[File], kind: str) -> dict
     """By label, the files that fit one image alone but for a role or a number: a_start for a_end, a_0 for a."""
     owners: dict[str, set[str]] = defaultdict(set)
     for example in examples:
-        for root in map(edits.root_of, (example.name, example.label)):
+        for root, _, _ in map(edits.pair_name, (example.name, example.label)):
             owners[root].add(example.label)
             owners[f"/{posixpath.basename(root)}"].add(example.label)
     found: dict[str, list[File]] = defaultdict(list)
     for file in files:
-        roots = [_ENDINGS[kind].sub("", edits.root_of(file.name))]
+        roots = [_ENDINGS[kind].sub("", edits.pair_name(file.name).root)]
         if kind == "references":
             roots.append(edits.NUMBERED.sub("", roots[0]))
             roots += [f"/{posixpath.basename(root)}" for root in roots]

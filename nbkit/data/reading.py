@@ -14,10 +14,10 @@ from random import Random
 from PIL import Image
 
 from nbkit import demo
-from nbkit.config.schema import Config, require_config
-from nbkit.data import captions, drops, images, pairs
+from nbkit.config.schema import Config, require_config, sources_of
+from nbkit.data import drops, pairs
+from nbkit.data.captions import run_captions, with_caption
 from nbkit.data.classes import brought_class_images, split_project
-from nbkit.data.concepts import concepts_of
 from nbkit.data.dataset import Dataset, Example
 from nbkit.data.files import File, files_in, folder_files
 from nbkit.data.findings import with_findings
@@ -49,6 +49,15 @@ def likely_resolution(config: Config) -> int:
     if config.model == demo.NAME:
         return 64
     return facts.defaults.resolution if (facts := guess_family(config.model)) else 512
+
+
+def concepts_of(config: Config) -> list[Config]:
+    """For each source, the run's settings with that source as `data`, and with its own from `concepts` applied."""
+    own = {concept.data: concept.model_dump(exclude_none=True) for concept in config.concepts}
+    return [
+        config.model_copy(update={"data": location, "repeats": repeats} | own.get(location, {}))
+        for location, repeats in sources_of(config)
+    ]
 
 
 def read_sources(config: Config) -> Dataset:
@@ -83,7 +92,7 @@ def read_sources(config: Config) -> Dataset:
 
 def _with_the_runs_changes(dataset: Dataset, config: Config) -> Dataset:
     """Applies the captions that were typed or uploaded for the run, and sets its dropped images apart."""
-    by_name, rows, examples = _captions_kept_by_name(dataset, config), captions.run_captions(config), []
+    by_name, rows, examples = _captions_kept_by_name(dataset, config), run_captions(config), []
     for example in dataset.examples:
         if (caption := by_name.get(example.name)) and not is_upload(example.location):
             example = replace(example, caption=caption, has_own_caption=True)
@@ -95,13 +104,6 @@ def _with_the_runs_changes(dataset: Dataset, config: Config) -> Dataset:
         dataset.notes.append(warning(f"uploaded captions without an image: {some_of(waiting)}."))
     kept, dropped = drops.split(examples, config)
     return replace(dataset, examples=kept, dropped=dropped)
-
-
-def with_caption(example: Example, text: str, config: Config) -> Example:
-    """An empty one gives way to the prompt."""
-    prompt = (example.concept or config).prompt
-    fallback = example.folder_words if prompt is None else prompt
-    return replace(example, caption=text or fallback, has_own_caption=bool(text))
 
 
 def _captions_kept_by_name(dataset: Dataset, config: Config) -> dict[str, str | None]:
@@ -123,7 +125,7 @@ def _read_source(location: str, config: Config) -> tuple[Dataset, list[File]]:
     if is_there and (listing := files_in(path)):
         top, files = listing
         parquet = [file.path for file in files if file.suffix == ".parquet" and file.path]
-        if parquet and not any(file.suffix in images.SUFFIXES for file in files):
+        if parquet and not any(file.is_image for file in files):
             dataset = _parquet(parquet, where, config)
         else:
             own, in_project = split_project(files, notes := list[str]())

@@ -8,7 +8,6 @@ import io
 import posixpath
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -22,6 +21,7 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from nbkit import network
 from nbkit.config import Config
 from nbkit.data import pairs, tables
+from nbkit.data.captions import with_caption
 from nbkit.data.dataset import Dataset, Skipped, check_caption, example_of
 from nbkit.data.files import File, plain_name
 from nbkit.data.findings import edit_models
@@ -100,7 +100,7 @@ def _examples(rows: Any, where: str, config: Config) -> Dataset:
             example, caption = example_of(file, where), check_caption(caption_at(number))
             if reference := reference_at(number):
                 example = pairs.with_reference(example, reference, where)
-            dataset.examples.append(replace(example, caption=caption or config.prompt, has_own_caption=bool(caption)))
+            dataset.examples.append(with_caption(example, caption, config))
         except ValueError as error:
             dataset.skipped.append(Skipped(file.name, str(error)))
     return dataset
@@ -158,17 +158,14 @@ def _captions(rows: Any, where: str, config: Config, notes: list[str]) -> Callab
     if column not in candidates:
         raise Error(f"The column {column!r} of {where} holds no text. These do: {list_columns(candidates) or 'none'}.")
     feature, cells = rows.features[column], rows.select_columns(column)
-    is_list, are_tags = hasattr(feature, "feature"), column.lower() == "tags"
     labels = getattr(getattr(feature, "feature", feature), "names", None)
-    takes_all = config.caption_lines == "random"
-    if is_list and not (are_tags or takes_all):
+    takes_all = column.lower() == "tags" or config.caption_lines == "random"
+    if hasattr(feature, "feature") and not takes_all:
         notes.append(f"The first of each image's captions in {where} is used.")
 
     def caption_at(number: int) -> str:
-        cell = cells[number][column]
-        items = cell if is_list else [cell]
         # -1 is a ClassLabel's "no label".
-        values = [value for value in items or [] if value not in (None, -1)]
+        values = [value for value in tables.as_list(cells[number][column]) if value not in (None, -1)]
         return tables.joined_captions([labels[value] for value in values] if labels else values, column, config)
 
     return caption_at

@@ -11,9 +11,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from nbkit.config import Config
-from nbkit.data import images
 from nbkit.data.captions import clean_lines, one_line
-from nbkit.data.dataset import MOST_CAPTION_BYTES, check_caption
+from nbkit.data.dataset import MOST_CAPTION_BYTES
 from nbkit.data.files import File, plain_name
 from nbkit.errors import Error, some_of, suggestion
 from nbkit.text import decode_text
@@ -86,23 +85,12 @@ def is_table(file: File) -> bool:
 
 def is_misnamed_table(file: File) -> bool:
     """Such as metadata.json1, "metadata (1).csv", or the metadata.jsonl.txt that Notepad saves."""
-    if is_table(file) or file.suffix in images.SUFFIXES:
+    if is_table(file) or file.is_image:
         return False
     stem = posixpath.basename(file.name).lower().partition(".")[0]
     return (
         file.suffix in _SUFFIXES or stem.startswith("metadata") or bool(get_close_matches(stem, _USUAL_STEMS, 1, 0.8))
     )
-
-
-def read_captions(table: File, config: Config, source: str) -> list[tuple[str, str]]:
-    """Each image's path and its caption. Raises if one is over the limit."""
-    captions = []
-    for row in read_rows(table, config, source):
-        try:
-            captions.append((row.image, check_caption(row.caption)))
-        except ValueError as error:
-            raise Error(f"The row for {row.image} in {source}/{table.name} cannot be used: {error}.") from None
-    return captions
 
 
 def read_rows(table: File, config: Config, source: str) -> list[Row]:

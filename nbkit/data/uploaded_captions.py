@@ -10,7 +10,7 @@ from typing import Any
 
 from nbkit.config import Config
 from nbkit.data import captions, tables
-from nbkit.data.dataset import Example
+from nbkit.data.dataset import Example, check_caption
 from nbkit.data.files import CAPTION_SUFFIXES, loose_name, plain_name, stem_of, zip_files
 from nbkit.data.folders import read_caption_file
 from nbkit.data.uploads import as_file, is_zip
@@ -21,7 +21,13 @@ from nbkit.storage.inputs import folder_of, is_upload
 def read_captions(name: str, content: Path, config: Config) -> dict[str, str]:
     """What a caption file, a table, or those in a zip say, by the path that each gives its photo."""
     top, files = zip_files(content) if is_zip(name) else ("", [as_file(name, content)])
-    rows = [row for file in filter(tables.is_table, files) for row in tables.read_captions(file, config, "the upload")]
+    rows = []
+    for table in filter(tables.is_table, files):
+        for image, caption, _, _ in tables.read_rows(table, config, "the upload"):
+            try:
+                rows.append((image, check_caption(caption)))
+            except ValueError as error:
+                raise Error(f"The row for {image} in the upload/{table.name} cannot be used: {error}.") from None
     # Later rows win, so a caption file outranks a table, and .txt the other endings.
     for file in (file for suffix in reversed(CAPTION_SUFFIXES) for file in files if file.suffix == suffix):
         try:
@@ -98,10 +104,10 @@ def _match(
     for path, row in rows.items():
         ending = next((each for each in _endings(path) if each in by_ending), ())
         namesakes = by_ending.get(ending, [])
-        passed_over[path] = sorted({each.content_digest for _, each in namesakes} | {*row.get("not_for", ())})
+        refused = set(row.get("not_for", ()))
+        passed_over[path] = sorted(refused | {each.content_digest for _, each in namesakes})
         if len(ending) == 1 and (folder := _folder(path)):
             namesakes = [each for each in namesakes if folder not in of_photos and each[0] not in of_captions]
-        refused = {*row.get("not_for", ())}
         found = {each.content_digest: each for _, each in namesakes if each.content_digest not in refused}
         candidates = [each for digest, each in found.items() if digest in arrived] or [*found.values()]
         if len(candidates) > 1:

@@ -54,7 +54,7 @@ def _check_zip(name: str, content: Path) -> dict[str, str]:
     photos = {
         digest: posixpath.join(Path(_plain(name)).stem, top, file.name)
         for digest, file in zip(digests, files, strict=True)
-        if file.suffix in images.SUFFIXES
+        if file.is_image
     }
     if not photos and not any(is_caption_file(file.name) for file in files):
         raise ValueError("it holds no photo and no caption")
