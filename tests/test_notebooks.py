@@ -108,6 +108,7 @@ def assert_exported_and_review_exports_again(running, shown, run, steps):
     assert len(list(run.glob(exports))) == 2
 
 
+@pytest.mark.slow
 class TestInACheckout:
     """These share one kernel, because importing the libraries takes longer than they do."""
 
@@ -122,7 +123,7 @@ class TestInACheckout:
         shared.run(f"%reset -f\nimport os; os.chdir({str(tmp_path)!r})")
         return shared
 
-    @pytest.mark.parametrize("name", ["train_lora", pytest.param("distill_lcm", marks=pytest.mark.slow)])
+    @pytest.mark.parametrize("name", ["train_lora", "distill_lcm"])
     def test_it_trains_and_exports_and_review_opens_the_run(self, running, tmp_path, name):
         shown = running.run_all(edit(read(name), "nbkit.Form(", "nbkit.Form(steps=3, sample_steps=2, "))
         assert shown["settings"].count("widget-view") == 1 and "<img " in shown["data"]
@@ -131,7 +132,6 @@ class TestInACheckout:
         assert_exported_and_review_exports_again(running, shown, tmp_path / "runs" / DEMO_RUNS[name], steps=3)
 
     # test_demo.py distills for the demo's whole length.
-    @pytest.mark.slow
     @pytest.mark.parametrize(("name", "steps"), [("train_lora", 400), ("finetune", 150), ("review", 120)])
     def test_untouched_it_runs_its_whole_demo(self, running, tmp_path, name, steps):
         shown = running.run_all(read(name))
@@ -141,7 +141,6 @@ class TestInACheckout:
             assert f"finished at step {steps}" in shown["widgets"]
         assert_exported_and_review_exports_again(running, shown, tmp_path / "runs" / DEMO_RUNS[name], steps)
 
-    @pytest.mark.slow
     def test_stop_pauses_and_a_second_run_all_carries_on(self, running):
         def run_all_and_stop(pattern):
             notebook = edit(read("train_lora"), "nbkit.Form(", "nbkit.Form(sample_steps=2, ")

@@ -46,6 +46,7 @@ def test_publishing_again_adds_a_commit_only_if_there_is_a_new_one(github):
     assert git(github.remote, "rev-parse", "main") == github.commit
 
 
+@pytest.mark.slow
 def test_a_mistake_publishes_nothing_and_shows_no_token(github):
     def refused(**changes):
         result = github.run_workflow(**changes)

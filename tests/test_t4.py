@@ -37,9 +37,9 @@ def overflow(call):
 
 
 def marks_of(family):
-    if family in ("sd1", "flux-dev"):
+    if family == "sd1":
         return []
-    # These two run the same classes as the quick ones.
+    # These two run the same classes as sd1 and flux-dev.
     return pytest.mark.slow if family in ("sd2", "flux-schnell") else [pytest.mark.slow, pytest.mark.each_version]
 
 
