@@ -56,15 +56,12 @@ def _parser() -> argparse.ArgumentParser:
 
     groups = fields_by_group()
     train = command("train", "[CONFIG]", "train a run, or carry on with one, and export it")
-    train.add_argument("file", nargs="?", default=None, metavar="CONFIG", help=_CONFIG_HELP)
-    for title, fields in groups.items():
-        _add_flags(train.add_argument_group(title), fields)
-
     plan = command("plan", "[CONFIG]", "forecast a run's memory, files and download, and say how it would run")
-    plan.add_argument("file", nargs="?", default=None, metavar="CONFIG", help=_CONFIG_HELP)
     plan.add_argument("--machine", default=None, metavar="|".join(NAMED), help="This machine if left out.")
-    for title, fields in groups.items():
-        _add_flags(plan.add_argument_group(title), fields)
+    for each in (train, plan):
+        each.add_argument("file", nargs="?", default=None, metavar="CONFIG", help=_CONFIG_HELP)
+        for title, fields in groups.items():
+            _add_flags(each.add_argument_group(title), fields)
 
     data = command("data", "PATH [PATH ...]", "read images and captions, and say what is wrong with them")
     data.add_argument("data", nargs="+", metavar="PATH", help="A folder, a zip, a Parquet file or a dataset's hub id.")
@@ -131,40 +128,35 @@ def _train(file: str | None, **flags: Any) -> int:
     return 0
 
 
-def _plan(file: str | None, machine: str | None, **flags: Any) -> int:
+def _plan(file: str | None, machine: str | None, **flags: Any) -> None:
     from nbkit.memory.forecast import forecast_for
 
     config = _config(file, flags, data="none", output=os.devnull)
     print(forecast_for(config, machine), *outranked_settings(config), sep="\n")
-    return 0
 
 
-def _data(**flags: Any) -> int:
+def _data(**flags: Any) -> None:
     dataset = nbkit.read_data(nbkit.Config(**{"model": "none", "output": os.devnull} | flags))
     for example in dataset.examples:
         width, height = example.size
         print(f"{example.label}  {width} x {height}  {example.caption or '(no caption)'}")
     print(dataset)
-    return 0
 
 
-def _export(run: str, format: str, step: int | None, precision: str, model: str | None) -> int:
+def _export(run: str, format: str, step: int | None, precision: str, model: str | None) -> None:
     from nbkit.export.files import export
     from nbkit.export.result import stored_result
 
     folder = Run(run)
     print(export(stored_result(folder, *folder.latest(), step, model), format, precision))
-    return 0
 
 
-def _resize(**arguments: Any) -> int:
+def _resize(**arguments: Any) -> None:
     print(nbkit.resize_lora(**arguments))
-    return 0
 
 
-def _merge(strength: list[float], **arguments: Any) -> int:
+def _merge(strength: list[float], **arguments: Any) -> None:
     print(nbkit.merge_loras(strength=strength if len(strength) > 1 else strength[0], **arguments))
-    return 0
 
 
 def _check(model: str | None) -> int:
@@ -184,9 +176,9 @@ def main(arguments: list[str] | None = None) -> int:
             names = {"train": settings, "plan": settings, "data": _OF_DATA}.get(command, tuple(flags))
             remedy = suggestion(word, map(_flag, names)) or f" See python -m nbkit {command} --help."
             raise nbkit.Error(f"{word!r} is not a flag.{remedy}")
-        commands: dict[str, Callable[..., int]] = {"train": _train, "plan": _plan, "data": _data, "check": _check}
-        commands |= {"export": _export, "resize": _resize, "merge": _merge}
-        return commands[command](**flags)
+        commands: dict[str, Callable[..., int | None]] = {"train": _train, "plan": _plan, "data": _data}
+        commands |= {"check": _check, "export": _export, "resize": _resize, "merge": _merge}
+        return commands[command](**flags) or 0
     except nbkit.Error as error:
         print(f"nbkit: {error}", file=sys.stderr)
         return 1

@@ -575,12 +575,16 @@ class Config(BaseModel):
     @classmethod
     def from_command(cls, text: str, **overrides: Any) -> "Config":
         """The settings of a pasted diffusers or kohya command. Prints what it did not need, and runs no shell."""
-        return _importers().read_command(text, overrides)
+        from nbkit.importers import read_command
+
+        return read_command(text, overrides)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> "Config":
         """The settings of a run folder, or in a file of nbkit or another trainer. Prints what it did not need."""
-        return _importers().read_file(path, overrides, {})
+        from nbkit.importers import read_file
+
+        return read_file(path, overrides, {})
 
     def __setattr__(self, name: str, value: object) -> None:
         raise Error(f"A Config cannot be changed. Make a new one with config.replace({name}=...).")
@@ -595,13 +599,6 @@ class Config(BaseModel):
     def replace(self, **changes: Any) -> "Config":
         """A copy with these settings changed."""
         return Config(**(self.model_dump() | changes))
-
-
-def _importers() -> Any:
-    """An edge of the package, which is loaded only when it is asked for."""
-    from nbkit import importers
-
-    return importers
 
 
 def _sources_in(concepts: object) -> list[str]:

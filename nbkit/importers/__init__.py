@@ -28,19 +28,20 @@ _TRAINERS = (ai_toolkit, onetrainer, gui, training)
 def read_command(text: str, overrides: Mapping[str, Any]) -> Config:
     if not isinstance(text, str):
         raise Error(f"A command is text, not a {type(text).__name__}. Paste it between r''' and '''.")
-    return _announced(*_masked(_command, text, overrides, {}))
+    return _announced(*_masked(_command, text, Translation(overrides, {})))
 
 
 def read_file(path: str | os.PathLike[str], overrides: Mapping[str, Any], fallbacks: Mapping[str, Any]) -> Config:
     """`fallbacks` stand in for a model, data or output that the file does not name."""
     if not isinstance(path, str | os.PathLike) or "\n" in str(path):
         raise Error("from_file takes the path of a file. Save the config, or paste it into the form.")
-    return _announced(*_masked(_file, Path(os.path.expanduser(path)), overrides, fallbacks))  # noqa: PTH111
+    file = Path(os.path.expanduser(path))  # noqa: PTH111 (never raises)
+    return _announced(*_masked(_file, file, Translation(overrides, fallbacks)))
 
 
 def read_pasted(text: str, overrides: Mapping[str, Any], fallbacks: Mapping[str, Any]) -> tuple[Config, list[str]]:
     """The settings of a command or of a config file's content, and notes for the user."""
-    return _masked(_pasted, text, overrides, fallbacks)
+    return _masked(_pasted, text, Translation(overrides, fallbacks))
 
 
 def _announced(config: Config, notes: list[str]) -> Config:
@@ -49,14 +50,8 @@ def _announced(config: Config, notes: list[str]) -> Config:
     return config
 
 
-def _masked(
-    read: Callable[[Translation, Any], Config],
-    source: object,
-    overrides: Mapping[str, Any],
-    fallbacks: Mapping[str, Any],
-) -> tuple[Config, list[str]]:
+def _masked(read: Callable[[Translation, Any], Config], source: object, run: Translation) -> tuple[Config, list[str]]:
     """Reads with no token in a note or an error."""
-    run = Translation(overrides=overrides, fallbacks=fallbacks)
     try:
         return read(run, source), [without_tokens(note) for note in dict.fromkeys(run.notes)]
     except Error as error:
@@ -88,11 +83,11 @@ def _training_script() -> re.Pattern[str]:
 
 
 def _command(run: Translation, text: str) -> Config:
-    invocation = find_invocation(text, _training_script())
+    invocation = find_invocation(without_keys(text), _training_script())
     if invocation.changes_folder:
         run.notes.append("cd is not followed: relative paths start from the current folder.")
     if re.fullmatch(command.script_pattern(), invocation.script_name):
-        return command.read_command(run, find_invocation(without_keys(text), _training_script()))
+        return command.read_command(run, invocation)
     config = mapping.read_command(run, invocation)
     return own.read_config(run, config.model_dump(exclude_defaults=True)) if run.beside else config
 

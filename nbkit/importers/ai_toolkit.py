@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from nbkit.config import Config
@@ -105,8 +104,7 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
     logging = process.table("logging")
     run.put(trackers="wandb" if logging.get("use_wandb", bool) else None)
     run.copy(logging, "project_name", "tracker_project", str)
-    unneeded = [_RULES.unneeded, *(record.ai_toolkit.unneeded for record in records())]
-    return run.finish(replace(_RULES, unneeded=" ".join(unneeded)))
+    return run.finish(_RULES)
 
 
 def _model(run: Translation, model: Keys) -> None:
@@ -115,10 +113,10 @@ def _model(run: Translation, model: Keys) -> None:
     name = model.get("arch", str, "").partition(":")[0]
     run.choose_family(model.name("arch"), name, lambda record: record.ai_toolkit.names)
     run.put(
-        model=run.path(model, "name_or_path", "model", may_be_remote=True),
-        vae=run.path(model, "vae_path", "vae", may_be_remote=True),
-        components_from=run.path(model, "extras_name_or_path", "components_from", may_be_remote=True),
-        training_adapter=run.path(model, "assistant_lora_path", "training_adapter", may_be_remote=True),
+        model=run.path(model, "name_or_path", "model"),
+        vae=run.path(model, "vae_path", "vae"),
+        components_from=run.path(model, "extras_name_or_path", "components_from"),
+        training_adapter=run.path(model, "assistant_lora_path", "training_adapter"),
         prediction_type="v_prediction" if model.get("is_v_pred", bool) else None,
     )
     model.table("model_kwargs")

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter
 
 from nbkit.errors import some_of, suggestion
-from nbkit.importers.shell import Word
+from nbkit.importers.shell import Word, joined
 
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a table"}
 _OFF = ("", "0", "0.0", "false", "none", "no", "[]", "{}")
@@ -33,7 +33,7 @@ class Rules:
     harmless: Mapping[str, object] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Findings:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -42,8 +42,8 @@ class Findings:
     def report_unread(self, rules: Rules) -> None:
         unneeded, left_out, unknown = [], [], []
         for keys in self.tables:
-            for key, value in keys.values.items():
-                if key in keys.asked or is_off(value) or _is_same(value, rules.harmless.get(key)):
+            for key in keys.unread():
+                if is_off(keys.values[key]) or _is_same(keys.values[key], rules.harmless.get(key)):
                     continue
                 if reason := next((reason for reason, names in rules.refused.items() if is_among(key, names)), None):
                     self.problems.append(f"{keys.name(key)} cannot be followed: nbkit {reason}. Remove it.")
@@ -69,6 +69,9 @@ class Findings:
 class Keys:
     """One table of a config. A key that it lacks is looked up in `parent`."""
 
+    # The values that count as no value.
+    _UNSET: tuple[object, ...] = (None, "")
+
     def __init__(self, values: Mapping[Any, Any], findings: Findings, prefix: str = "", parent: "Keys | None" = None):
         self.values = {str(key).strip().lower(): value for key, value in values.items()}
         self._findings, self._prefix, self._parent = findings, prefix, parent
@@ -90,6 +93,9 @@ class Keys:
         self.asked.update(keys)
         if self._parent:
             self._parent.skip(*keys)
+
+    def unread(self) -> list[str]:
+        return [key for key in self.values if key not in self.asked]
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
         """Text is converted, because commands, YAML and the GUI's JSON give numbers so."""
@@ -132,9 +138,18 @@ class Keys:
         return [Keys(values, self._findings, f"{self.name(key)}.", parent) for values in self.several(key, dict)]
 
     def _holder(self, key: str) -> "Keys | None":
-        if self.values.get(key) not in (None, ""):
+        if self.values.get(key) not in self._UNSET:
             return self
         return self._parent._holder(key) if self._parent else None
+
+
+def flag_value(words: list[Word], takes_several: bool = False) -> Any:
+    """A flag's words as a value for `Keys`. An unreadable one stays a `Word`, and is an error only if it is needed."""
+    if (whole := joined(words)).problems:
+        return whole
+    if takes_several:
+        return [word.text for word in words]
+    return whole.text if words else True
 
 
 @cache

@@ -83,10 +83,10 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
 
 
 def _model(run: Translation, keys: Keys, denoiser: Keys) -> None:
-    base = run.path(keys, "base_model_name", "model", may_be_remote=True)
-    own = run.path(denoiser, "model_name", "model", may_be_remote=True)
+    base = run.path(keys, "base_model_name", "model")
+    own = run.path(denoiser, "model_name", "model")
     run.put(model=own or base, components_from=base if own else None)
-    run.put(vae=run.path(keys.table("vae"), "model_name", "vae", may_be_remote=True))
+    run.put(vae=run.path(keys.table("vae"), "model_name", "vae"))
     destination = PureWindowsPath(keys.get("output_model_destination", str, "").strip())
     if destination.name:
         run.put_output(destination.parent.as_posix(), destination.name.removesuffix(".safetensors"))

@@ -1,12 +1,13 @@
 """From pasted text to the words of its one training command, without running a shell.
 
 The steps are in order: strip prompts and Markdown, split into words, expand variables, and find the command.
-One set of rules covers sh, cmd, PowerShell and notebook cells, because the text does not say which it is.
+One set of rules covers sh, cmd, PowerShell and notebook cells, because the text does not say which it is. `shlex` knows
+only sh, and does not tell which parts of a word were quoted, which decides whether a variable is expanded.
 """
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -37,24 +38,22 @@ _REDIRECTION_LINE = re.compile(r">>?\s*(?!-)[^\s=]+(?<!\.py)(\s+2>&1)?\s*&?$")
 def _strip_decoration(text: str) -> str:
     """Removes the prompts, fences and invisible characters that come with a paste. Line numbers are kept."""
     text = _ODD_SPACE.sub(" ", _INVISIBLE.sub("", text))
-    return "\n".join(_code_of(line.lstrip()) if _is_decorated(line.strip()) else line for line in text.splitlines())
-
-
-def _is_decorated(line: str) -> bool:
-    if _REDIRECTION_LINE.match(line):
-        return False
-    return bool(_NOT_CODE.match(line) or _PROMPT.match(line) or line.startswith(("!", "`")) or line.endswith("```"))
+    return "\n".join(map(_code_of, text.splitlines()))
 
 
 def _code_of(line: str) -> str:
-    line = line.rstrip()
-    if prompt := _PROMPT.match(line):
-        line = line[prompt.end() :]
-    if _NOT_CODE.match(line):
+    code = line.strip()
+    if _REDIRECTION_LINE.match(code):
+        return line
+    if prompt := _PROMPT.match(code):
+        code = code[prompt.end() :]
+    if _NOT_CODE.match(code):
         return ""
-    if inline := re.fullmatch(r"`(?!#)([^`]+)`", line):
-        line = inline[1]
-    return line.removeprefix("```").removesuffix("```").removeprefix("!")
+    if inline := re.fullmatch(r"`(?!#)([^`]+)`", code):
+        code = inline[1]
+    code = code.removeprefix("```").removesuffix("```").removeprefix("!")
+    # A plain line keeps its indentation, which may be within quotes.
+    return line if code == line.strip() else code
 
 
 _DOUBLE_QUOTES, _SINGLE_QUOTES = '"\u201c\u201d\u201e', "'\u2018\u2019"
@@ -62,12 +61,14 @@ _DASH = r"[-\u2010-\u2015\u2212]"
 _FLAG_START = rf"(?:{_DASH}{{2}}|[\u2013\u2014])[A-Za-z]"
 
 _DASHES = re.compile(rf"(?={_FLAG_START}){_DASH}+")
-_CONTINUATION = re.compile(r"(?:\\\\?|[\^`])(?:[ \t]+#.*|[ \t]*)(?:\n|\Z)")
+_CONTINUATION = r"(?:\\\\?|[\^`])(?:[ \t]+#.*|[ \t]*)(?:\n|\Z)"
 # What is left of a continuation when the lines were joined into one.
-_COLLAPSED = re.compile(rf"[\\^`](?:[ \t]*(?={_FLAG_START})|[ \t]+(?=\S*train_\w+\.py))")
-_GAP = re.compile(r"[ \t]+|#.*|`#[^`\n]*`|[\\^`](?=[ \t])")
+_COLLAPSED = rf"[\\^`](?:[ \t]*(?={_FLAG_START})|[ \t]+(?=\S*train_\w+\.py))"
+_GAP = r"[ \t]+|#.*|`#[^`\n]*`|[\\^`](?=[ \t])"
+_REDIRECTION = r"[\d&*]?>>?(?:&\d|[ \t]*(?:\"[^\"\n]*\"|'[^'\n]*'|\$\(.*?\)|[^\s;|&])*)|<[ \t]+\S+"
+_BETWEEN_WORDS = re.compile(f"{_CONTINUATION}|{_COLLAPSED}|{_GAP}|{_REDIRECTION}")
 _END = re.compile(r"\n|;|&&|\|[|&]?|&(?=\s|\Z)")
-_REDIRECTION = re.compile(r"[\d&*]?>>?(?:&\d|[ \t]*(?:\"[^\"\n]*\"|'[^'\n]*'|\$\(.*?\)|[^\s;|&])*)|<[ \t]+\S+")
+_END_OF_WORD = re.compile(rf"[ \t>]|{_END.pattern}|{_CONTINUATION}|{_COLLAPSED}")
 # ${...}, $(...), `...` and <placeholder> stay in one word, even with spaces inside.
 # The bounds keep the search short for an end that never comes.
 _GROUP = re.compile(r"\$\{(?:[^{}\n]|\{[^{}\n]*\})*\}|\$\([^)\n]{0,999}\)|`[^`\s][^`\n]*`|<\w(?:[\w./-]| (?!-))*>")
@@ -106,7 +107,7 @@ class Statement:
 def _split_statements(text: str) -> list[Statement]:
     statements, start, at, after_flag = [Statement(1)], 0, 0, False
     while at < len(text):
-        if skipped := _first_match(text, at, _CONTINUATION, _COLLAPSED, _GAP, _REDIRECTION):
+        if skipped := _BETWEEN_WORDS.match(text, at):
             at = skipped.end()
         elif end := _END.match(text, at):
             at, after_flag = end.end(), False
@@ -119,10 +120,6 @@ def _split_statements(text: str) -> list[Statement]:
     return [statement for statement in statements if statement.words]
 
 
-def _first_match(text: str, at: int, *patterns: re.Pattern[str]) -> re.Match[str] | None:
-    return next(filter(None, (pattern.match(text, at) for pattern in patterns)), None)
-
-
 def _read_word(text: str, start: int, after_flag: bool) -> tuple[RawWord, int]:
     word, at = RawWord(), start
     if dashes := _DASHES.match(text, at):
@@ -133,7 +130,7 @@ def _read_word(text: str, start: int, after_flag: bool) -> tuple[RawWord, int]:
         if character == "\\" and word.is_windows_path:
             word.add("escaped", character)
             at += 1
-        elif character in " \t>" or _first_match(text, at, _END, _CONTINUATION, _COLLAPSED):
+        elif _END_OF_WORD.match(text, at):
             break
         elif character == "\\" and following in " \"'$`#&;|()<>!":
             word.add("escaped", following)
@@ -231,7 +228,7 @@ class Word:
     problems: tuple[str, ...] = ()
 
 
-def _joined(words: Iterable[Word], separator: str = "") -> Word:
+def joined(words: Iterable[Word], separator: str = "") -> Word:
     words = list(words)
     problems = dict.fromkeys(problem for word in words for problem in word.problems)
     return Word(separator.join(word.text for word in words), tuple(problems))
@@ -257,9 +254,9 @@ class Variables:
     def read(self, statement: list[RawWord]) -> list[Word]:
         """Records the statement's assignments, and returns its other words, expanded."""
         self._has_branched |= statement[0].source.rstrip(":") in _BRANCHING
-        words = self._read(statement)
-        added_to = re.match(rf"\$?({_NAME}) ?[-+*/]=", " ".join(word.source for word in statement))
-        if added_to:
+        source = " ".join(word.source for word in statement)
+        words = [] if self._read_assignment_line(statement, source) else self._read_words(statement)
+        if added_to := re.match(rf"\$?({_NAME}) ?[-+*/]=", source):
             self._values[added_to[1]] = _computed(added_to[1])
         return words
 
@@ -267,9 +264,7 @@ class Variables:
         is_uncertain = self._has_branched and self._values.get(name, value) != value
         self._values[name] = _computed(name) if is_uncertain else value
 
-    def _read(self, statement: list[RawWord]) -> list[Word]:
-        if self._read_assignment_line(statement):
-            return []
+    def _read_words(self, statement: list[RawWord]) -> list[Word]:
         words: list[Word] = []
         for raw in statement:
             word = self._expand(raw)
@@ -280,7 +275,7 @@ class Variables:
             elif re.fullmatch(r"[$%{]+\w+[%}]?", raw.source) and re.search(r"(^|\s)--\w|^accelerate ", word.text):
                 # Only a variable that holds flags is split. Any other stays one word, since it may be a prompt.
                 parts = (part for inner in _split_statements(word.text) for part in inner.words)
-                words += [_joined([self._expand(part), Word("", word.problems)]) for part in parts]
+                words += [joined([self._expand(part), Word("", word.problems)]) for part in parts]
             else:
                 words.append(word)
         return words
@@ -289,12 +284,11 @@ class Variables:
         if parts := re.fullmatch(rf"({_NAME})(?: ?= ?| )(.*)", word.text):
             self._set(parts[1], Word(parts[2], word.problems))
 
-    def _read_assignment_line(self, statement: list[RawWord]) -> bool:
+    def _read_assignment_line(self, statement: list[RawWord], source: str) -> bool:
         if statement[0].source.lower() in ("set", "@set", "%env", "%set_env"):
-            self._assign(_joined(map(self._expand, statement[1:]), " "))
+            self._assign(joined(map(self._expand, statement[1:]), " "))
             return True
-        found = _ASSIGNMENT.fullmatch(" ".join(word.source for word in statement))
-        if not found:
+        if not (found := _ASSIGNMENT.fullmatch(source)):
             return False
         name, value = found["name"] or found["key"], found["value"]
         is_shell = found["name"] and not found["sigil"] and found["equals"] == "="
@@ -323,7 +317,7 @@ class Variables:
         return _computed(name)
 
     def _expand(self, raw: RawWord) -> Word:
-        return _joined(self._fill(text, quoting) for quoting, text in raw.pieces)
+        return joined(self._fill(text, quoting) for quoting, text in raw.pieces)
 
     def _fill(self, text: str, quoting: Quoting) -> Word:
         if quoting == "unclosed":
@@ -337,7 +331,7 @@ class Variables:
                 self._filled_in += len(value.text)
                 if self._filled_in > MOST_COMMAND_CHARACTERS:
                     raise _too_long("The text's variables stand for")
-        return _joined([*parts, Word(text[at:])])
+        return joined([*parts, Word(text[at:])])
 
     def _resolve(self, reference: re.Match[str], quoting: Quoting) -> Word | None:
         """The reference's value, or None if it is literal text."""
@@ -424,19 +418,17 @@ def _is_flag(word: Word) -> bool:
     return bool(re.match(r"--?[A-Za-z][^\s=]*(=|$)", word.text))
 
 
-def grouped(words: list[Word]) -> Iterator[tuple[str, list[Word]]]:
-    """Each flag with the words up to the next one. Words before the first flag come under the name ""."""
-    name = ""
-    values: list[Word] = []
+def grouped(words: list[Word]) -> tuple[list[Word], list[tuple[str, list[Word]]]]:
+    """The words before the first flag, and each flag with the words up to the next one."""
+    groups: list[tuple[str, list[Word]]] = [("", [])]
     for word in words:
-        if not _is_flag(word):
-            values.append(word)
-            continue
-        yield name, values
-        name = re.split(r"[^\w-]", word.text, maxsplit=1)[0]
-        rest = word.text[len(name) :]
-        values = [Word(rest.removeprefix("="), word.problems)] if rest or word.problems else []
-    yield name, values
+        if _is_flag(word):
+            name = re.split(r"[^\w-]", word.text, maxsplit=1)[0]
+            rest = word.text[len(name) :]
+            groups.append((name, [Word(rest.removeprefix("="), word.problems)] if rest or word.problems else []))
+        else:
+            groups[-1][1].append(word)
+    return groups[0][1], groups[1:]
 
 
 def _too_long(subject: str) -> Error:

@@ -20,6 +20,7 @@ from nbkit.config import Config
 from nbkit.data.drops import Drops, read_drops
 from nbkit.data.files import CAPTION_SUFFIXES, REPEAT_FOLDER
 from nbkit.errors import Error, some_of
+from nbkit.importers.keys import is_off
 from nbkit.importers.translation import Translation
 from nbkit.storage.missing import namesake
 
@@ -117,7 +118,7 @@ def put_sources(run: Translation, sources: list[Source], classes: list[Source]) 
     if any(replace(source, resolutions=()) != replace(by_folder[source.folder], resolutions=()) for source in sources):
         run.notes.append("A folder is listed twice with different settings, and nbkit uses the last.")
     distinct = list(by_folder.values())
-    repeats = _repeats(distinct, names_count=run.is_on("folder_repeats"))
+    repeats = _repeats(distinct, names_count=run["folder_repeats"] is None or not is_off(run["folder_repeats"]))
     run.put(resolution=sorted(resolutions) or None, repeats=repeats, held_out=0)
     if all(by_folder):
         run.put(data=list(by_folder))

@@ -16,7 +16,7 @@ from nbkit.families import FAMILIES
 from nbkit.families.facts import Facts
 from nbkit.families.other_trainers import OtherTrainers
 from nbkit.importers.documents import read_document
-from nbkit.importers.keys import Findings, Keys, Rules, is_off
+from nbkit.importers.keys import Findings, Keys, Rules
 from nbkit.runtime import gpu_without_bf16
 
 MOST_PROBLEMS, LARGEST_RANK, _SMALLEST_SIDE = 10, 1024, 16
@@ -26,6 +26,7 @@ LOCATIONS = """
     model data output vae components_from training_adapter sample_model masks references class_data start_from
     branch_from
 """.split()  # noqa: SIM905
+_MAY_BE_REMOTE = ("model", "vae", "components_from", "training_adapter")
 # The choices of accelerate, which diffusers' scripts and kohya's pass on.
 PRECISIONS = {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}
 TRACKERS = {"tensorboard": ("tensorboard",), "wandb": ("wandb",), "all": ("tensorboard", "wandb")}
@@ -72,7 +73,7 @@ def located(location: str, beside: Path | None) -> str:
     return next((str(path) for path in paths if os.path.exists(path)), location)  # noqa: PTH110
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Translation(Findings):
     overrides: Mapping[str, Any]
     # The settings to use for a model, data or output that the config does not name.
@@ -113,10 +114,6 @@ class Translation(Findings):
         """The setting as a number, which a flag gives as text. A wrong value is reported with the other settings."""
         return int(text) if re.fullmatch(r"\d{1,18}", text := str(self[setting])) else 0
 
-    def is_on(self, setting: str) -> bool:
-        """For a setting that is on unless it is turned off."""
-        return self[setting] is None or not is_off(self[setting])
-
     def put(self, **settings: Any) -> None:
         self.settings |= {name: value for name, value in settings.items() if value is not None}
 
@@ -145,7 +142,7 @@ class Translation(Findings):
         self.without_effect += [keys.name(name) for name in names if name in keys]
         keys.skip(*names)
 
-    def path(self, keys: Keys, key: str, setting: str | None = None, may_be_remote: bool = False) -> str | None:
+    def path(self, keys: Keys, key: str, setting: str | None = None) -> str | None:
         """The key's location, which is noted if it is not here. None if `setting` is overridden."""
         if setting in self.overrides:
             keys.skip(key)
@@ -153,7 +150,7 @@ class Translation(Findings):
         if not (location := keys.get(key, str, "").strip()):
             return None
         location = located(os.path.expandvars(location), self.beside)
-        is_remote = may_be_remote and re.fullmatch(r"demo|\w+://.*|\w[\w.-]*/[\w.-]+(/.*)?", location)
+        is_remote = setting in _MAY_BE_REMOTE and re.fullmatch(r"demo|\w+://.*|\w[\w.-]*/[\w.-]+(/.*)?", location)
         if not is_remote and not os.path.exists(os.path.expanduser(location)):  # noqa: PTH110, PTH111
             self.not_found.append(keys.name(key))
         return location
@@ -191,12 +188,9 @@ class Translation(Findings):
 
     def put_precision(self, keys: Keys, key: str, choices: Mapping[str, str]) -> None:
         self.choose(keys, key, "precision", choices, None)
-        self.avoid_emulated_bf16(keys.name(key))
-
-    def avoid_emulated_bf16(self, name: str) -> None:
         if self.settings.get("precision") == "bf16" and (gpu := gpu_without_bf16()):
             self.put(precision="auto")
-            self.notes.append(f'{name} becomes precision="auto", because {gpu} only emulates bf16.')
+            self.notes.append(f'{keys.name(key)} becomes precision="auto", because {gpu} only emulates bf16.')
 
     def put_processes(self, processes: int) -> None:
         if processes > 1 and "accumulation" in self.settings and "accumulation" not in self.overrides:

@@ -82,6 +82,7 @@ def test_a_whole_command(capsys):
         (SD, "--with_prior --class_prompt=toy --num_class_images=5", {"class_prompt": "toy", "class_images": 5}),
         (SDXL, "--use_dora --snr_gamma=5", {"adapter": "dora", "min_snr_gamma": 5, "resolution": 1024}),
         (SDXL, "--train_text_encoder", {"text_encoder_lr": 5e-6, "text_encoder_weight_decay": 1e-3}),
+        (SDXL, '--optimizer=prodigy --prodigy_decouple=""', {"prodigy_decouple": False}),
         (FLUX, "--rank=16", {"alpha": 4, "train_guidance": 3.5, "timestep_weighting": "uniform"}),
         (FLUX, '--lora_layers="attn.to_k, attn.to_q"', {"target_layers": ("attn.to_k", "attn.to_q")}),
         (

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterable
 from math import prod
 from pathlib import Path
 from typing import get_args
@@ -68,23 +67,23 @@ def _listed(text: str) -> tuple[str, ...]:
 
 
 def _data(run: Translation, flags: Flags) -> None:
-    sources = [flag for flag in _REQUIRED["data"] if flag in flags.typed]
+    sources = [flag for flag in _REQUIRED["data"] if flag in flags]
     for flag in sources:
         flags.copy(flag, "data")
     if len(sources) > 1 and not flags.is_overridden("data"):
         run.problems.append(f"--{sources[0]} and --{sources[1]} both name the images. Keep one.")
-    if "caption_column" in flags.typed:
+    if "caption_column" in flags:
         flags.copy("caption_column", "caption_column")
     # In the scripts, an image folder's column is always "image", whatever its metadata file calls it.
-    if "image_column" in flags.typed:
+    if "image_column" in flags:
         flags.copy("image_column", "image_column", lambda name: None if name == "image" else name)
     # The scripts train on every image, equally often and without masks.
     run.put(held_out=0, folder_repeats=False, masks="none")
-    if "use_aspect_ratio_buckets" in flags.typed:
+    if "use_aspect_ratio_buckets" in flags:
         flags.copy("use_aspect_ratio_buckets", "crop", lambda _: "bucket")
     else:
         flags.copy("center_crop", "crop", lambda centered: "center" if centered else "random")
-    if "cond_image_column" in flags.script.defaults.keys() - flags.typed.keys() and not run["references"]:
+    if "cond_image_column" in flags.script.defaults.keys() - flags.values.keys() and not run["references"]:
         run.problems.append("The script learns edits. Pass references=..., a folder of the images before the edit.")
 
 
@@ -101,7 +100,7 @@ def _adapter(run: Translation, flags: Flags) -> None:
     flags.copy("use_dora", "adapter", lambda decomposed: "dora" if decomposed else None)
     for flag in ("lora_layers", "lora_target_modules"):
         flags.copy(flag, "target_layers", _listed)
-    if "use_blora" in flags.typed:
+    if "use_blora" in flags:
         flags.copy("use_blora", "target_blocks", lambda _: _B_LORA_BLOCKS)
     else:
         flags.copy("lora_unet_blocks", "target_blocks", _block_names)
@@ -128,7 +127,7 @@ def _prior_preservation(run: Translation, flags: Flags) -> None:
     overridden = flags.is_overridden("class_prompt", "with_prior_preservation", "class_prompt")
     if not overridden and flags.value("with_prior_preservation"):
         flags.copy("class_prompt", "class_prompt")
-        if "class_prompt" not in flags.typed:
+        if "class_prompt" not in flags:
             run.problems.append('--with_prior_preservation needs a class. Add --class_prompt="a photo of a ...".')
     if run["class_prompt"] is not None:
         flags.copy("class_data_dir", "class_data")
@@ -164,14 +163,12 @@ def _processes(run: Translation, flags: Flags) -> int:
     """How many processes the launcher starts, or 1 if an override of accumulation already sets the total batch."""
     processes = 1
     for flag in ("num_processes", "nproc_per_node", "nnodes", "num_gpus"):
-        words = flags.launcher.pop(flag, None)
-        if words:
-            flags.launcher.pop("multi_gpu", None)
-        if words and not flags.is_overridden("accumulation"):
-            count = flags.parse(flag, words[0], int)
-            if count is not None and count < 1:
-                run.problems.append(f"--{flag} starts no process. Give 1 or more.")
-            processes *= max(count or 1, 1)
+        if flag in flags.launcher:
+            flags.launcher.skip(flag, "multi_gpu")
+        count = 1 if "accumulation" in run.overrides else flags.launcher.get(flag, int, 1)
+        if count < 1:
+            run.problems.append(f"--{flag} starts no process. Give 1 or more.")
+        processes *= max(count, 1)
     return processes
 
 
@@ -184,12 +181,12 @@ def _schedule(run: Translation, flags: Flags) -> None:
     if flags.is_overridden("lr_warmup_steps", "lr_warmup_steps"):
         return
     if run["lr_schedule"] == "constant":
-        if flags.value("lr_warmup_steps") and "lr_warmup_steps" in flags.typed:
+        if flags.value("lr_warmup_steps") and "lr_warmup_steps" in flags:
             run.notes.append(
                 "--lr_warmup_steps is ignored with the constant schedule, as in the script. "
                 "For a warm-up, pass lr_warmup_steps=... to from_command."
             )
-    elif "lr_scheduler" in flags.typed or "lr_warmup_steps" in flags.typed:
+    elif "lr_scheduler" in flags or "lr_warmup_steps" in flags:
         flags.copy("lr_warmup_steps", "lr_warmup_steps")
 
 
@@ -205,11 +202,8 @@ def _loss(run: Translation, flags: Flags) -> None:
 
 
 def _hardware(run: Translation, flags: Flags) -> None:
-    flags.copy_choice("mixed_precision", "precision", PRECISIONS)
-    words = flags.launcher.pop("mixed_precision", None)
-    if words and "mixed_precision" not in flags.typed and not flags.is_overridden("precision"):
-        run.put(precision=flags.choose("mixed_precision", flags.parse("mixed_precision", words[0]), PRECISIONS))
-    run.avoid_emulated_bf16("--mixed_precision=bf16")
+    run.put_precision(flags if "mixed_precision" in flags else flags.launcher, "mixed_precision", PRECISIONS)
+    flags.launcher.skip("mixed_precision")
     flags.copy("gradient_checkpointing", "gradient_checkpointing", lambda on: on or None)
     flags.copy("enable_xformers_memory_efficient_attention", "attention", lambda on: "xformers" if on else None)
 
@@ -235,7 +229,7 @@ def _gallery(run: Translation, flags: Flags) -> None:
 
 def _checkpoints(run: Translation, flags: Flags) -> None:
     # The scripts' default would replace nbkit's checkpoint every five minutes.
-    if "checkpointing_steps" in flags.typed:
+    if "checkpointing_steps" in flags:
         flags.copy("checkpointing_steps", "checkpoint_every")
     if flags.is_overridden("start_from", _RESUME) or flags.is_overridden("back_to_step", _RESUME):
         return
@@ -291,25 +285,20 @@ def _start_from(run: Translation, flags: Flags, folder: Path) -> None:
         )
 
 
-def _spelled(flags: Iterable[str]) -> str:
-    return ", ".join(f"--{flag}" for flag in flags)
-
-
 def _report_unmapped(run: Translation, flags: Flags) -> None:
     """Refuses, or notes as ignored, the flags that have no setting."""
-    unnecessary = [flag for flag in flags.launcher if flag not in _IMPLY_PROCESSES]
+    unnecessary = [flag for flag in flags.launcher.unread() if flag not in _IMPLY_PROCESSES]
     refused = {**REFUSED, **flags.script.refused}
-    for flag in flags.typed:
+    for flag in flags.values:
         if flag in UNNECESSARY or (flag in refused and _is_tolerable(run, flags, flag, refused[flag])):
             unnecessary.append(flag)
-            flags.unread.pop(flag, None)
-    run.list("Not needed here", (f"--{flag}" for flag in unnecessary))
+            flags.skip(flag)
+    run.list("Not needed here", map(flags.name, unnecessary))
     for action, names in NOT_DONE.items():
-        if typed := [flag for flag in names if flag in flags.typed]:
-            run.notes.append(f"nbkit does not {action}. Ignored: {_spelled(typed)}.")
-            for flag in typed:
-                del flags.unread[flag]
-    run.without_effect += [f"--{flag}" for flag in flags.unread]
+        if typed := [flags.name(flag) for flag in names.split() if flag in flags]:
+            run.notes.append(f"nbkit does not {action}. Ignored: {', '.join(typed)}.")
+        flags.skip(*names.split())
+    run.ignore(flags, *flags.unread())
 
 
 def _report_missing(run: Translation, flags: Flags) -> None:
@@ -326,10 +315,7 @@ def _is_tolerable(run: Translation, flags: Flags, flag: str, refusal: Refusal) -
     if refusal.replaced_by and flags.is_overridden(refusal.replaced_by):
         return True
     if refusal.harmless:
-        words = [flags.parse(flag, word) for word in flags.typed[flag]]
-        if None in words:
-            return False
-        text = " ".join(words)
+        text = " ".join(flags.several(flag, str))
         if not text or re.fullmatch(refusal.harmless, text, re.IGNORECASE):
             return True
     remedy = f"Remove it, or pass {refusal.replaced_by}=... to from_command." if refusal.replaced_by else "Remove it."
@@ -339,18 +325,18 @@ def _is_tolerable(run: Translation, flags: Flags, flag: str, refusal: Refusal) -
 
 def _note_differences(run: Translation, flags: Flags, config: Config) -> None:
     """Says where nbkit will behave differently from the script."""
-    script, typed, notes = flags.script, flags.typed, run.notes
-    if "image_interpolation_mode" not in script.defaults and "interpolation_type" not in typed:
+    script, notes = flags.script, run.notes
+    if "image_interpolation_mode" not in script.defaults and "interpolation_type" not in flags:
         notes.append("The script resizes images bilinearly, and nbkit with Lanczos, which is a little sharper.")
-    notes += [note for flag, note in script.differences.items() if flag not in typed]
-    accumulates = "gradient_accumulation_steps" in typed and config.accumulation > 1
+    notes += [note for flag, note in script.differences.items() if flag not in flags]
+    accumulates = "gradient_accumulation_steps" in flags and config.accumulation > 1
     if script.stretches_schedule and accumulates and config.lr_schedule != "constant":
         notes.append("The script stretches its learning rate schedule by the accumulation, and nbkit does not.")
-    if "instance_prompt" in typed and config.caption_column is None and _has_captions(config.data):
+    if "instance_prompt" in flags and config.caption_column is None and _has_captions(config.data):
         notes.append("The script gives every image --instance_prompt. nbkit prefers the captions in the folder.")
-    if hiding := [flag for flag in _IMPLY_PROCESSES if flag in flags.launcher]:
+    if hiding := [flags.name(flag) for flag in _IMPLY_PROCESSES if flag in flags.launcher.unread()]:
         notes.append(
-            f"nbkit does not look up what {_spelled(hiding)} would set. "
+            f"nbkit does not look up what {', '.join(hiding)} would set. "
             "Type --num_processes and --mixed_precision if they matter."
         )
     prompts = (config.prompt, config.class_prompt, *config.sample_prompts)

@@ -49,31 +49,24 @@ NUMBER_TYPES: dict[str, type] = {
 TAKE_SEVERAL = ("validation_prompts", "validation_images", "text_encoder_out_layers")
 
 # Speed, memory and housekeeping flags, which nbkit handles itself. The last line holds options of REFUSED features.
-_UNNECESSARY = """
+UNNECESSARY = """
     allow_tf32 cache_dir cache_latents cast_teacher_unet checkpoints_total_limit dataloader_num_workers debug_loss
     enable_npu_flash_attention encode_batch_size foreach_ema local_rank logging_dir offload_ema
     pre_compute_text_embeddings prior_generation_precision sample_batch_size set_grads_to_none upcast_before_saving
     vae_encode_batch_size bnb_quantization_config_path do_fp8_training fsdp_text_encoder offload skip_final_inference
     dream_detail_preservation timestep_bias_begin timestep_bias_end timestep_bias_multiplier timestep_bias_portion
-"""
-UNNECESSARY = frozenset(_UNNECESSARY.split())
+""".split()  # noqa: SIM905
 
 # Flags that are ignored with a note, because they do not affect training. Each key completes "nbkit does not ...".
 NOT_DONE = {
-    "upload to the Hub until you call trainer.push(name), and keeps no token": (
-        "push_to_hub",
-        "hub_model_id",
-        "hub_token",
-    ),
-    'write a Kohya file until you call trainer.export(format="kohya")': ("output_kohya_format",),
-    "choose which parts of a model to save": ("skip_save_text_encoder",),
-    "change the scheduler that generates samples": ("validation_scheduler",),
-    "take a list of buckets, but makes them from resolution": ("aspect_ratio_buckets",),
-    "edit another image in the gallery than those in references": ("validation_image",),
+    "upload to the Hub until you call trainer.push(name), and keeps no token": "push_to_hub hub_model_id hub_token",
+    'write a Kohya file until you call trainer.export(format="kohya")': "output_kohya_format",
+    "choose which parts of a model to save": "skip_save_text_encoder",
+    "change the scheduler that generates samples": "validation_scheduler",
+    "take a list of buckets, but makes them from resolution": "aspect_ratio_buckets",
+    "edit another image in the gallery than those in references": "validation_image",
 }
 
-
-_ZERO = r"0*\.?0+|0\."
 _RESIZING = Refusal("always resizes with Lanczos", "lanczos")
 _DEEPFLOYD = Refusal("does not train DeepFloyd IF")
 
@@ -96,7 +89,7 @@ REFUSED = {
     "train_transformer_frac": Refusal("trains the transformer for the whole run", r"1(\.0*)?"),
     "do_edm_style_training": Refusal("has no EDM-style training"),
     "dream_training": Refusal("has no DREAM training"),
-    "input_perturbation": Refusal("has no input perturbation", _ZERO),
+    "input_perturbation": Refusal("has no input perturbation", r"0*\.?0+|0\."),
     "timestep_bias_strategy": Refusal("samples a UNet's timesteps evenly", "none"),
     "timestep_scaling_factor": Refusal("always scales LCM timesteps by 10", r"10(\.0*)?"),
 }

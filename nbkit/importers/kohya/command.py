@@ -6,10 +6,10 @@ from typing import Any
 from nbkit.config import Config
 from nbkit.errors import Error
 from nbkit.importers.documents import read_document
-from nbkit.importers.keys import Keys, is_among
+from nbkit.importers.keys import Keys, flag_value, is_among
 from nbkit.importers.kohya import tables
 from nbkit.importers.kohya.training import flattened, translate
-from nbkit.importers.shell import UNCLOSED_QUOTE, Invocation, Word, grouped
+from nbkit.importers.shell import UNCLOSED_QUOTE, Invocation, Word, grouped, joined
 from nbkit.importers.translation import Translation, family_where, records
 
 
@@ -24,9 +24,7 @@ def read_command(run: Translation, invocation: Invocation) -> Config:
         known = ", ".join(filter(None, (record.kohya.script for record in records())))
         raise Error(f"nbkit does not read commands for {invocation.script_name}. Of kohya's scripts, it reads {known}.")
     run.family = family
-    launcher = Keys(
-        {name: words[0] if words else True for name, words in _values(invocation.launcher_words)}, run, "--"
-    )
+    launcher = Keys({name: flag_value(values[:1]) for name, values in _flags(invocation.launcher_words)}, run, "--")
     launcher.is_strict = False
     if "config_file" in launcher:
         launcher.skip("config_file")
@@ -44,28 +42,20 @@ def read_command(run: Translation, invocation: Invocation) -> Config:
 
 def flags_in(run: Translation, words: list[Word]) -> dict[str, Any]:
     flags: dict[str, Any] = {}
-    for name, values in _values(words):
-        if any(isinstance(value, Word) and UNCLOSED_QUOTE in value.problems for value in values):
+    for name, values in _flags(words):
+        problems, takes_several = joined(values).problems, is_among(name, tables.TAKE_SEVERAL)
+        if UNCLOSED_QUOTE in problems:
             run.problems.append(f"--{name} {UNCLOSED_QUOTE}")
-        elif unreadable := [value for value in values if isinstance(value, Word)]:
-            flags[name] = unreadable[0]
-        elif any(re.search(r"\s--\w+_\w+", value) for value in values):
+        elif not problems and any(re.search(r"\s--\w+_\w+", value.text) for value in values):
             run.problems.append(f"--{name} has another flag inside its value. Add the missing quote or space.")
-        elif is_among(name, " ".join(tables.TAKE_SEVERAL)):
-            flags[name] = values
-        elif len(values) > 1:
+        elif not problems and len(values) > 1 and not takes_several:
             run.problems.append(f"There is a stray word after --{name}. Put a value that has spaces in quotes.")
         else:
-            flags[name] = values[0] if values else True
-    if any(word.text or word.problems for word in next(grouped(words))[1]):
+            flags[name] = flag_value(values, takes_several)
+    if any(word.text or word.problems for word in grouped(words)[0]):
         run.problems.append("There is a stray word after the script's name. Start each flag with --.")
     return flags
 
 
-def _values(words: list[Word]) -> list[tuple[str, list[Any]]]:
-    """Each flag with its texts. A word that could not be worked out is kept, and is an error only if it is needed."""
-    return [
-        (name.lstrip("-").replace("-", "_"), [word if word.problems else word.text for word in values])
-        for name, values in grouped(words)
-        if name.startswith("--")
-    ]
+def _flags(words: list[Word]) -> list[tuple[str, list[Word]]]:
+    return [(name[2:].replace("-", "_"), values) for name, values in grouped(words)[1] if name.startswith("--")]

@@ -28,7 +28,7 @@ SAMPLERS = {
 }
 WEIGHTINGS = {name: name for name in ("uniform", "logit_normal", "mode", "sigma_sqrt", "cosmap")} | {"none": "uniform"}
 
-TAKE_SEVERAL = ("network_args", "optimizer_args", "lr_scheduler_args", "text_encoder_lr", "base_weights*")
+TAKE_SEVERAL = "network_args optimizer_args lr_scheduler_args text_encoder_lr base_weights*"
 # Files that kohya's scripts need beside the denoiser's.
 COMPONENTS = ("clip_l", "t5xxl", "ae", "qwen3", "vae", "text_encoder", "llm_adapter_path", "t5_tokenizer_path")
 FLOW_KEYS = (

@@ -90,12 +90,12 @@ def _family(keys: Keys) -> Facts | None:
 
 def _model(run: Translation, keys: Keys) -> None:
     key = "dit" if "dit" in keys else "pretrained_model_name_or_path"
-    run.put(model=run.path(keys, key, "model", may_be_remote=True))
+    run.put(model=run.path(keys, key, "model"))
     if "output" not in run.overrides:
         run.put_output(keys.get("output_dir", str, "").strip(), keys.get("output_name", str, "").strip())
     keys.skip("output_dir", "output_name")
     if run.is_unet:
-        run.put(vae=run.path(keys, "vae", "vae", may_be_remote=True))
+        run.put(vae=run.path(keys, "vae", "vae"))
     else:
         given = [keys.name(key) for key in tables.COMPONENTS if key in keys]
         run.list("Not used, because nbkit takes them from the model's repository, or from components_from", given)
@@ -117,7 +117,7 @@ def _base_weights(run: Translation, keys: Keys) -> None:
         return
     file = Keys({name: files[0]}, run)
     found = run.companion(file, name)
-    run.put(training_adapter=str(found) if found else run.path(file, name, may_be_remote=True))
+    run.put(training_adapter=str(found) if found else run.path(file, name, "training_adapter"))
     run.notes.append(f"{name} becomes training_adapter, so the samples are generated without it.")
 
 
