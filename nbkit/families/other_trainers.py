@@ -95,8 +95,6 @@ class AiToolkit:
     # The values of model.arch, and the key that selects the family in a job without one.
     names: tuple[str, ...] = ()
     switch: str | None = None
-    # A list of its keys that nbkit does not need.
-    unneeded: str = ""
     # A pattern for the layers that transformer_only keeps.
     in_blocks: str = "transformer_blocks"
     # Whether its layers have other names than diffusers', so that a filter cannot be tried on `layers`.

@@ -256,6 +256,12 @@ def test_an_ai_toolkit_job(arch, alpha, guidance):
     assert_has(config, trigger="007", add_trigger=True, sample_guidance=guidance, sample_prompts=("a toy --l 3.0",))
 
 
+@pytest.mark.parametrize(("switch", "arch"), [("is_xl", "sdxl"), ("is_v2", "sd2"), ("is_flux", "flux")])
+def test_an_older_job_names_its_model_by_a_switch(switch, arch):
+    older = read(JOB.replace("arch: ARCH", f"{switch}: true"), "job.yaml")
+    assert older == read(JOB.replace("ARCH", arch), "job.yaml")
+
+
 def test_a_onetrainer_config():
     config = read(ONETRAINER, "preset.json")
     # 3 x 3 images fill 4 batches, and the rest is dropped.

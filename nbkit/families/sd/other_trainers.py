@@ -99,7 +99,7 @@ OTHER_TRAINERS = OtherTrainers(
         adapted=shared.UNET_TRANSFORMERS,
         lycoris_adapts_more=True,
     ),
-    ai_toolkit=AiToolkit(names=("sd1", "sd15", "sd2"), unneeded="is_v2"),
+    ai_toolkit=AiToolkit(names=("sd1", "sd15", "sd2"), switch="is_v2"),
     onetrainer=OneTrainer(
         names=tuple(f"stable_diffusion_{name}" for name in ("15", "20", "20_base", "21", "21_base")),
         presets={"attn-mlp": "attentions", "attn-only": "attn"},
@@ -119,7 +119,7 @@ SDXL_OTHER_TRAINERS = OtherTrainers(
         reads_clip_skip=False,
     ),
     kohya_gui=KohyaGui(checkbox="sdxl", unused_fields="sdxl_*"),
-    ai_toolkit=AiToolkit(names=("sdxl",), unneeded="is_xl"),
+    ai_toolkit=AiToolkit(names=("sdxl",), switch="is_xl"),
     onetrainer=replace(OTHER_TRAINERS.onetrainer, names=("stable_diffusion_xl_10_base",)),
     clips=2,
     clip_skip=2,
