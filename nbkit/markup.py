@@ -25,13 +25,22 @@ def text(content: str, style: str = "") -> str:
     return f'<div class="{_IGNORED_BY_MATHJAX}" style="{usual};{style}">{safe}</div>'
 
 
+def muted(content: str) -> str:
+    return text(content, MUTED)
+
+
 def notice(content: str, colour: str) -> str:
-    return text(content, f"border-left:3px solid {colour};padding:2px 8px;margin:4px 0")
+    return text(content, f"border-left:3px solid {colour};padding:2px 8px;margin:4px 0") if content else ""
 
 
-def line(content: str) -> str:
-    """One line of a report. A warning is highlighted."""
-    return notice(content, CAUTION) if isinstance(content, WarningText) else text(content, "margin:3px 0")
+def lines(report: Iterable[str]) -> str:
+    """Warnings are highlighted."""
+    shown = (notice(line, CAUTION) if isinstance(line, WarningText) else text(line, "margin:3px 0") for line in report)
+    return "".join(shown)
+
+
+def page(html: str) -> str:
+    return f'<div style="max-width:62em">{html}</div>'
 
 
 def code(content: str) -> str:
@@ -50,8 +59,8 @@ def bar(share: float, colour: str, height: int) -> str:
     return f'<div style="{track}">{filled}</div>'
 
 
-def fact(name: str, value: str) -> str:
-    return f"<div>{text(name, MUTED)}{text(value, 'font-weight:600')}</div>"
+def facts(named: Iterable[tuple[str, str]]) -> str:
+    return row((f"<div>{muted(name)}{text(value, 'font-weight:600')}</div>" for name, value in named), gap="6px 28px")
 
 
 def embedded(content: bytes, kind: str, style: str, description: str = "") -> str:
@@ -106,7 +115,3 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     cells = [text(each, f"{style};font-weight:600") for each in rows[0]]
     cells += [text(each, style) for row in rows[1:] for each in row]
     return grid(cells, len(rows[0]), 260)
-
-
-def caption_row(caption: str) -> str:
-    return text(caption, f"grid-column:1/-1;margin-bottom:6px;{MUTED}")

@@ -45,6 +45,12 @@ class Gallery(tuple[Sample, ...]):
         """The `.step` that is likely to be best, and the `.reason`."""
         return suggest(self, self.kept)
 
+    @property
+    def starred_step(self) -> int | None:
+        """The suggested step, if a measure tells it from the others."""
+        suggested = self.suggested
+        return suggested.step if suggested and suggested.is_measured else None
+
     def __repr__(self) -> str:
         return f"<Gallery of {len(self)} samples, from steps: {', '.join(map(str, self.steps)) or 'none'}>"
 
@@ -58,6 +64,7 @@ class RunGallery(Gallery):
     folder: Path
     config: Config
     branch: Branch
+    kept: Collection[int]
     is_of_a_trainer: bool
     subject: Hashable
     _owner: Callable[[], "Results | None"]
@@ -78,31 +85,31 @@ class RunGallery(Gallery):
         return gallery
 
     @property
-    def trainer(self) -> Any:
+    def _trainer(self) -> "Results | None":
         """The run's newest trainer in this kernel, if it is still there."""
         return trainers.get(self.folder) if self.is_of_a_trainer else None
 
-    def trainer_with(self, step: int) -> Any:
-        """The run's trainer, to generate pictures with this gallery's `step`."""
-        if not (trainer := self.trainer):
-            raise Error("This run has no trainer any more. Run the training cell again, and then generate.")
-        self.require_step_in(trainer._history, step)
-        return trainer
-
     def newer(self) -> "RunGallery | None":
         """If the run has gone on since, or the `Review` has opened another."""
-        owner = self.trainer or self._owner()
+        owner = self._trainer or self._owner()
         return owner.gallery if owner and owner._version() != self._version else None
 
+    def trainer_with(self, step: int) -> Any:
+        """The run's trainer, to generate pictures with this gallery's `step`."""
+        if not (trainer := self._trainer):
+            raise Error("This run has no trainer any more. Run the training cell again, and then generate.")
+        self._require_step_in(trainer._history, step)
+        return trainer
+
     def result_at(self, step: int) -> Result:
-        if trainer := self.trainer:
-            self.require_step_in(trainer._history, step)
+        if trainer := self._trainer:
+            self._require_step_in(trainer._history, step)
             return trainer._result(step)
         details, branch = (run := Run(self.folder)).latest()
-        self.require_step_in(branch.history, step)
+        self._require_step_in(branch.history, step)
         return stored_result(run, details, branch, step)
 
-    def require_step_in(self, history: History, step: int) -> None:
+    def _require_step_in(self, history: History, step: int) -> None:
         """Since this gallery was made, the run may have gone back and reached other weights under the same number."""
         if history.lineage(step) != self.branch.history.lineage(step):
             raise Error(
@@ -112,7 +119,7 @@ class RunGallery(Gallery):
 
     @property
     def why_no_suggestion(self) -> str:
-        candidates = [step for step in self.steps if step and step in (self.kept or ())]
+        candidates = [step for step in self.steps if step and step in self.kept]
         if len(candidates) > 1 or not objective_of(self.config).learns_subject:
             why = "this run has no measure that tells steps apart"
         else:

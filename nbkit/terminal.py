@@ -24,8 +24,7 @@ class Terminal:
                 print(f"Generated the samples of step {step}.", flush=True)
             case Status(branch=Branch(history=history), steps=steps) if history:
                 self._show("Training", len(history), steps, "step")
-                if self._bar is not None and not self._bar.disable:
-                    self._bar.set_postfix_str(f"loss {history.recent_loss():.4f}", refresh=False)
+                self._bar.set_postfix_str(f"loss {history.recent_loss():.4f}", refresh=False)
             case Progress() if not event.has_ended:
                 self._show(event.task, event.done, event.total, event.unit or "it")
             case Progress() | RunReturned():

@@ -24,9 +24,7 @@ def side_by_side(folders: Sequence[Path]) -> str:
     html = markup.row(markup.cell(run.name, run.colour) for run in runs)
     html += chart_row(chart(title, lines, steps) for title, lines in curves.items() if any(lines))
     if len({run.best[0].validation_set for run in runs if run.best}) > 1:
-        html += markup.text(
-            "Their validation losses are of different images or settings, so compare only the shapes.", markup.MUTED
-        )
+        html += markup.muted("Their validation losses are of different images or settings, so compare only the shapes.")
     return html + _samples(runs) + _differences(runs)
 
 
@@ -48,10 +46,10 @@ def _samples(runs: Sequence[_Compared]) -> str:
         for run in runs
         if run.best
     ]
-    note = (
-        "" if shared else markup.text("No prompt has samples in all of these runs. Give them the same sample_prompts.")
-    )
-    return note + (columns_of_samples(columns, 256, markup.SMALLEST) if columns else "")
+    html = columns_of_samples(columns, 256, markup.SMALLEST) if columns else ""
+    if not shared:
+        return markup.text("No prompt has samples in all of these runs. Give them the same sample_prompts.") + html
+    return html
 
 
 def _differences(runs: Sequence[_Compared]) -> str:

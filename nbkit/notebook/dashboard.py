@@ -9,7 +9,7 @@ import psutil
 
 from nbkit import markup, runtime
 from nbkit.events import Message, Progress
-from nbkit.notebook.figures import chart_row, grid, settings_table, smoothed_losses, training_charts, validation_charts
+from nbkit.notebook.figures import grid, run_charts, settings_table, smoothed_losses, validation_charts
 from nbkit.storage.samples import Sample
 from nbkit.training.status import RunReturned, Status
 
@@ -38,7 +38,7 @@ class Dashboard:
             case Status():
                 # Another trainer has other curves, even at the same step.
                 if self._status and self._status.branch is not event.branch:
-                    self._charts = _Charts(self._charts.seconds)
+                    self._charts = _Charts()
                 self._status, self.is_training, self.task = event, True, None
             case RunReturned():
                 self.is_training, self.task = False, None
@@ -51,27 +51,24 @@ class Dashboard:
     def has_only_a_task(self) -> bool:
         return not (self._status or self._lines or self._details)
 
-    @property
-    def seconds_on_charts(self) -> float:
-        return self._charts.seconds
+    def update_charts(self) -> None:
+        if self._status:
+            self._charts.update(self._status, is_final=not self.is_training)
 
     def text(self) -> str:
         status = self._status
         return "\n".join([*self._lines, *([f"Step {len(status.branch.history)} of {status.steps}"] if status else [])])
 
     def html(self) -> str:
-        parts = [*map(markup.line, self._lines)]
+        html = markup.lines(self._lines)
         if self._details:
-            parts.append(markup.folded("Details", "".join(markup.text(line, markup.MUTED) for line in self._details)))
+            html += markup.folded("Details", "".join(map(markup.muted, self._details)))
         if status := self._status:
             # The task's place is kept, so that nothing jumps when one starts.
             task = f'<div style="height:2.6em">{self._task()}</div>' if self.is_training else ""
-            self._charts.update(status, is_final=not self.is_training)
-            parts.insert(0, self._headline(status) + task + self._charts.html + self._newest(status))
-            parts.append(markup.folded("Settings", settings_table(status.config.model_dump(exclude_defaults=True))))
-        if not self.is_training:
-            parts.append(self._task())
-        return f'<div style="max-width:62em">{"".join(parts)}</div>'
+            html = self._headline(status) + task + self._charts.html + self._newest(status) + html
+            html += markup.folded("Settings", settings_table(status.config.model_dump(exclude_defaults=True)))
+        return markup.page(html if self.is_training else html + self._task())
 
     def _headline(self, status: Status) -> str:
         done = len(status.branch.history)
@@ -80,7 +77,7 @@ class Dashboard:
             state = "finished"
         title = markup.title(f"{status.name}: step {done} of {status.steps}, {state}")
         bar = markup.bar(done / status.steps, markup.GOOD if state == "finished" else markup.ACCENT, height=8)
-        return title + bar + markup.row((markup.fact(*fact) for fact in self._facts(status)), gap="6px 28px")
+        return title + bar + markup.facts(self._facts(status))
 
     def _facts(self, status: Status) -> Iterator[tuple[str, str]]:
         history, seconds = status.branch.history, status.seconds_a_step
@@ -102,14 +99,12 @@ class Dashboard:
         if not (task := self.task):
             return ""
         if task.total is None:
-            return markup.text(f"{task.task}…", markup.MUTED) + '<progress style="display:block;height:8px"></progress>'
+            return markup.muted(f"{task.task}…") + '<progress style="display:block;height:8px"></progress>'
         amount = f"{task.done}%" if task.unit == "%" else f"{task.done} of {task.total} {task.unit}".strip()
         started, done_then = self._task_started
         if task.done > done_then and (elapsed := time.monotonic() - started) > 2:
             amount += f", {duration(elapsed / (task.done - done_then) * (task.total - task.done))} left"
-        return markup.text(f"{task.task}: {amount}", markup.MUTED) + markup.bar(
-            task.done / task.total, markup.ACCENT, 4
-        )
+        return markup.muted(f"{task.task}: {amount}") + markup.bar(task.done / task.total, markup.ACCENT, 4)
 
     def _newest(self, status: Status) -> str:
         samples = (*status.first, *status.newest)
@@ -122,8 +117,8 @@ class Dashboard:
 class _Charts:
     """Plotting takes far longer than the rest of the page, so the charts are updated less often."""
 
-    def __init__(self, seconds: float = 0.0) -> None:
-        self.html, self.seconds = "", seconds
+    def __init__(self) -> None:
+        self.html = ""
         # The step and the loss at which the smoothed curve ends, so that the number and the curve never disagree.
         self.smoothed_loss: tuple[int, float] | None = None
         self._plotted: tuple[int, int, int] | None = None
@@ -137,11 +132,10 @@ class _Charts:
             return
         if len(status.measured) != self._validation[0]:
             self._validation = len(status.measured), validation_charts(status.measured, status.steps)
-        loss, rate = training_charts(status.branch, status.steps)
         is_first = not self.html
-        self.html, self._plotted = chart_row([loss, *self._validation[1], rate]), state
+        self.html, self._plotted = run_charts(status.branch, status.steps, self._validation[1]), state
         self.smoothed_loss = next(reversed(smoothed_losses(history).items()), None)
-        self.seconds += (cost := time.monotonic() - started)
+        cost = time.monotonic() - started
         self._due = started + (SECONDS_AFTER_FIRST_CHARTS if is_first else cost / CHARTS_SHARE_OF_TIME)
 
 

@@ -42,10 +42,10 @@ class Page:
             or (self._shows_a_task and not dashboard.task and not dashboard.is_training)
         )
         if is_urgent or (now >= self._due and (dashboard.task or dashboard.is_training)):
-            charts_before = dashboard.seconds_on_charts
+            dashboard.update_charts()  # They keep to a share of the time of their own.
+            started = time.monotonic()
             self._show(dashboard)
-            # The charts keep to a share of their own.
-            cost = time.monotonic() - now - (dashboard.seconds_on_charts - charts_before)
+            cost = time.monotonic() - started
             self._shows_a_task = dashboard.task is not None
             self._due = now + max(SECONDS_BETWEEN_UPDATES, cost / SHARE_OF_TIME)
 

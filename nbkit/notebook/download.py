@@ -8,7 +8,6 @@ import base64
 import io
 import zipfile
 from collections.abc import Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,25 +52,24 @@ class DownloadButton:
     """A folder comes as a zip, which is made on the way and takes no room on Drive."""
 
     def __init__(self, path: Path, purpose: str, is_main: bool = False) -> None:
-        self._path, is_folder = path, path.is_dir()
-        files = sorted(each for each in path.rglob("*") if each.is_file()) if is_folder else [path]
+        self._path, self._is_folder = path, path.is_dir()
+        files = sorted(each for each in path.rglob("*") if each.is_file()) if self._is_folder else [path]
         self._sizes = {file: file.stat().st_size for file in files}
-        self._name, self._size = f"{path.name}.zip" if is_folder else path.name, sum(self._sizes.values())
-        self._read = self._zipped if is_folder else partial(self._pieces_of, path)
+        self._name, self._size = f"{path.name}.zip" if self._is_folder else path.name, sum(self._sizes.values())
         # The transfer under way: the request that it expects, and what it has yet to send.
         self._expected, self._pieces = "", iter(list[bytes]())
         style = "jupyter-button mod-primary" if is_main else "jupyter-button"
         html = (
             f'<button class="{style}" style="height:28px;padding:0 10px;margin-right:8px" onclick="{_FETCH}">'
             f"Download ({tqdm.format_sizeof(self._size, 'B')})</button><span></span>"
-            + markup.text(f"{self._name}: {purpose}", markup.MUTED)
+            + markup.muted(f"{self._name}: {purpose}")
         )
         self.widget = channel(html, self._reply)
 
     def _reply(self, click: float, at: int) -> dict[str, Any]:
         """No data means the end."""
         if not at:
-            self._pieces = self._read()
+            self._pieces = self._zipped() if self._is_folder else self._pieces_of(self._path)
         elif self._expected != f"{click} {at}":
             return {"error": "The download was interrupted. Press the button again."}
         try:
@@ -127,20 +125,16 @@ def downloads(result: Result, files: Mapping[Path, str]) -> list[widgets.Widget]
 
 
 class DownloadSection:
-    """What `download()` shows. Its buttons step aside when a later cell, or `Review`, turns to another run."""
+    """Shows itself, for `download()`. Its buttons step aside when a later cell, or `Review`, turns to another run."""
 
     def __init__(self, result: Result, files: Mapping[Path, str]) -> None:
         self._folder, self._step, self._lineage = result.run.path, result.step, result.lineage
         self._done, self._cell = len(result.history), running_cell()
         self._notice, self._content = widgets.HTML(), widgets.VBox(downloads(result, files))
-        listed = "".join(markup.text(f"{path}: {purpose}", markup.MUTED) for path, purpose in files.items())
-        self._static_html = _how_to_use(result) + listed
         key = "download", (self._folder, self._step)
-        self.widget = parts.panel(self._notice, self._content, key=key, on_close=lambda: run_listeners.pop(key, None))
+        listed = "".join(markup.muted(f"{path}: {purpose}") for path, purpose in files.items())
+        parts.show(parts.panel(self._notice, self._content, key=key), _how_to_use(result) + listed)
         run_listeners[key] = self._follow
-
-    def show(self) -> None:
-        parts.show(self.widget, self._static_html)
 
     def _follow(self, folder: Path, history: History) -> None:
         if running_cell() == self._cell:
@@ -154,7 +148,7 @@ class DownloadSection:
             notice = f"This was step {self._step} of {self._folder.name}, but {now}. Run this cell again for its files."
         elif len(history) > self._done:
             notice = f"{folder.name} has since trained on to step {len(history)}. Run this cell again to catch up."
-        self._notice.value = markup.notice(notice, markup.CAUTION) if notice else ""
+        self._notice.value = markup.notice(notice, markup.CAUTION)
         parts.set_visible(self._content, is_same)
 
 
@@ -163,11 +157,11 @@ def _how_to_use(result: Result) -> str:
     heading = f"{result.run.path.name}, step {result.step}"
     if done < total:
         heading += f" (unfinished: {done} of {total} steps)"
-    facts = [markup.fact("Base model", public_name(result.settings["model"]))] if not result.is_whole_model else []
+    facts = {} if result.is_whole_model else {"Base model": public_name(result.settings["model"])}
     if result.trigger:
-        facts.append(markup.fact("Trigger words", result.trigger))
+        facts["Trigger words"] = result.trigger
     if usage := result.objective.usage_elsewhere:
-        facts.append(markup.fact("Strength", f"1, with {usage}"))
+        facts["Strength"] = f"1, with {usage}"
     elif not result.is_whole_model:
-        facts.append(markup.fact("Strength", "Start at 1, as in the gallery. Try 0.7 if it overpowers your prompt."))
-    return markup.title(heading) + markup.row(facts, gap="6px 28px")
+        facts["Strength"] = "Start at 1, as in the gallery. Try 0.7 if it overpowers your prompt."
+    return markup.title(heading) + markup.facts(facts.items())

@@ -55,7 +55,8 @@ class Draft:
     def __init__(self, runs_folder: Path, kind: str, defaults: dict[str, Any]) -> None:
         self.runs, self._kind, self.defaults = runs.Runs(runs_folder), kind, defaults
         self._demo = runs_folder / (f"{demo.NAME}-{kind}" if kind else demo.NAME)
-        self.listeners: list[Callable[[Change], None]] = []
+        # By the kind of view, so that a newer one replaces the older.
+        self.listeners: dict[str, Callable[[Change], None]] = {}
         # What a trainer has stored in the folder, and what was entered since.
         self.run: RunSummary | None = None
         self.edits: dict[str, Any] = {}
@@ -185,7 +186,7 @@ class Draft:
 
     def notify(self, change: Change) -> None:
         self.feedback = self._feedback()
-        for listener in self.listeners:
+        for listener in self.listeners.values():
             listener(change)
 
     def load(self, folder: Path) -> None:

@@ -22,14 +22,17 @@ def connect_drive(*, mount: Literal["try", "require", "skip"] = "try") -> Path:
     global _goes_without_drive
     if mount not in ("try", "require", "skip"):
         raise Error(f'mount is {mount!r}. It must be "try", "require" or "skip".')
+    lacks_drive = runtime.is_colab() and not drive.is_mounted()
     if mount == "try":
-        _try_to_mount()
-    elif runtime.is_colab() and not drive.is_mounted():
-        if mount == "require":
-            _mount_or_raise()
-        else:
-            print("WARNING: Drive is not connected, so runs will be lost when this runtime ends.")
-    _goes_without_drive = mount == "skip" and runtime.is_colab() and not drive.is_mounted()
+        # Those two mean that this is not Colab. Kaggle has the module, but cannot mount.
+        if (failure := _mount()) and not isinstance(failure, ImportError | NotImplementedError):
+            print(f"WARNING: Drive is not connected ({failure}), so runs will be lost when this runtime ends.")
+            print("Run this cell again to connect it.")
+    elif lacks_drive and mount == "require":
+        _mount_or_raise()
+    elif lacks_drive:
+        print("WARNING: Drive is not connected, so runs will be lost when this runtime ends.")
+    _goes_without_drive = lacks_drive and mount == "skip"
     print(f"Runs are kept in {runs_folder()}")
     if runtime.is_kaggle():
         print(_what_kaggle_keeps())
@@ -67,11 +70,9 @@ def flush_drive() -> None:
         raise Error(f"Drive did not finish uploading ({error}). Keep this tab open, and run this cell again.") from None
     print("Drive has everything. You can close this tab.", flush=True)
     # The form, the gallery and the download buttons all work on Drive.
-    try:
-        _mount()
-    except Exception as error:  # It has no exception class of its own.
+    if failure := _mount():
         print(
-            f"Drive did not connect again ({error}). Nothing is lost, and your exports are at drive.google.com. "
+            f"Drive did not connect again ({failure}). Nothing is lost, and your exports are at drive.google.com. "
             "To go on here, press Run all."
         )
 
@@ -80,30 +81,21 @@ def runs_folder() -> Path:
     return drive.MOUNT / "MyDrive" / "nbkit" if drive.is_mounted() else Path("runs").absolute()
 
 
-def _mount() -> None:
-    from google.colab import drive as colab_drive
-
-    # After a mount has dropped, Colab may still take it for mounted.
-    was_dropped = os.path.ismount(drive.MOUNT) and not drive.is_mounted()
-    colab_drive.mount(str(drive.MOUNT), **({"force_remount": True} if was_dropped else {}))
-
-
-def _try_to_mount() -> None:
+def _mount() -> Exception | None:
+    """Returns the failure, if there is one."""
     try:
-        _mount()
-    except (ImportError, NotImplementedError):
-        pass  # Not Colab. Kaggle has the module, but cannot mount.
+        from google.colab import drive as colab_drive
+
+        # After a mount has dropped, Colab may still take it for mounted.
+        was_dropped = os.path.ismount(drive.MOUNT) and not drive.is_mounted()
+        colab_drive.mount(str(drive.MOUNT), **({"force_remount": True} if was_dropped else {}))
     except Exception as error:  # A declined consent has no exception class of its own.
-        print(f"WARNING: Drive is not connected ({error}), so runs will be lost when this runtime ends.")
-        print("Run this cell again to connect it.")
+        return error
+    return None
 
 
 def _mount_or_raise() -> None:
-    cause = f"there is no MyDrive in {drive.MOUNT}"
-    try:
-        _mount()
-    except Exception as error:  # A declined consent has no exception class of its own.
-        cause = str(error)
+    cause = _mount() or f"there is no MyDrive in {drive.MOUNT}"
     if not drive.is_mounted():
         raise Error(
             f"Google Drive did not connect ({cause}). Press Run all to try again, and allow all that Colab asks for. "

@@ -30,22 +30,22 @@ class Explorer:
         self._overview, self._saved = LiveOutput(), LiveOutput()
         self._heading, self._pictures, self._exported = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._sliders, self._export, self._downloads = parts.row(), parts.row(), widgets.VBox()
-        self._replaced: list[widgets.Widget] = []
+        self._replaced = widgets.VBox().add_class("nbkit-hidden")
         self._trials = _Trials(gallery, self._save) if gallery.is_of_a_trainer else None
         self.widget = parts.panel(
             *(self._heading, self._sliders, self._pictures, self._export, self._downloads, self._exported),
             *([self._trials.widget] if self._trials else []),
+            self._replaced,
             key=self._key,
-            on_close=lambda: widgets.close(*self._replaced),
         )
-        self._fill(gallery)
         cells.after_each[self._key] = self._follow
+        self._fill(gallery)
 
     def show(self) -> None:
         self._update_overview()
         self._overview.show()
         self._saved.show()
-        parts.show(self.widget, markup.text("Run this cell to compare steps and export one.", markup.MUTED))
+        parts.show(self.widget, markup.muted("Run this cell to compare steps and export one."))
 
     def _follow(self) -> None:
         if (newer := self._gallery.newer()) is not None:
@@ -59,10 +59,9 @@ class Explorer:
 
     def _fill(self, gallery: RunGallery) -> None:
         self._gallery, done = gallery, len(gallery.branch.history)
-        suggested = gallery.suggested
-        self._suggested = suggested.step if suggested and suggested.is_measured else None
+        self._suggested = gallery.starred_step
         # A step without samples can be tried and exported all the same.
-        steps = sorted({*gallery.steps, *(gallery.kept or ()), done})
+        steps = sorted({*gallery.steps, *gallery.kept})
         chosen = self._suggested or done
         other = done if chosen != done else steps[max(0, len(steps) - 2)]
         self._first_steps = chosen, other
@@ -88,8 +87,7 @@ class Explorer:
         rows = {self._sliders: [step, other], self._export: [export]}
         if self._trials:
             rows[self._trials.buttons] = self._trials.buttons_for(gallery, step)
-        widgets.close(*self._replaced)
-        self._replaced = [control for row in rows for control in row.children]
+        parts.replace_children(self._replaced, [control for row in rows for control in row.children])
         for row, controls in rows.items():
             row.children = controls
 
@@ -100,13 +98,13 @@ class Explorer:
         return slider
 
     def _moved(self) -> None:
-        step, kept = self._step.value, self._gallery.kept
+        step = self._step.value
         shown = [sample for sample in self._gallery if sample.step in (0, step, self._other.value)]
         html = grid(shown, self._suggested, LARGEST, smallest=224, chosen=step) if shown else ""
         if not any(sample.step == step for sample in shown):
-            html += markup.text(f"Step {step} has no samples.", markup.MUTED)
+            html += markup.muted(f"Step {step} has no samples.")
         self._pictures.value = html
-        is_kept = step > 0 and (kept is None or step in kept)
+        is_kept = step > 0 and step in self._gallery.kept
         (export,) = self._export.children
         export.description = f"Export step {step}" if is_kept else f"Step {step} has no weights to export"
         export.disabled = not is_kept

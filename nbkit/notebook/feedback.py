@@ -11,7 +11,7 @@ from nbkit.config import Config
 from nbkit.config.schema import FLOW, about, is_remote, rivals_set, sources_of
 from nbkit.config.validation import SettingsError
 from nbkit.data.captions import has_word, trigger_of
-from nbkit.data.concepts import concepts_of
+from nbkit.data.reading import concepts_of
 from nbkit.families import guess_family
 from nbkit.notebook.sources import DATASETS_URL
 from nbkit.objectives import objective_of
@@ -103,8 +103,8 @@ def _refusals(config: Config, run: RunSummary) -> Iterator[tuple[str, str]]:
         if not has_moved and not (name == "alpha" and config.alpha is given is None):
             yield name, f"This run started with {was if name == 'model' else repr(was)}, and cannot change it."
     goal = run.given.get("goal")
-    before, now = (objective_of(each).adapts_feed_forward for each in (config.replace(goal=goal), config))
-    if before != now and not config.target_layers:
+    before, after = (objective_of(each).adapts_feed_forward for each in (config.replace(goal=goal), config))
+    if before != after and not config.target_layers:
         yield "goal", f"This run started with {goal or 'no goal'}, which adapts other layers."
 
 

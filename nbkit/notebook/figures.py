@@ -32,7 +32,7 @@ def grid(
 ) -> str:
     """A row for each prompt and seed, and a column for each step and strength."""
     has_strengths = any(sample.strength != 1 for sample in samples)
-    columns = {}
+    columns = []
     for step, strength in sorted({(sample.step, sample.strength) for sample in samples}):
         heading, colour = f"Step {step}" if step else "Before training", ""
         if has_strengths:
@@ -41,10 +41,9 @@ def grid(
             heading, colour = f"{heading} ★", markup.GOOD
         if step == chosen:
             heading, colour = f"{heading} (chosen)", markup.ACCENT
-        columns[markup.cell(heading, colour)] = [
-            each for each in samples if (each.step, each.strength) == (step, strength)
-        ]
-    return columns_of_samples(list(columns.items()), largest, smallest)
+        column = [each for each in samples if (each.step, each.strength) == (step, strength)]
+        columns.append((markup.cell(heading, colour), column))
+    return columns_of_samples(columns, largest, smallest)
 
 
 def columns_of_samples(columns: Sequence[tuple[str, Sequence[Sample]]], largest: int, smallest: int) -> str:
@@ -66,7 +65,7 @@ def columns_of_samples(columns: Sequence[tuple[str, Sequence[Sample]]], largest:
         cells += [
             markup.picture(row[each].image, largest) if each in row else "<div></div>" for each in range(len(columns))
         ]
-        cells.append(markup.caption_row(description))
+        cells.append(markup.text(description, f"grid-column:1/-1;margin-bottom:6px;{markup.MUTED}"))
     widest = max((sample.image.width for row in rows.values() for sample in row.values()), default=0)
     html = markup.grid(cells, width, max(smallest, min(largest, widest)))
     if len(rows) > MOST_ROWS:
@@ -100,11 +99,11 @@ def smoothed_losses(history: Sequence[StepRecord]) -> Curve:
     }
 
 
-def training_charts(branch: Branch, steps: int) -> tuple[str, str]:
-    """The loss, and the learning rate."""
+def run_charts(branch: Branch, steps: int, validation: Sequence[str]) -> str:
+    """A row of the loss, the `validation` charts, and the learning rate."""
     history, smoothed = branch.history, smoothed_losses(branch.history)
     if not smoothed:
-        return "", ""
+        return chart_row(validation)
     shown = history[::-1][:: len(history) // MOST_POINTS + 1][::-1]
     loss = _axes(steps)
     loss.plot(
@@ -119,7 +118,8 @@ def training_charts(branch: Branch, steps: int) -> tuple[str, str]:
     rate = _axes(steps)
     _plot(rate, {each.step: each.learning_rate for each in shown}, markup.ACCENT)
     rate.set_ylim(0, 1.1 * max(each.learning_rate for each in shown) or 1)
-    return _picture(loss, "Training loss, smoothed; ▲ checkpoints"), _picture(rate, "Learning rate")
+    title = "Training loss, smoothed; ▲ checkpoints"
+    return chart_row([_picture(loss, title), *validation, _picture(rate, "Learning rate")])
 
 
 def validation_charts(samples: Sequence[Sample], steps: int, marked: int | None = None) -> list[str]:
@@ -181,4 +181,4 @@ def _picture(axes: Any, title: str) -> str:
 
     FigureCanvasAgg(axes.figure).print_png(content := io.BytesIO(), pil_kwargs={"compress_level": 3})
     picture = markup.embedded(content.getvalue(), "png", "width:100%", title)
-    return f'<div style="width:256px;max-width:100%">{markup.text(title, markup.MUTED)}{picture}</div>'
+    return f'<div style="width:256px;max-width:100%">{markup.muted(title)}{picture}</div>'

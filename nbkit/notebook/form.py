@@ -55,7 +55,7 @@ class Form(parts.Shown):
         }
         # Settings with mistakes give no config, and then the last one decides what is visible.
         self._last_config: Config | None = None
-        self._shown_state: object = None
+        self._forecast_settings: object = None
         self._runs = widgets.Dropdown()
         parts.when_chosen(self._runs, lambda folder: self._acting(self._draft.open, Path(folder)))
         self._add_model_choice()
@@ -72,9 +72,8 @@ class Form(parts.Shown):
             parts.folded("Paste a command or a config", *self._pasting()),
             parts.folded("As Python and TOML", self._code),
             key=("form", self._draft),
-            on_close=lambda: self._draft.listeners.remove(self._draft_changed),
         )
-        self._draft.listeners.append(self._draft_changed)
+        self._draft.listeners["form"] = self._draft_changed
         self._draft.reload()
         cells.after_each[self._draft] = self._draft.reload
         if notebook_shell():
@@ -118,8 +117,8 @@ class Form(parts.Shown):
         def forecast() -> None:
             from nbkit.memory.forecast import forecast_for  # imports torch
 
-            config, self._forecast.value = self._draft.config(), markup.text("Working it out…", markup.MUTED)
-            self._forecast.value = "".join(map(markup.line, forecast_for(config, machine.value or None).lines()))
+            config, self._forecast.value = self._draft.config(), markup.muted("Working it out…")
+            self._forecast.value = markup.lines(forecast_for(config, machine.value or None).lines())
 
         check = parts.button("Will it fit?", forecast, self._forecast)
         return widgets.VBox([parts.row(check, machine), self._forecast])
@@ -134,7 +133,7 @@ class Form(parts.Shown):
 
             notes = paste(self._draft, command.value)
             command.value = ""
-            message.value = markup.notice("The form is filled in.", markup.GOOD) + "".join(map(markup.line, notes))
+            message.value = markup.notice("The form is filled in.", markup.GOOD) + markup.lines(notes)
 
         return [command, parts.row(parts.button("Fill in the form", fill, message, "primary")), message]
 
@@ -182,14 +181,14 @@ class Form(parts.Shown):
         self._about_model.value = markup.text(f"{known.summary} {known.terms}".strip()) if known else ""
         unsaved = markup.notice(f"NOT SAVED yet. {draft.failure}", markup.BAD) if draft.failure else ""
         self._state.value = markup.notice(*feedback.state) + unsaved
-        self._notice.value = markup.notice(draft.notice, markup.CAUTION) if draft.notice else ""
+        self._notice.value = markup.notice(draft.notice, markup.CAUTION)
         parts.set_visible(self._add_instead, draft.previous is not None)
         self._code.value = _as_code(feedback.config) if feedback.config else markup.text(feedback.state[0])
-        if self._shown_state != settings:
-            self._shown_state, self._forecast.value = settings, ""
+        if self._forecast_settings != settings:
+            self._forecast_settings, self._forecast.value = settings, ""
         if change in (Change.OPENED, Change.RENAMED):
             self._of_photos.value = self._of_command.value = ""
-        if change is not Change.SETTING and change is not Change.PHOTOS:
+        if change not in (Change.SETTING, Change.PHOTOS):
             parts.set_options(self._runs, "Open another run…", draft.other_runs())
             parts.set_visible(self._runs, len(self._runs.options) > 1)
 
@@ -229,10 +228,10 @@ class Entry:
 
     def say(self, mistake: str | None, caution: str | None) -> None:
         parts.mark(self.widget, "wrong", bool(mistake))
-        style = (
-            f"font-size:85%;color:{markup.BAD if mistake else markup.CAUTION}" if mistake or caution else markup.MUTED
-        )
-        self._note.value = markup.text(mistake or caution or self._help, style)
+        if problem := mistake or caution:
+            self._note.value = markup.text(problem, f"font-size:85%;color:{markup.BAD if mistake else markup.CAUTION}")
+        else:
+            self._note.value = markup.muted(self._help)
 
     def add(self, *beside: widgets.Widget, under: tuple[widgets.Widget, ...] = ()) -> None:
         self.widget.children = [parts.row(self.input, *beside), self._note, *under]

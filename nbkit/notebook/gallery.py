@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nbkit import markup
 from nbkit.export.result import Result
-from nbkit.notebook.figures import chart_row, grid, training_charts, validation_charts
+from nbkit.notebook.figures import grid, run_charts, validation_charts
 from nbkit.results import Gallery, RunGallery
 
 MOST_COLUMNS = 6
@@ -14,8 +14,7 @@ MOST_COLUMNS = 6
 def overview(gallery: Gallery) -> str:
     if not gallery:
         return markup.text("No samples yet. trainer.validate() generates some.")
-    steps, suggested = gallery.steps, gallery.suggested
-    marked = suggested.step if suggested and suggested.is_measured else None
+    steps, marked = gallery.steps, gallery.starred_step
     shown = {steps[round(number * (len(steps) - 1) / (MOST_COLUMNS - 1))] for number in range(MOST_COLUMNS)}
     if marked is not None and marked not in shown:
         shown.remove(min(shown - {steps[0], steps[-1]}, key=lambda step: abs(step - marked)))
@@ -25,15 +24,13 @@ def overview(gallery: Gallery) -> str:
 
 def run_overview(gallery: RunGallery) -> str:
     steps, suggested = len(gallery.branch.history), gallery.suggested
-    parts, marked = [markup.title(f"{gallery.folder.name}, up to step {steps}"), overview(gallery)], None
+    html = markup.title(f"{gallery.folder.name}, up to step {steps}") + overview(gallery)
     if suggested and suggested.is_measured:
-        marked = suggested.step
-        parts.append(markup.notice(f"★ Suggested: step {marked}. {suggested.reason}", markup.GOOD))
+        html += markup.notice(f"★ Suggested: step {suggested.step}. {suggested.reason}", markup.GOOD)
     elif suggested:
-        parts.append(markup.notice(gallery.why_no_suggestion, markup.ACCENT))
-    loss, rate = training_charts(gallery.branch, steps)
-    parts.append(chart_row([loss, *validation_charts(gallery, steps, marked), rate]))
-    return f'<div style="max-width:62em">{"".join(parts)}</div>'
+        html += markup.notice(gallery.why_no_suggestion, markup.ACCENT)
+    validation = validation_charts(gallery, steps, gallery.starred_step)
+    return markup.page(html + run_charts(gallery.branch, steps, validation))
 
 
 def explore(gallery: RunGallery) -> None:
@@ -45,4 +42,4 @@ def explore(gallery: RunGallery) -> None:
 def offer_downloads(result: Result, files: Mapping[Path, str]) -> None:
     from nbkit.notebook.download import DownloadSection  # imports ipywidgets
 
-    DownloadSection(result, files).show()
+    DownloadSection(result, files)

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from IPython.display import display
 from nbkit import events, markup
 from nbkit.errors import Error
 from nbkit.notebook import cells, widgets
-from nbkit.notebook.display import Page
+from nbkit.notebook.display import Page, run_listeners
 from nbkit.notebook.internals import DISCONNECTED, running_cell
 from nbkit.seeds import digest
 
@@ -55,16 +54,8 @@ DOUBLE_CLICK_SECONDS = 0.5
 MOST_VIEWS, MOST_OUTPUTS = 6, 3
 # A view's kind, and what it shows.
 Key = tuple[str, Hashable]
-
-
-@dataclass(frozen=True)
-class _View:
-    # The outermost box of each output, oldest first.
-    boxes: list[widgets.VBox]
-    on_close: Callable[[], object]
-
-
-_views: dict[Key, _View] = {}
+# For each open view, the outermost box of each of its outputs, oldest first.
+_views: dict[Key, list[widgets.VBox]] = {}
 
 
 class Shown:
@@ -91,7 +82,7 @@ class Shown:
 
 def saved_copy(key: Key, html: str) -> str:
     """What a panel shows, for a saved notebook, which keeps no widget. It is hidden while the panel is there."""
-    return f'<div class="{class_of(key)}-copy" style="max-width:62em">{html}</div>'
+    return f'<div class="{class_of(key)}-copy">{markup.page(html)}</div>'
 
 
 def class_of(key: Key) -> str:
@@ -108,7 +99,7 @@ def view_of(widget: widgets.Widget) -> dict[str, Any]:
     return {"application/vnd.jupyter.widget-view+json": view}
 
 
-def panel(*children: widgets.Widget, key: Key, on_close: Callable[[], object] = lambda: None) -> widgets.VBox:
+def panel(*children: widgets.Widget, key: Key) -> widgets.VBox:
     """The outermost box of a view. It closes the last view with this key, and shows in that one's output too.
 
     A tab that is reloaded has the outputs that were last saved, which may be of an earlier Run all.
@@ -118,23 +109,17 @@ def panel(*children: widgets.Widget, key: Key, on_close: Callable[[], object] = 
     hiding = f"<style>body:has(.{name}:not(.{DISCONNECTED})) .{name}-copy {{ display: none; }}</style>"
     box = widgets.VBox([widgets.HTML(_STYLE + hiding).add_class("nbkit-style"), *children])
     box.add_class("nbkit").add_class(name)
-    boxes = [box]
-    if older := _views.pop(key, None):
-        replaced, boxes = older.boxes[-1].children, [*older.boxes, box]
-        for each in older.boxes:
-            each.children = box.children if each in boxes[-MOST_OUTPUTS:] else ()
-        _close(key, older, *replaced, *boxes[:-MOST_OUTPUTS])
-    _views[key] = _View(boxes[-MOST_OUTPUTS:], on_close)
+    older = _views.pop(key, [])
+    replaced = older[-1].children if older else ()
+    _views[key] = kept = [*older, box][-MOST_OUTPUTS:]
+    for each in older:
+        each.children = box.children if each in kept else ()
+    widgets.close(*replaced, *(each for each in older if each not in kept))
     for oldest in [each for each in _views if each[0] == key[0]][:-MOST_VIEWS]:
-        view = _views.pop(oldest)
-        _close(oldest, view, *view.boxes)
+        cells.after_each.pop(oldest, None)
+        run_listeners.pop(oldest, None)
+        widgets.close(*_views.pop(oldest))
     return box
-
-
-def _close(key: Key, view: _View, *trees: widgets.Widget) -> None:
-    cells.after_each.pop(key, None)
-    view.on_close()
-    widgets.close(*trees)
 
 
 def row(*children: widgets.Widget) -> widgets.HBox:

@@ -61,7 +61,7 @@ class Uploader:
             upload.add(name, path)
         if received < size or number + 1 < count:
             bar = markup.bar((number + received / max(1, size)) / count, markup.ACCENT, 4)
-            html = markup.text(f"Uploading {name} ({number + 1} of {count})", markup.MUTED) + bar
+            html = markup.muted(f"Uploading {name} ({number + 1} of {count})") + bar
         else:
             self._finish()
             html = ""
@@ -103,7 +103,7 @@ class FolderPicker:
             inside = [entry for entry in listed(path) if entry.is_dir() or entry.suffix.lower() in (".zip", ".parquet")]
         except OSError as error:
             raise Error(f"Cannot open {path}: {cause(error)}.") from None
-        self._path, self._place.value = path, markup.text(str(path), markup.MUTED)
+        self._path, self._place.value = path, markup.muted(str(path))
         entries = [(entry.name, str(entry)) for entry in inside if not entry.name.startswith(".")]
         parts.set_options(self._inside, "Go to…", {"↑ the folder above": str(path.parent), **dict(entries)})
         parts.set_visible(self.widget, True)

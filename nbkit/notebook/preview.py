@@ -14,19 +14,12 @@ from typing import Any
 
 from nbkit import markup
 from nbkit.config import Config
-from nbkit.data.captions import (
-    clean_lines,
-    keep_captions,
-    one_line,
-    run_captions,
-    with_word,
-    with_word_replaced,
-    write_rows,
-)
+from nbkit.data import captions
+from nbkit.data.captions import keep_captions, one_line, with_word, with_word_replaced
 from nbkit.data.crops import frame_for
 from nbkit.data.dataset import Dataset, Example, as_learned
 from nbkit.data.drops import set_dropped
-from nbkit.data.reading import likely_resolution, read_data, with_caption
+from nbkit.data.reading import likely_resolution, read_data
 from nbkit.data.templates import with_templates
 from nbkit.errors import Error
 from nbkit.notebook import parts, widgets
@@ -51,35 +44,32 @@ class Preview:
         self._cards = [_Card(self) for _ in range(PAGE)]
         cards = widgets.Box([card.widget for card in self._cards]).add_class("nbkit-cards")
         self._content = widgets.VBox([self._summary, self._bulk_editor(), self._pager, cards])
-        self._refresh = parts.button("Show", self._follow_the_form, self._message, "primary")
-        self._outdated = widgets.VBox([widgets.HTML(), parts.row(self._refresh)])
+        self._why_outdated = widgets.HTML()
+        follow = parts.button("Show its photos", self._follow_the_form, self._message, "primary")
+        self._outdated = widgets.VBox([self._why_outdated, parts.row(follow)])
         self._draft = draft_showing(Path(config.output))
         # A form's preview follows it from run to run.
         key = "preview", self._draft or config.output
-        self.widget = parts.panel(self._outdated, self._content, self._message, key=key, on_close=self._close)
+        self.widget = parts.panel(self._outdated, self._content, self._message, key=key)
         if self._draft:
-            self._draft.listeners.append(self._form_changed)
+            self._draft.listeners["preview"] = self._form_changed
         Preview._newest = self
         self._show(dataset, config)
 
     def recaption(self, example: Example, text: str) -> None:
         """Called at each key, so the data is read again only if the summary will change."""
         self._write(lambda: keep_captions(self._config, [(example, text)], overwrite=True))
-        if example.has_own_caption != bool(text := clean_lines(text)):
+        if example.has_own_caption != bool(text := captions.clean_lines(text)):
             return self._show(read_data(self._config), self._config)
         for place, each in enumerate(self._examples):
             if each.content_digest == example.content_digest:
-                captioned = with_caption(each, text, self._config)
+                captioned = captions.with_caption(each, text, self._config)
                 self._examples[place] = with_templates(captioned, each.concept or self._config)
         parts.set_visible(self._undo, False)
         self._turn(0)
 
     def drop(self, example: Example, is_dropped: bool) -> None:
         self._change(lambda: set_dropped(self._config, self._examples, example, is_dropped))
-
-    def _close(self) -> None:
-        if self._draft:
-            self._draft.listeners.remove(self._form_changed)
 
     def _change(self, write: Callable[[], None]) -> None:
         self._write(write)
@@ -102,7 +92,7 @@ class Preview:
             [*dataset.examples, *dataset.dropped], key=lambda each: (each.source, _in_order(each.name))
         )
         heading = markup.text(f"Photos of {Path(config.output).name}", "font-weight:600")
-        self._summary.value = heading + "".join(map(markup.line, dataset.summary()))
+        self._summary.value = heading + markup.lines(dataset.summary())
         self._message.value = self._bulk_message.value = ""
         parts.set_visible(self._pager, len(self._examples) > PAGE)
         parts.set_visible(self._undo, False)
@@ -133,6 +123,8 @@ class Preview:
             or not is_same_run
             or (config and _shown_settings(config) != _shown_settings(self._config))
         ):
+            note = f"The form has changed since this preview. It now shows {self._draft.name}."
+            self._why_outdated.value = markup.notice(note, markup.ACCENT)
             self._set_outdated(True)
 
     def _follow_the_form(self) -> None:
@@ -144,10 +136,6 @@ class Preview:
         self._is_outdated = is_outdated
         parts.set_visible(self._outdated, is_outdated)
         parts.set_visible(self._content, not is_outdated)
-        if is_outdated and self._draft:
-            note = f"The form has changed since this preview. It now shows {self._draft.name}."
-            self._outdated.children[0].value = markup.notice(note, markup.ACCENT)
-            self._refresh.description = "Show its photos"
 
     def _bulk_editor(self) -> widgets.Widget:
         word, other = parts.labelled(widgets.Text(), "Word"), parts.labelled(widgets.Text(), "Replacement")
@@ -161,7 +149,7 @@ class Preview:
                 for each in self._examples
             ]
             edited = [(each, text) for each, text in edited if text != each.written_caption]
-            before = [*run_captions(self._config).values()]
+            before = [*captions.run_captions(self._config).values()]
             self._change(lambda: keep_captions(self._config, edited, overwrite=True))
             self._before_bulk_edit = before
             parts.set_visible(self._undo, bool(edited))
@@ -169,7 +157,7 @@ class Preview:
 
         def undo() -> None:
             if self._before_bulk_edit is not None:
-                self._change(partial(write_rows, folder_of(self._config), self._before_bulk_edit))
+                self._change(partial(captions.write_rows, folder_of(self._config), self._before_bulk_edit))
 
         def replace_word(caption: str, old: str) -> str:
             return with_word_replaced(caption, old, one_line(other.value))
@@ -237,7 +225,7 @@ def _picture_of(example: Example, config: Config) -> str:
         sizes += ", checkered outside its mask"
     if example.reference:
         sizes += ", with its reference on the left"
-    return picture + markup.text(example.label, "font-weight:600") + markup.text(sizes, markup.MUTED)
+    return picture + markup.text(example.label, "font-weight:600") + markup.muted(sizes)
 
 
 def _shown_settings(config: Config) -> tuple[object, ...]:

@@ -77,7 +77,7 @@ class Review(Results, parts.Shown):
         return self._run.path, self._details.lineage
 
     def _static_html(self) -> str:
-        return markup.text("Run this cell to open and compare runs.", markup.MUTED)
+        return markup.muted("Run this cell to open and compare runs.")
 
     def _display(self) -> None:
         self._saved.show()
