@@ -14,9 +14,9 @@ from PIL.PngImagePlugin import PngInfo
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.data.classes import class_folder, read_class_images
-from nbkit.data.concepts import concepts_of
 from nbkit.data.dataset import Example
 from nbkit.data.files import folder_files
+from nbkit.data.reading import concepts_of
 from nbkit.data.sampler import Sampler
 from nbkit.errors import Error, some_of
 from nbkit.events import advance, warning

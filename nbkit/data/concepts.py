@@ -1,3 +1,0 @@
-"""Moved to reading.py."""
-
-from nbkit.data.reading import concepts_of as concepts_of
