@@ -1,5 +1,6 @@
 """FLUX.2 klein, Z-Image, Anima and Krea 2, held to their stock pipelines, which know each one's conventions."""
 
+import json
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -151,6 +152,13 @@ def test_anima_needs_no_torchvision_and_reports_each_step(configure, monkeypatch
     arguments |= {"guidance_scale": 4.0, "generator": torch.Generator().manual_seed(0)}
     assert open_model(config).generate(pipeline, lambda step, _: steps.append(step), **arguments) == stock
     assert steps == [0, 1] and pipeline.transformer.config.concat_padding_mask
+
+
+def test_a_saved_anima_pipeline_names_only_the_libraries_classes(configure, tmp_path):
+    nbkit.load_pipeline(configure("anima")).save_pretrained(str(tmp_path / "saved"))
+    index = json.loads((tmp_path / "saved/modular_model_index.json").read_text())
+    assert {entry[0] for entry in index.values() if isinstance(entry, list)} == {"diffusers", "transformers"}
+    assert type(stock_pipeline(tmp_path / "saved").transformer) is diffusers.CosmosTransformer3DModel
 
 
 def test_klein_edits_an_image_that_its_stock_pipeline_finds_too_small(configure):

@@ -139,6 +139,8 @@ class Anima(WithQwenImageVae):
             blocks = diffusers.modular_pipelines.SequentialPipelineBlocks.from_blocks_dict(steps)
         pipeline = pipeline_class(self.source)(blocks)
         pipeline.register_components(**components, scheduler=load_scheduler(self.source))
+        # `save_pretrained` writes this entry, which would name the subclass's module as the library.
+        pipeline.register_to_config(transformer=("diffusers", *pipeline.config["transformer"][1:]))
         return pipeline
 
     def generate(self, pipeline: Any, on_step: Callable[[int, torch.Tensor], None], **arguments: Any) -> Image.Image:
