@@ -22,11 +22,11 @@ from nbkit.adapters.names import is_of_an_encoder, plain_name, usual_key
 from nbkit.adapters.tokens import embedding_key
 from nbkit.errors import Error
 from nbkit.numerics.precision import TRAINED
-from nbkit.storage import migrations
+from nbkit.storage import headers, migrations
 from nbkit.storage.checksummed import Tensors
 
 # What diffusers' scripts call the LoRA in a checkpoint folder. peft keeps its settings in a second file.
-SCRIPTS_FILE = "pytorch_lora_weights.safetensors"
+_SCRIPTS_FILE = "pytorch_lora_weights.safetensors"
 _PEFT_FILE, _PEFT_SETTINGS = "adapter_model.safetensors", "adapter_config.json"
 # ComfyUI's counterpart of a DoRA's magnitudes.
 DORA_SCALE = "dora_scale"
@@ -109,10 +109,10 @@ def read_lora(path: Path) -> LoraFile:
     embeddings_file = embeddings_beside(path)
     if path.is_dir():
         embeddings_file = min(path.glob("*_emb.safetensors"), default=embeddings_file)
-        path /= _PEFT_FILE if (path / _PEFT_FILE).is_file() else SCRIPTS_FILE
+        path /= _PEFT_FILE if (path / _PEFT_FILE).is_file() else _SCRIPTS_FILE
     if not path.is_file():
         raise Error(f"There is no LoRA at {path}. Give a .safetensors file, or a checkpoint folder of a LoRA script.")
-    if path.suffix in (".pt", ".ckpt", ".bin", ".pth"):
+    if path.suffix in headers.BY_SUFFIX:
         raise Error(f"{path} is a pickle, which can run code, so nbkit does not open it. Give its .safetensors file.")
     try:
         with safe_open(path, "pt") as file:
@@ -258,9 +258,7 @@ def _scale(layer: str, parts: Tensors, peft_settings: Mapping[str, Mapping[str, 
         # LyCORIS and ComfyUI ignore the alpha of a LoKr whose factors are both whole. peft does not.
         return parts["alpha"].mean().item() / rank if rank else 1.0
     # A file that was renamed for another tool may have kept its settings under the denoiser's earlier prefix.
-    renamed = (
-        prefix for prefix in ("unet.", "transformer.") if prefix in peft_settings and not is_of_an_encoder(layer)
-    )
+    renamed = (each for each in ("unet.", "transformer.") if each in peft_settings and not is_of_an_encoder(layer))
     if (prefix := next(chain(filter(layer.startswith, peft_settings), renamed), None)) is None:
         return 1.0
     settings, layer = peft_settings[prefix], layer.removeprefix(prefix)

@@ -34,7 +34,7 @@ def shape(name: str, colour: Colour, background: Colour, random: Random) -> Imag
 
 
 def confetti(random: Random) -> Image.Image:
-    """Much random detail, as photos have. A plain shape is drawn as well in 4 steps as in 25, and this is not."""
+    """Much random detail, as photos have. A plain shape samples as well in 4 steps as in 25; this does not."""
     image = Image.new("RGB", (_CANVAS, _CANVAS), BACKGROUNDS["white"])
     for _ in range(36):
         x, y = (random.random() * _CANVAS for _ in range(2))

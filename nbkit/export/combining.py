@@ -14,14 +14,7 @@ import torch
 
 from nbkit.adapters import ADAPTERS
 from nbkit.adapters.lora import DOWN, UP
-from nbkit.adapters.lora_file import (
-    Change,
-    LoraFile,
-    added_up,
-    embeddings_beside,
-    files_with_strengths,
-    read_lora,
-)
+from nbkit.adapters.lora_file import Change, LoraFile, added_up, embeddings_beside, files_with_strengths, read_lora
 from nbkit.adapters.names import is_of_an_encoder, layout_of, plain_name
 from nbkit.errors import Error, some_of
 from nbkit.events import say, warning
@@ -154,12 +147,6 @@ def _sum(name: str, terms: Sequence[Change]) -> Change:
     return added_up(terms)
 
 
-def _change(like: Change, up: torch.Tensor, down: torch.Tensor) -> Change:
-    """With these matrices in the shapes of `like`, and a scale of 1."""
-    up = up.reshape(len(up), -1, *like.parts[UP].shape[2:])
-    return Change("lora", like.parts | {UP: up, DOWN: down.reshape(-1, *like.parts[DOWN].shape[1:])}, 1.0)
-
-
 def _truncated(changes: Mapping[str, Change], rank: int) -> tuple[dict[str, Change], str]:
     """Each layer keeps its largest singular values, which is the best that its rank allows. Also says what is lost."""
     truncated, whole, lost = {}, {}, {}
@@ -169,7 +156,9 @@ def _truncated(changes: Mapping[str, Change], rank: int) -> tuple[dict[str, Chan
         right, right_factor = torch.linalg.qr(change.parts[DOWN].flatten(1).T)
         columns, values, rows = torch.linalg.svd(left_factor @ right_factor.T * change.scale, full_matrices=False)
         roots = values[:rank].sqrt()
-        truncated[name] = _change(change, left @ columns[:, :rank] * roots, roots[:, None] * rows[:rank] @ right.T)
+        up = (left @ columns[:, :rank] * roots).reshape(len(left), -1, *change.parts[UP].shape[2:])
+        down = (roots[:, None] * rows[:rank] @ right.T).reshape(-1, *change.parts[DOWN].shape[1:])
+        truncated[name] = Change("lora", change.parts | {UP: up, DOWN: down}, 1.0)
         whole[name], lost[name] = values.norm().item(), values[rank:].norm().item()
     if not any(lost.values()):
         return truncated, "Nothing is lost."

@@ -16,11 +16,9 @@ from nbkit.export.result import Result
 from nbkit.export.whole_model import write_pipeline, write_single_file
 from nbkit.numerics.precision import EXPORTED, require_finite
 
-FORMATS = ("diffusers", "kohya")
-
 
 def export(result: Result, format: str, precision: str) -> Path:
-    if format not in FORMATS:
+    if format not in ("diffusers", "kohya"):
         raise Error(f'There is no export format {format!r}. Use "diffusers", or "kohya" for ComfyUI, Forge and A1111.')
     if precision not in EXPORTED:
         raise Error(f'An export cannot be in {precision!r}. Use "fp32" or "fp16".')

@@ -5,7 +5,7 @@ The family names the layers, and the adapter their tensors. Layers that get the 
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from pathlib import Path
 
@@ -17,7 +17,6 @@ from nbkit.adapters.lora_file import kohya_embeddings
 from nbkit.errors import Error
 from nbkit.export.existing import write_if_changed
 from nbkit.export.result import Result
-from nbkit.families.base import Family
 from nbkit.loading.published import canonical_name, published_reader
 from nbkit.numerics.precision import TRAINED, in_export_dtype
 from nbkit.storage.checksummed import Tensors
@@ -25,14 +24,13 @@ from nbkit.storage.settings import public_name, shareable
 
 
 def write_kohya_lora(result: Result, dtype: torch.dtype, path: Path) -> None:
-    family = result.architecture
     tensors: Tensors = {}
     for component in dict.fromkeys(name.partition(".")[0] for name in result.tensors):
         for name, layers in _adapted_layers(result, component).items():
             parts = result.adapter.kohya_tensors(layers, result.config)
             tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
     for word, file in embedding_files(result, path).items():
-        write_if_changed(file, in_export_dtype(_embedding(result, family, word), dtype), {"name": word})
+        write_if_changed(file, in_export_dtype(_embedding(result, word), dtype), {"name": word})
     write_if_changed(path, in_export_dtype(tensors, dtype), _lora_metadata(result, path.stem))
 
 
@@ -69,9 +67,8 @@ def _adapted_layers(result: Result, component: str) -> dict[str, list[KohyaLayer
     if not trained:
         return {}
 
-    @cache
-    def reader() -> Callable[[str], torch.Tensor | None]:
-        return published_reader(result.family().source, component, family.plan(result.config.precision))
+    # Most adapters read no base weight, and so export without the base model.
+    reader = cache(lambda: published_reader(result.family().source, component, family.plan(result.config.precision)))
 
     def read_base_weight(layer: str) -> torch.Tensor:
         if (weight := reader()(f"{layer}.weight")) is None:
@@ -93,11 +90,11 @@ def _adapted_layers(result: Result, component: str) -> dict[str, list[KohyaLayer
     return {name: layers for name, layers in fused.items() if any(layer.trained for layer in layers)}
 
 
-def _embedding(result: Result, family: Family, word: str) -> Tensors:
+def _embedding(result: Result, word: str) -> Tensors:
     count = result.config.tokens_per_placeholder
     first = count * result.config.placeholders.index(word)
     rows = {key: tensor[first : first + count].clone() for key, tensor in result.new_tokens().items()}
-    if len(family.text_encoders) > 1:
+    if len(result.architecture.text_encoders) > 1:
         return rows
     (only,) = rows.values()
     return {"emb_params": only}

@@ -137,12 +137,8 @@ def stored_result(run: Run, details: Details, branch: Branch, step: int | None, 
             how = f"python -m nbkit export {shlex.quote(str(run.path))} --model NEW_PLACE"
             raise Error(f"This export needs the run's base model. {error} If it has moved, use: {how}") from None
         if config.is_full_fine_tune and opened.identity != details.model:
-            say(
-                warning(
-                    f"the weights of {model or config.model} have changed since this run was trained, and the export "
-                    "takes its untrained parts from them."
-                )
-            )
+            changed = f"the weights of {model or config.model} have changed since this run was trained"
+            say(warning(f"{changed}, and the export takes its untrained parts from them."))
         elif model and opened.identity != details.model:
             say(warning(f"{model} is not known to be the model that this run was trained on, {config.model}."))
         return opened

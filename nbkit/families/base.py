@@ -238,9 +238,8 @@ class Family(ABC):
         return {"architecture": self.layout.spec_name if self.layout else self.title}
 
     def kohya_metadata(self) -> dict[str, object]:
-        """The `ss_` entries of sd-scripts' metadata that depend on the family."""
-        entries = {"base_model_version": self.kohya_version, "network_module": self.facts.other_trainers.kohya.module}
-        return {name: value for name, value in entries.items() if value}
+        """The `ss_` entries of sd-scripts' metadata that depend on the family. None leaves one out."""
+        return {"base_model_version": self.kohya_version, "network_module": self.facts.other_trainers.kohya.module}
 
     def single_file_code(self, location: str) -> str | None:
         """For a model card: any diffusers code that makes `pipeline` from a file. `location` is a literal."""
@@ -297,11 +296,9 @@ class Family(ABC):
         """A denoiser that is only partly in fp8 counts as unquantized, so the rest is quantized only if need be."""
         if (kind := self.source.quantization(component)) != "fp8" or component != self.denoiser:
             return kind
-        (file, part), layers = (
-            self.source.in_files[component],
-            quantizable_layers(self.skeleton(component), self.block_lists),
-        )
-        return kind if file.has_quantized(part, self.denoiser_config, [f"{name}.weight" for name in layers]) else None
+        file, part = self.source.in_files[component]
+        weights = (f"{name}.weight" for name in quantizable_layers(self.skeleton(component), self.block_lists))
+        return kind if file.has_quantized(part, self.denoiser_config, weights) else None
 
     def blocks_in(self, component: str) -> tuple[str, ...]:
         """The block lists of the denoiser or of an encoder."""

@@ -61,14 +61,9 @@ def qwen(layers: int = 2) -> tuple[dict[str, Any], Any]:
 
 
 def qwen_image_vae() -> Any:
-    sizes = {
-        "base_dim": 4,
-        "z_dim": 4,
-        "dim_mult": [1, 2, 2],
-        "num_res_blocks": 1,
-        "temperal_downsample": [False, True],
-    }
-    return diffusers.AutoencoderKLQwenImage(**sizes, latents_mean=[0.1, -0.2, 0.3, 0], latents_std=[0.5, 2, 1.5, 1])
+    sizes = {"base_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1, "temperal_downsample": [False, True]}
+    latents = {"z_dim": 4, "latents_mean": [0.1, -0.2, 0.3, 0], "latents_std": [0.5, 2, 1.5, 1]}
+    return diffusers.AutoencoderKLQwenImage(**sizes, **latents)
 
 
 def vae(kind: Any = diffusers.AutoencoderKL, **options: Any) -> Any:

@@ -74,8 +74,10 @@ class Downloads:
         has_started, silence, shown = False, 0.0, -1
         while True:
             stop_if_asked()
-            kind, value = worker.next_report()
-            silence = 0 if kind else silence + _POLL_SECONDS
+            try:
+                (kind, value), silence = worker.reports.get(timeout=_POLL_SECONDS), 0.0
+            except Empty:
+                kind, silence = None, silence + _POLL_SECONDS
             match kind:
                 case "started":
                     self._received, length, free = value
@@ -127,15 +129,9 @@ class _Worker:
         )
         assert self._process.stdin
         os.write(self._process.stdin.fileno(), pickle.dumps(job))
-        self._reports = SimpleQueue[tuple[str, Any]]()
+        self.reports = SimpleQueue[tuple[str, Any]]()
         self._reader = threading.Thread(target=self._read, args=[self._process.stdout], daemon=True)
         self._reader.start()
-
-    def next_report(self) -> tuple[str | None, Any]:
-        try:
-            return self._reports.get(timeout=_POLL_SECONDS)
-        except Empty:
-            return None, None
 
     def close(self) -> None:
         assert self._process.stdin
@@ -150,5 +146,5 @@ class _Worker:
     def _read(self, pipe: IO[bytes]) -> None:
         with pipe, suppress(Exception):
             while True:
-                self._reports.put(pickle.load(pipe))
-        self._reports.put(("failed", []))
+                self.reports.put(pickle.load(pipe))
+        self.reports.put(("failed", []))

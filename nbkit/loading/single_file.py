@@ -36,9 +36,8 @@ _NEEDLESS = re.compile(
 
 def is_single_file(name: str) -> bool:
     path = Path(name).expanduser()
-    return path.is_file() or (
-        not path.is_dir() and path.suffix.lower() in (".safetensors", ".sft", ".gguf", *headers.BY_SUFFIX)
-    )
+    has_suffix = path.suffix.lower() in (".safetensors", ".sft", ".gguf", *headers.BY_SUFFIX)
+    return path.is_file() or (has_suffix and not path.is_dir())
 
 
 class SingleFile:
@@ -58,9 +57,7 @@ class SingleFile:
             self._repository, self._file = Repository(address, address.file), address.file
             self.hub_id = f"{address.repo_id}/{address.file}"
             self.url = f"https://huggingface.co/{address.repo_id}/blob/{address.revision or 'main'}/{address.file}"
-            if not (header := _header_on_the_hub(self._repository, address.file)):
-                raise Error(f"{name} {headers.NOT_WEIGHTS}")
-            self.header = header
+            self.header = self._header_on_the_hub(self._repository)
         elif "://" in name:
             raise Error(f"{name} is not on Hugging Face. Download it, and give the file's path.")
         else:
@@ -69,6 +66,15 @@ class SingleFile:
             )
         self.keys = self.header.dtypes.keys()
         self._by_name = {unwrapped(key): key for key in self.keys}
+
+    def _header_on_the_hub(self, repository: Repository) -> headers.Header:
+        if cached := repository.cached(file := self._file):
+            return header_of(cached)
+        if file.lower().endswith(".gguf"):
+            return gguf_header(file, repository.start_of(file, _GGUF_HEADER_BYTES), repository.size_of(file))
+        if not (header := repository.header(file)):
+            raise Error(f"{self.name} {headers.NOT_WEIGHTS}")
+        return header
 
     def fetch(self) -> Path:
         return self._repository.download(self._file) if self._repository else self.local_path
@@ -88,7 +94,7 @@ class SingleFile:
         return all(key in self.keys and quantization_of(self.header, key) for key in keys)
 
     @cached_property
-    def bytes_a_quantized_weight(self) -> float:
+    def bytes_per_quantized_weight(self) -> float:
         """A GGUF file mixes several formats."""
         places = [place for place in self.header.places.values() if len(place.shape) == 2]
         return sum(place.end - place.start for place in places) / sum(math.prod(place.shape) for place in places)
@@ -127,9 +133,8 @@ class SingleFile:
 
     def prefix_of(self, part: FilePart) -> str | None:
         """None if the file lacks that component."""
-        return next(
-            (prefix for prefix in part.prefixes if any(name.startswith(prefix) for name in self._by_name)), None
-        )
+        present = (prefix for prefix in part.prefixes if any(name.startswith(prefix) for name in self._by_name))
+        return next(present, None)
 
     def depths(self, part: FilePart) -> dict[str, int]:
         """How many blocks each list has. People add blocks to a model, and prune them."""
@@ -214,14 +219,6 @@ class SingleFile:
 
 def _unnumbered(key: str) -> str:
     return re.sub(r"\.\d+(?=\.)", ".", key)
-
-
-def _header_on_the_hub(repository: Repository, name: str) -> headers.Header | None:
-    if cached := repository.cached(name):
-        return header_of(cached)
-    if not name.lower().endswith(".gguf"):
-        return repository.header(name)
-    return gguf_header(name, repository.start_of(name, _GGUF_HEADER_BYTES), repository.size_of(name))
 
 
 def _unfused(read: Callable[[str], Weight], file_key: FileKey, shape: torch.Size) -> Weight:

@@ -111,7 +111,6 @@ class ModelFolder:
     def fetch_weights(self, component: str, half: bool) -> Generator[Path, None, None]:
         """Yields each file once it is there. The next one downloads meanwhile, until the generator is closed."""
         _, names = self.weight_files(component, half)
-        self._fetch(_within(component, "config.json"))
         yield from self._repository.downloads(names) if self._repository else (self.path / name for name in names)
 
     def is_downloaded(self, component: str, half: bool) -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 
 from nbkit.errors import some_of
 from nbkit.loading.components import explaining_load
-from nbkit.loading.published import Published
+from nbkit.loading.published import all_readers
 from nbkit.loading.source import ModelSource
 from nbkit.loading.weights import EmptyModel
 from nbkit.numerics.precision import Plan
@@ -32,7 +32,7 @@ class StreamedEncoder:
         layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
         streamed = {f"{name}.weight" for name in layers if name.startswith(f"{stack}.")}
         with self._explaining():
-            self._readers = Published(source, component, plan).readers(empty.shapes)
+            self._readers = all_readers(source, component, plan, empty.shapes)
             for name in self._readers.keys() - streamed:
                 empty.fill(name, self._readers[name]())
             if missing := empty.missing - self._readers.keys():

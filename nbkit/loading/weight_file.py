@@ -6,7 +6,6 @@ own, so that the file is never mapped as a whole.
 
 import math
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -76,29 +75,16 @@ def _gguf_header(name: str, path: Path) -> Header:
 class WeightFile:
     def __init__(self, path: Path) -> None:
         self._path, self.header = path, header_of(path)
-        self._by_parent = defaultdict(list)
-        for key in self.header.dtypes:
-            self._by_parent[key.removesuffix(".bitsandbytes__nf4").rpartition(".")[0]].append(key)
 
     def read(self, key: str) -> Weight:
         if not is_readable(self.header, key):
             raise ValueError(f"{key} is quantized in a way that nbkit does not know")
-        match quantization_of(self.header, key):
-            case "fp8":
-                return self._fp8(key)
-            case "nf4":
-                return self._nf4(key)
-            case "gguf":
-                return self._gguf(key)
-        return self._tensor(key)
+        read = {"fp8": self._fp8, "nf4": self._nf4, "gguf": self._gguf, None: self._tensor}
+        return read[quantization_of(self.header, key)](key)
 
-    def _companions(self, key: str) -> list[str]:
-        """The tensors that hold a quantized one's scales."""
-        layer, _, part = key.rpartition(".")
-        if quantization_of(self.header, key) != "fp8" or part != "weight":
-            return self._by_parent.get(key, [])
-        beside = (other for other in self.header.dtypes if other.startswith(f"{layer}."))
-        return [other for other in beside if "scale" in (name := other[len(layer) + 1 :]) and name not in _INPUT_SCALES]
+    def _under(self, parent: str) -> dict[str, str]:
+        """The keys that start with this name, by the rest of theirs."""
+        return {key.removeprefix(f"{parent}."): key for key in self.header.dtypes if key.startswith(f"{parent}.")}
 
     def _bytes(self, key: str) -> torch.Tensor:
         place = self.header.places[key]
@@ -113,7 +99,8 @@ class WeightFile:
         return self._bytes(key).view(dtype).view(self.header.places[key].shape)
 
     def _fp8(self, key: str) -> Weight:
-        codes, names = self._tensor(key), self._companions(key)
+        codes, beside = self._tensor(key), self._under(key.removesuffix(".weight"))
+        names = [other for part, other in beside.items() if "scale" in part and part not in _INPUT_SCALES]
         scales = self._tensor(names[0]) if names else torch.ones(1)
         is_known = not names or (len(names) == 1 and names[0].endswith(_WEIGHT_SCALES) and scales.is_floating_point())
         if not (is_known and scales.numel() in (1, *codes.shape[:1]) and scales.squeeze().ndim <= 1):
@@ -128,7 +115,7 @@ class WeightFile:
     def _nf4(self, key: str) -> Weight:
         from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
 
-        parts = {name.removeprefix(f"{key}."): self._tensor(name) for name in self._companions(key)}
+        parts = {part: self._tensor(other) for part, other in self._under(key).items()}
         try:
             state, codes = QuantState.from_dict(parts, device=torch.device("cpu")), self._bytes(key).view(-1, 1)
         except KeyError as error:

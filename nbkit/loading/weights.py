@@ -1,6 +1,7 @@
 """Loading one component's weights, in the plan's dtype and straight to its device."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from nbkit.errors import some_of
-from nbkit.events import advance
+from nbkit.events import advance, tracked
 from nbkit.loading.components import (
     NO_REMOTE_CODE,
     build,
@@ -19,23 +20,26 @@ from nbkit.loading.components import (
     load_skeleton,
     shapes_of,
 )
-from nbkit.loading.published import Published
+from nbkit.loading.published import published_files, readers_by_file
 from nbkit.loading.source import ModelSource
 from nbkit.loading.weight_file import quantization_of
 from nbkit.numerics.arithmetic import FP32
 from nbkit.numerics.precision import Plan, accept_any_latents
 from nbkit.numerics.quantization import QuantizedLinear, Weight, dense, frozen_layer, quantizable_layers
+from nbkit.storage.headers import read_header
 
 
 def load_weights(source: ModelSource, component: str, plan: Plan, block_lists: Sequence[str] = ()) -> Any:
     """A frozen component. If the plan quantizes it, that applies to the linear layers within `block_lists`."""
-    published = Published(source, component, plan)
     with explaining_load(source, component):
-        if _suits_from_pretrained(source, component, plan, published, is_large=bool(block_lists)):
-            model, missing = _from_pretrained(source, component, plan, published.is_half)
+        if _suits_from_pretrained(source, component, plan, is_large=bool(block_lists)):
+            model, missing = _from_pretrained(source, component, plan)
         else:
             empty = EmptyModel(source, component, plan, block_lists)
-            published.give_to(empty.fill, empty.shapes)
+            with closing(readers_by_file(source, component, plan, empty.shapes)) as files:
+                for readers in filter(None, files):
+                    for name in tracked(f"Loading the {component}", readers):
+                        empty.fill(name, readers[name]())
             model, missing = empty.model, empty.missing
         # The libraries would only warn, and go on with random values.
         if missing:
@@ -68,15 +72,14 @@ class EmptyModel:
     def fill(self, name: str, weight: Weight) -> None:
         path, _, attribute = name.rpartition(".")
         layer, choice = self.model.get_submodule(path), self._choice
+        self.missing.difference_update(self._tied.get(name, [name]))
         if name not in self._tied:
             setattr(layer, attribute, dense(weight).to(self._device, choice.activations, copy=True))
-            self.missing.discard(name)
             return
         if isinstance(layer, nn.Linear) and attribute == "weight" and len(self._tied[name]) == 1:
             weight = frozen_layer(path, weight, choice, path in self._quantizable, self._may_quantize, self._device)
             if isinstance(weight, QuantizedLinear):
                 self.model.set_submodule(path, weight.prepare(choice, layer.bias))
-                self.missing.discard(name)
                 return
         dtype = FP32 if is_kept_in_fp32(self.model, name, choice.activations) else choice.activations
         copy = dense(weight).to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
@@ -84,31 +87,32 @@ class EmptyModel:
         for tied in self._tied[name]:
             path, _, attribute = tied.rpartition(".")
             setattr(self.model.get_submodule(path), attribute, parameter)
-            self.missing.discard(tied)
 
 
-def _suits_from_pretrained(source: ModelSource, component: str, plan: Plan, files: Published, is_large: bool) -> bool:
+def _suits_from_pretrained(source: ModelSource, component: str, plan: Plan, is_large: bool) -> bool:
     if not plan.components[component].has_stock_layers or component in source.in_files:
         return False
     # It would wait for the last file's download before it loaded the first.
-    if is_large and not source.is_downloaded(component, files.is_half):
+    if is_large and not source.is_downloaded(component, plan.components[component].is_half):
         return False
+    paths = list(published_files(source, component, plan))
+    headers = [read_header(path) for path in paths if path.suffix == ".safetensors"]
     # It would ignore the scales of fp8 weights, which a folder's config does not mention.
-    if any(quantization_of(header, key) for header in files.headers for key in header.dtypes):
+    if any(quantization_of(header, key) for header in headers for key in header.dtypes):
         return False
     # Before 5.6, transformers cannot read the CLIP names that it has written since.
-    has_bare_names = any("final_layer_norm.weight" in header.dtypes for header in files.headers)
+    has_bare_names = any("final_layer_norm.weight" in header.dtypes for header in headers)
     return not (has_bare_names and hasattr(load_skeleton(source, component), "text_model"))
 
 
-def _from_pretrained(source: ModelSource, component: str, plan: Plan, is_half: bool) -> tuple[Any, set[str]]:
+def _from_pretrained(source: ModelSource, component: str, plan: Plan) -> tuple[Any, set[str]]:
     """For files that are downloaded. Also returns the missing names."""
     (folder, name), dtype = source.folder_of(component), plan.components[component].storage
     options = {"dtype": dtype, **NO_REMOTE_CODE} if is_transformers(source, component) else {"torch_dtype": dtype}
     advance(f"Loading the {component}", 0, None)
     model, report = component_class(source, component).from_pretrained(
         folder.path / name,
-        variant=folder.weight_files(name, is_half)[0],
+        variant=folder.weight_files(name, plan.components[component].is_half)[0],
         local_files_only=True,
         device_map={"": plan.device},
         output_loading_info=True,

@@ -82,7 +82,7 @@ class Estimator:
 
     def _weights(self, component: str, base_weights: str = "full") -> float:
         """The bytes of a component's frozen weights."""
-        model, choice = self.family.skeleton(component), self.plan.components[component]
+        source, model, choice = self.family.source, self.family.skeleton(component), self.plan.components[component]
         if choice.is_trained:
             return 0
         quantization = base_weights if component == self.family.denoiser else choice.quantization or "full"
@@ -91,10 +91,7 @@ class Estimator:
 
         def bytes_per_weight(name: str) -> float:
             if (layer := name.removesuffix(".weight")) in quantized:
-                return (
-                    QUANTIZED_BYTES.get(quantization)
-                    or self.family.source.in_files[component][0].bytes_a_quantized_weight
-                )
+                return QUANTIZED_BYTES.get(quantization) or source.in_files[component][0].bytes_per_quantized_weight
             if is_kept_in_fp32(model, name, choice.activations):
                 return FP32.itemsize
             is_replaced = layer in linear and choice.arithmetic.replaces(layer)
@@ -162,11 +159,8 @@ class Estimator:
         per_image = (max(block.saving for block in traced.blocks) + traced.largest_attention_matrix) / images
         # Classifier-free guidance runs two images at once.
         denoising = (2 if self.family.takes_negative_prompt else 1) * per_image * area / resolution**2
-        return (
-            self.at_rest(memory.base_weights)
-            + self.weights("vae")
-            + max(decoding, denoising + self._dequantizing(memory))
-        )
+        held = self.at_rest(memory.base_weights) + self.weights("vae")
+        return held + max(decoding, denoising + self._dequantizing(memory))
 
     def pipeline(self, memory: MemoryPlan) -> float:
         """A pipeline's peak. A streamed encoder holds its embeddings, and runs before the VAE does."""

@@ -104,7 +104,7 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, sample_famil
         host = _LIBRARIES_WITHOUT_GPU + estimator.peak(memory)
     # A checkpoint waits in memory until it is written.
     host += min(sizes.checkpoint, MEMORY_BYTES)
-    is_half = {name: estimator.plan.components[name].storage.itemsize == 2 for name in family.weighted_components}
+    is_half = {name: estimator.plan.components[name].is_half for name in family.weighted_components}
     choices = list(_choices(planner, memory))
     for_training = estimator.training_adapter.file.download_bytes() if estimator.training_adapter else 0
     for_sampling = 0
@@ -116,6 +116,7 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, sample_famil
     host += (BUFFER_BYTES if download else 0) + for_likeness
     if host > machine.host_memory:
         choices.append(warning("the host's memory may run out, which ends the runtime."))
+    on_resume = {name: half for name, half in is_half.items() if name not in ("vae", *estimator.frozen_encoders)}
     return Forecast(
         machine=machine,
         encode=estimator.encoding(memory),
@@ -124,10 +125,7 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, sample_famil
         host=host,
         drive=sizes.kept,
         download=download + for_likeness,
-        resume_download=for_training
-        + family.source.download_bytes(
-            {name: half for name, half in is_half.items() if name not in ("vae", *estimator.frozen_encoders)}
-        ),
+        resume_download=for_training + family.source.download_bytes(on_resume),
         choices=choices,
     )
 

@@ -52,8 +52,9 @@ class Choice:
         return rounded_dtypes(outputs) if self.activations != self.storage else {}
 
     @property
-    def stored_as(self) -> str:
-        return self.quantization or _NAMES[self.storage]
+    def is_half(self) -> bool:
+        """Whether files with 16-bit weights will do."""
+        return self.storage.itemsize == 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,10 +71,6 @@ class Plan:
     def activations(self) -> torch.dtype:
         """The dtype of the denoiser's activations in training."""
         return self.arithmetic.activations(self.compute)
-
-    @property
-    def can_compile(self) -> bool:
-        return self.arithmetic.is_stock
 
     @property
     def hardware(self) -> str:
@@ -136,10 +133,8 @@ class Plan:
 
     def __repr__(self) -> str:
         rows = [("", "stored", "runs in", "why")]
-        rows += [
-            (name, choice.stored_as, dtype_name(choice.compute), choice.reason)
-            for name, choice in self.components.items()
-        ]
+        for name, choice in self.components.items():
+            rows.append((name, choice.quantization or _NAMES[choice.storage], _NAMES[choice.compute], choice.reason))
         width = max(16, *(len(name) + 2 for name in self.components))
         table = (f"  {name:<{width}}{storage:<8}{compute:<9}{reason}" for name, storage, compute, reason in rows)
         return "\n".join([f"Precision on {self.hardware}:", *table])
@@ -197,10 +192,9 @@ def accept_any_latents(vae: torch.nn.Module) -> None:
 
 def require_finite(tensors: Mapping[str, torch.Tensor], step: int) -> None:
     """Finite gradients can still carry the weights out of range, at an absurd learning rate."""
-    floats = (tensor for tensor in tensors.values() if tensor.is_floating_point())
     # One result per device, because reading each one waits for the device.
     by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for tensor in floats:
+    for tensor in filter(torch.is_floating_point, tensors.values()):
         by_device.setdefault(tensor.device, []).append(tensor.isfinite().all())
     if not all(torch.stack(checks).all() for checks in by_device.values()):
         raise Error(

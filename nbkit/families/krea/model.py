@@ -89,10 +89,8 @@ class Krea(WithQwenImageVae):
         return {"prompt_embeds": torch.stack(states, dim=2)[:, _START_TOKENS:]}
 
     def prompt_shapes(self, windows: int) -> dict[str, tuple[int, ...]]:
-        config = self.denoiser_config
-        return {
-            "prompt_embeds": (max(1, windows - _START_TOKENS), config["num_text_layers"], config["text_hidden_dim"])
-        }
+        config, tokens = self.denoiser_config, max(1, windows - _START_TOKENS)
+        return {"prompt_embeds": (tokens, config["num_text_layers"], config["text_hidden_dim"])}
 
     def pipeline_inputs(self, embeddings: Tensors) -> dict[str, Any]:
         """The pipeline gives a prompt and its negative the same positions, so they must be as long."""

@@ -1,4 +1,4 @@
-"""Stable Diffusion 1.x and 2.x."""
+"""Stable Diffusion 1.x and 2.x, and SDXL."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -60,30 +60,16 @@ def unet_key(name: str, config: ComponentConfig) -> FileKey:
     return FileKey(f"{path}.{kind}")
 
 
-_LDM_PARTS = {
-    "unet": FilePart(DENOISER_PREFIXES, unet_key),
-    "vae": FilePart(("first_stage_model.",), vae_key),
+_UNET_AND_VAE = {"unet": FilePart(DENOISER_PREFIXES, unet_key), "vae": FilePart(("first_stage_model.",), vae_key)}
+_SD1_ENCODER = FilePart(("cond_stage_model.transformer.",), clip_key)
+_SD2_ENCODER = FilePart(("cond_stage_model.model.", "conditioner.embedders.0.model."), open_clip_key)
+_SDXL_ENCODERS = {
+    "text_encoder": FilePart(("conditioner.embedders.0.transformer.",), clip_key),
+    "text_encoder_2": FilePart(("conditioner.embedders.1.model.",), open_clip_key),
 }
-SD1 = Layout(
-    SD_1_5,
-    "stable-diffusion-v1",
-    _LDM_PARTS | {"text_encoder": FilePart(("cond_stage_model.transformer.",), clip_key)},
-)
-SD2 = Layout(
-    SD_2_1,
-    "stable-diffusion-v2-512",
-    _LDM_PARTS
-    | {"text_encoder": FilePart(("cond_stage_model.model.", "conditioner.embedders.0.model."), open_clip_key)},
-)
-SDXL = Layout(
-    SDXL_BASE,
-    "stable-diffusion-xl-v1-base",
-    _LDM_PARTS
-    | {
-        "text_encoder": FilePart(("conditioner.embedders.0.transformer.",), clip_key),
-        "text_encoder_2": FilePart(("conditioner.embedders.1.model.",), open_clip_key),
-    },
-)
+SD1 = Layout(SD_1_5, "stable-diffusion-v1", _UNET_AND_VAE | {"text_encoder": _SD1_ENCODER})
+SD2 = Layout(SD_2_1, "stable-diffusion-v2-512", _UNET_AND_VAE | {"text_encoder": _SD2_ENCODER})
+SDXL = Layout(SDXL_BASE, "stable-diffusion-xl-v1-base", _UNET_AND_VAE | _SDXL_ENCODERS)
 
 
 class StableDiffusion(Family):
@@ -91,7 +77,7 @@ class StableDiffusion(Family):
     text_encoders: ClassVar[tuple[TextEncoder, ...]] = (Clip("text_encoder", "tokenizer"),)
     block_lists = ("down_blocks", "mid_block", "up_blocks")
     overflows_fp16 = False
-    reads_long_captions = runs_in_forge = runs_in_a1111 = True
+    reads_long_captions = takes_negative_prompt = runs_in_forge = runs_in_a1111 = True
     samplers: ClassVar[Mapping[str, tuple[str, dict[str, Any]]]] = {
         "euler": ("EulerDiscreteScheduler", {}),
         "euler_a": ("EulerAncestralDiscreteScheduler", {}),
@@ -136,10 +122,6 @@ class StableDiffusion(Family):
 
     def pipeline_options(self) -> dict[str, Any]:
         return {"requires_safety_checker": False}
-
-    @property
-    def takes_negative_prompt(self) -> bool:
-        return True
 
     def negative_prompt(self) -> str | None:
         return ""
@@ -213,21 +195,15 @@ class StableDiffusion(Family):
 
     def kohya_metadata(self) -> dict[str, object]:
         version = "sd_v2" if self.layout is SD2 else "sd_v1"
-        return {
-            "base_model_version": f"{version}_v" if self.predicts_velocity else version,
-            "v2": self.layout is SD2,
-            "network_module": "networks.lora",
-        }
+        version += "_v" if self.predicts_velocity else ""
+        return {"base_model_version": version, "v2": self.layout is SD2, "network_module": "networks.lora"}
 
 
 class StableDiffusionXL(StableDiffusion):
     """It adds a second text encoder, and conditioning on each image's size and crop."""
 
+    layout = SDXL
     text_encoders = (Clip("text_encoder", "tokenizer"), Clip("text_encoder_2", "tokenizer_2"))
-
-    @property
-    def layout(self) -> Layout:
-        return SDXL
 
     def pipeline_options(self) -> dict[str, Any]:
         return {"force_zeros_for_empty_prompt": self.negative_prompt() is None}
