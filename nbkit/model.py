@@ -57,8 +57,7 @@ class MemoryPlan:
 
     def can_compile(self, config: Config, plan: Plan) -> bool:
         """A compiler would keep every dequantized weight, and compile again for each sample's dropout."""
-        is_stock = self.base_weights == "full" and plan.arithmetic.is_stock
-        return config.compile and is_stock and not config.adapter_dropout
+        return config.compile and self.base_weights == "full" and plan.can_compile and not config.adapter_dropout
 
 
 def tile_side(resolution: int) -> int:

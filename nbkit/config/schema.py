@@ -27,6 +27,8 @@ from nbkit.events import warning
 
 # The values of the setting `adapter`. An adapter defined outside the package appends its name.
 ADAPTER_NAMES = ["lora", "dora", "lokr", "loha", "none"]
+# The values of the setting `objective`. nbkit's own objectives are chosen by settings of their own, such as `lcm`.
+OBJECTIVE_NAMES: set[str] = set()
 
 MOST_STEPS, MOST_CLASS_IMAGES = 10_000_000, 100_000
 # Two ways to say one thing. If both are set, the first counts.
@@ -78,6 +80,12 @@ def _known_adapter(value: object) -> object:
     return value
 
 
+def _known_objective(name: str) -> str:
+    if name not in OBJECTIVE_NAMES:
+        raise ValueError("write the name of an objective that this process has registered, or leave it out")
+    return name
+
+
 def _list_adapters(schema: dict[str, Any]) -> None:
     schema["enum"] = list(ADAPTER_NAMES)
 
@@ -109,6 +117,7 @@ CaptionLines = Literal["join", "random"]
 Texts = Annotated[tuple[str, ...], OneOrMany]
 Words = Annotated[tuple[Name, ...], OneOrMany]
 Names = Annotated[Words, Field(min_length=1)]
+ObjectiveName = Annotated[Name, AfterValidator(_known_objective)]
 AdapterName = Annotated[str, BeforeValidator(_known_adapter)]
 Schedule = Literal[
     "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial", "piecewise_constant"
@@ -457,6 +466,9 @@ class Config(BaseModel):
 
     min_snr_gamma: float | None = setting(
         None, LOSS, "min-SNR loss weighting, usually 5. Off if left out.", only=UNET, gt=0
+    )
+    objective: ObjectiveName | None = setting(
+        None, LOSS, "For developers: the name of an objective from outside nbkit.", on_resume="refused"
     )
     noise_offset: float = setting(0.0, LOSS, "Shifts each channel's noise, to learn dark and bright images.", ge=0)
     timestep_weighting: Weighting = setting("logit_normal", LOSS, "which noise levels count most.", only=FLOW)

@@ -78,6 +78,8 @@ def _conflicts(config: Any) -> Iterator[tuple[str, str]]:
         if config.lcm:
             yield "lcm", f"LCM distillation needs the unchanged model as its teacher. Turn lcm off, {remedy}"
     if config.lcm:
+        if config.objective:
+            yield "objective", "lcm and objective both say what the run learns. Give one."
         for name in ("train_text_encoder", "placeholders", "class_prompt"):
             if getattr(config, name):
                 yield name, f"LCM distillation teaches speed and no subject, so it cannot use {name}. Train two runs."

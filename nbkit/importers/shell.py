@@ -499,5 +499,6 @@ def _no_command(commands: list[_Command]) -> Error:
             return Error(f"The command on line {command.line} {problems[0]}")
     return Error(
         "The text has no training command. Paste it with the script's name, which decides the defaults, as in "
-        "`accelerate launch train_dreambooth_lora.py --pretrained_model_name_or_path=...`."
+        "`accelerate launch train_dreambooth_lora.py --pretrained_model_name_or_path=...`. "
+        "For a config file, use Config.from_file."
     )

@@ -109,7 +109,8 @@ class Review(Results, parts.Shown):
     def _located(self, location: str | os.PathLike[str]) -> Path:
         """As in the form, a name alone is a folder in the runs folder."""
         path = Path(location).expanduser()
-        return path if path.exists() and not (self._runs.path / path).exists() else self._runs.path / path
+        is_a_path = path.exists() or len(path.parts) > 1
+        return path if is_a_path and not (self._runs.path / path).exists() else self._runs.path / path
 
     def _open(self, folder: Path) -> None:
         # Read everything first, so that a folder which cannot be opened leaves the earlier one open.

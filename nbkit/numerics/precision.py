@@ -73,6 +73,10 @@ class Plan:
         return self.arithmetic.activations(self.compute)
 
     @property
+    def can_compile(self) -> bool:
+        return self.arithmetic.is_stock
+
+    @property
     def hardware(self) -> str:
         return self.machine.name
 

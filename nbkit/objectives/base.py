@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 class Batch:
     """One micro-batch, on the device."""
 
+    # The clean images' latents, and standard normal noise of the same shape.
     latents: Tensor
     noise: Tensor
     # Uniform in [0, 1), one for each sample. The noise schedule turns it into a timestep.
@@ -43,7 +44,7 @@ class Batch:
 
 
 class Objective(ABC):
-    # Checkpoints record it, and a run cannot change it.
+    # For one from outside nbkit, the value of the setting `objective`.
     name: ClassVar[str]
     # What its export is called, unless that is simply the adapter's title.
     title: ClassVar[str | None] = None
@@ -65,14 +66,17 @@ class Objective(ABC):
     @classmethod
     def is_chosen(cls, config: Config) -> bool:
         """Whether these settings ask for it."""
-        return True
+        return config.objective == cls.name
 
     @abstractmethod
     def losses(self, model: Model, batch: Batch, hparams: Hyperparameters) -> Tensor:
-        """One for each sample, in fp32."""
+        """One for each sample, in fp32. `denoising.py` shows the usual calls: add noise, predict and compare."""
 
     def prompts(self, prompter: Prompter) -> dict[str, Prompt]:
-        """Those that it needs beside the caption, by name. They are encoded once, and every batch has them."""
+        """Those that it needs beside the caption, by name, as in `{"other": prompter.caption("a room")}`.
+
+        They are encoded once, and every batch has them.
+        """
         return {}
 
     def defaults(self, family: Family) -> Hyperparameters:

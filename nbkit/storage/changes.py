@@ -15,11 +15,6 @@ from nbkit.storage.checkpoints import Checkpoint, Details
 def check_changes(before: Details, now: Details, run: Path) -> Iterator[str]:
     """Raises if the run cannot carry on. Otherwise yields a note for each kind of change."""
     yield from _changed_settings(before, now, run)
-    if before.objective != now.objective:
-        raise Error(
-            f"The run in {run} has the objective {before.objective}, and cannot carry on with {now.objective}. "
-            "Nothing was changed. Register its objective before you build the Trainer."
-        )
     _require_same_commit(before, now, run)
     if before.hardware != now.hardware:
         yield f"Step {before.step} ran on {before.hardware}, and the run carries on with {now.hardware}."

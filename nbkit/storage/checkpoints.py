@@ -90,8 +90,6 @@ class Details:
     base_weights: str
     # The commit of each Hub repository that the run uses. See `pins.py`.
     commits: dict[str, str]
-    # The name of what the run optimizes.
-    objective: str
     # The base model's index and configs, by file name, so that an adapter exports when that model has gone.
     # They are filled in only when a file is written.
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)

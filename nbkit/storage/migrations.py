@@ -26,13 +26,12 @@ OWN_UPLOADS, CAPTION_FILES = "uploads", "uploads/captions"
 
 
 def checkpoint_details(stored: dict[str, Any]) -> dict[str, Any]:
-    """72704e6 has no `objective`, b02c419 no `commits`, and 2fb4419 no `configs`, nor at first `base_weights`.
+    """b02c419 has no `commits`, and 2fb4419 no `configs`, nor at first `base_weights`.
 
     A setting that a release did not have was at its default. In b02c419, only `references` made a run an edit.
     """
     config = stored["config"]
-    objective = "lcm" if config.get("lcm") else "denoising"
-    added = {"objective": objective, "commits": {}, "configs": {}, "base_weights": "full"}
+    added = {"commits": {}, "configs": {}, "base_weights": "full"}
     defaults = {name: field.default for name, field in Config.model_fields.items() if not field.is_required()}
     if any(each.get("references") for each in (config, *config.get("concepts", ()))):
         defaults["has_references"] = True

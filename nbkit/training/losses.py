@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from nbkit.data.sampler import Sampler, TrainingItem
+from nbkit.errors import Error
 from nbkit.model import Model
 from nbkit.training.batches import BatchLoader
 from nbkit.training.data import TrainingData
@@ -32,7 +33,11 @@ class Losses:
     def of_each(self, items: MicroBatch, text_learns: bool = False) -> torch.Tensor:
         self.model.load()
         self.model.seed_dropout([item.seed for item in items])
-        return self._data.objective.losses(self.model, self._loader.batch(items, text_learns), self._data.hparams)
+        objective = self._data.objective
+        losses = objective.losses(self.model, self._loader.batch(items, text_learns), self._data.hparams)
+        if losses.shape != (len(items),):
+            raise Error(f"The objective {objective.name} must give one loss for each sample, as batch.mean does.")
+        return losses
 
     def __call__(self, items: MicroBatch, text_learns: bool) -> torch.Tensor:
         """A micro-batch's share of its step's loss."""

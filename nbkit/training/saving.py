@@ -42,7 +42,6 @@ class Checkpointer:
         self._run, self._writer, self._state, self._model, self.commits = run, run.writer, state, model, commits
         # Worked out once, because the images and the model may be on a drive that drops.
         self._fixed_details: dict[str, Any] = {
-            "objective": data.objective.name,
             "config": portable_settings(data.config),
             "settings": data.settings(),
             "data": data.dataset.digests(),

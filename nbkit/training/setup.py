@@ -1,6 +1,6 @@
 """Building a run's parts from its config, and bringing them to the step where the run stands.
 
-Everything that can refuse the run comes before the first write and the first large download.
+The settings, the data and the checkpoint are checked before the first write and the first large download.
 """
 
 from collections.abc import Iterator

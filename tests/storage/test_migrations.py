@@ -56,31 +56,23 @@ def test_the_first_checkpoint_that_was_ever_stored_opens_whole_and_carries_on(tm
 
 
 @pytest.mark.parametrize(
-    ("given", "objective", "is_edit"),
+    ("given", "is_edit"),
     [
-        ({}, "denoising", False),
-        ({"lcm": True}, "lcm", False),
-        ({"references": "before"}, "denoising", True),
-        ({"concepts": [{"data": "demo", "references": "before"}]}, "denoising", True),
+        ({}, False),
+        ({"references": "before"}, True),
+        ({"concepts": [{"data": "demo", "references": "before"}]}, True),
     ],
 )
-def test_an_older_checkpoint_has_every_detail_and_every_setting(tmp_path, given, objective, is_edit):
+def test_an_older_checkpoint_has_every_detail_and_every_setting(tmp_path, given, is_edit):
     path, stored = Path(shutil.copy(FORMAT_1, tmp_path)), read_verified(FORMAT_1)[1]
-    assert stored.keys().isdisjoint({"objective", "commits", "configs", "base_weights"})
+    assert stored.keys().isdisjoint({"commits", "configs", "base_weights"})
     rewrite(path, lambda tensors, details: (tensors, details | {"config": details["config"] | given}))
     details = read_checkpoint(path).details
-    assert (details.objective, details.commits, details.configs, details.base_weights) == (objective, {}, {}, "full")
+    assert (details.commits, details.configs, details.base_weights) == ({}, {}, "full")
     assert details.settings.keys() >= nbkit.Config.model_fields.keys() - {"output"}
     assert "concepts" not in stored["settings"] and details.settings["concepts"] == []
     assert details.settings.items() >= stored["settings"].items()
     assert details.settings.get("has_references", False) == is_edit
-
-
-def test_a_run_without_an_objectives_name_resumes_on_the_same_bits(configure, saved_run, straight_weights):
-    (path,) = checkpoints_in(saved_run(until=1))
-    rewrite(path, lambda tensors, details: (tensors, without(details, "objective")))
-    assert same_bits((trainer := finished(configure())).weights(), straight_weights())
-    assert read_verified(trainer.save())[1]["objective"] == "denoising"
 
 
 def test_weights_that_a_checkpoint_left_out_start_afresh_with_a_warning(configure, saved_run, capsys):

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import nbkit
+from nbkit.config.schema import OBJECTIVE_NAMES
 from nbkit.memory.forecast import forecast_for
-from nbkit.objectives import OBJECTIVES
+from nbkit.objectives import OBJECTIVES, objective_of, register_objective
 from tests.support.checks import (
     DENOISERS,
     calls_to,
@@ -18,16 +19,16 @@ from tests.support.checks import (
 from tests.support.toy_objective import OPPOSITE, TwoWay
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def registered():
-    OBJECTIVES.insert(0, TwoWay)
+    register_objective(TwoWay)
     yield
-    if TwoWay in OBJECTIVES:
-        OBJECTIVES.remove(TwoWay)
+    OBJECTIVES.remove(TwoWay)
+    OBJECTIVE_NAMES.clear()
 
 
-def test_it_trains_on_its_own_prompt_and_resumes_exactly(registered, configure):
-    config = configure(steps=3)
+def test_it_trains_on_its_own_prompt_and_resumes_exactly(configure):
+    config = configure(objective="two-way", steps=3)
     with calls_to(*DENOISERS) as calls:
         straight, resumed = straight_and_resumed(config, stop_at=1)
     expected = stock_pipeline(config.model).encode_prompt(OPPOSITE, "cpu", 1, False)[0]
@@ -35,9 +36,24 @@ def test_it_trains_on_its_own_prompt_and_resumes_exactly(registered, configure):
     assert same_bits(straight.weights(), resumed.weights())
     assert all(tensor.any() for tensor in resumed.weights().values())
 
-    OBJECTIVES.remove(TwoWay)
-    with pytest.raises(nbkit.Error, match="has the objective two-way, and cannot carry on with denoising"):
-        nbkit.Trainer(config.replace(steps=4))
+    with pytest.raises(nbkit.Error, match="objective was 'two-way' and is None"):
+        nbkit.Trainer(config.replace(objective=None))
+    OBJECTIVE_NAMES.clear()
+    with pytest.raises(nbkit.Error, match=r"objective cannot be 'two-way'.*registered"):
+        nbkit.Review(config.output)
+
+
+def test_only_a_run_that_names_it_takes_it(configure):
+    assert [objective_of(configure(lcm=lcm)).name for lcm in (False, True)] == ["denoising", "lcm"]
+    with pytest.raises(nbkit.Error, match="lcm and objective both"):
+        configure(lcm=True, objective="two-way")
+
+
+def test_a_loss_that_is_already_averaged_is_refused(configure, monkeypatch):
+    losses = TwoWay.losses
+    monkeypatch.setattr(TwoWay, "losses", lambda *arguments: losses(*arguments).mean())
+    with pytest.raises(nbkit.Error, match="one loss for each sample"):
+        nbkit.Trainer(configure(objective="two-way"))
 
 
 @pytest.mark.parametrize(
@@ -50,11 +66,11 @@ def test_it_trains_on_its_own_prompt_and_resumes_exactly(registered, configure):
     ],
 )
 def test_gradients_at_two_strengths_do_not_depend_on_activation_checkpointing(
-    registered, configure, tmp_path, family, settings, tolerance
+    configure, tmp_path, family, settings, tolerance
 ):
     def second_gradients(is_checkpointed):
-        output = tmp_path / str(is_checkpointed)
-        trainer = nbkit.Trainer(configure(family, output=output, gradient_checkpointing=is_checkpointed, **settings))
+        config = configure(family, objective="two-way", gradient_checkpointing=is_checkpointed, **settings)
+        trainer = nbkit.Trainer(config.replace(output=tmp_path / str(is_checkpointed)))
         # A new adapter changes nothing at any strength.
         trainer.step()
         return gradients(trainer)
@@ -62,9 +78,8 @@ def test_gradients_at_two_strengths_do_not_depend_on_activation_checkpointing(
     assert distance(second_gradients(True), second_gradients(False)) <= tolerance
 
 
-def test_the_forecast_counts_the_activations_of_both_predictions(registered, configure):
+def test_the_forecast_counts_the_activations_of_both_predictions(configure):
     config = configure(resolution=256, gradient_checkpointing=False)
-    two_way = forecast_for(config, "T4").train
-    OBJECTIVES.remove(TwoWay)
+    two_way = forecast_for(config.replace(objective="two-way"), "T4").train
     usual, twice_the_batch = (forecast_for(config.replace(batch_size=size), "T4").train for size in (1, 2))
     assert two_way > 1.5 * usual and two_way == pytest.approx(twice_the_batch, rel=0.05)
