@@ -34,9 +34,9 @@ def numerics(case):
 
 
 def gpu_branches(case):
-    """Each family, each recipe on a UNet and on a flow model, and each pair of the other choices on both."""
-    is_flow = case.family in FLOW
-    return {case.family, (is_flow, case.recipe), *((is_flow, pair) for pair in pairs(numerics(case)))}
+    """Each family, each recipe, each pair of the other choices, and each of those on a UNet and on a flow model."""
+    on_each_kind = ((case.family in FLOW, choice) for choice in numerics(case).items())
+    return {case.family, case.recipe, *pairs(numerics(case)), *on_each_kind}
 
 
 CASES = pairwise()

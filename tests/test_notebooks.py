@@ -123,7 +123,7 @@ class TestInACheckout:
         shared.run(f"%reset -f\nimport os; os.chdir({str(tmp_path)!r})")
         return shared
 
-    @pytest.mark.parametrize("name", ["train_lora", "distill_lcm"])
+    @pytest.mark.parametrize("name", ["finetune", "distill_lcm"])
     def test_it_trains_and_exports_and_review_opens_the_run(self, running, tmp_path, name):
         shown = running.run_all(edit(read(name), "nbkit.Form(", "nbkit.Form(steps=3, sample_steps=2, "))
         assert shown["settings"].count("widget-view") == 1 and "<img " in shown["data"]
@@ -132,7 +132,7 @@ class TestInACheckout:
         assert_exported_and_review_exports_again(running, shown, tmp_path / "runs" / DEMO_RUNS[name], steps=3)
 
     # test_demo.py distills for the demo's whole length.
-    @pytest.mark.parametrize(("name", "steps"), [("train_lora", 400), ("finetune", 150), ("review", 120)])
+    @pytest.mark.parametrize(("name", "steps"), [("train_lora", 400), ("review", 120)])
     def test_untouched_it_runs_its_whole_demo(self, running, tmp_path, name, steps):
         shown = running.run_all(read(name))
         assert "Suggested: step" in shown["gallery"]

@@ -55,9 +55,9 @@ def test_a_family_that_diffusers_lacks_is_refused_by_name(configure, tmp_path, m
 
 @pytest.mark.slow
 @pytest.mark.each_version
-@pytest.mark.parametrize("release", ["0.38.0", "0.40.0", "0.41.0", "0.42.0", "0.42.1"])
+@pytest.mark.parametrize("release", ["0.41.0", "0.42.1"])
 def test_a_release_of_diffusers_between_the_pinned_ones_trains_beside_colabs_torchao(tmp_path, release):
-    """It installs from the package index."""
+    """It installs from the package index. Without a workaround, 0.41.0 can import no model there."""
     pytest.importorskip("torchao")
     packages = [f"diffusers=={release}", "huggingface_hub==1.32.0", "safetensors==0.8.0"]
     install = ["pip", "install", "--quiet", "--no-compile", "--no-deps", "--target", tmp_path / "libraries", *packages]

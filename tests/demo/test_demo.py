@@ -79,7 +79,9 @@ def test_four_steps_with_an_lcm_lora_beat_four_steps_without(tmp_path):
     teacher, own_scheduler = colour_distance(base, 25), colour_distance(base, 4)
     base.scheduler = LCMScheduler.from_config(base.scheduler.config)
     lcm_scheduler = colour_distance(base, 4)
-    lora = finished(nbkit.Config(model="demo", data="demo", output=tmp_path, lcm=True, sample_every=0)).export()
+    lora = finished(
+        nbkit.Config(model="demo", data="demo", output=tmp_path, lcm=True, steps=100, sample_every=0)
+    ).export()
     distilled = colour_distance(nbkit.load_pipeline("demo", lora), 4)
     print(f"25 steps: {teacher:.1f}; 4: {own_scheduler:.1f} and {lcm_scheduler:.1f}; with the LoRA: {distilled:.1f}")
     assert distilled < min(own_scheduler, lcm_scheduler)

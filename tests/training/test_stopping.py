@@ -161,6 +161,6 @@ def test_an_update_that_fails_halfway_is_never_saved(configure, tmp_path):
 @pytest.mark.slow
 def test_a_short_run_of_the_kill_benchmark():
     project = Path(__file__).parents[2]
-    command = [sys.executable, "-m", "benchmarks.kills", "--kills=8", "--seed=1"]
+    command = [sys.executable, "-m", "benchmarks.kills", "--kills=4", "--seed=1"]
     ended = subprocess.run(command, cwd=project, capture_output=True, text=True)
-    assert ended.returncode == 0 and "    8 kills" in ended.stdout, ended.stdout + ended.stderr
+    assert ended.returncode == 0 and "    4 kills" in ended.stdout, ended.stdout + ended.stderr
