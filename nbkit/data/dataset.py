@@ -1,11 +1,12 @@
 """A training set: its examples, and the files that were skipped.
 
-An example holds its image's size and digests but no pixels, so a large set is never in memory.
+An example holds its image's size, its digests and a thumbnail, so a large set is never in memory.
 """
 
 import hashlib
 import io
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,14 +21,16 @@ from nbkit.data.colours import CodePoints
 from nbkit.data.crops import Size, crop_to
 from nbkit.data.files import File
 from nbkit.errors import Error, some_of
+from nbkit.objectives import objective_of
 from nbkit.seeds import digest
 
 PREVIEWED, SKIPS_LISTED = 48, 20
 MOST_CAPTION_BYTES = 2**20
 PAIR_GAP, CHECKER_SIDE = 4, 8
-_SCANNED_SIDE = 256
+_SCANNED_SIDE, THUMBNAIL_SIDE = 256, 32
+_Scan = tuple[Size, str, str, CodePoints | None, bytes]
 # Size and digests by `File.version`, so that the preview, the captioner and the trainer decode each image only once.
-_scanned: dict[Hashable, tuple[Size, str, str, CodePoints | None]] = {}
+_scanned: dict[Hashable, _Scan] = {}
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class Example:
     file: File | None = field(default=None, repr=False, compare=False)
     # Those that its colours are converted from, if any.
     code_points: CodePoints | None = field(default=None, repr=False)
+    # The RGB bytes of the image squeezed into a square of THUMBNAIL_SIDE. The demo's pictures have none.
+    thumbnail: bytes = field(default=b"", repr=False, compare=False)
 
     @property
     def image(self) -> Image.Image:
@@ -76,6 +81,11 @@ class Example:
     def mask(self) -> Image.Image | None:
         """Greyscale, of the image's size, and white where the loss counts. Read again on each use."""
         return self.load_mask() if self.load_mask else None
+
+    @property
+    def small_image(self) -> Image.Image:
+        """Its thumbnail, if it has one."""
+        return Image.frombytes("RGB", (THUMBNAIL_SIDE, THUMBNAIL_SIDE), self.thumbnail)
 
     @property
     def location(self) -> str:
@@ -156,6 +166,17 @@ class Dataset:
         return lines + self.notes
 
 
+def by_subject(examples: Sequence[Example], config: Config) -> list[list[Example]]:
+    """The user's distinct photos, in groups that should each show one subject. A style or an edit has none."""
+    if config.goal == "style" or not objective_of(config).learns_subject:
+        return []
+    groups: dict[Hashable, dict[str, Example]] = defaultdict(dict)
+    for example in examples:
+        if example.thumbnail and not example.reference:
+            groups[example.source, example.folder_words].setdefault(example.picture_digest, example)
+    return [[*group.values()] for group in groups.values()]
+
+
 def as_learned(example: Example, side: int, size: Size | None = None) -> Image.Image:
     """For previews: cut to `size`, checkered outside its mask, and with its reference on its left."""
     scale = side / max(size := size or example.size)
@@ -187,11 +208,13 @@ def check_caption(text: str) -> str:
 
 def example_of(file: File, where: str) -> Example:
     """The file's example, without a caption. Raises a ValueError that says why if the file cannot be used."""
-    size, checksum, picture, code_points = facts = _scanned.get(file.version) or _scan(file)
+    size, checksum, picture, code_points, thumbnail = facts = _scanned.get(file.version) or _scan(file)
     if file.version is not None:
         _scanned[file.version] = facts
     load = partial(_load, file, checksum, where)
-    return Example(file.name, None, size, checksum, picture, load, False, file=file, code_points=code_points)
+    return Example(
+        file.name, None, size, checksum, picture, load, False, file=file, code_points=code_points, thumbnail=thumbnail
+    )
 
 
 def _load(
@@ -209,7 +232,7 @@ def _load(
     raise Error(f"{file.name}, in {where}, has changed since it was read. Run the cell again, to use it as it is now.")
 
 
-def _scan(file: File) -> tuple[Size, str, str, CodePoints | None]:
+def _scan(file: File) -> _Scan:
     if file.suffix in images.RAW_SUFFIXES:
         raise ValueError("it is a camera's raw file; export it as JPEG")
     with file.reading() as start:
@@ -219,4 +242,5 @@ def _scan(file: File) -> tuple[Size, str, str, CodePoints | None]:
     # Without the conversion from code points: it is slow, and stored runs hold images out by this digest.
     image, size, code_points = images.decode(io.BytesIO(content), _SCANNED_SIDE)
     picture = hashlib.sha256(repr(size).encode() + image.reduce(max(1, min(image.size) // _SCANNED_SIDE)).tobytes())
-    return size, hashlib.sha256(content).hexdigest(), picture.hexdigest(), code_points
+    thumbnail = image.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BILINEAR, reducing_gap=4)
+    return size, hashlib.sha256(content).hexdigest(), picture.hexdigest(), code_points, thumbnail.tobytes()

@@ -18,7 +18,7 @@ from typing import IO, Any
 from nbkit.config.toml import RUN_SETTINGS
 from nbkit.data import images
 from nbkit.errors import Error
-from nbkit.storage.inputs import RUN_CAPTIONS
+from nbkit.storage.inputs import FOUND_MASKS, RUN_CAPTIONS
 from nbkit.storage.run import CLASS_IMAGES
 
 MOST_ZIP_ENTRIES = 200_000
@@ -35,6 +35,7 @@ _UNICODE_PATH, _UTF8_FLAG = 0x7075, 0x800
 _SYSTEM_FILES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _SYSTEM_FILES |= {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
 _RUN_FILES = {CLASS_IMAGES, RUN_CAPTIONS, "checkpoints", "snapshots", "receipts", "cache", "exports", "logs", "trials"}
+_RUN_FILES |= {FOUND_MASKS}
 
 
 @dataclass(frozen=True)

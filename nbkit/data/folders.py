@@ -58,9 +58,9 @@ def read_files(files: list[File], top: str, where: str, config: Config) -> Datas
         # The setting outranks them, and is applied later.
         usable = {name: each for name, each in references.items() if len(each) == 1 or not config.references}
         dataset = pairs.with_references(dataset, usable, where)
-    if (masks or listed_masks) and config.masks is None:
+    if (masks or listed_masks) and pairs.uses_masks_in_data(config):
         dataset.notes.append('Only what is white in the masks is learned. To learn whole images, set masks to "none".')
-        return pairs.with_masks(dataset, dataset.examples, masks, where, listed_masks)
+        return pairs.with_masks(dataset, dataset.examples, masks, where, listed_masks, config.masks == "auto")
     return dataset
 
 

@@ -35,6 +35,11 @@ DARKEST_MASK = 16
 _histograms: dict[tuple[str, images.Conversion], list[int]] = {}
 
 
+def uses_masks_in_data(config: Config) -> bool:
+    """With "auto", only the images that have none get one from the model."""
+    return config.masks in (None, "auto")
+
+
 def without_given(files: list[File], config: Config) -> list[File]:
     """The files of a source, without any folder or zip in it that `masks` or `references` names."""
     source = _resolved(config.data)
@@ -49,7 +54,7 @@ def set_aside(files: list[File], config: Config, where: str, notes: list[str]) -
     masks = [file for file in files if _MASK_LABEL.fullmatch(file.name) and file.is_image]
     aside = {file.name for file in files if _CONTROL.fullmatch(file.name)}
     aside |= _in_partner_folders(files) | _named_as_partners(files) | {file.name for file in masks}
-    if not masks and config.masks is None:
+    if not masks and uses_masks_in_data(config):
         masks = [file for file in files if file.name in aside and _is_mask(file, where)]
     controls = aside - {file.name for file in masks}
     if controls and _resolved(config.data) not in _partner_locations(config):
@@ -75,7 +80,7 @@ def _is_mask(file: File, where: str) -> bool:
 def _partner_locations(config: Config) -> list[Path]:
     masks = [config.masks, *(own.masks for own in config.concepts)]
     references = [config.references, *(own.references for own in config.concepts)]
-    locations = [each for each in masks if each not in ("alpha", "none")] + references
+    locations = [each for each in masks if each not in ("alpha", "auto", "none")] + references
     return [_resolved(each) for each in locations if each]
 
 
@@ -122,7 +127,7 @@ def with_partners(dataset: Dataset) -> Dataset:
         chosen = [example for example in dataset.examples if example.concept and example.concept.masks == location]
         if location == "alpha":
             dataset = _with_alpha(dataset, chosen)
-        elif location and location != "none":
+        elif location and location not in ("auto", "none"):
             dataset = with_masks(dataset, chosen, _images_in(location, "masks", chosen), location)
     return dataset
 
@@ -172,12 +177,17 @@ def with_reference(example: Example, file: File, where: str) -> Example:
 
 
 def with_masks(
-    dataset: Dataset, chosen: list[Example], files: list[File], where: str, listed: dict[str, list[File]] | None = None
+    dataset: Dataset,
+    chosen: list[Example],
+    files: list[File],
+    where: str,
+    listed: dict[str, list[File]] | None = None,
+    finds_the_rest: bool = False,
 ) -> Dataset:
     """`listed` has those that a table names, by label."""
     partners = _partners(chosen, files, "masks", dataset.notes)
     partners |= {label: each for label, each in (listed or {}).items() if each}
-    if bare := [example.label for example in chosen if example.label not in partners]:
+    if not finds_the_rest and (bare := [example.label for example in chosen if example.label not in partners]):
         dataset.notes.append(warning(f"without a mask, and so learned whole: {some_of(bare)}."))
 
     def masked(example: Example) -> Example:
@@ -247,7 +257,7 @@ def _images_in(location: str, setting: str, examples: Sequence[Example]) -> list
     """Without the photos themselves and the references that they have, which may be in that folder too."""
     path = Path(location).expanduser().absolute()
     if not (found := files_in(path)):
-        others = ', or "alpha" or "none"' if setting == "masks" else ""
+        others = ', or "auto", "alpha" or "none"' if setting == "masks" else ""
         raise Error(
             f"There is no folder or zip at {path}. Set {setting} to one{others}; if it is on Google Drive, "
             "connect Drive first."

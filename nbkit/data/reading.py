@@ -15,13 +15,14 @@ from PIL import Image
 
 from nbkit import demo
 from nbkit.config.schema import Config, require_config, sources_of
-from nbkit.data import drops, pairs
+from nbkit.data import drops, pairs, strays
 from nbkit.data.captions import run_captions, with_caption
 from nbkit.data.classes import brought_class_images, split_project
 from nbkit.data.dataset import Dataset, Example
 from nbkit.data.files import File, files_in, folder_files
 from nbkit.data.findings import with_findings
 from nbkit.data.folders import captions_for, read_files
+from nbkit.data.found_masks import with_found_masks
 from nbkit.data.templates import caption_notes, with_templates
 from nbkit.demo import pictures
 from nbkit.errors import Error, label, some_of
@@ -36,10 +37,16 @@ DEMO_IMAGES, DEMO_CONFETTI = 6, 128
 _HUB_DATASET = re.compile(r"(?:https://(?:huggingface\.co|hf\.co)/datasets/)?(\w[\w.-]*/\w[\w.-]*?)/?")
 
 
-def read_data(config: Config) -> Dataset:
-    """The images that `config` would train on, and what is wrong with them. Loads no model."""
+def read_data(config: Config, studies: bool = True) -> Dataset:
+    """The images that `config` would train on, and what is wrong with them. Does not open the base model.
+
+    Without `studies`, strays are looked for only among the photos that were studied before, so the Hub is not asked.
+    """
     require_config(config)
-    return with_findings(read_sources(config), config, likely_resolution(config))
+    dataset = with_found_masks(read_sources(config), config)
+    if studies:
+        strays.study(dataset.examples, config)
+    return with_findings(dataset, config, likely_resolution(config))
 
 
 def likely_resolution(config: Config) -> int:

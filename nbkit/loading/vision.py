@@ -29,5 +29,5 @@ def loading(name: str) -> Iterator[Path]:
 
 def square_pixels(images: Sequence[Image.Image], side: int) -> torch.Tensor:
     """Whole images, squeezed into squares. SAM 2's own processor would need torchvision."""
-    squares = np.stack([image.resize((side, side), Image.Resampling.BICUBIC) for image in images])
+    squares = np.stack([np.asarray(image.resize((side, side), Image.Resampling.BICUBIC)) for image in images])
     return torch.from_numpy((squares / 255 - _MEAN) / _STD).float().permute(0, 3, 1, 2)

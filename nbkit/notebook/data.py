@@ -23,7 +23,7 @@ class _PreviewedDataset(Dataset):
 
 
 def read_data(config: Config) -> Dataset:
-    """The images that `config` would train on, and what is wrong with them. Loads no model."""
+    """The images that `config` would train on, and what is wrong with them. Does not open the base model."""
     dataset = reading.read_data(config)
     return _PreviewedDataset(**vars(dataset), _config=config)
 

@@ -60,7 +60,7 @@ class Preview:
         """Called at each key, so the data is read again only if the summary will change."""
         self._write(lambda: keep_captions(self._config, [(example, text)], overwrite=True))
         if example.has_own_caption != bool(text := captions.clean_lines(text)):
-            return self._show(read_data(self._config), self._config)
+            return self._show(read_data(self._config, studies=False), self._config)
         for place, each in enumerate(self._examples):
             if each.content_digest == example.content_digest:
                 captioned = captions.with_caption(each, text, self._config)
@@ -73,7 +73,7 @@ class Preview:
 
     def _change(self, write: Callable[[], None]) -> None:
         self._write(write)
-        self._show(read_data(self._config), self._config)
+        self._show(read_data(self._config, studies=False), self._config)
 
     def _write(self, write: Callable[[], None]) -> None:
         if self._is_outdated:

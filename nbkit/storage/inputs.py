@@ -1,7 +1,8 @@
 """Where a user's inputs are kept.
 
 An upload is stored once, beside the runs, in `uploads/<id>/`, and is never moved, replaced or deleted. A run only has
-lists: `data` names its uploads, and two files hold its captions and its dropped photos, both by image digest.
+lists: `data` names its uploads, and its captions, dropped photos and found masks are each in a file, by image
+digest.
 """
 
 import os
@@ -22,6 +23,8 @@ from nbkit.storage.files import cause, listed, write_file
 UPLOADS, ID_LENGTH = "uploads", 12
 # In a run: the captions that were typed or cannot be saved beside their images, and the images that it leaves out.
 RUN_CAPTIONS, DROPPED = "captions.jsonl", "dropped.json"
+# In a run: the masks that masks="auto" has found.
+FOUND_MASKS = "found-masks.jsonl"
 # In a run: what was typed into the form, and has not been trained with yet.
 FORM_EDITS = "form.json"
 _UPLOAD = re.compile(rf"(.*/)?{UPLOADS}/[0-9a-f]{{{ID_LENGTH}}}/.+")
@@ -98,8 +101,9 @@ def copy_lists(config: Config, folder: Path) -> None:
     """Gives `folder` the lists that count for `config`."""
     # A branch gets empty ones too, so that later edits of its origin stay there.
     lists = {RUN_CAPTIONS: b"", DROPPED: b"{}"} if config.branch_from else {}
-    if files := list_files(config, RUN_CAPTIONS):
-        lists[RUN_CAPTIONS] = b"\n".join(map(read_list, files))
+    for name in (RUN_CAPTIONS, FOUND_MASKS):
+        if files := list_files(config, name):
+            lists[name] = b"\n".join(map(read_list, files))
     if files := list_files(config, DROPPED):
         lists[DROPPED] = read_list(files[-1])
     for source in list_files(config, subfolder := migrations.CAPTION_FILES):

@@ -80,9 +80,12 @@ def test_a_set_as_people_bring_it(tmp_path, quantization):
     assert reasons.keys() == {"empty.png", "half-uploaded.jpg"}
     assert "empty" in reasons["empty.png"]
     assert "truncated" in reasons["half-uploaded.jpg"].lower()
-    assert data.notes == [
+    # All show the same two halves.
+    copies, background, uncaptioned = data.notes
+    assert "near-duplicates" in copies and "background" in background
+    assert uncaptioned == (
         "WARNING: without a caption: no caption (1).png. Set prompt, or give each a .txt file of its name."
-    ]
+    )
 
 
 def only_image(folder, content, name="photo.jpg"):
