@@ -16,7 +16,7 @@ from nbkit.loading.vision import loading, square_pixels
 
 POINTS = 6
 # A mask is doubtful below either of these. The first is its intersection over union with DINOv2's patches.
-LEAST_AGREEMENT, LEAST_CONFIDENCE = 0.4, 0.7
+LEAST_AGREEMENT, LEAST_CONFIDENCE = 0.4, 0.4
 # Or if it covers less of the image than this, or more of its top and sides than that.
 LEAST_AREA, MOST_OF_EDGES = 0.01, 0.25
 
@@ -47,12 +47,15 @@ class Segmenter:
         agreement = torch.minimum(covered, patches).sum((1, 2)) / torch.maximum(covered, patches).sum((1, 2))
         # SAM's own estimate, lowered if the outline moves with the threshold.
         confidence = quality * (logits > 1).sum((1, 2)) / (logits > -1).sum((1, 2)).clamp(min=1)
-        best = (agreement * confidence).argmax()
+        # Agreement counts twice, because SAM is surer of a part, such as a shirt, than of the whole.
+        best, support = (agreement**2 * confidence).argmax(), agreement * confidence
         mask = logits[best] > 0
         if agreement[best] < LEAST_AGREEMENT or mask.float().mean() < LEAST_AREA:
             raise DoubtfulMaskError("no subject stands out")
-        if torch.cat([mask[0], mask[:, 0], mask[:, -1]]).float().mean() > MOST_OF_EDGES:
-            raise DoubtfulMaskError("it runs along the edges, as a background does")
+        # A box cuts a background or a close-up short of the edges, so the surer outlines are asked too.
+        rivals = logits[support >= support[best]] > 0
+        if torch.cat([rivals[:, 0], rivals[..., 0], rivals[..., -1]], dim=1).float().mean(dim=1).max() > MOST_OF_EDGES:
+            raise DoubtfulMaskError("it may be a background or a close-up")
         if confidence[best] < LEAST_CONFIDENCE:
             raise DoubtfulMaskError("the subject's outline is unclear")
         # A pixel wider, so that the subject's own edge is learned.

@@ -83,10 +83,10 @@ def test_the_preview_shows_each_mask_and_names_a_doubtful_one(config, outlines):
 @pytest.mark.parametrize(
     ("change", "doubt"),
     [
-        (lambda logits, scores: scores.fill_(0.5), "the subject's outline is unclear"),
+        (lambda logits, scores: scores.fill_(0.3), "the subject's outline is unclear"),
         (lambda logits, scores: logits.div_(18), "the subject's outline is unclear"),
         (lambda logits, scores: logits.neg_(), "no subject stands out"),
-        (lambda logits, scores: logits[..., :1, :].fill_(9), "it runs along the edges, as a background does"),
+        (lambda logits, scores: logits[..., :1, :].fill_(9), "it may be a background or a close-up"),
     ],
 )
 def test_why_a_mask_is_doubtful(config, outlines, change, doubt):
