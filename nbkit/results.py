@@ -9,6 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from nbkit.config import Config
+from nbkit.data.dataset import Example
+from nbkit.data.reading import read_sources
 from nbkit.errors import Error
 from nbkit.events import say
 from nbkit.export.files import export, export_for_download
@@ -20,6 +22,7 @@ from nbkit.runtime import notebook_shell
 from nbkit.storage.history import History
 from nbkit.storage.run import Branch, Run
 from nbkit.storage.samples import Sample
+from nbkit.training.likeness import Nearness
 from nbkit.training.suggestion import Suggestion, suggest
 
 
@@ -93,6 +96,11 @@ class RunGallery(Gallery):
         """If the run has gone on since, or the `Review` has opened another."""
         owner = self._trainer or self._owner()
         return owner.gallery if owner and owner._version() != self._version else None
+
+    def nearest_photos(self, step: int) -> list[tuple[Sample, Example, float]]:
+        """For each of that step's samples, the training image with the most similar layout, and their correlation."""
+        nearness = Nearness(read_sources(self.config).examples)
+        return [(sample, *nearness.nearest(sample.image)) for sample in self if sample.step == step]
 
     def trainer_with(self, step: int) -> Any:
         """The run's trainer, to generate pictures with this gallery's `step`."""

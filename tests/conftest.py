@@ -156,9 +156,14 @@ def straight_weights(shared_run):
 
 @pytest.fixture
 def hub():
-    HUB.reset()
-    shutil.rmtree(os.environ["HF_HUB_CACHE"], ignore_errors=True)
-    return HUB
+    def clear():
+        HUB.reset()
+        shutil.rmtree(os.environ["HF_HUB_CACHE"], ignore_errors=True)
+
+    clear()
+    yield HUB
+    # Any later run would use a DINOv2 that was left here.
+    clear()
 
 
 @pytest.fixture

@@ -1,10 +1,17 @@
 """The defaults that depend on the model, and the presets of the setting `goal`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from nbkit.config.schema import MOST_STEPS, Config, in_effect
 from nbkit.errors import Error
+
+# These were chosen with benchmarks/quality. A family's default steps are for the usual number of images.
+PRESERVATION, USUAL_IMAGES, MOST_IMAGES_COUNTED = 2.0, 10, 40
+# The defaults that decide what a run learns.
+_KEPT = ("steps", "batch_size", "learning_rate", "target_layers", "preservation", "variants")
 
 
 @dataclass(frozen=True)
@@ -14,14 +21,26 @@ class Goal:
     # Whether the feed-forward layers are adapted too. They capture textures and faces better than attention.
     adapts_feed_forward: bool
     # Scenes unlikely to be in the training images, to show whether the model still follows a prompt.
-    sample_prompts: tuple[str, ...]
+    new_settings: tuple[str, ...]
+    # To show whether the rest of the model is as it was. It gets the trigger's class, or else `stand_in`.
+    without_trigger: str
+    stand_in: str
 
 
-# These follow common practice, and have not been tuned on published weights.
 GOALS = {
-    "subject": Goal(1, False, ("a photo of {} on a beach", "an oil painting of {} in the snow")),
-    "character": Goal(1.5, True, ("a close-up portrait of {}, smiling", "{} riding a bicycle through a city")),
-    "style": Goal(2, True, ("{}, a lighthouse on a cliff", "{}, an old man reading in a kitchen")),
+    "subject": Goal(
+        1, False, ("a photo of {} on a beach", "an oil painting of {} in the snow"), "a photo of {} in a park", "a dog"
+    ),
+    "character": Goal(
+        1,
+        True,
+        ("a close-up portrait of {}, smiling", "{} riding a bicycle through a city"),
+        "{} sitting in a cafe",
+        "a person",
+    ),
+    "style": Goal(
+        2, True, ("{}, a lighthouse on a cliff", "{}, an old man reading in a kitchen"), "a lighthouse on a cliff", ""
+    ),
 }
 
 
@@ -39,6 +58,8 @@ class Hyperparameters:
     lcm_guidance_min: float = 4.0
     lcm_guidance_max: float = 16.0
     sample_every: int | None = None
+    preservation: float = 0.0
+    variants: int | None = None
 
     def overridden_by(self, config: Config, images: int) -> "Hyperparameters":
         """`images` is the number of training images, repeats included."""
@@ -64,6 +85,22 @@ class Hyperparameters:
         if isinstance(config.resolution, tuple):
             given["resolution"] = max(config.resolution)
         return replace(hparams, **{name: value for name, value in given.items() if value is not None})
+
+
+def length_factor(images: int) -> float:
+    """A few images are memorised sooner than many are learned."""
+    return math.sqrt(min(images, MOST_IMAGES_COUNTED) / USUAL_IMAGES)
+
+
+def started_defaults(config: Config, given: Mapping[str, Any], used: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that a run began with, which it keeps when nbkit's change or when images are added.
+
+    `given` has the settings that it was last given, and `used` those with every default filled in.
+    """
+    names = {*_KEPT} - {*given, *config.model_dump(exclude_defaults=True)}
+    if config.epochs or given.get("epochs") or config.goal != given.get("goal"):
+        names -= {"steps"}
+    return {name: tuple(used[name]) if isinstance(used[name], list) else used[name] for name in names}
 
 
 def resolutions_of(config: Config, only: int) -> list[int]:

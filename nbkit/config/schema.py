@@ -30,6 +30,8 @@ ADAPTER_NAMES = ["lora", "dora", "lokr", "loha", "none"]
 # The values of the setting `objective`. nbkit's own objectives are chosen by settings of their own, such as `lcm`.
 OBJECTIVE_NAMES: set[str] = set()
 
+# The `data` of a run that needs no images.
+NO_DATA = "none"
 MOST_STEPS, MOST_CLASS_IMAGES = 10_000_000, 100_000
 # Two ways to say one thing. If both are set, the first counts.
 RIVALS = (("steps", "epochs"), ("sample_every", "sample_epochs"))
@@ -86,6 +88,12 @@ def _known_objective(name: str) -> str:
     return name
 
 
+def _two_prompts(prompts: tuple[str, ...]) -> tuple[str, ...]:
+    if len(prompts) != 2 or prompts[0].lower().split() == prompts[1].lower().split():
+        raise ValueError('write two prompts that differ, as in ["a small circle", "a large circle"]')
+    return prompts
+
+
 def _list_adapters(schema: dict[str, Any]) -> None:
     schema["enum"] = list(ADAPTER_NAMES)
 
@@ -117,6 +125,7 @@ CaptionLines = Literal["join", "random"]
 Texts = Annotated[tuple[str, ...], OneOrMany]
 Words = Annotated[tuple[Name, ...], OneOrMany]
 Names = Annotated[Words, Field(min_length=1)]
+Ends = Annotated[Words, AfterValidator(_two_prompts)]
 ObjectiveName = Annotated[Name, AfterValidator(_known_objective)]
 AdapterName = Annotated[str, BeforeValidator(_known_adapter)]
 Schedule = Literal[
@@ -175,6 +184,10 @@ def _keeps_prior(config: "Config") -> bool:
     return config.class_prompt is not None or of_concepts
 
 
+def _learns_images(config: "Config") -> bool:
+    return not (config.lcm or config.slider)
+
+
 def _is_prodigy(config: "Config") -> bool:
     return config.optimizer == "prodigy"
 
@@ -204,7 +217,7 @@ class Config(BaseModel):
     output: Location = setting(..., BASICS, "The run folder. A run that is already there is resumed.")
     prompt: str | None = setting(None, BASICS, "The caption of every image that has none of its own.")
     goal: Literal["subject", "character", "style"] | None = setting(
-        None, BASICS, "A preset for steps, target_layers and sample_prompts.", when=lambda config: not config.lcm
+        None, BASICS, "A preset for steps, target_layers and sample_prompts.", when=_learns_images
     )
     steps: int | None = setting(None, BASICS, "Optimizer steps in the whole run.", ge=1, le=MOST_STEPS)
 
@@ -215,7 +228,13 @@ class Config(BaseModel):
         "bucket", DATA, "bucket keeps each image's shape; center and random cut a square from it."
     )
     flip: bool = setting(False, DATA, "Mirror images half of the time.")
-    variants: int = setting(4, DATA, "How many random crops and tag orders are cached per image.", ge=1, le=64)
+    variants: int | None = setting(
+        None,
+        DATA,
+        "How many random crops and tag orders are cached per image. If left out, 4 crops, and a new order each time.",
+        ge=1,
+        le=64,
+    )
     epochs: int | None = setting(None, DATA, "The run's length in epochs, if steps is left out.", ge=1, le=MOST_STEPS)
     repeats: Counts = setting(1, DATA, "How often an epoch shows each image: one number, or one for each of data.")
     folder_repeats: bool = setting(True, DATA, "Multiply repeats by the number in a folder's name, such as 10_toy.")
@@ -225,10 +244,13 @@ class Config(BaseModel):
     masks: Location | None = setting(
         None,
         DATA,
-        'A folder of masks, named as the images; "alpha" for their transparency; or "none". '
+        '"auto" to find the subject with a model; a folder of masks, named as the images; "alpha" for their '
+        'transparency; or "none". '
         "If left out, any masks that are in data.",
     )
-    unmasked_weight: float = setting(0.0, DATA, "The weight of the loss outside a mask.", ge=0, le=1)
+    unmasked_weight: float | None = setting(
+        None, DATA, 'The weight of the loss outside a mask. If left out, 0, or a little with "auto".', ge=0, le=1
+    )
     references: Location | None = setting(
         None,
         DATA,
@@ -395,6 +417,14 @@ class Config(BaseModel):
         le=1,
     )
 
+    preservation: float | None = setting(
+        None,
+        PRIOR,
+        "The weight of output preservation, which keeps prompts without the trigger as they were. 0 turns it off.",
+        when=lambda config: _adapts(config) and _learns_images(config),
+        ge=0,
+        le=100,
+    )
     class_prompt: Name | None = setting(None, PRIOR, 'Turns on prior preservation for this class, such as "a toy".')
     class_images: int = setting(
         100,
@@ -470,6 +500,12 @@ class Config(BaseModel):
     objective: ObjectiveName | None = setting(
         None, LOSS, "For developers: the name of an objective from outside nbkit.", on_resume="refused"
     )
+    slider: Ends | None = setting(
+        None,
+        LOSS,
+        "Two prompts, for strengths -1 and 1. Trains a slider between them, from no images.",
+        on_resume="refused",
+    )
     noise_offset: float = setting(0.0, LOSS, "Shifts each channel's noise, to learn dark and bright images.", ge=0)
     timestep_weighting: Weighting = setting("logit_normal", LOSS, "which noise levels count most.", only=FLOW)
     timestep_shift: float | None = setting(
@@ -509,7 +545,7 @@ class Config(BaseModel):
     allow_cpu: bool = setting(False, HARDWARE, "Train a real model without a GPU, which takes days.")
 
     sample_prompts: Texts = setting(
-        (), GALLERY, "The prompts of the gallery's samples. The prompt or first caption if left out."
+        (), GALLERY, "The gallery's prompts. If left out: your prompt, its subject in new settings, and one without it."
     )
     sample_model: Location | None = setting(
         None,
@@ -542,10 +578,12 @@ class Config(BaseModel):
         None,
         GALLERY,
         "Images kept out of training to measure overfitting. If left out, a tenth (8 at most) of a set of 20 or more.",
-        when=lambda config: not config.lcm,
+        when=_learns_images,
         ge=0,
     )
-    likeness: bool = setting(False, GALLERY, "Score how much each sample looks like your images, with DINOv2.")
+    likeness: bool | None = setting(
+        None, GALLERY, "Score how much samples look like your images, with DINOv2. If left out, where it can be had."
+    )
     trackers: Trackers = setting((), GALLERY, "Also send losses and samples to tensorboard or wandb.")
     tracker_project: Name = setting(
         "nbkit", GALLERY, "The Weights & Biases project.", when=lambda config: "wandb" in config.trackers
@@ -575,6 +613,8 @@ class Config(BaseModel):
         validation.check_sizes(settings.items())
         if "data" not in settings and (sources := _sources_in(settings.get("concepts"))):
             settings["data"] = sources
+        if settings.get("slider"):
+            settings.setdefault("data", NO_DATA)
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -634,6 +674,11 @@ def sources_of(config: Config) -> list[tuple[str, int]]:
 
 def has_references(config: Config) -> bool:
     return bool(config.references) or any(concept.references for concept in config.concepts)
+
+
+def downloads_likeness(config: Config) -> bool:
+    """Unless it is asked for, the demo does without, and so does a run that learns no images."""
+    return config.model != demo.NAME and _learns_images(config) if config.likeness is None else config.likeness
 
 
 def in_effect(config: Config, name: str) -> Any:

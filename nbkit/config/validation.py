@@ -77,12 +77,15 @@ def _conflicts(config: Any) -> Iterator[tuple[str, str]]:
             )
         if config.lcm:
             yield "lcm", f"LCM distillation needs the unchanged model as its teacher. Turn lcm off, {remedy}"
-    if config.lcm:
-        if config.objective:
-            yield "objective", "lcm and objective both say what the run learns. Give one."
+        if config.slider:
+            yield "slider", f"A slider moves with an adapter's strength. Drop slider, {remedy}"
+    if len(chosen := [name for name in ("lcm", "slider", "objective") if getattr(config, name)]) > 1:
+        yield chosen[1], f"{chosen[0]} and {chosen[1]} both say what the run learns. Give one."
+    if config.lcm or config.slider:
+        teaches = "LCM distillation teaches speed" if config.lcm else "A slider teaches a direction"
         for name in ("train_text_encoder", "placeholders", "class_prompt"):
             if getattr(config, name):
-                yield name, f"LCM distillation teaches speed and no subject, so it cannot use {name}. Train two runs."
+                yield name, f"{teaches} and no subject, so it cannot use {name}. Train two runs."
     sources = 1 if isinstance(config.data, str) else len(config.data)
     if not isinstance(config.repeats, int) and len(config.repeats) != sources:
         yield (

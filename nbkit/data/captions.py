@@ -76,6 +76,20 @@ def trigger_of(config: Config, captions: Iterable[str | None]) -> str | None:
     return None
 
 
+def class_of(trigger: str) -> str:
+    """The second of two words, as in "sks toy" or "a sks toy". Any word of a longer trigger may be its rare one."""
+    words = re.fullmatch(r"(an? |the )?(?!(?:an?|the) )[^\s,]+ ([^\s,]+)", trigger, re.IGNORECASE)
+    return (words[1] or "") + words[2] if words else ""
+
+
+def without_triggers(caption: str, triggers: Iterable[str]) -> str | None:
+    """With each replaced by its class, or taken out. None if it has none."""
+    plain = caption
+    for trigger in sorted((tag for each in triggers for tag in tags_of(each)), key=len, reverse=True):
+        plain = with_word_replaced(plain, trigger, class_of(trigger))
+    return None if plain == caption else plain
+
+
 def shared_trigger(config: Config, examples: Iterable[Example]) -> str | None:
     """Like `trigger_of`. But if there is only one caption, a long tag just describes its image."""
     captions = [example.caption for example in examples if example.caption]

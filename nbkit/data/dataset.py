@@ -148,6 +148,8 @@ class Dataset:
         }
 
     def summary(self) -> list[str]:
+        if not (self.examples or self.skipped or self.dropped):
+            return self.notes
         count = len(self.examples)
         heading = "1 image" if count == 1 else f"{count} images"
         if self.samples != count:

@@ -14,7 +14,7 @@ from random import Random
 from PIL import Image
 
 from nbkit import demo
-from nbkit.config.schema import Config, require_config, sources_of
+from nbkit.config.schema import NO_DATA, Config, require_config, sources_of
 from nbkit.data import drops, pairs, strays
 from nbkit.data.captions import run_captions, with_caption
 from nbkit.data.classes import brought_class_images, split_project
@@ -43,6 +43,9 @@ def read_data(config: Config, studies: bool = True) -> Dataset:
     Without `studies`, strays are looked for only among the photos that were studied before, so the Hub is not asked.
     """
     require_config(config)
+    if not objective_of(config).needs_images:
+        unused = "" if config.data in (NO_DATA, demo.NAME) else f", so those in {label('data')} are not used"
+        return Dataset(notes=[f"This run needs no images{unused}."])
     dataset = with_found_masks(read_sources(config), config)
     if studies:
         strays.study(dataset.examples, config)
@@ -180,6 +183,11 @@ def _demo_dataset(config: Config) -> Dataset:
         kind, caption = "mushroom", config.prompt or pictures.SUBJECT_PROMPT
         made = [pictures.subject(number) for number in range(DEMO_IMAGES)]
     return Dataset([_demo_example(f"{kind}-{number}", caption, image) for number, image in enumerate(made)])
+
+
+def blank_example(caption: str) -> Example:
+    """It gives the batches of a run without images their size."""
+    return _demo_example("blank", caption, Image.new("RGB", (64, 64), "grey"))
 
 
 def _demo_example(name: str, caption: str, image: Image.Image) -> Example:

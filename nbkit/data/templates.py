@@ -65,11 +65,25 @@ def _given_trigger(example: Example, config: Config) -> str | None:
     return trigger_of(config, []) or example.folder_words
 
 
-def variants_of(example: Example, config: Config, random: Random) -> list[str]:
-    """Equally many for each line."""
+def varies(example: Example, config: Config) -> bool:
+    """Whether its caption has more variants than lines."""
+    has_choices = config.wildcards and any(map(_CHOICE.search, example.templates))
+    return bool(has_choices or config.shuffle_tags or config.tag_dropout)
+
+
+def fresh_draws(example: Example, config: Config, random: Random, count: int) -> list[str]:
+    """Each independent of the others. A larger count gives the same ones first."""
     lines = example.templates or (example.caption or "",)
-    has_choices = config.wildcards and any(map(_CHOICE.search, lines))
-    count = config.variants if has_choices or config.shuffle_tags or config.tag_dropout else 1
+    return [_variants([lines[int(random.random() * len(lines))]], config, random, 1)[0] for _ in range(count)]
+
+
+def variants_of(example: Example, config: Config, random: Random, count: int) -> list[str]:
+    """`count` for each line."""
+    lines = example.templates or (example.caption or "",)
+    return _variants(lines, config, random, count if varies(example, config) else 1)
+
+
+def _variants(lines: Sequence[str], config: Config, random: Random, count: int) -> list[str]:
     texts = [text for line in lines for text in (_chosen(line, count, random) if config.wildcards else [line] * count)]
     return [_plain(_with_tags_varied(text, config, random)) for text in texts]
 

@@ -17,6 +17,13 @@ DEFAULTS: dict[str, Any] = {
     # Its attention alone is too small to learn a new outline.
     "target_layers": ("to_q", "to_k", "to_v", "to_out.0", "conv1", "conv2"),
 }
+GOAL: dict[str, Any] = {
+    "steps": 1,
+    "adapts_feed_forward": False,
+    "new_settings": ("{} on black",),
+    "without_trigger": "a blue circle",
+    "stand_in": "",
+}
 FINE_TUNE_DEFAULTS: dict[str, Any] = {"steps": 150}
 # At three times this rate, the student can collapse to noise.
 LCM_DEFAULTS: dict[str, Any] = {"steps": 200, "learning_rate": 1e-4, "lcm_guidance_min": 1.0, "lcm_guidance_max": 1.0}

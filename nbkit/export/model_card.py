@@ -66,13 +66,16 @@ def _gallery(pictures: Mapping[str, Sample]) -> Iterator[str]:
     if not pictures:
         return
     steps = sorted({sample.step for sample in pictures.values()})
-    rows: dict[tuple[int, str], dict[int, str]] = {}
-    for path, sample in pictures.items():
-        rows.setdefault((sample.seed, sample.prompt), {})[sample.step] = f'<img src="{path}" width="256">'
+    rows: dict[tuple[int, str, float], dict[int, str]] = {}
+    for path, each in pictures.items():
+        rows.setdefault((each.seed, each.prompt, each.strength), {})[each.step] = f'<img src="{path}" width="256">'
     titles = [f"Step {step}" if step else "Before training" for step in steps]
     lines = ["<tr><th>Prompt</th>" + "".join(f"<th>{title}</th>" for title in titles) + "</tr>"]
-    for (_, prompt), images in rows.items():
-        cells = [_code(prompt), *(images.get(step, " ") for step in steps)]
+    for (_, prompt, strength), images in rows.items():
+        cells = [
+            _code(prompt) + (f" at {strength:g}" if strength != 1 else ""),
+            *(images.get(step, " ") for step in steps),
+        ]
         lines.append("<tr>" + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>")
     yield "## Gallery"
     yield "\n".join(["<table>", *lines, "</table>"])

@@ -28,6 +28,19 @@ class NoiseSchedule(ABC):
     def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, quantiles: torch.Tensor) -> Noised:
         """`quantiles` are uniform in [0, 1), and choose each sample's timestep."""
 
+    @abstractmethod
+    def timesteps_at(self, shares: torch.Tensor) -> torch.Tensor:
+        """Those that lie this share of the way from the image to the noise."""
+
+    @abstractmethod
+    def mix(self, image: torch.Tensor, noise: torch.Tensor, timesteps: torch.Tensor) -> torch.Tensor: ...
+
+    @abstractmethod
+    def unmix(
+        self, output: torch.Tensor, noisy: torch.Tensor, timesteps: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The image and the noise that the denoiser's output implies."""
+
 
 class Diffusion(NoiseSchedule):
     """A variance-preserving diffusion, whose denoiser predicts the noise or the velocity."""
@@ -46,6 +59,9 @@ class Diffusion(NoiseSchedule):
         target = alpha * noise - sigma * latents if self._predicts_velocity else noise
         return Noised(self.mix(latents, noise, timesteps), timesteps, target, self._weights(power / (1 - power)))
 
+    def timesteps_at(self, shares: torch.Tensor) -> torch.Tensor:
+        return _indices(shares, self.length)
+
     def mix(self, image: torch.Tensor, noise: torch.Tensor, timesteps: torch.Tensor) -> torch.Tensor:
         alpha, sigma = self._amplitudes(timesteps)
         return alpha * image + sigma * noise
@@ -53,7 +69,6 @@ class Diffusion(NoiseSchedule):
     def unmix(
         self, output: torch.Tensor, noisy: torch.Tensor, timesteps: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The image and the noise that the denoiser's output implies."""
         alpha, sigma = self._amplitudes(timesteps)
         if self._predicts_velocity:
             return alpha * noisy - sigma * output, alpha * output + sigma * noisy
@@ -104,6 +119,18 @@ class FlowMatching(NoiseSchedule):
             timesteps = sigmas * len(self._timesteps)
         weights = compute_loss_weighting_for_sd3(self._config.timestep_weighting, sigmas)
         return Noised(torch.lerp(latents, noise, sigmas.view(-1, 1, 1, 1)), timesteps, noise - latents, weights)
+
+    def timesteps_at(self, shares: torch.Tensor) -> torch.Tensor:
+        return shares * len(self._timesteps)
+
+    def mix(self, image: torch.Tensor, noise: torch.Tensor, timesteps: torch.Tensor) -> torch.Tensor:
+        return torch.lerp(image, noise, timesteps.view(-1, 1, 1, 1) / len(self._timesteps))
+
+    def unmix(
+        self, output: torch.Tensor, noisy: torch.Tensor, timesteps: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        image = noisy - timesteps.view(-1, 1, 1, 1) / len(self._timesteps) * output
+        return image, image + output
 
     def _redistributed(self, uniform: torch.Tensor) -> torch.Tensor:
         """The densities of Esser et al. (2024), section 3.1. The other weightings scale the loss instead."""

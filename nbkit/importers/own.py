@@ -13,7 +13,7 @@ from nbkit.importers.translation import LOCATIONS, Translation, located
 from nbkit.storage.run import Run
 
 WHAT_IS_READ = "nbkit reads its own TOML, and the configs of sd-scripts, kohya_ss, ai-toolkit and OneTrainer."
-_NOT_PATHS = ("demo", "alpha", "none")
+_NOT_PATHS = ("demo", "alpha", "auto", "none")
 
 
 def read_run(run: Translation, folder: Path) -> Config:

@@ -43,6 +43,8 @@ _PRODIGY_OPTIONS = {
     "use_bias_correction": ("prodigy_bias_correction", bool),
     "safeguard_warmup": ("prodigy_safeguard_warmup", bool),
 }
+# What nbkit does by default, and another trainer only if its config says so.
+_NOT_THEIRS = {"preservation": 0.0}
 # A rate from here up is a multiplier, for an optimizer that finds its own step size.
 SMALLEST_MULTIPLIER = 0.1
 
@@ -307,7 +309,7 @@ class Translation(Findings):
     def config(self, keeps_typed: bool = False) -> Config:
         """Raises one Error that lists every problem. Settings without effect are reset, or only the untyped ones."""
         self._round_sizes()
-        settings = overridden(with_plain_spaces(self.settings), self.overrides)
+        settings = overridden(_NOT_THEIRS | with_plain_spaces(self.settings), self.overrides)
         for name in ("model", "data", "output"):
             if name not in settings | self.key_of and name not in self.fallbacks:
                 self.problems.append(f"The config names no {name}. Add it there, or pass {name}=...")

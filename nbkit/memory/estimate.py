@@ -141,7 +141,8 @@ class Estimator:
             if memory.checkpoints(block.name):
                 live[block.start : block.end] -= block.saving
         images = self.hparams.batch_size * config.accumulation
-        accumulates = config.class_prompt or images > memory.micro_batch_size or self._predictions > 1
+        preserves = config.class_prompt or self.hparams.preservation
+        accumulates = preserves or images > memory.micro_batch_size or self._predictions > 1
         live += traced.gradients[-1] if accumulates else traced.gradients
         text_bytes = self.trained_parameters * TRAINED.itemsize - traced.gradients[-1]
         for encoder in self._trained_encoders:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.config import Config
-from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.config.hyperparameters import Hyperparameters, started_defaults
+from nbkit.config.schema import downloads_likeness
 from nbkit.errors import Error
 from nbkit.events import warning
 from nbkit.families.base import Family
@@ -82,11 +83,15 @@ def _forecast_on(machine: Machine, config: Config) -> Forecast:
     family, run = open_model(config, needs_weights=False), run_in(Path(config.output).expanduser())
     plan = family.plan_for(config, machine)
     objective = objective_of(config)
-    estimator = Estimator(config, objective.hyperparameters(family, USUAL_IMAGES), family, plan)
+    hparams = objective.hyperparameters(family, USUAL_IMAGES)
+    if run and run.step and run.config.model == config.model:
+        hparams = replace(hparams, **started_defaults(config, run.given, run.settings))
+    estimator = Estimator(config, hparams, family, plan)
     planner = Planner(estimator, kept=run.base_weights if run and run.step else None)
-    prompts = len(config.sample_prompts) or 1 + (len(objective.goal.sample_prompts) if objective.goal else 0)
+    prompts = len(config.sample_prompts) or (2 + len(objective.goal.new_settings) if objective.goal else 1)
+    samples = prompts * config.samples_per_prompt * len(objective.sample_strengths)
     sample_family = open_sample_model(config, family, needs_weights=False)
-    forecast = forecast_of(planner, planner.choose(), prompts * config.samples_per_prompt, sample_family)
+    forecast = forecast_of(planner, planner.choose(), samples, sample_family)
     # `forecast_of` leaves these out, because a trainer shows them itself.
     terms = [family.known.terms] if family.known and family.known.terms else []
     return replace(forecast, choices=[*forecast.choices, *terms, *map(warning, plan.warnings)])
@@ -112,7 +117,9 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, sample_famil
         for_sampling = sample_family.source.download_bytes({name: is_half[name] for name in (family.denoiser, "vae")})
         choices.append(f"{sample_family.source.name} generates the samples, in the trained model's place.")
     download = family.source.download_bytes(is_half) + for_training + for_sampling
-    for_likeness = _LIKENESS_BYTES if estimator.config.likeness and estimator.hparams.sample_every != 0 else 0
+    for_likeness = (
+        _LIKENESS_BYTES if downloads_likeness(estimator.config) and estimator.hparams.sample_every != 0 else 0
+    )
     host += (BUFFER_BYTES if download else 0) + for_likeness
     if host > machine.host_memory:
         choices.append(warning("the host's memory may run out, which ends the runtime."))

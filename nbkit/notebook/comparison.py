@@ -8,7 +8,7 @@ from nbkit.config import Config
 from nbkit.notebook.feedback import LABELS
 from nbkit.notebook.figures import COLOURS, chart, chart_row, columns_of_samples, setting_as_text, smoothed_losses
 from nbkit.storage.run import Run
-from nbkit.training.suggestion import likenesses, suggest, validation_losses
+from nbkit.training.suggestion import SIGNALS, curve_of, suggest, validation_losses
 
 
 def side_by_side(folders: Sequence[Path]) -> str:
@@ -18,7 +18,7 @@ def side_by_side(folders: Sequence[Path]) -> str:
     curves = {
         "Training loss, smoothed": [smoothed_losses(run.history) for run in runs],
         "Validation loss": [validation_losses(run.samples) for run in runs],
-        "Likeness to your images": [likenesses(run.samples) for run in runs],
+        **{title: [curve_of(run.samples, name) for run in runs] for name, title in SIGNALS.items()},
         "Learning rate": [{record.step: record.learning_rate for record in run.history} for run in runs],
     }
     html = markup.row(markup.cell(run.name, run.colour) for run in runs)

@@ -161,7 +161,7 @@ def _how_to_use(result: Result) -> str:
     if result.trigger:
         facts["Trigger words"] = result.trigger
     if usage := result.objective.usage_elsewhere:
-        facts["Strength"] = f"1, with {usage}"
+        facts["Use it with"] = usage
     elif not result.is_whole_model:
         facts["Strength"] = "Start at 1, as in the gallery. Try 0.7 if it overpowers your prompt."
     return markup.title(heading) + markup.facts(facts.items())

@@ -85,6 +85,11 @@ class Explorer:
             "Export", self._export_step, self._exported, "primary", arguments=lambda: (gallery, step.value)
         )
         rows = {self._sliders: [step, other], self._export: [export]}
+        if any(sample.nearness is not None for sample in gallery):
+            shown = partial(self._show_nearest, gallery)
+            rows[self._export].append(
+                parts.button("Show the nearest photos", shown, self._exported, arguments=lambda: (step.value,))
+            )
         if self._trials:
             rows[self._trials.buttons] = self._trials.buttons_for(gallery, step)
         parts.replace_children(self._replaced, [control for row in rows for control in row.children])
@@ -105,7 +110,7 @@ class Explorer:
             html += markup.muted(f"Step {step} has no samples.")
         self._pictures.value = html
         is_kept = step > 0 and step in self._gallery.kept
-        (export,) = self._export.children
+        export = self._export.children[0]
         export.description = f"Export step {step}" if is_kept else f"Step {step} has no weights to export"
         export.disabled = not is_kept
         self._save()
@@ -120,6 +125,16 @@ class Explorer:
         parts.replace_children(self._downloads, [])
         if self._trials:
             self._trials.message.value = ""
+
+    def _show_nearest(self, gallery: RunGallery, step: int) -> None:
+        """These stay out of the saved notebook, which gets passed on."""
+        pairs = (
+            markup.figure(sample.image, sample.prompt, largest=224)
+            + markup.figure(photo.load(224), photo.label, f"nearness {nearness:.2f}", largest=224)
+            for sample, photo, nearness in gallery.nearest_photos(step)[:MOST_ROWS]
+        )
+        html = "".join(markup.row([pair]) for pair in pairs) or markup.muted(f"Step {step} has no samples.")
+        parts.replace_children(self._downloads, [widgets.HTML(html)])
 
     def _export_step(self, gallery: RunGallery, step: int) -> None:
         parts.replace_children(self._downloads, [])

@@ -102,15 +102,11 @@ def _refusals(config: Config, run: RunSummary) -> Iterator[tuple[str, str]]:
         has_moved = name == "model" and not is_remote(config.model) and Path(str(was)).name == Path(config.model).name
         if not has_moved and not (name == "alpha" and config.alpha is given is None):
             yield name, f"This run started with {was if name == 'model' else repr(was)}, and cannot change it."
-    goal = run.given.get("goal")
-    before, after = (objective_of(each).adapts_feed_forward for each in (config.replace(goal=goal), config))
-    if before != after and not config.target_layers:
-        yield "goal", f"This run started with {goal or 'no goal'}, which adapts other layers."
 
 
 def _cautions(config: Config, run: RunSummary | None) -> Iterator[tuple[str, str]]:
-    sources = [location for location, _ in sources_of(config)]
-    if config.model == demo.NAME and sources != [demo.NAME]:
+    sources = [location for location, _ in sources_of(config) if objective_of(config).needs_images]
+    if config.model == demo.NAME and sources and sources != [demo.NAME]:
         yield "model", "The demo model generates only tiny shapes, and cannot learn your photos. Choose a real one."
     if config.model != demo.NAME and demo.NAME in sources:
         yield "data", "These are the demo's mushrooms. Upload your own photos."
@@ -129,7 +125,7 @@ def _cautions(config: Config, run: RunSummary | None) -> Iterator[tuple[str, str
         yield "prompt", f'No sample prompt has "{trigger}". See sample_prompts, under More settings.'
     partners = [each for concept in concepts_of(config) for each in (concept.masks, concept.references) if each]
     for name, location in [("model", config.model), *(("data", each) for each in (*partners, *sources))]:
-        if location not in (demo.NAME, "alpha", "none") and not is_remote(location) and not exists(location):
+        if location not in (demo.NAME, "alpha", "auto", "none") and not is_remote(location) and not exists(location):
             yield name, f"There is nothing at {location}. {remedy_for(location)}"
 
 

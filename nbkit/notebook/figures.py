@@ -13,7 +13,7 @@ from nbkit.notebook.feedback import LABELS
 from nbkit.storage.history import StepRecord
 from nbkit.storage.run import Branch
 from nbkit.storage.samples import Sample
-from nbkit.training.suggestion import Curve, likenesses, validation_losses
+from nbkit.training.suggestion import SIGNALS, Curve, curve_of, validation_losses
 
 MOST_ROWS = 12
 MOST_POINTS = 400
@@ -30,8 +30,11 @@ def grid(
     smallest: int = markup.SMALLEST,
     chosen: int | None = None,
 ) -> str:
-    """A row for each prompt and seed, and a column for each step and strength."""
-    has_strengths = any(sample.strength != 1 for sample in samples)
+    """A row for each prompt and seed, and a column for each step and strength. A slider has rows for each step."""
+    has_strengths, steps = any(sample.strength != 1 for sample in samples), sorted({each.step for each in samples})
+    if len(steps) > 1 and any(sample.strength < 0 for sample in samples):
+        of_steps = ([sample for sample in samples if sample.step == step] for step in reversed(steps) if step)
+        return "".join(grid(each, suggested, largest, smallest, chosen) for each in of_steps)
     columns = []
     for step, strength in sorted({(sample.step, sample.strength) for sample in samples}):
         heading, colour = f"Step {step}" if step else "Before training", ""
@@ -77,6 +80,8 @@ def description_of(sample: Sample, in_full: bool = False) -> str:
     details = [f"seed {sample.seed}", "{} x {}".format(*sample.image.size)]
     if in_full:
         details.append(f"{sample.sample_steps} steps, guidance {sample.sample_guidance:g}")
+    if in_full and sample.strength != 1:
+        details.append(f"strength {sample.strength:g}")
     if sample.reference_name:
         details.append(f"from {sample.reference_name}")
     if sample.sampler:
@@ -125,7 +130,8 @@ def run_charts(branch: Branch, steps: int, validation: Sequence[str]) -> str:
 def validation_charts(samples: Sequence[Sample], steps: int, marked: int | None = None) -> list[str]:
     held_out = max(samples, key=lambda sample: sample.step).held_out if samples else 0
     images = f"{held_out} held out" if held_out else "training images"
-    curves = {f"Validation loss ({images})": validation_losses(samples), "Likeness to your images": likenesses(samples)}
+    curves = {f"Validation loss ({images})": validation_losses(samples)}
+    curves |= {title: curve_of(samples, name) for name, title in SIGNALS.items()}
     return [chart(title, [curve], steps, marked) for title, curve in curves.items() if len(curve) > 1]
 
 

@@ -12,7 +12,17 @@ from nbkit.config import Config
 from nbkit.data.uploads import MOST_NAME_BYTES
 from nbkit.errors import Error
 from nbkit.storage.files import set_aside, write_file
-from nbkit.storage.inputs import DROPPED, FORM_EDITS, RUN_CAPTIONS, UPLOADS, exists, holds_a_run, is_there, read_list
+from nbkit.storage.inputs import (
+    DROPPED,
+    FORM_EDITS,
+    FOUND_MASKS,
+    RUN_CAPTIONS,
+    UPLOADS,
+    exists,
+    holds_a_run,
+    is_there,
+    read_list,
+)
 from nbkit.storage.migrations import OWN_UPLOADS
 from nbkit.storage.run import RunSummary, summaries_of
 from nbkit.storage.settings import with_moved_uploads
@@ -101,7 +111,7 @@ def write_edits(folder: Path, edits: dict[str, Any]) -> None:
 def forget(folder: Path, with_lists: bool = False) -> None:
     """Removes its edits, once another folder holds what they say. The folder goes too if that empties it."""
     with suppress(OSError):
-        for name in (FORM_EDITS, RUN_CAPTIONS, DROPPED) if with_lists else (FORM_EDITS,):
+        for name in (FORM_EDITS, RUN_CAPTIONS, DROPPED, FOUND_MASKS) if with_lists else (FORM_EDITS,):
             (folder / name).unlink(missing_ok=True)
         folder.rmdir()
 

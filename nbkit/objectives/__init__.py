@@ -5,9 +5,10 @@ from nbkit.config.schema import OBJECTIVE_NAMES
 from nbkit.objectives.base import Objective
 from nbkit.objectives.denoising import Denoising
 from nbkit.objectives.lcm import Consistency
+from nbkit.objectives.slider import Slider
 
 # A run takes the one that its settings choose, or else `Denoising`.
-OBJECTIVES: list[type[Objective]] = [Consistency]
+OBJECTIVES: list[type[Objective]] = [Consistency, Slider]
 
 
 def register_objective(kind: type[Objective]) -> None:

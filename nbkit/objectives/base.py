@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 from nbkit import demo
 from nbkit.config import Config
 from nbkit.config.hyperparameters import GOALS, Goal, Hyperparameters, resolutions_of
-from nbkit.config.schema import has_references, in_effect
+from nbkit.config.schema import about, has_references, in_effect
 from nbkit.errors import Error
 
 if TYPE_CHECKING:
@@ -50,12 +50,16 @@ class Objective(ABC):
     title: ClassVar[str | None] = None
     # Without a subject there are no trigger words, no goal and no validation loss.
     learns_subject: ClassVar[bool] = True
+    # Without images, a batch has the latents of a blank one.
+    needs_images: ClassVar[bool] = True
     # Whether `losses` calls `add_noise`, and so follows the noise schedule's settings.
     uses_add_noise: ClassVar[bool] = True
     # How many calls of `model.predict` in one loss need gradients. The memory forecast counts the activations of each.
     predictions_with_gradients: ClassVar[int] = 1
     # The diffusers scheduler that samples the result, if not the model's own.
     scheduler: ClassVar[str | None] = None
+    # The strengths at which the gallery shows each prompt.
+    sample_strengths: ClassVar[tuple[float, ...]] = (1.0,)
     # How to sample the result in diffusers and in other tools, to follow the words "Use it with".
     usage_in_diffusers: ClassVar[str | None] = None
     usage_elsewhere: ClassVar[str | None] = None
@@ -72,6 +76,11 @@ class Objective(ABC):
     def losses(self, model: Model, batch: Batch, hparams: Hyperparameters) -> Tensor:
         """One for each sample, in fp32. `denoising.py` shows the usual calls: add noise, predict and compare."""
 
+    @property
+    def own_caption(self) -> str:
+        """That of its batches, if it needs no images."""
+        return ""
+
     def prompts(self, prompter: Prompter) -> dict[str, Prompt]:
         """Those that it needs beside the caption, by name, as in `{"other": prompter.caption("a room")}`.
 
@@ -79,12 +88,12 @@ class Objective(ABC):
         """
         return {}
 
-    def defaults(self, family: Family) -> Hyperparameters:
-        """Raises if it cannot train this family."""
+    def defaults(self, family: Family, images: int) -> Hyperparameters:
+        """For this many different images. Raises if it cannot train this family."""
         hparams = family.defaults()
-        if goal := self.goal:
+        if (goal := self.goal) and self.config.model != demo.NAME:
             hparams = replace(hparams, steps=round(hparams.steps * goal.steps))
-            if self.adapts_feed_forward:
+            if goal.adapts_feed_forward:
                 hparams = replace(hparams, target_layers=hparams.target_layers + family.feed_forward)
         if self.config.is_full_fine_tune and self.config.model == demo.NAME:
             hparams = replace(hparams, **demo.FINE_TUNE_DEFAULTS)
@@ -94,19 +103,17 @@ class Objective(ABC):
 
     @property
     def goal(self) -> Goal | None:
-        """The run's preset, if it applies. The demo model is too small for one."""
-        config = self.config
-        return GOALS[config.goal] if config.goal and self.learns_subject and config.model != demo.NAME else None
+        """The run's preset, if it learns a subject. The demo model knows too few words for the usual ones."""
+        if not self.learns_subject:
+            return None
+        return Goal(**demo.GOAL) if self.config.model == demo.NAME else GOALS[self.config.goal or "subject"]
 
-    @property
-    def adapts_feed_forward(self) -> bool:
-        # A resumed run refuses other layers, so a full fine-tune, which uses none, must not change them.
-        return bool(self.goal and self.goal.adapts_feed_forward) and not self.config.is_full_fine_tune
-
-    def hyperparameters(self, family: Family, images: int = 1) -> Hyperparameters:
-        """What a run uses, with this many images in an epoch: the defaults, overridden by the settings."""
+    def hyperparameters(self, family: Family, images: int = 1, epoch: int | None = None) -> Hyperparameters:
+        """What a run uses: the defaults, overridden by the settings. `epoch` counts the images with their repeats."""
         config = self.config
-        hparams = self.defaults(family).overridden_by(config, images)
+        hparams = self.defaults(family, images).overridden_by(config, epoch or images)
+        if not about("preservation").when(config):
+            hparams = replace(hparams, preservation=0.0)
         if has_references(config) and not family.facts.takes_references:
             raise Error(f"references is for models that learn edits, and {family.title} does not. Leave it out.")
         if in_effect(config, "adapt_convolutions"):

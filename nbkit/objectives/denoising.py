@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from nbkit.config.hyperparameters import Hyperparameters
+from nbkit import demo
+from nbkit.config.hyperparameters import PRESERVATION, Hyperparameters, length_factor
 from nbkit.objectives.base import Batch, Objective
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from nbkit.families.base import Family
     from nbkit.model import Model
 
 
 class Denoising(Objective):
     name = "denoising"
+
+    def defaults(self, family: Family, images: int) -> Hyperparameters:
+        hparams = super().defaults(family, images)
+        # The demo's length suits its few images already.
+        factor = 1 if self.config.model == demo.NAME else length_factor(images)
+        return replace(hparams, steps=round(hparams.steps * factor), preservation=PRESERVATION)
 
     def losses(self, model: Model, batch: Batch, hparams: Hyperparameters) -> Tensor:
         noised = model.schedule.add_noise(batch.latents, batch.noise, batch.quantiles)

@@ -28,14 +28,19 @@ OWN_UPLOADS, CAPTION_FILES = "uploads", "uploads/captions"
 def checkpoint_details(stored: dict[str, Any]) -> dict[str, Any]:
     """b02c419 has no `commits`, and 2fb4419 no `configs`, nor at first `base_weights`.
 
-    A setting that a release did not have was at its default. In b02c419, only `references` made a run an edit.
+    A setting that a release did not have was at its default, or off. In b02c419, only `references` made a run an edit.
     """
     config = stored["config"]
     added = {"commits": {}, "configs": {}, "base_weights": "full"}
     defaults = {name: field.default for name, field in Config.model_fields.items() if not field.is_required()}
+    defaults["preservation"] = 0.0
     if any(each.get("references") for each in (config, *config.get("concepts", ()))):
         defaults["has_references"] = True
-    return added | stored | {"settings": to_jsonable_python(defaults) | stored["settings"]}
+    settings = to_jsonable_python(defaults) | stored["settings"]
+    if "preservation" not in stored["settings"]:
+        # Up to 72704e6 these had a value of their own where they were left out.
+        settings |= {name: None for name in ("likeness", "unmasked_weight") if name not in config}
+    return added | stored | {"settings": settings}
 
 
 def left_out_weights(names: Collection[str], stored: Collection[str]) -> list[str]:

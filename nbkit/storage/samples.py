@@ -32,8 +32,12 @@ class Sample:
     strength: float = 1.0
     # The loss at this step, on fixed noise and timesteps.
     validation_loss: float | None = None
-    # Similarity to the training images, from -1 to 1.
+    # Similarity to the training images, and to the nearest of them, from -1 to 1. None without the trigger.
     likeness: float | None = None
+    nearness: float | None = None
+    # At this step. See `training/signals.py`.
+    drift: float | None = None
+    obedience: float | None = None
     # How many held-out images the loss is of; 0 if it is of training images.
     held_out: int = field(default=0, repr=False)
     # Losses compare only where this is the same.
@@ -94,7 +98,7 @@ def read_samples(paths: list[Path], largest: int | None = None) -> list[Sample]:
             reference = None if largest else details.get("reference")
             details["reference"] = read_png(path.with_name(reference)) if reference else None
             samples[path.stem.partition(" (")[0]] = Sample(image, **details)
-    return sorted(samples.values(), key=lambda sample: (sample.seed, sample.prompt))
+    return sorted(samples.values(), key=lambda sample: (sample.seed, sample.prompt, sample.strength))
 
 
 def read_png(path: Path) -> Image.Image | None:

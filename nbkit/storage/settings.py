@@ -13,7 +13,7 @@ LOCATIONS = {"model", "data", "vae", "components_from", "class_data", "start_fro
 LOCATIONS |= {"masks", "references", "training_adapter", "sample_model"}
 # The values of a location that are not paths, even if a folder has that name. For the others it is "demo".
 _KEYWORDS = {
-    "masks": ["alpha", "none"],
+    "masks": ["alpha", "auto", "none"],
     "training_adapter": ["none"],
     "references": [],
     "class_data": [],

@@ -17,6 +17,9 @@ from nbkit.training.data import TrainingData
 from nbkit.training.encodings import Encodings, joined
 from nbkit.workarounds import tree_map_only
 
+# A model's mask may miss a part of the subject, which must still be learned.
+AUTO_UNMASKED_WEIGHT = 0.1
+
 
 class BatchLoader:
     def __init__(self, model: Model, data: TrainingData, encodings: Encodings) -> None:
@@ -87,4 +90,10 @@ class BatchLoader:
         if (first := next((mask for mask in masks if mask is not None), None)) is None:
             return None
         covered = torch.stack([torch.ones_like(first) if mask is None else mask for mask in masks]).unsqueeze(1)
-        return covered + (1 - covered) * self._config.unmasked_weight
+        outside = torch.tensor([self._unmasked_weight(item) for item in items]).view(-1, 1, 1, 1)
+        return covered + (1 - covered) * outside
+
+    def _unmasked_weight(self, item: TrainingItem) -> float:
+        if (given := self._config.unmasked_weight) is not None:
+            return given
+        return AUTO_UNMASKED_WEIGHT if (item.example.concept or self._config).masks == "auto" else 0.0

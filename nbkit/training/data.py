@@ -1,28 +1,33 @@
 """What a run shows the model: its training and validation images, their captions, and the sample prompts."""
 
+import math
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from itertools import cycle
+from itertools import chain
 from typing import Any
 
 from nbkit.adapters.tokens import Placeholders
 from nbkit.config import Config
-from nbkit.data.captions import triggers_of
+from nbkit.config.hyperparameters import started_defaults
+from nbkit.data.captions import triggers_of, without_triggers
 from nbkit.data.crops import Crop
 from nbkit.data.dataset import Dataset, Example
 from nbkit.data.findings import with_findings, without_references
-from nbkit.data.reading import read_sources
+from nbkit.data.reading import blank_example, read_data, read_sources
 from nbkit.data.sampler import Sampler, TrainingItem, Variants
-from nbkit.data.templates import with_templates, with_trigger
+from nbkit.data.templates import with_trigger
 from nbkit.errors import Error, label, some_of
+from nbkit.events import warning
 from nbkit.families.base import Family
 from nbkit.families.text import Prompt, Prompter
 from nbkit.loading.components import load_tokenizer
 from nbkit.objectives import objective_of
 from nbkit.seeds import derive_seed, digest
+from nbkit.storage.checkpoints import Details
 from nbkit.storage.settings import LOCATIONS, portable_settings
+from nbkit.training.default_prompts import Probes, default_probes, own_prompts, probes_among
 from nbkit.training.sample_requests import SampleRequest, SampleRequests, split_options
 
 # From this many images, a tenth is held out.
@@ -31,21 +36,29 @@ ENOUGH_TO_HOLD_OUT, MOST_HELD_OUT = 20, 8
 TRAINING_IMAGES = 4
 # The forward passes of one validation loss: a third of what one guided sample takes.
 VALIDATION_ITEMS = 16
+# The limits on draws of tags and wildcards, each of which is encoded before the first step.
+MOST_CAPTIONS, CAPTION_CACHE_BYTES = 4096, 10**9
 
 
 class TrainingData:
-    def __init__(self, dataset: Dataset, config: Config, family: Family, sample_family: Family) -> None:
-        """`sample_family` is that of the model that generates the samples."""
+    def __init__(
+        self, dataset: Dataset, config: Config, family: Family, sample_family: Family, started: Details | None = None
+    ) -> None:
+        """`sample_family` is that of the model that generates the samples. `started` is the run's checkpoint."""
         if not family.facts.takes_references:
             dataset = without_references(dataset, family.title)
         self.has_references = any(example.reference for example in dataset.examples)
         self.config, placeholders = config, Placeholders(config)
-        self._triggers = triggers_of(config, dataset.examples)
-        self.trigger = ", ".join(self._triggers) or None
-        examples = [_with_new_tokens(example, placeholders) for example in dataset.examples]
         self.objective = objective = objective_of(config)
+        self._triggers = triggers_of(config, dataset.examples) if objective.needs_images else []
+        self.trigger = ", ".join(self._triggers) or None
+        written = dataset.examples if objective.needs_images else [blank_example(objective.own_caption)]
+        examples = [_with_new_tokens(example, placeholders) for example in written]
         examples, held_out = hold_out(examples, config) if objective.learns_subject else (examples, [])
-        self.hparams = hparams = objective.hyperparameters(family, sum(example.repeats for example in examples))
+        hparams = objective.hyperparameters(family, len(examples), sum(example.repeats for example in examples))
+        if started and started.step and started.model == family.identity:
+            hparams = replace(hparams, **started_defaults(config, started.config, started.settings))
+        self.hparams = hparams
         self.dataset = with_findings(dataset, config, hparams.resolution, family.size_multiple)
 
         # The tokenizers of the text encoders that learn, with any new tokens added.
@@ -57,12 +70,25 @@ class TrainingData:
             family.skipped_layers(config.clip_skip),
             family.negative_prompt(),
         )
-        self.sampler = Sampler(examples, config, hparams, family.size_multiple, length_of=self.length_of)
+        shapes = family.prompt_shapes(max(self.length_of(example.caption or "") for example in examples))
+        # In 16 bits, whatever this machine uses, so that a run has the same captions everywhere.
+        self.most_captions = min(MOST_CAPTIONS, CAPTION_CACHE_BYTES // (2 * sum(map(math.prod, shapes.values()))))
+        self._expanded_triggers = [*map(placeholders.expand, self._triggers)]
+        self.sampler = Sampler(
+            examples,
+            config,
+            hparams,
+            family.size_multiple,
+            1.0,
+            self.length_of,
+            self.most_captions,
+            self._class_caption,
+        )
         class_captions = [example.caption or "" for example in dataset.class_examples]
         self.most_windows = max(map(self.length_of, [*self.sampler.captions(), *class_captions]))
 
         self.held_out = len(held_out)
-        self.notes: list[str] = []
+        self.notes = [*self._caption_notes(examples)]
         if held_out:
             crop = "center" if config.crop == "random" else config.crop
             unaugmented = config.replace(shuffle_tags=False, tag_dropout=0, wildcards=False, crop=crop)
@@ -75,21 +101,49 @@ class TrainingData:
         self.validation = _validation_items(validated, config.seed) if objective.learns_subject else []
         captions = {each.example.label: max(each.captions, key=len) for each in self.sampler.variants}
 
-        self.samples = self._gallery_requests(sample_family, validated if held_out else [])
+        default = default_probes(None if self.has_references else objective.goal, self._triggers)
+        default = Probes(*([*map(self.filled_in, prompts)] for prompts in default))
+        own = (
+            [*map(self.filled_in, own_prompts(config, written))] if objective.needs_images else [objective.own_caption]
+        )
+        self.samples = self._gallery_requests(sample_family, validated if held_out else [], [*own, *chain(*default)])
+        self.probes = Probes([], [])
+        # They are measured against the base model, which a full fine-tune no longer has.
+        if any(default) and not config.is_full_fine_tune:
+            shown, learned = [each.prompt for each in self.samples.gallery], {each.caption for each in examples}
+            self.probes = probes_among(shown, {*own, *learned}, self._expanded_triggers, default)
         self.notes += [note for request in self.samples.gallery for note in request.notes]
         self.notes += prompter.truncation_notes(captions, [request.prompt for request in self.samples.gallery])
 
-    def _gallery_requests(self, family: Family, held_out: list[Variants]) -> SampleRequests:
+    def _class_caption(self, example: Example) -> str | None:
+        """An edit's caption is an instruction, which has no class."""
+        return None if example.reference else without_triggers(example.caption or "", self._expanded_triggers)
+
+    def _caption_notes(self, examples: Sequence[Example]) -> Iterator[str]:
+        if draws := self.sampler.draws_reused:
+            yield f"A caption has {draws} draws of its tags and choices, since each takes room in the cache."
+        if not self.hparams.preservation:
+            return
+        held = next((caption for caption in map(self._class_caption, examples) if caption is not None), None)
+        if held is not None:
+            yield f'Output preservation holds captions without the trigger, such as "{held[:80]}", to the base model.'
+        elif self.config.preservation:
+            yield warning("preservation has no effect, because no caption has a trigger to take out. Set trigger.")
+
+    def _gallery_requests(self, family: Family, held_out: list[Variants], defaults: list[str]) -> SampleRequests:
         config = self.config
         usual = objective_of(config.replace(sample_model=None)).hyperparameters(family)
         requests = SampleRequests(config, replace(usual, resolution=self.hparams.resolution), family)
         given = [(self.filled_in(text), options) for text, options in map(split_options, config.sample_prompts)]
         requests.add_edits(given, _in_seeded_order(self.sampler, config.seed), held_out)
         if not requests.gallery:
-            defaults = map(self.filled_in, _usual_prompts(config, self.dataset, self._triggers))
             for prompt, options in given or [(text, {}) for text in defaults]:
                 requests.add(prompt, options)
         return requests
+
+    def lacks_trigger(self, prompt: str) -> bool:
+        """Whether it is meant to stay as the base model has it."""
+        return bool(self._triggers) and without_triggers(prompt, self._expanded_triggers) is None
 
     def length_of(self, caption: str) -> int:
         return self.prompter.caption(caption).windows
@@ -115,7 +169,7 @@ class TrainingData:
 
     def prompts(self) -> list[Prompt]:
         """Every prompt that the run gives its text encoders, except the captions of class images."""
-        captions = [*self.sampler.captions(), *(item.caption for item in self.validation)]
+        captions = [*self.sampler.captions(), *(item.caption for item in self.validation), *chain(*self.probes)]
         gallery = self.samples.gallery
         prompts = [*map(self.prompter.caption, captions), *(self.prompter.sample(each.prompt) for each in gallery)]
         prompts += self.objective.prompts(self.prompter).values()
@@ -139,6 +193,8 @@ class TrainingData:
 
 def read_captioned(config: Config) -> Dataset:
     """The run's images. Raises unless each has a caption, and each placeholder is in one."""
+    if not objective_of(config).needs_images:
+        return read_data(config)
     dataset, placeholders = read_sources(config), Placeholders(config)
     if not dataset.examples:
         raise Error("Every photo has been dropped from this run. Bring one back in the preview.")
@@ -220,19 +276,3 @@ def _validation_items(images: list[Variants], seed: int) -> list[TrainingItem]:
         for number, variants in enumerate(images)
         for level in range(levels)
     ]
-
-
-def _usual_prompts(config: Config, dataset: Dataset, triggers: list[str]) -> tuple[str, ...]:
-    goal = objective_of(config).goal
-    preset = map(str.format, goal.sample_prompts if goal else (), cycle(triggers))
-    firsts: dict[str, Example] = {}
-    for example in dataset.examples:
-        firsts.setdefault(example.source if config.concepts else "", example)
-    return (*dict.fromkeys(_usual_prompt(each, config) for each in firsts.values()), *preset)
-
-
-def _usual_prompt(example: Example, config: Config) -> str:
-    """Its concept's `prompt`, as an image without a caption would get it, or else its caption."""
-    if (own := example.concept or config).prompt:
-        example = with_templates(replace(example, caption=own.prompt, has_own_caption=False), own)
-    return example.caption or ""

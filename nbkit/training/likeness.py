@@ -1,44 +1,53 @@
-"""How much a sample looks like the user's images: the DreamBooth paper's DINO score, with DINOv2."""
+"""How much a sample looks like the user's images, and how near it is to one of them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
+import numpy as np
 import torch
-import transformers
 from PIL import Image
 
-from nbkit.data.crops import without_ends
 from nbkit.data.dataset import Example
-from nbkit.errors import Error
+from nbkit.data.embedder import SIDE, Embedder
 from nbkit.events import tracked
-from nbkit.loading.components import NO_REMOTE_CODE, quiet_transformers, without_progress_bars
-from nbkit.loading.hub import transformers_folder
 
-LIKENESS_MODEL = "facebook/dinov2-small"
-MOST_REFERENCES, SIDE = 32, 256
+MOST_REFERENCES = 32
+# A sample and a photo are compared as this many cells each way.
+CELLS = 12
 
 
 class Likeness:
-    """The model stays on the CPU, where it takes 90 MB."""
+    """The DreamBooth paper's DINO score, with DINOv2."""
 
     def __init__(self, examples: Sequence[Example]) -> None:
-        folder = transformers_folder(LIKENESS_MODEL)
-        try:
-            with quiet_transformers(), without_progress_bars():
-                self._processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-                self._model = transformers.AutoModel.from_pretrained(folder, use_safetensors=True, **NO_REMOTE_CODE)
-        except Exception as error:  # Those of each file's reader.
-            raise Error(
-                f"{LIKENESS_MODEL} cannot be loaded ({type(error).__name__}). Delete {folder.parent.parent}."
-            ) from None
+        self._embedder = Embedder()
         references = sorted(examples, key=lambda example: example.picture_digest)[:MOST_REFERENCES]
-        embeddings = [self._embedding(example.load(SIDE)) for example in tracked("Studying your images", references)]
-        self._mean = torch.stack(embeddings).mean(dim=0)
+        embeddings = [self._embedder.embed([each.load(SIDE)]) for each in tracked("Studying your images", references)]
+        self._mean = torch.cat(embeddings).mean(dim=0)
 
     def of(self, image: Image.Image) -> float:
         """The mean cosine between its embedding and each of theirs."""
-        return (self._embedding(image) @ self._mean).item()
+        return (self._embedder.embed([image])[0] @ self._mean).item()
 
-    @torch.no_grad()
-    def _embedding(self, image: Image.Image) -> torch.Tensor:
-        pooled = self._model(**self._processor(images=without_ends(image), return_tensors="pt")).pooler_output[0]
-        return torch.nn.functional.normalize(pooled, dim=0)
+
+class Nearness:
+    """By layout and colour, which a copy shares with its photo and a new picture of the subject does not."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self._examples = examples
+
+    @cached_property
+    def _layouts(self) -> np.ndarray:
+        return np.stack([_layout(each.small_image if each.thumbnail else each.load(CELLS)) for each in self._examples])
+
+    def nearest(self, image: Image.Image) -> tuple[Example, float]:
+        """And the correlation with it, from -1 to 1."""
+        correlations = self._layouts @ _layout(image)
+        return self._examples[correlations.argmax()], float(correlations.max())
+
+
+def _layout(image: Image.Image) -> np.ndarray:
+    """Each colour has a mean of 0, so that a shared background alone makes no copy."""
+    cells = np.asarray(image.resize((CELLS, CELLS), Image.Resampling.BOX), np.float32)
+    centred = (cells - cells.mean(axis=(0, 1))).ravel()
+    return centred / max(float(np.linalg.norm(centred)), 1)

@@ -100,7 +100,8 @@ class ClassImages:
     def _sampler_of(self, examples: list[Example]) -> Sampler:
         config, data = self._config, self._data
         own_order = config.replace(seed=derive_seed(config.seed, "class"))
-        return Sampler(examples, own_order, data.hparams, self._size_multiple, config.prior_weight, data.length_of)
+        sizes = data.hparams, self._size_multiple
+        return Sampler(examples, own_order, *sizes, config.prior_weight, data.length_of, data.most_captions)
 
 
 class _ClassFolder:

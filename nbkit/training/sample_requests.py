@@ -89,6 +89,7 @@ class SampleRequest:
     options: SampleOptions
     # What the user should know of it.
     notes: tuple[str, ...] = ()
+    strength: float = 1.0
 
 
 def split_options(text: str) -> tuple[str, dict[str, str]]:
@@ -107,13 +108,16 @@ class SampleRequests:
         # Each request copies the config, which must not cost as much as all of its prompts.
         self._config, self._hparams, self._family = config.replace(sample_prompts=()), hparams, family
         self.gallery: list[SampleRequest] = []
+        self._strengths = objective_of(config).sample_strengths
 
     def add(self, prompt: str, given: dict[str, str], reference: Reference | None = None) -> None:
-        first = self.request(without_paths(prompt), given, self._config.seed + len(self.gallery), reference)
+        seed = self._config.seed + len(self.gallery) // len(self._strengths)
+        first = self.request(without_paths(prompt), given, seed, reference)
         if first.prompt != prompt:
             note = f'"{prompt}" is sampled without its path, since samples get passed on. No file is read for a prompt.'
             first = replace(first, notes=(*first.notes, note))
-        self.gallery += [replace(first, seed=first.seed + number) for number in range(self._config.samples_per_prompt)]
+        seeds = range(first.seed, first.seed + self._config.samples_per_prompt)
+        self.gallery += [replace(first, seed=seed, strength=each) for seed in seeds for each in self._strengths]
 
     def add_edits(
         self, prompts: Sequence[tuple[str, dict[str, str]]], training: list[Variants], held_out: list[Variants]

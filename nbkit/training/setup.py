@@ -15,6 +15,7 @@ from nbkit.adapters.tokens import NewTokens, Placeholders
 from nbkit.adapters.training_adapter import distillation_notes
 from nbkit.config import Config
 from nbkit.config.schema import idle_settings, is_remote, outranked_settings, require_config
+from nbkit.data.found_masks import with_found_masks
 from nbkit.errors import Error, some_of
 from nbkit.events import say, warning
 from nbkit.families.base import Family
@@ -75,11 +76,12 @@ def set_up(config: Config) -> Parts:
     with pinned(commits := pins_of(config)):
         dataset, family = read_captioned(config), open_model(config)
         sample_family = open_sample_model(config, family)
-    data = TrainingData(dataset, config, family, sample_family)
-    class_images = ClassImages(config, data, family, run)
 
     with pinned(commits), processes.main_first():
         start = find_start(config, run)
+        started = start.checkpoint.details if start.checkpoint else None
+        data = TrainingData(with_found_masks(dataset, config), config, family, sample_family, started)
+        class_images = ClassImages(config, data, family, run)
         planner = _planner(data, family, start, processes)
         model = _model(data, planner)
         state = TrainState(model, config, data.hparams)

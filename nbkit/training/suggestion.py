@@ -11,6 +11,14 @@ NEARLY = 0.95
 # What a step must keep of the held-out gain, to be preferred for its likeness.
 STILL_GENERAL = 0.9
 
+# By their names in a `Sample`.
+SIGNALS = {
+    "likeness": "Likeness to your images",
+    "obedience": "How much the prompt matters",
+    "drift": "Drift without the trigger",
+    "nearness": "Nearness to one image",
+}
+
 Curve = dict[int, float]
 
 
@@ -20,6 +28,8 @@ class Suggestion:
     reason: str
     # False if nothing tells the steps apart, and `step` is only the latest.
     is_measured: bool = True
+    # The adapter's strength to start from.
+    strength: float = 1.0
 
 
 def validation_losses(samples: Iterable[Sample]) -> Curve:
@@ -31,11 +41,11 @@ def validation_losses(samples: Iterable[Sample]) -> Curve:
     return max(reversed(curves.values()), key=lambda curve: (max(curve), len(curve)), default={})
 
 
-def likenesses(samples: Iterable[Sample]) -> Curve:
+def curve_of(samples: Iterable[Sample], signal: str) -> Curve:
     by_step: dict[int, list[float]] = {}
     for sample in samples:
-        if sample.likeness is not None:
-            by_step.setdefault(sample.step, []).append(sample.likeness)
+        if (value := getattr(sample, signal)) is not None:
+            by_step.setdefault(sample.step, []).append(value)
     return {step: fmean(values) for step, values in sorted(by_step.items())}
 
 
@@ -44,7 +54,7 @@ def suggest(samples: Collection[Sample], among: Collection[int] | None = None) -
     steps = sorted({sample.step for sample in samples if sample.step and (among is None or sample.step in among)})
     if not steps:
         return None
-    losses, likeness, last = validation_losses(samples), likenesses(samples), steps[-1]
+    losses, likeness, last = validation_losses(samples), curve_of(samples, "likeness"), steps[-1]
     held_out = max(samples, key=lambda sample: sample.step).held_out
     if len(steps) == 1:
         return Suggestion(last, "It is the only step so far with a gallery and weights.", is_measured=False)

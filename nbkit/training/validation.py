@@ -1,4 +1,4 @@
-"""The gallery of a step: when one is due, its samples, its validation loss and their likeness to the images."""
+"""The gallery of a step: when one is due, its samples, and what is measured beside them."""
 
 import math
 import statistics
@@ -6,9 +6,12 @@ import time
 from collections import deque
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from nbkit.config.schema import downloads_likeness
+from nbkit.data.vision_models import EMBEDDING_MODEL, is_downloaded, is_on_offer
 from nbkit.errors import Error
 from nbkit.events import advance, say, tracked, warning
 from nbkit.memory.forecast import MOST_INTERVALS
@@ -21,10 +24,11 @@ from nbkit.storage.samples import TRIALS, Sample, read_samples
 from nbkit.storage.settings import shareable
 from nbkit.training.data import TrainingData
 from nbkit.training.encodings import Encodings
-from nbkit.training.likeness import Likeness
+from nbkit.training.likeness import Likeness, Nearness
 from nbkit.training.losses import Losses
 from nbkit.training.sample_requests import SampleRequest
 from nbkit.training.sampling import NotFiniteError, SampleGenerator
+from nbkit.training.signals import Signals
 from nbkit.training.state import TrainState
 
 # The share of a run's time that galleries take, if `sample_every` is left out.
@@ -43,7 +47,8 @@ class Validator:
         self._losses, self._encodings, self.sample_model = losses, encodings, sample_model
         self._settings = shareable(data.settings())
         self._likeness: Likeness | None = None
-        self._scores_likeness = data.config.likeness
+        self._scores_likeness = downloads_likeness(data.config) and data.objective.needs_images
+        self._signals, self._nearness = Signals(data, losses), Nearness(data.dataset.examples)
         self.first: list[Sample] = []
         self.latest: list[Sample] = []
         self.step_seconds: deque[float] = deque(maxlen=50)
@@ -79,7 +84,11 @@ class Validator:
     def is_due(self) -> bool:
         step, every, total = len(self._history), self._data.hparams.sample_every, self._data.hparams.steps
         sampled = {sample.prompt for sample in self.latest if sample.step == step}
-        if self._run.read_only or every == 0 or sampled >= {request.prompt for request in self._data.samples.gallery}:
+        wanted = {request.prompt for request in self._data.samples.gallery}
+        if not self._data.config.sample_prompts and self.first and self.first[0].step < step:
+            # A finished run does not load its model for a default prompt that it never had.
+            wanted = wanted & {sample.prompt for sample in self.first} or wanted
+        if self._run.read_only or every == 0 or sampled >= wanted:
             return False
         if step == 0 or step >= total:
             return True
@@ -119,11 +128,23 @@ class Validator:
         loss = torch.cat(losses).mean().item()
         return loss if math.isfinite(loss) else None
 
+    def _measures(self) -> dict[str, Any]:
+        return {"validation_loss": self._loss(), "drift": self._signals.drift(), "obedience": self._signals.obedience()}
+
+    def _resemblance(self, sample: Sample) -> dict[str, Any]:
+        if self._data.lacks_trigger(sample.prompt):
+            return {}
+        is_of_subject = self._data.objective.learns_subject and not sample.reference
+        return {
+            "likeness": self._likeness.of(sample.image) if self._likeness else None,
+            "nearness": self._nearness.nearest(sample.image)[1] if is_of_subject else None,
+        }
+
     def _gallery(self, generator: SampleGenerator) -> list[Sample]:
         # Before the clock starts: a download would make galleries look too slow to repeat.
         self._load_likeness()
         step, requests, started = len(self._history), self._data.samples.gallery, time.monotonic()
-        loss, samples = self._encodings.planner.retry_on_oom(self._losses.model, "sampling", self._loss), []
+        measures, samples = self._encodings.planner.retry_on_oom(self._losses.model, "sampling", self._measures), []
         for number, request in enumerate(requests):
             try:
                 sample = self._sample(generator, request, step, (number, len(requests)))
@@ -132,10 +153,10 @@ class Validator:
                 continue
             sample = replace(
                 sample,
-                validation_loss=loss,
+                **measures,
+                **self._resemblance(sample),
                 held_out=self._data.held_out,
                 validation_set=self._set_name,
-                likeness=self._likeness.of(sample.image) if self._likeness else None,
                 seconds=time.monotonic() - started,
             )
             started += sample.seconds
@@ -161,11 +182,12 @@ class Validator:
         with self._state.using(tensors):
             for number, strength in enumerate(strengths):
                 try:
-                    with model.at_strength(strength):
-                        sample = self._sample(generator, request, step, (number, len(strengths)))
+                    sample = self._sample(
+                        generator, replace(request, strength=strength), step, (number, len(strengths))
+                    )
                 except NotFiniteError as error:
                     raise Error(f"Cannot generate that at strength {strength:g}: {error}") from None
-                samples.append(replace(sample, strength=strength))
+                samples.append(sample)
                 self._run.write_sample(samples[-1], self._history, TRIALS)
         advance(_TASK, 100, 100)
         return samples
@@ -179,17 +201,22 @@ class Validator:
             advance(_TASK, int(100 * (number + share) / count), 100, "%")
 
         show(0)
-        image = generator.generate(prompt, seed, options, show)
-        sample = Sample(image, prompt, seed, step, options.steps, options.guidance, settings=self._settings)
+        with self.sample_model.at_strength(request.strength):
+            image = generator.generate(prompt, seed, options, show)
+        sample = Sample(
+            image, prompt, seed, step, options.steps, options.guidance, request.strength, settings=self._settings
+        )
         if options.reference:
             sample = replace(sample, reference=options.reference.image, reference_name=options.reference.name)
         negative = options.negative.text if options.negative else None
         return replace(sample, negative_prompt=negative, sampler=options.sampler)
 
     def _load_likeness(self) -> None:
+        """Tried once. Only where likeness was asked for is its absence worth retries and a warning."""
+        is_wanted, self._scores_likeness = self._scores_likeness, False
+        is_asked_for = self._data.config.likeness
         try:
-            if self._scores_likeness and not self._likeness:
+            if is_wanted and (is_asked_for or is_downloaded(EMBEDDING_MODEL) or is_on_offer(EMBEDDING_MODEL)):
                 self._likeness = Likeness(self._data.dataset.examples)
         except Error as error:
-            self._scores_likeness = False
             say(warning(f"likeness is not scored, because {error}"))

@@ -82,3 +82,32 @@ def test_augmentation_has_the_stated_number_of_variants(batches):
     for caption in captions:
         assert caption.startswith("sks, ")
         assert sorted(caption.split(", ")) == ["on a table", "red", "sks", "toy"]
+
+
+@pytest.fixture
+def draws(photos):
+    """The captions that one image is shown with."""
+    (photos / "0.txt").write_text("sks, " + ", ".join(f"tag {number}" for number in range(12)))
+
+    def draws(steps, most_captions=10**4, **settings):
+        config = nbkit.Config(model="unused", data=photos, output="unused", prompt="toy", steps=steps, **settings)
+        hparams = RECIPE.overridden_by(config, 1)
+        sampler = Sampler(nbkit.read_data(config).examples, config, hparams, 8, most_captions=most_captions)
+        items = [item for step in range(steps) for batch in sampler.batches(step) for item in batch]
+        assert {item.caption for item in items} <= set(sampler.captions())
+        return [item.caption for item in items if item.example.name == "0.png"], sampler.draws_reused
+
+    return draws
+
+
+@pytest.mark.parametrize("settings", [{}, {"resolution": [32, 64], "batch_size": 3}])
+def test_tags_are_drawn_afresh_each_time_and_more_steps_change_no_earlier_draw(draws, settings):
+    captions, reused = draws(500, shuffle_tags=True, **settings)
+    assert len(set(captions)) == len(captions) >= 100 and reused is None
+    assert draws(600, shuffle_tags=True, **settings)[0][: len(captions)] == captions
+
+
+@pytest.mark.parametrize(("room", "count"), [(100, 20), (30, 6), (5, 4)])
+def test_draws_stay_within_the_caches_room(draws, room, count):
+    captions, reused = draws(500, room, shuffle_tags=True)
+    assert len(set(captions)) == reused == count
