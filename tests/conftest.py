@@ -40,7 +40,8 @@ gc.set_threshold(50_000)
 sys.modules["rfc3987_syntax"] = None
 
 SMALL_RUN = {"prompt": "a photo of sks toy", "resolution": 32, "steps": 6, "rank": 2, "learning_rate": 1e-2}
-SMALL_RUN |= {"sample_every": 0, "sample_steps": 3}
+# The default gallery has four samples. A test of it gives `sample_prompts=()`.
+SMALL_RUN |= {"sample_every": 0, "sample_steps": 3, "sample_prompts": SMALL_RUN["prompt"]}
 
 
 def pytest_configure(config):

@@ -353,6 +353,7 @@ def test_the_published_notebook_is_killed_on_a_t4_and_a_new_runtime_finishes_its
     archive = shutil.make_archive(data, "zip", data)
     settings = {"model": "someone/sdxl", "prompt": "a photo of sks toy", "resolution": 32}
     settings |= {"steps": 8, "checkpoint_every": 2, "sample_every": 4, "sample_steps": 2}
+    settings |= {"sample_prompts": settings["prompt"]}
 
     def published(name="train_lora"):
         return nbformat.reads(github.published(f"{name}.ipynb"), 4)

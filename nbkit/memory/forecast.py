@@ -9,6 +9,7 @@ from typing import Any
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters, started_defaults
 from nbkit.config.schema import downloads_likeness
+from nbkit.data.vision_models import EMBEDDING_MODEL, is_downloaded
 from nbkit.errors import Error
 from nbkit.events import warning
 from nbkit.families.base import Family
@@ -131,7 +132,7 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, sample_famil
         sample=estimator.sampling(memory),
         host=host,
         drive=sizes.kept,
-        download=download + for_likeness,
+        download=download + (0 if is_downloaded(EMBEDDING_MODEL) else for_likeness),
         resume_download=for_training + family.source.download_bytes(on_resume),
         choices=choices,
     )

@@ -93,7 +93,8 @@ class Objective(ABC):
         hparams = family.defaults()
         if (goal := self.goal) and self.config.model != demo.NAME:
             hparams = replace(hparams, steps=round(hparams.steps * goal.steps))
-            if goal.adapts_feed_forward:
+            # A resumed run refuses other layers, so a full fine-tune, which uses none, must not change them.
+            if goal.adapts_feed_forward and not self.config.is_full_fine_tune:
                 hparams = replace(hparams, target_layers=hparams.target_layers + family.feed_forward)
         if self.config.is_full_fine_tune and self.config.model == demo.NAME:
             hparams = replace(hparams, **demo.FINE_TUNE_DEFAULTS)

@@ -24,8 +24,9 @@ def check_changes(before: Details, now: Details, run: Path) -> Iterator[str]:
 def _changed_settings(before: Details, now: Details, run: Path) -> Iterator[str]:
     old, new = _compared_settings(before), _compared_settings(now)
     changed = [name for name in new if name != "model" and _plain(old[name]) != _plain(new[name])]
-    if "alpha" not in before.config | now.config:  # it only follows rank
-        changed = [name for name in changed if name != "alpha"]
+    # If left out both times, alpha only follows rank, and a default that was off may have become None.
+    unchosen = {name for name in changed if name == "alpha" or (new[name] is None and not old[name])}
+    changed = [name for name in changed if name not in unchosen or name in before.config | now.config]
 
     def described(names: list[str]) -> str:
         return "; ".join(

@@ -33,14 +33,10 @@ def checkpoint_details(stored: dict[str, Any]) -> dict[str, Any]:
     config = stored["config"]
     added = {"commits": {}, "configs": {}, "base_weights": "full"}
     defaults = {name: field.default for name, field in Config.model_fields.items() if not field.is_required()}
-    defaults["preservation"] = 0.0
+    defaults |= {"preservation": 0.0, "unmasked_weight": 0.0, "likeness": False}
     if any(each.get("references") for each in (config, *config.get("concepts", ()))):
         defaults["has_references"] = True
-    settings = to_jsonable_python(defaults) | stored["settings"]
-    if "preservation" not in stored["settings"]:
-        # Up to 72704e6 these had a value of their own where they were left out.
-        settings |= {name: None for name in ("likeness", "unmasked_weight") if name not in config}
-    return added | stored | {"settings": settings}
+    return added | stored | {"settings": to_jsonable_python(defaults) | stored["settings"]}
 
 
 def left_out_weights(names: Collection[str], stored: Collection[str]) -> list[str]:

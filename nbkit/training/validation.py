@@ -74,6 +74,8 @@ class Validator:
         if any(sample.validation_set == earlier for sample in self.measured):
             return earlier
         names = {*of_loss, "masks", "unmasked_weight", "training_adapter"}
+        if config.unmasked_weight == 0 and "auto" not in (config.masks, *(each.masks for each in config.concepts)):
+            names.remove("unmasked_weight")  # It is the same as leaving it out.
         return digest(items, config.model_dump(include=names, exclude_defaults=True))[:8]
 
     @property

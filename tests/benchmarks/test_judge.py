@@ -21,10 +21,10 @@ def test_it_reads_back_any_scene_through_a_little_noise():
     for scene in (world.any_scene(random) for _ in range(40)):
         pixels = np.asarray(world.draw(scene)) + noise.normal(0, 8, (world.SIZE, world.SIZE, 3))
         reading = read(Image.fromarray(pixels.clip(0, 255).astype(np.uint8)))
-        # A plain shape shows no ink, and a circle hardly its exact size.
-        unseen = {"form": reading.scene.form} if scene.thing == "circle" else {}
-        unseen |= {} if scene.thing == "toy" or scene.pattern else {"ink": reading.scene.ink}
-        assert reading == Reading(replace(scene, **unseen), True, True)
+        # A circle hardly shows its exact size.
+        expected = replace(scene, form=reading.scene.form) if scene.thing == "circle" else scene
+        # Two scenes may be one picture: a plain shape shows no ink, and rows of ink turn ears into a crown.
+        assert world.draw(reading.scene) == world.draw(expected) and reading.has_thing and reading.has_background
 
 
 @pytest.mark.parametrize(
@@ -72,4 +72,5 @@ def test_the_scores_of_a_perfect_lora_of_none_and_of_one_that_only_copies(name):
     base = readings(lambda question: answer(question, False))
     assert task.scores(readings(lambda question: answer(question, True)), base) == (100, 100, 100, 0)
     assert task.scores(base, base) == (0, 100, 100, 0)
-    assert task.scores(readings(lambda each: (each.lesson or task.lessons[0]).scenes[0]), base) == (100, 0, 0, 100)
+    # A copy is known by its stone, which the second picture has.
+    assert task.scores(readings(lambda each: (each.lesson or task.lessons[0]).scenes[1]), base) == (100, 0, 0, 100)

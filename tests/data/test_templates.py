@@ -16,7 +16,7 @@ from nbkit.data.templates import variants_of
 from tests.support.pictures import encoded, halves, read, write
 
 PHOTO = encoded(halves())
-HPARAMS = Hyperparameters(resolution=64, target_layers=(), sample_steps=1, sample_guidance=1)
+HPARAMS = Hyperparameters(resolution=64, steps=600, target_layers=(), sample_steps=1, sample_guidance=1)
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def trained_on(tmp_path):
     def trained_on(text, **settings):
         data = write(tmp_path, {"a.png": PHOTO, "a.txt": text})
         config = nbkit.Config(model="never/loaded", data=data, output="unused", **settings)
-        sampler = Sampler(nbkit.read_data(config).examples, config, HPARAMS, size_multiple=8)
+        sampler = Sampler(nbkit.read_data(config).examples, config, HPARAMS.overridden_by(config, 1), size_multiple=8)
         seen = Counter(sampler.batches(step)[0][0].caption for step in range(600))
         assert set(seen) == set(sampler.captions())
         return seen
@@ -91,7 +91,7 @@ def test_an_unclosed_wildcard_at_the_limit_is_plain_text(captioned):
 )
 def test_shuffling_keeps_every_tag_and_the_first_ones_first(tags, keep, seed):
     config = nbkit.Config(model="never/loaded", data="unused", output="unused", shuffle_tags=True, keep_tags=keep)
-    for variant in variants_of(Example("a", " ,".join(tags), (1, 1), "", "", None), config, Random(seed)):
+    for variant in variants_of(Example("a", " ,".join(tags), (1, 1), "", "", None), config, Random(seed), 4):
         assert variant.split(", ")[:keep] == tags[:keep] and sorted(variant.split(", ")) == sorted(tags)
 
 

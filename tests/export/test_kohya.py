@@ -175,7 +175,8 @@ def test_metadata_names_the_model_the_trigger_and_the_settings_and_no_path(confi
     ("family", "keys"), [("sd1", {"emb_params": "clip_l"}), ("sdxl", {"clip_l": "clip_l", "clip_g": "clip_g"})]
 )
 def test_each_placeholder_gets_an_embedding_of_its_own_name(configure, capsys, family, keys):
-    trainer = finished(configure(family, steps=1, prompt="TOK and ../b", placeholders=["TOK", "../b"]))
+    prompt = "TOK and ../b"
+    trainer = finished(configure(family, steps=1, prompt=prompt, sample_prompts=prompt, placeholders=["TOK", "../b"]))
     path, plain = trainer.export("kohya"), trainer.export()
     assert "embedding:TOK in ComfyUI" in capsys.readouterr().out
     rows = load_file(plain.with_stem(f"{plain.stem}_emb"))

@@ -40,6 +40,7 @@ def test_a_whole_command(capsys):
     )
     assert config == Config(
         variant="fp16",
+        preservation=0,
         held_out=0,
         folder_repeats=False,
         masks="none",

@@ -190,6 +190,13 @@ def test_ai_toolkit_gives_every_other_step_to_class_images():
     assert_has(read(job, "job.yaml"), steps=300, accumulation=1)
 
 
+def test_only_nbkits_own_settings_get_output_preservation_unasked():
+    theirs = [read(COMMAND, "run.sh"), read(GUI, "gui.json"), read(FLUX_JOB, "job.yaml"), read(ONETRAINER, "one.json")]
+    assert [config.preservation for config in theirs] == [0] * 4
+    assert read(GUI, "gui.json", preservation=1).preservation == 1
+    assert read('model = "demo"\ndata = "demo"\noutput = "out"').preservation is None
+
+
 def test_only_kohya_reads_a_folders_number_as_repeats():
     command = "python train_text_to_image_lora.py --pretrained_model_name_or_path demo --train_data_dir img"
     concepts = [{"path": "img/10_sks toy"}, {"path": "img/2_zwx hat"}]

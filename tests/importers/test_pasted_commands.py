@@ -36,6 +36,7 @@ COMMANDS = {
 def test_it_trains_validates_resumes_and_exports(model, photos, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     small = {"steps": 3, "batch_size": 2, "resolution": 32, "sample_steps": 2, "samples_per_prompt": 1}
+    small |= {"sample_prompts": "a TOK toy"}
     config = nbkit.Config.from_command(
         f"accelerate launch {command}", model=model(COMMANDS[command]), data=photos, prompt="a TOK toy", **small
     )

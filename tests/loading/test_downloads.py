@@ -26,11 +26,11 @@ from safetensors.torch import load_file, save_file
 
 import nbkit
 from nbkit.data.reading import read_sources
+from nbkit.data.vision_models import EMBEDDING_MODEL
 from nbkit.events import Progress, redirected
 from nbkit.families.opening import open_model
 from nbkit.interrupts import pausable
 from nbkit.runtime import is_colab
-from nbkit.training.likeness import LIKENESS_MODEL
 from tests.support.checks import finished, same_bits, stock_pipeline
 from tests.support.hub import NARROW, OWNER, STRANGER, TOKEN, Fault, Hub
 
@@ -384,7 +384,7 @@ def test_a_single_file_is_retried_and_then_serves_offline(hub, model, configure,
 
 @pytest.fixture
 def dinov2(hub, tmp_path):
-    hub.folders[LIKENESS_MODEL] = folder = tmp_path / "dinov2"
+    hub.folders[EMBEDDING_MODEL] = folder = tmp_path / "dinov2"
     config = transformers.Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
     transformers.Dinov2Model(config).save_pretrained(folder)
     transformers.BitImageProcessor().save_pretrained(folder)
@@ -406,16 +406,16 @@ def test_the_likeness_model_is_retried_and_then_serves_offline(hub, dinov2, offl
 @pytest.mark.each_version
 def test_the_captioner_names_the_cause(hub, dinov2, configure):
     config = configure(prompt="sks")
-    hub.gated.add(LIKENESS_MODEL)
+    hub.gated.add(EMBEDDING_MODEL)
     with pytest.raises(nbkit.Error, match="gated, and no token was found"):
-        nbkit.write_captions(config, model=LIKENESS_MODEL)
+        nbkit.write_captions(config, model=EMBEDDING_MODEL)
     hub.gated.clear()
     hub.faults.append(Fault("GET .*model.safetensors", math.inf, 429))
     with pytest.raises(nbkit.Error, match="rate limit"):
-        nbkit.write_captions(config, model=LIKENESS_MODEL)
+        nbkit.write_captions(config, model=EMBEDDING_MODEL)
     hub.faults.clear()
     with pytest.raises(nbkit.Error, match=r"Cannot load .* vision-language model"):
-        nbkit.write_captions(config, model=LIKENESS_MODEL)
+        nbkit.write_captions(config, model=EMBEDDING_MODEL)
 
 
 def test_a_push_is_retried_and_its_failure_named(hub, configure, tmp_path, monkeypatch):

@@ -208,7 +208,8 @@ def test_a_streamed_encoder_reads_each_weight_once_for_all_prompts(configure, tm
     assert {count for key, count in reads.items() if "encoder." in key} == {1}
     for name in streamed:
         entries = [each._encodings._entries[name] for each in (whole, trainer)]
-        assert len(entries[0]) == 3 and all(
+        # Three captions, one of them without the trigger, and the prompts of drift and obedience.
+        assert len(entries[0]) == 3 + 1 + 3 and all(
             same_bits(dict(entries[0][key]), dict(entries[1][key])) for key in entries[0]
         )
 

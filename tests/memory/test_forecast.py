@@ -45,7 +45,8 @@ def flux(flux_of, monkeypatch):
 
 
 def forecast(model, machine, kept=None, **settings):
-    with patch("nbkit.memory.forecast.run_in", lambda _: kept and SimpleNamespace(step=1, base_weights=kept)):
+    run = SimpleNamespace(step=1, base_weights=kept, config=SimpleNamespace(model=None))
+    with patch("nbkit.memory.forecast.run_in", lambda _: kept and run):
         return forecast_for(nbkit.Config(model=model, data="none", output="none", **settings), machine)
 
 
@@ -121,7 +122,8 @@ def test_the_command_prints_it_with_the_download_and_fetches_no_weights(model, h
     hub.folders["org/model"] = folder = model("sdxl")
     assert main(["plan", "--model", "org/model", "--machine", "t4", "--resolution", "64"]) == 0
     assert re.search(r"GPU memory: encode .*Host RAM: .*Run folder: .*Download: ", capsys.readouterr().out, re.S)
-    assert forecast("org/model", "T4").download == sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+    weights = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+    assert forecast("org/model", "T4", likeness=False).download == weights
     assert not any(name.endswith(".safetensors") for name in hub.downloaded)
     assert main(["plan", "--model", "demo", "--machine", "T5"]) == 1 and "T4, L4, A100" in capsys.readouterr().err
 
@@ -132,7 +134,7 @@ def test_what_is_still_on_the_hub_counts_as_it_will_here_and_so_does_its_downloa
     save_file(tensors, path := tmp_path / "assistant.safetensors")
     hub.folders["org/assistant"] = tmp_path
     without, here, there = (
-        forecast(model("z-image-turbo"), "T4", training_adapter=place, resolution=32)
+        forecast(model("z-image-turbo"), "T4", training_adapter=place, resolution=32, likeness=False)
         for place in ("none", path, "org/assistant/assistant.safetensors")
     )
     assert there.train == here.train == without.train + 2 * 4096 and not hub.downloaded

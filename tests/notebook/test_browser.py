@@ -343,4 +343,4 @@ def test_from_the_form_through_a_lost_kernel_to_the_export(url_of, work, tmp_pat
 
     outputs = {cell.id: cell.get("outputs") for cell in saved.cells}
     assert [output.output_type for output in outputs["train"]].count("display_data") == 1
-    assert outputs["gallery"][0].data["text/html"].count("image/jpeg") == 5
+    assert outputs["gallery"][0].data["text/html"].count("image/jpeg") == 5 * 3

@@ -54,7 +54,7 @@ def test_it_shows_each_phase_and_where_the_run_stands(configure, pages):
 def test_the_curves_span_earlier_runtimes_and_the_number_is_where_the_curve_ends(configure, pages, charts):
     nbkit.Trainer(config := configure(steps=14, sample_every=4)).run(steps=12)
     nbkit.Trainer(config).run()
-    validation, loss, rate = charts[-3:]
+    validation, _obedience, _drift, _nearness, loss, rate = charts[-6:]
     raw, smoothed, checkpoints = loss.lines
     assert list(raw.get_xdata()) == list(rate.lines[0].get_xdata()) == list(range(1, 15))
     assert list(checkpoints.get_xdata()) == [12, 14] and list(validation.lines[0].get_xdata()) == [0, 4, 8, 12, 14]

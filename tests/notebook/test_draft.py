@@ -481,7 +481,8 @@ def test_photos_that_are_added_to_the_old_run_bring_their_captions_and_stay_drop
 
 @pytest.mark.slow
 def test_a_prompt_that_taught_nothing_changes_neither_the_trigger_nor_the_suggestion(configure, runs):
-    (first := nbkit.Trainer(config := configure(output=runs / "toy", steps=4, sample_every=2, sample_steps=1))).run()
+    config = configure(output=runs / "toy", steps=4, sample_every=2, sample_steps=1, sample_prompts=())
+    (first := nbkit.Trainer(config)).run()
     fill_in(form := nbkit.Form(), prompt="a photo of zwx cat")
     assert "learned another prompt" in text_of(form)
     (second := nbkit.Trainer(config.replace(prompt="a photo of zwx cat"))).run()

@@ -8,6 +8,7 @@ import threading
 import weakref
 import zipfile
 from functools import partial
+from pathlib import Path
 from typing import get_args
 
 import diffusers
@@ -54,6 +55,17 @@ def test_it_opens_on_the_suggested_step_and_exports_the_one_that_is_chosen(copy_
     fill_in(explorer, Step=0)
     assert "Download" not in text_of(explorer) and "Exported" not in text_of(explorer)
     assert inputs_of(explorer)["Step 0 has no weights to export"].disabled
+
+
+def test_it_shows_the_nearest_photo_of_a_sample_until_another_step_is_chosen(copy_run):
+    gallery = nbkit.Review(copy_run("toy", sample_every=2)).gallery
+    (sample,) = (each for each in gallery if each.step == 2)
+    sample.image.paste(Image.open(Path(gallery.config.data, "3.png")).resize(sample.image.size))
+    fill_in(explorer := Explorer(gallery), Step=2)
+    click(explorer, "Show the nearest photos")
+    assert re.search(r"a photo of sks toy\s+3\.png\s+nearness 1\.00", text_of(explorer))
+    fill_in(explorer, Step=4)
+    assert "3.png" not in text_of(explorer)
 
 
 def test_a_paused_run_tries_a_prompt_and_sweeps_the_strength(configure, runs):

@@ -17,7 +17,7 @@ def run_at_110_seconds_a_step(monkeypatch):
     def run(config):
         clock = [0.0]
         monkeypatch.setattr(time, "monotonic", lambda: sum(clock))
-        trainer = nbkit.Trainer(config)
+        trainer = nbkit.Trainer(config.replace(preservation=0))  # so that a step is one pass
         with calls_to(*DENOISERS, then=lambda _: clock.append(110.0)):
             trainer.run()
 

@@ -84,6 +84,21 @@ def test_weights_that_a_checkpoint_left_out_start_afresh_with_a_warning(configur
     assert f"left out part of the model, which is used and trained from now on: {name}." in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("given", [{}, {"likeness": False, "unmasked_weight": 0, "variants": 4}], ids=["none", "same"])
+def test_a_run_from_before_preservation_carries_on_as_it_began(configure, saved_run, straight_weights, capsys, given):
+    def as_it_was_stored(tensors, details):
+        # A setting that was given at its default was not recorded as given.
+        config = without(details["config"], "preservation", "variants")
+        settings = without(details["settings"], "preservation", "slider") | {"likeness": False, "unmasked_weight": 0.0}
+        return tensors, details | {"config": config, "settings": settings}
+
+    then = {"shuffle_tags": True, "preservation": 0, "variants": 4}
+    rewrite(*checkpoints_in(run := saved_run(until=1, **then)), as_it_was_stored)
+    trainer = finished(configure(data=nbkit.Review(run).config.data, shuffle_tags=True, **given))
+    assert (trainer._data.hparams.preservation, trainer._data.hparams.variants) == (0, 4)
+    assert "Since step" not in capsys.readouterr().out and same_bits(trainer.weights(), straight_weights(**then))
+
+
 def test_a_resumed_run_keeps_the_older_name_of_its_validation_set_and_so_one_curve(model, tmp_path):
     older = "0b6e3564"  # What 72704e6 calls this run's.
     data = write(tmp_path / "photos", {"a.png": encoded(Image.new("RGB", (32, 32), "red"))})

@@ -18,7 +18,7 @@ PROJECT |= {"model/sample/last_e000001.png": D}
 
 def captions_trained_on(config, candidates, steps):
     """Recognised by the embeddings that reach the denoiser."""
-    pipeline, trainer = stock_pipeline(config.model), nbkit.Trainer(config)
+    pipeline, trainer = stock_pipeline(config.model), nbkit.Trainer(config.replace(preservation=0))
     known = {text: pipeline.encode_prompt(text, "cpu", 1, False)[0].detach()[0] for text in candidates}
     with calls_to(*DENOISERS) as calls:
         for _ in range(steps):
@@ -56,8 +56,14 @@ def test_the_gallery_and_the_export_name_every_concept_and_no_path(configure, tw
     write(tmp_path, {"private-class/r.png": D, "private-class/r.txt": "a dog", "alpha/x.txt": "", "none/x.txt": ""})
     two["data"][1] = two["concepts"][1]["data"] = "dogs"
     two["concepts"][1] |= {"class_data": "private-class", "masks": "alpha"}
-    trainer = finished(configure(**two, steps=1, masks="none", sample_steps=1))
-    assert [sample.prompt for sample in trainer.validate()] == ["sks toy, red", "a photo of zwx dog"]
+    trainer = finished(configure(**two, steps=1, masks="none", sample_steps=1, sample_prompts=()))
+    assert [sample.prompt for sample in trainer.validate()] == [
+        "sks toy, red",
+        "a photo of zwx dog",
+        "a photo of sks toy on a beach",
+        "an oil painting of zwx dog in the snow",
+        "a photo of toy in a park",
+    ]
     assert trainer.draw("[trigger] asleep")[0].prompt == "sks toy asleep"
     assert b'"sks toy, zwx dog"' in trainer.export("kohya").read_bytes()
     with safe_open(trainer.export(), "pt") as file:
@@ -136,7 +142,7 @@ def test_class_images_that_vanish_from_a_run_are_reported(configure, tmp_path, c
 
 
 def test_an_epoch_shows_each_image_at_each_resolution(configure, tmp_path, capsys):
-    config = configure(resolution=[32, 64], crop="center", steps=None, epochs=1, held_out=1)
+    config = configure(resolution=[32, 64], crop="center", steps=None, epochs=1, held_out=1, preservation=0)
     trainer = nbkit.Trainer(config)
     with calls_to(*DENOISERS) as calls:
         trainer.run()

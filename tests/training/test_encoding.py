@@ -35,8 +35,8 @@ def test_everything_is_encoded_once_and_the_encoders_leave(configure, family):
     before = encoders()
     with calls_to(Encoder, CLIPTextEmbeddings, transformers.T5EncoderModel) as calls:
         nbkit.Trainer(configure(family, steps=6, sample_every=6)).run()
-    # Five images, and three captions through two encoders.
-    assert len(calls) == 5 + 3 * 2
+    # Five images. Through two encoders: three captions, one without its trigger, and three default prompts.
+    assert len(calls) == 5 + (3 + 1 + 3) * 2
     del calls
     trainer = nbkit.Trainer(configure(family, output=configure().output + "-cold"))
     assert trainer.step()

@@ -74,7 +74,8 @@ def test_by_default_galleries_take_a_tenth_of_the_time(configure, monkeypatch, g
         clock[0] += 1 if torch.is_grad_enabled() else gallery_seconds / (VALIDATION_ITEMS + 1)
 
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    config = configure(steps=60, sample_every=None, sample_steps=1, resolution=16)
+    monkeypatch.setattr("nbkit.training.signals.NOISE_LEVELS", ())  # They cost more in a runtime's first gallery.
+    config = configure(steps=60, sample_every=None, sample_steps=1, resolution=16, preservation=0)
     with calls_to(*DENOISERS, then=tick):
         nbkit.Trainer(config).run(steps=30)
         (trainer := nbkit.Trainer(config)).run()

@@ -1,9 +1,15 @@
-"""The presets of `goal`."""
+"""The presets of `goal`, and the defaults that a started run keeps."""
+
+from dataclasses import replace
 
 import pytest
 
 import nbkit
-from tests.support.checks import finished
+from nbkit.config.hyperparameters import GOALS
+from nbkit.families.opening import open_model
+from nbkit.objectives import objective_of
+from tests.support.checks import DENOISERS, finished
+from tests.support.pictures import halves
 
 
 def adapts_feed_forward(trainer):
@@ -13,17 +19,18 @@ def adapts_feed_forward(trainer):
 @pytest.mark.parametrize(
     ("family", "goal", "steps", "feed_forward", "second_prompt"),
     [
-        ("sd1", "subject", 800, False, "a photo of sks {toy} on a beach"),
-        ("sdxl", "character", 1200, True, "a close-up portrait of sks {toy}, smiling"),
-        ("flux-dev", "style", 2000, True, "sks {toy}, a lighthouse on a cliff"),
+        ("sd1", "subject", 566, False, "a photo of sks {toy} on a beach"),
+        ("sdxl", "character", 566, True, "a close-up portrait of sks {toy}, smiling"),
+        ("flux-dev", "style", 1414, True, "sks {toy}, a lighthouse on a cliff"),
     ],
 )
 def test_a_goal_sets_steps_layers_and_prompts(configure, family, goal, steps, feed_forward, second_prompt):
     prompt = "a photo of sks {toy}"
-    trainer = nbkit.Trainer(configure(family, goal=goal, steps=None, prompt=prompt, sample_steps=1, resolution=16))
+    small = {"sample_steps": 1, "resolution": 16}
+    trainer = nbkit.Trainer(configure(family, goal=goal, steps=None, prompt=prompt, sample_prompts=(), **small))
     assert repr(trainer).endswith(f"of {steps}.") and adapts_feed_forward(trainer) == feed_forward
-    first, second, _ = trainer.validate()
-    assert (first.prompt, second.prompt) == (prompt, second_prompt)
+    first, second, _, last = trainer.validate()
+    assert (first.prompt, second.prompt) == (prompt, second_prompt) and "sks" not in last.prompt
 
 
 def test_what_the_user_sets_wins(configure):
@@ -33,7 +40,7 @@ def test_what_the_user_sets_wins(configure):
 
 
 def test_distillation_has_no_goal(configure, capsys):
-    trainer = nbkit.Trainer(configure(goal="style", lcm=True, steps=None))
+    trainer = nbkit.Trainer(configure(goal="style", lcm=True, steps=None, sample_prompts=()))
     assert repr(trainer).endswith("of 3000.") and len(trainer.validate()) == 1
     assert "run: goal." in capsys.readouterr().out
 
@@ -41,3 +48,31 @@ def test_distillation_has_no_goal(configure, capsys):
 def test_a_fine_tune_carries_on_with_another_goal(configure):
     finished(config := configure(goal="subject", adapter="none", steps=1))
     assert nbkit.Trainer(config.replace(goal="style")).global_step == 1
+
+
+def test_the_default_length_follows_the_number_of_images_and_not_their_repeats(configure):
+    objective, family = objective_of(config := configure(steps=None)), open_model(config)
+    steps = [objective.hyperparameters(family, images, epoch=1000).steps for images in (1, 10, 40, 400)]
+    assert steps == [253, 800, 1600, 1600]
+
+
+def test_a_started_run_keeps_its_defaults_when_images_are_added_and_nbkits_change(
+    configure, photos, tmp_path, monkeypatch, capsys
+):
+    def defaults(config):
+        hparams = nbkit.Trainer(config)._data.hparams
+        return hparams.steps, "ff.net.2" in hparams.target_layers, hparams.preservation
+
+    nbkit.Trainer(config := configure(steps=None, resolution=16)).run(steps=1)
+    halves().save(photos / "5.png")
+    monkeypatch.setitem(GOALS, "subject", replace(GOALS["subject"], adapts_feed_forward=True))
+    monkeypatch.setattr("nbkit.objectives.denoising.PRESERVATION", 7.0)
+    assert defaults(config) == (566, False, 2) and "Since step" not in capsys.readouterr().out
+    assert defaults(config.replace(output=tmp_path / "new")) == (620, True, 7)
+
+
+def test_a_finished_run_loads_no_model_for_default_prompts_that_it_never_had(configure, saved_run, monkeypatch):
+    saved_run(sample_every=2)
+    monkeypatch.setattr(DENOISERS[0], "from_pretrained", None)
+    trainer = finished(configure(sample_every=2, sample_prompts=()))
+    assert len(trainer._data.samples.gallery) == 4 and [sample.step for sample in trainer.gallery] == [0, 2, 4, 6]

@@ -9,14 +9,16 @@ import transformers
 from PIL import Image
 
 import nbkit
-from nbkit.training.likeness import LIKENESS_MODEL
+from nbkit.data.vision_models import EMBEDDING_MODEL
+from nbkit.memory.forecast import forecast_for
 from tests.support.checks import calls_to, finished
+from tests.support.vision import tiny_dino
 
 
 @pytest.fixture(params=["tiny", pytest.param("real", marks=pytest.mark.slow)])
 def folder(request, published, tmp_path):
     if request.param == "real":
-        return Path(published(LIKENESS_MODEL))
+        return Path(published(EMBEDDING_MODEL))
     torch.manual_seed(0)
     config = transformers.Dinov2Config(
         hidden_size=16, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.2
@@ -27,7 +29,7 @@ def folder(request, published, tmp_path):
 
 
 def test_likeness_is_the_mean_cosine_to_the_images(configure, folder, hub, photos, monkeypatch):
-    hub.folders[LIKENESS_MODEL] = folder
+    hub.folders[EMBEDDING_MODEL] = folder
     trainer = nbkit.Trainer(configure(likeness=True, sample_steps=1))
     clock = []
     with monkeypatch.context() as patch, calls_to(transformers.Dinov2Model, then=lambda _: clock.append(1)):
@@ -48,4 +50,15 @@ def test_likeness_is_the_mean_cosine_to_the_images(configure, folder, hub, photo
 def test_a_model_that_cannot_be_had_costs_one_warning(configure, hub, capsys):
     trainer = finished(configure(likeness=True, steps=1, sample_every=1, sample_steps=1))
     assert [(sample.step, sample.likeness) for sample in trainer.gallery] == [(0, None), (1, None)]
-    assert capsys.readouterr().out.count(f"WARNING: likeness is not scored, because {LIKENESS_MODEL} is neither") == 1
+    assert capsys.readouterr().out.count(f"WARNING: likeness is not scored, because {EMBEDDING_MODEL} is neither") == 1
+
+
+def test_by_default_it_is_scored_where_the_hub_offers_the_model_and_else_left_out_in_silence(
+    configure, hub, tmp_path, capsys
+):
+    config = configure(sample_steps=1, sample_every=6, resolution=16)
+    assert nbkit.Trainer(config).validate()[0].likeness is None and "likeness" not in capsys.readouterr().out
+    hub.folders[EMBEDDING_MODEL] = tiny_dino(tmp_path / "dino")
+    assert forecast_for(config, "T4").download
+    assert nbkit.Trainer(config).validate()[0].likeness is not None
+    assert not forecast_for(config, "T4").download

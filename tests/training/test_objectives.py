@@ -49,7 +49,7 @@ def observe(configure, model_copy, one_photo):
             folder / "vae/diffusion_pytorch_model.safetensors"
         )
 
-        settings = {"crop": "center", "resolution": 48, "steps": steps} | settings
+        settings = {"crop": "center", "resolution": 48, "steps": steps, "preservation": 0} | settings
         trainer = nbkit.Trainer(configure(model=folder, data=one_photo, **settings))
         with calls_to(*DENOISERS) as calls:
             records = [trainer.step() for _ in range(steps)]
@@ -179,7 +179,7 @@ def test_distribution_of_timesteps(configure, monkeypatch, family, settings, qua
 
 
 def test_latents_are_sampled_afresh_from_the_posterior(configure, model, one_photo):
-    trainer = nbkit.Trainer(configure(data=one_photo, crop="center", resolution=48, steps=20))
+    trainer = nbkit.Trainer(configure(data=one_photo, crop="center", resolution=48, steps=20, preservation=0))
     with calls_to(*DENOISERS) as calls:
         records = [trainer.step() for _ in range(20)]
     posterior = stock_pipeline(model("sd1")).vae.encode(middle_square(one_photo)).latent_dist

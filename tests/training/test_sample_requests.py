@@ -64,7 +64,7 @@ def references(photos, tmp_path):
 @pytest.mark.slow
 def test_an_edits_gallery_shows_before_and_after_on_held_out_pairs_too(configure, references, tmp_path):
     settings = {"references": references, "held_out": 1, "resolution": 64, "crop": "center", "sample_every": 2}
-    trainer = finished(configure("klein", steps=2, learning_rate=0.1, **settings))
+    trainer = finished(configure("klein", steps=2, learning_rate=0.1, sample_prompts=(), **settings))
     gallery = nbkit.Review(trainer.config.output).gallery
     trained, held_out = (sample for sample in gallery if sample.step == 2)
     assert held_out.reference_name.endswith(".png, held out") and "held out" not in trained.reference_name

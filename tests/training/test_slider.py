@@ -5,7 +5,7 @@ import torch
 
 import nbkit
 from nbkit.demo.tiny_models import FAMILIES
-from tests.support.checks import has_learned, same_bits, straight_and_resumed
+from tests.support.checks import difference, has_learned, same_bits, straight_and_resumed
 
 ENDS = ["a small circle", "a large circle"]
 
@@ -28,7 +28,7 @@ def test_it_resumes_exactly_and_its_gallery_is_a_row_of_strengths(slider):
     assert [(each.prompt, each.seed, each.strength) for each in after] == [
         ("a circle", 0, strength) for strength in (-1, -0.5, 0, 0.5, 1)
     ]
-    assert [each.image == before[0].image for each in after] == [False, False, True, False, False]
+    assert [difference(each.image, before[0].image).any() for each in after] == [True, True, False, True, True]
     assert "Step 2, strength -0.5" in gallery._repr_html_() and "Before training" not in gallery._repr_html_()
     assert resumed.export("kohya").is_file()
     with pytest.raises(nbkit.Error, match="slider was"):

@@ -15,6 +15,7 @@ import nbkit
 from nbkit.__main__ import main
 from nbkit.config.toml import to_toml
 from nbkit.training.data import VALIDATION_ITEMS
+from nbkit.training.signals import NOISE_LEVELS
 from tests.support.checks import calls_to, finished, on_forward, press_stop, same_bits, saved_steps, snapshot
 from tests.support.forks import exit_codes
 
@@ -54,7 +55,9 @@ def test_stop_within_the_update_lets_it_finish(configure, straight_weights, regi
 @pytest.mark.slow
 def test_stop_within_a_sample_saves_the_weights_and_not_their_average(configure, straight_weights):
     trainer = nbkit.Trainer(config := configure(ema=True, sample_every=2))
-    with on_forward((VALIDATION_ITEMS + 3) + 2 + (VALIDATION_ITEMS + 2), press_stop):
+    # The first gallery also tries the base model on the three prompts of drift and obedience.
+    signals = 3 * len(NOISE_LEVELS)
+    with on_forward((VALIDATION_ITEMS + 2 * signals + 3) + 2 + (VALIDATION_ITEMS + signals + 2), press_stop):
         trainer.run()
     assert [sample.step for sample in trainer.gallery] == [0]
     resumed = nbkit.Trainer(config)

@@ -104,7 +104,7 @@ def test_a_kohya_config_adapts_clips_feed_forward_layers_too(model, photos, tmp_
         'network_module = "networks.lora"\nlearning_rate = 0.05\nmax_train_steps = 2\nresolution = 32\n'
     )
     places = {"model": model("sdxl"), "data": photos, "output": tmp_path / "run", "prompt": "sks"}
-    trainer = finished(nbkit.Config.from_file(file, sample_steps=2, **places))
+    trainer = finished(nbkit.Config.from_file(file, sample_steps=2, sample_prompts="sks", **places))
     layers = {name.partition(".")[0] for name in load_file(trainer.export("kohya")) if name.startswith("lora_te")}
     assert {layer.rpartition("layers_")[2].partition("_")[2] for layer in layers} == {
         *(f"self_attn_{name}_proj" for name in ("q", "k", "v", "out")),
