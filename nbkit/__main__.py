@@ -89,7 +89,9 @@ def _parser() -> argparse.ArgumentParser:
     merge.add_argument("--rank", type=int, help="Resize the sum. If left out, the ranks add up and nothing is lost.")
 
     check = tool("check", "train tiny models on this machine's GPU or CPU, and print what works, for a bug report")
-    check.add_argument("--model", help="Also time real steps of this model, which is downloaded if need be.")
+    either = check.add_mutually_exclusive_group()
+    either.add_argument("--model", help="Also time real steps of this model, which is downloaded if need be.")
+    either.add_argument("--run", help="Print instead what this run's galleries measured, without its prompts or paths.")
     return parser
 
 
@@ -159,9 +161,12 @@ def _merge(strength: list[float], **arguments: Any) -> None:
     print(nbkit.merge_loras(strength=strength if len(strength) > 1 else strength[0], **arguments))
 
 
-def _check(model: str | None) -> int:
-    from nbkit.check import check
+def _check(model: str | None, run: str | None) -> int:
+    from nbkit.check import check, signals_of
 
+    if run is not None:
+        print(signals_of(Run(run)))
+        return 0
     return 0 if check(model) else 1
 
 

@@ -30,7 +30,10 @@ from nbkit.memory.trace import AllocationTracker
 from nbkit.model import unload_models
 from nbkit.numerics.precision import dtype_name, make_plan
 from nbkit.runtime import GIB, MARGIN, require_supported_gpu, this_machine
+from nbkit.storage.run import Run
+from nbkit.storage.settings import shareable
 from nbkit.trainer import Trainer
+from nbkit.training.suggestion import SIGNALS, curve_of, suggest, validation_losses, verdict
 
 COLUMNS = ("Model", "Weights", "Training", "Gradients", "Resume", "Export", "Peak (forecast)")
 LIBRARIES = ("nbkit", "torch", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "huggingface_hub")
@@ -44,6 +47,7 @@ TOLERANCES = {"full": 0.15, "fp8": 0.3, "nf4": 0.6}
 # Some of CUDA's kernels are not deterministic.
 RESUME_TOLERANCE = 0.1
 TIMED_STEPS = 5
+RECIPE = ("model", "goal", "adapter", "rank", "steps", "batch_size", "learning_rate", "preservation", "held_out")
 
 # What a cell of the table says, and whether that is good enough.
 Cell = tuple[str, bool]
@@ -229,26 +233,46 @@ def peak_of_tensors(action: Callable[[], object]) -> int:
 
 
 def _report(rows: list[Row], seconds: float) -> str:
-    table = [COLUMNS, *map(_texts, rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    table.insert(1, tuple("-" * width for width in widths))
-    lines = ["| " + " | ".join(map(str.ljust, texts, widths)) + " |" for texts in table]
     errors: dict[str, list[str]] = {}
     for row in rows:
         if row.error:
             errors.setdefault(row.error, []).append(f"{row.model} ({row.weights})")
     lacking = ", ".join(family for family in tiny_models.names() if not tiny_models.is_installed(family))
     failed = sum(not row.passed for row in rows)
-    verdict = f"FAILED: {failed} of {len(rows)} rows" if failed else f"All {len(rows)} rows held"
+    outcome = f"FAILED: {failed} of {len(rows)} rows" if failed else f"All {len(rows)} rows held"
     return "\n\n".join(
         [
             _machine_and_versions(),
-            "\n".join(lines),
+            _table([COLUMNS, *map(_texts, rows)]),
             *(f"{', '.join(names)}: {error}" for error, names in errors.items()),
             *([f"Left out, because this release of diffusers lacks them: {lacking}."] if lacking else []),
-            f"{verdict if rows else 'FAILED: nothing ran'}, in {seconds:.0f} s.",
+            f"{outcome if rows else 'FAILED: nothing ran'}, in {seconds:.0f} s.",
         ]
     )
+
+
+def signals_of(run: Run) -> str:
+    """What a run's galleries measured. It names no prompt, image or path, so it can be passed on."""
+    details, branch = run.latest()
+    samples, kept, settings = run.samples(branch.history), run.kept_steps(branch), shareable(details.settings)
+    if not samples:
+        raise Error(f"{run.path} has no samples, so nothing was measured. Leave sample_every out, and train on.")
+    curves = {"validation loss": validation_losses(samples)} | {name: curve_of(samples, name) for name in SIGNALS}
+    rows = [
+        (str(step), *(f"{curve[step]:.4f}" if step in curve else "-" for curve in curves.values()))
+        for step in sorted({sample.step for sample in samples})
+    ]
+    recipe = ", ".join(f"{name} {settings[name]}" for name in RECIPE)
+    parts = [f"A run on {len(details.data)} images, with {recipe}.", _table([("step", *curves), *rows])]
+    if suggested := suggest(samples, kept):
+        parts.append(f"Suggested: step {suggested.step}, at a strength of {suggested.strength:g}. {suggested.reason}")
+    return "\n\n".join(filter(None, [*parts, verdict(samples, details.step >= settings["steps"], kept)]))
+
+
+def _table(rows: list[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    ruled = [rows[0], tuple("-" * width for width in widths), *rows[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, texts, widths)) + " |" for texts in ruled)
 
 
 def _texts(row: Row) -> tuple[str, ...]:

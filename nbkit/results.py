@@ -45,7 +45,7 @@ class Gallery(tuple[Sample, ...]):
 
     @property
     def suggested(self) -> Suggestion | None:
-        """The `.step` that is likely to be best, and the `.reason`."""
+        """The `.step` that is likely to be best, the `.strength` to use it at, and the `.reason`."""
         return suggest(self, self.kept)
 
     @property
@@ -206,6 +206,8 @@ class Results(ABC):
         if step is None and (suggested := gallery.suggested) and suggested.is_measured:
             step = suggested.step
             say(f"This is step {step} of {gallery.folder.name}, which the gallery suggests. {suggested.reason}")
+            if suggested.strength != 1:
+                say(f"Use it at a strength of {suggested.strength:g}.")
         elif step is None:
             say(f"{gallery.why_no_suggestion} This is the latest step of {gallery.folder.name}.")
         result = self._result(step)

@@ -12,6 +12,7 @@ from nbkit.training.status import RunReturned, SamplesGenerated, Status
 class Terminal:
     def __init__(self) -> None:
         self._task = ""
+        self._verdict: str | None = None
         self._bar: Any = None
 
     def __call__(self, event: object) -> None:
@@ -22,7 +23,10 @@ class Terminal:
             case SamplesGenerated(step):
                 self._close()
                 print(f"Generated the samples of step {step}.", flush=True)
-            case Status(branch=Branch(history=history), steps=steps) if history:
+            case Status(branch=Branch(history=history), steps=steps, verdict=verdict) if history:
+                if verdict and verdict != self._verdict:
+                    self(Message((verdict,)))
+                self._verdict = verdict
                 self._show("Training", len(history), steps, "step")
                 self._bar.set_postfix_str(f"loss {history.recent_loss():.4f}", refresh=False)
             case Progress() if not event.has_ended:

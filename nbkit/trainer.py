@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ from nbkit.training.overflow import repair_overflow, report_skip
 from nbkit.training.setup import position, set_up
 from nbkit.training.state import Update
 from nbkit.training.status import RunChosen, RunReached, RunReturned, SamplesGenerated, Status
+from nbkit.training.suggestion import verdict
 from nbkit.training.trackers import Trackers
 from nbkit.training.validation import STEPS_TIMED
 
@@ -46,6 +48,8 @@ class Trainer(Results):
         self._losses, self._state, self._processes = parts.losses, parts.state, parts.processes
         self._run, self._checkpointer, self._budget = parts.run, parts.checkpointer, parts.budget
         self._validator, self._trackers = parts.validator, Trackers(config, parts.run)
+        # It changes only with the number of samples, and a status follows every step.
+        self._verdict = lru_cache(1)(lambda _, is_finished: verdict(parts.validator.measured, is_finished))
         trainers[self._run.path] = self
         events.emit(RunReached(self._run.path, self._history))
 
@@ -195,6 +199,7 @@ class Trainer(Results):
                 measured=validator.measured,
                 first=validator.first,
                 newest=validator.latest,
+                verdict=self._verdict(len(validator.measured), self.finished),
             )
         )
 

@@ -44,7 +44,8 @@ class Study:
 
     def compare(self) -> None:
         trials = (trial for name in self.arguments.recipes for trial in self.trials(name, "untuned"))
-        outcomes = self.run(each.with_changes(galleries=GALLERIES * (each.label == "nbkit")) for each in trials)
+        watched = {"galleries": GALLERIES, "judges_each_gallery": True}
+        outcomes = self.run(each.with_changes(None, **watched) if each.label == "nbkit" else each for each in trials)
         print_table(outcomes, lambda trial: f"{trial.model}, {trial.label}")
         print_table(
             [each for each in outcomes if each.trial.label == "nbkit"], lambda each: f"{each.model}, {each.task}"

@@ -16,7 +16,6 @@ from benchmarks.quality.world import BACKGROUNDS, COLOURS, PLACES, SHAPES, Scene
 
 # For each trigger's prompts: without anything else, and with a new background, place and colour.
 PROMPTS_OF_EACH_KIND, PROMPTS_WITHOUT_TRIGGER = 8, 24
-GALLERY_WITHOUT_TRIGGER = ("a toy on brick",)
 
 
 @dataclass(frozen=True)
@@ -116,8 +115,8 @@ class Task:
                     world.mask(scene).save(mask_folder / f"{name}.png")
         # nbkit's own sample prompts have words that these models do not know.
         questions = self.questions()
-        shown = [each.prompt for each in questions if each.lesson and each.background][:2] + [*GALLERY_WITHOUT_TRIGGER]
-        usual = {"goal": self.goal, "resolution": world.SIZE, "sample_prompts": shown}
+        shown = [each.prompt for each in questions if each.lesson and each.background][:2]
+        usual = {"goal": self.goal, "resolution": world.SIZE, "sample_prompts": [*shown, "a toy on brick"]}
         return usual | (concepts[0] if len(concepts) == 1 else {"concepts": concepts})
 
     def questions(self) -> list[Question]:

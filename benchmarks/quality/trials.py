@@ -1,6 +1,7 @@
 """One run of the real trainer on one task, and the judge's verdict on it."""
 
 import json
+import math
 import multiprocessing
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from PIL import Image
 
 import nbkit
 from benchmarks.quality.demo import DemoTask
-from benchmarks.quality.models import FOLDER, painter_of
+from benchmarks.quality.models import FOLDER, GUIDANCE, STEPS, painter_of
 from benchmarks.quality.recipes import BATCH_SIZE, Settings
 from benchmarks.quality.tasks import TASKS, Scores, Task
 from nbkit import demo, events
@@ -78,9 +79,12 @@ def run(trial: Trial, folder: Path) -> None:
     timesteps = _stratified() if settings.pop("is_stratified", False) else nullcontext()
     with tempfile.TemporaryDirectory() as work, events.redirected(lambda _: None), timesteps:
         given = task.write(Path(work), *of_data) | {"model": model, "output": Path(work, "run"), "seed": trial.seed}
-        # The judge generates its own pictures, and the suggested step does not depend on the gallery's.
-        every = {"sample_every": settings["steps"] // trial.galleries} if trial.galleries else {"sample_every": 0}
-        trainer = nbkit.Trainer(nbkit.Config(**given | every | {"sample_steps": 1, "likeness": False} | settings))
+        every = (
+            {"sample_every": math.ceil(settings["steps"] / trial.galleries)} if trial.galleries else {"sample_every": 0}
+        )
+        # DINOv2 knows nothing of pictures that are 8 cells wide.
+        sampling = {"sample_steps": STEPS if trial.galleries else 1, "sample_guidance": GUIDANCE, "likeness": False}
+        trainer = nbkit.Trainer(nbkit.Config(**given | every | sampling | settings))
         trainer.run()
 
         def judged(step: int, strength: float = 1) -> tuple[Scores, list[Image.Image]]:

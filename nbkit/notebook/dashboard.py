@@ -57,7 +57,8 @@ class Dashboard:
 
     def text(self) -> str:
         status = self._status
-        return "\n".join([*self._lines, *([f"Step {len(status.branch.history)} of {status.steps}"] if status else [])])
+        position = [f"Step {len(status.branch.history)} of {status.steps}", status.verdict] if status else []
+        return "\n".join([*self._lines, *filter(None, position)])
 
     def html(self) -> str:
         html = markup.lines(self._lines)
@@ -66,7 +67,8 @@ class Dashboard:
         if status := self._status:
             # The task's place is kept, so that nothing jumps when one starts.
             task = f'<div style="height:2.6em">{self._task()}</div>' if self.is_training else ""
-            html = self._headline(status) + task + self._charts.html + self._newest(status) + html
+            verdict = markup.notice(status.verdict, markup.CAUTION) if status.verdict else ""
+            html = self._headline(status) + verdict + task + self._charts.html + self._newest(status) + html
             html += markup.folded("Settings", settings_table(status.config.model_dump(exclude_defaults=True)))
         return markup.page(html if self.is_training else html + self._task())
 

@@ -26,11 +26,17 @@ def run_overview(gallery: RunGallery) -> str:
     steps, suggested = len(gallery.branch.history), gallery.suggested
     html = markup.title(f"{gallery.folder.name}, up to step {steps}") + overview(gallery)
     if suggested and suggested.is_measured:
-        html += markup.notice(f"★ Suggested: step {suggested.step}. {suggested.reason}", markup.GOOD)
+        html += markup.notice(
+            f"★ Suggested: step {suggested.step}{_at(suggested.strength)}. {suggested.reason}", markup.GOOD
+        )
     elif suggested:
         html += markup.notice(gallery.why_no_suggestion, markup.ACCENT)
     validation = validation_charts(gallery, steps, gallery.starred_step)
     return markup.page(html + run_charts(gallery.branch, steps, validation))
+
+
+def _at(strength: float) -> str:
+    return "" if strength == 1 else f", at a strength of {strength:g}"
 
 
 def explore(gallery: RunGallery) -> None:

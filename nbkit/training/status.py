@@ -28,6 +28,8 @@ class Status:
     measured: list[Sample]
     first: list[Sample]
     newest: list[Sample]
+    # What is amiss with the run by its newest gallery, and what to do.
+    verdict: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
-"""Which step of a run is likely to be its best, and why."""
+"""Which step of a run is likely to be its best, and why; and whether the run has gone too far, or not far enough."""
 
+import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from nbkit.storage.samples import Sample
@@ -10,6 +11,15 @@ from nbkit.storage.samples import Sample
 NEARLY = 0.95
 # What a step must keep of the held-out gain, to be preferred for its likeness.
 STILL_GENERAL = 0.9
+# What a step loses, where all that the run has learned is worth 1: for each unit of lost obedience and of drift, and
+# for each factor of e in its length, since the signals see only part of the harm. Chosen with benchmarks/quality.
+FOR_DISOBEDIENCE, FOR_DRIFT, FOR_LENGTH = 0.5, 0.25, 0.1
+# From this nearness samples count as copies, and exact ones lose a fifth.
+COPY, FOR_COPYING = 0.9, 2.0
+# Lost obedience and drift together, from which a lower strength does better, and from which that is not enough.
+SOME_HARM, MUCH_HARM, LOWER_STRENGTH = 0.2, 0.6, 0.8
+# A smaller difference in worth, or in likeness, may be chance.
+CLEARLY = 0.05
 
 # By their names in a `Sample`.
 SIGNALS = {
@@ -51,9 +61,88 @@ def curve_of(samples: Iterable[Sample], signal: str) -> Curve:
 
 def suggest(samples: Collection[Sample], among: Collection[int] | None = None) -> Suggestion | None:
     """`among` are the steps whose weights were kept, if not all were."""
-    steps = sorted({sample.step for sample in samples if sample.step and (among is None or sample.step in among)})
-    if not steps:
+    if not (steps := _candidates(samples, among)):
         return None
+    if len(worths := _worths(samples, steps)) > 1:
+        step = max(worths, key=worths.__getitem__)
+        suggestion = Suggestion(step, f"It best balances your images against other prompts: {_signals(samples, step)}.")
+    else:
+        suggestion = _by_fit(samples, steps)
+    return replace(suggestion, strength=strength_for(samples, suggestion.step))
+
+
+def strength_for(samples: Collection[Sample], step: int) -> float:
+    return LOWER_STRENGTH if _harm(samples, step) > SOME_HARM else 1.0
+
+
+def verdict(samples: Collection[Sample], is_finished: bool, among: Collection[int] | None = None) -> str | None:
+    """In plain words, with what to do. None if nothing is amiss, or nothing can tell."""
+    if not (steps := _candidates(samples, among)):
+        return None
+    last, worths, losses = steps[-1], _worths(samples, steps), validation_losses(samples)
+    fits, likeness = _gains({step: -loss for step, loss in losses.items()}, steps), curve_of(samples, "likeness")
+    # Without the signals, only held-out images can show that a run has gone too far.
+    scores = worths or (fits if max(samples, key=lambda sample: sample.step).held_out else {})
+    if last in scores and max(scores.values()) - scores[last] > 2 * CLEARLY:
+        stop = "" if is_finished else "You can stop it. "
+        best = max(scores, key=scores.__getitem__)
+        return (
+            f"This run is past its best, which was near step {best}. {stop}Export the step that the gallery suggests."
+        )
+    if _harm(samples, last) > MUCH_HARM:
+        return (
+            f"By step {last} the adapter overrides the prompt: {_signals(samples, last)}. Use it at a strength of "
+            f"{LOWER_STRENGTH} or less. For a better one, name the background in the captions, or train fewer steps."
+        )
+    if not is_finished:
+        return None
+    is_unlike = {0, last} <= likeness.keys() and likeness[last] - likeness[0] < CLEARLY
+    if is_unlike or ({0, last} <= losses.keys() and not fits):
+        return (
+            "This run has learned too little: it is hardly nearer to your images than the base model was. "
+            "Check that the captions have the trigger, then raise steps or learning_rate, and run it again."
+        )
+    if len(worths) > 1 and worths[last] - max(worths[step] for step in steps[:-1]) > CLEARLY:
+        return "This run has learned too little, and was still improving at its end. Raise steps, and run it again."
+    return None
+
+
+def _candidates(samples: Collection[Sample], among: Collection[int] | None) -> list[int]:
+    return sorted({sample.step for sample in samples if sample.step and (among is None or sample.step in among)})
+
+
+def _worths(samples: Collection[Sample], steps: list[int]) -> Curve:
+    """What each step has learned, less what it has spoilt. Empty unless all of them have the signals."""
+    fits = _gains({step: -loss for step, loss in validation_losses(samples).items()}, steps)
+    obedience, drift, nearness = (curve_of(samples, name) for name in ("obedience", "drift", "nearness"))
+    if not all(step in curve for step in steps for curve in (fits, obedience, drift)):
+        return {}
+    resembles = _gains(curve_of(samples, "likeness"), steps)
+    learned = [fits, resembles] if resembles.keys() == fits.keys() else [fits]
+    return {
+        step: fmean(gains[step] for gains in learned)
+        - FOR_DISOBEDIENCE * max(0, 1 - obedience[step])
+        - FOR_DRIFT * drift[step]
+        - FOR_COPYING * max(0, nearness.get(step, 0) - COPY)
+        - FOR_LENGTH * math.log(step)
+        for step in steps
+    }
+
+
+def _harm(samples: Collection[Sample], step: int) -> float:
+    return max(0, 1 - curve_of(samples, "obedience").get(step, 1)) + curve_of(samples, "drift").get(step, 0)
+
+
+def _signals(samples: Collection[Sample], step: int) -> str:
+    obedience, drift = curve_of(samples, "obedience").get(step, 1), curve_of(samples, "drift").get(step, 0)
+    return (
+        f"a new setting keeps {min(1, max(0, obedience)):.0%} of its effect, "
+        f"and prompts without the trigger have drifted by {drift:.0%}"
+    )
+
+
+def _by_fit(samples: Collection[Sample], steps: list[int]) -> Suggestion:
+    """For a run without the signals, such as one with no trigger."""
     losses, likeness, last = validation_losses(samples), curve_of(samples, "likeness"), steps[-1]
     held_out = max(samples, key=lambda sample: sample.step).held_out
     if len(steps) == 1:

@@ -1,11 +1,14 @@
 """Which step the gallery suggests, and why."""
 
+from dataclasses import replace
+
 import pytest
 from PIL import Image
 
 import nbkit
 from nbkit.results import Gallery
 from nbkit.storage.samples import Sample
+from nbkit.training.suggestion import verdict
 from tests.support.checks import finished
 
 
@@ -81,3 +84,34 @@ def test_a_step_whose_weights_are_lost_is_not_suggested(configure, tmp_path, is_
         with pytest.raises(nbkit.Error, match="has those of steps 2"):
             trainer.export(step=1)
     assert trainer.gallery.suggested.step == 2 and "only step" in trainer.gallery.suggested.reason
+
+
+def with_signals(losses, obedience, drift=None, **more):
+    curves = {"obedience": obedience, "drift": drift or [0] * len(losses), **more}
+    return Gallery(
+        replace(sample, **{name: curve[number] for name, curve in curves.items()})
+        for number, sample in enumerate(gallery_of(losses))
+    )
+
+
+LEARNING = [1, 0.8, 0.6, 0.5]
+SIGNALS = {
+    "still learning": (with_signals(LEARNING, [1, 1, 1, 1]), 300, 1, "still improving at its end. Raise steps"),
+    "levelled off": (with_signals([1, 0.7, 0.51, 0.5], [1, 1, 1, 1]), 200, 1, None),
+    "stops obeying": (with_signals(LEARNING, [1, 1, 0.9, 0.2]), 200, 1, "past its best, which was near step 200"),
+    "drifts": (with_signals([1, 0.8, 0.55, 0.5], [1, 1, 1, 1], [0, 0.1, 0.3, 0.9]), 200, 0.8, "overrides the prompt"),
+    "copies": (with_signals(LEARNING, [1, 1, 1, 1], nearness=[0, 0.5, 0.8, 1]), 200, 1, None),
+    "less alike": (with_signals(LEARNING, [1, 1, 1, 1], likeness=[0.1, 0.4, 0.7, 0.3]), 200, 1, "past its best"),
+    "only step": (with_signals([1, 0.5], [1, 0.3]), 100, 0.8, "a new setting keeps 30% of its effect"),
+    "never alike": (with_signals([1, 0.5], [1, 1], likeness=[0.2, 0.22]), 100, 1, "learned too little: it is hardly"),
+    "never fell": (with_signals([1, 1.01], [1, 1]), 100, 1, "learned too little: it is hardly"),
+    "held out": (gallery_of([1, 0.5, 0.9], held_out=2), 100, 1, "past its best, which was near step 100"),
+}
+
+
+@pytest.mark.parametrize(("gallery", "step", "strength", "words"), SIGNALS.values(), ids=SIGNALS)
+def test_the_signals_decide_the_step_the_strength_and_the_verdict(gallery, step, strength, words):
+    assert (gallery.suggested.step, gallery.suggested.strength) == (step, strength)
+    said = verdict(gallery, is_finished=True)
+    assert words in said if words else said is None
+    assert "too little" not in (verdict(gallery, is_finished=False) or "")
