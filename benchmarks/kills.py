@@ -153,7 +153,7 @@ def main() -> int:
     gc.freeze()
     random, counts, twins, different = Random(arguments.seed), Counter(), {}, 0
     for runs, recipe in enumerate(itertools.cycle(RECIPES), start=1):
-        flags = [*COMMON.split(), "--sample-steps", "2", *recipe.split()]
+        flags = [*COMMON.split(), "--sample-steps", "2", "--sample-prompts", "sks", *recipe.split()]
         expected, seconds = twins[recipe] = twins.get(recipe) or uninterrupted(flags)
         is_same = interrupted(flags, seconds, arguments.kills, random, counts) == expected
         different += not is_same
