@@ -262,9 +262,9 @@ def signals_of(run: Run) -> str:
         (str(step), *(f"{curve[step]:.4f}" if step in curve else "-" for curve in curves.values()))
         for step in sorted({sample.step for sample in samples})
     ]
-    recipe = ", ".join(f"{name} {settings[name]}" for name in RECIPE)
+    recipe = ", ".join(f"{name} {settings[name]}" for name in RECIPE if settings[name] is not None)
     parts = [f"A run on {len(details.data)} images, with {recipe}.", _table([("step", *curves), *rows])]
-    if suggested := suggest(samples, kept):
+    if (suggested := suggest(samples, kept)) and suggested.is_measured:
         parts.append(f"Suggested: step {suggested.step}, at a strength of {suggested.strength:g}. {suggested.reason}")
     return "\n\n".join(filter(None, [*parts, verdict(samples, details.step >= settings["steps"], kept)]))
 

@@ -199,7 +199,7 @@ class Trainer(Results):
                 measured=validator.measured,
                 first=validator.first,
                 newest=validator.latest,
-                verdict=self._verdict(len(validator.measured), self.finished),
+                verdict=self._verdict(len(validator.measured), self.finished and not validator.is_due()),
             )
         )
 

@@ -90,7 +90,9 @@ def _known_objective(name: str) -> str:
 
 def _two_prompts(prompts: tuple[str, ...]) -> tuple[str, ...]:
     if len(prompts) != 2 or prompts[0].lower().split() == prompts[1].lower().split():
-        raise ValueError('write two prompts that differ, as in ["a small circle", "a large circle"]')
+        raise ValueError(
+            'write two prompts that differ, each as one item, such as "a small circle" and "a large circle"'
+        )
     return prompts
 
 

@@ -77,9 +77,17 @@ def trigger_of(config: Config, captions: Iterable[str | None]) -> str | None:
 
 
 def class_of(trigger: str) -> str:
-    """The second of two words, as in "sks toy" or "a sks toy". Any word of a longer trigger may be its rare one."""
+    """The second of two words, as in "sks toy" or "a sks toy". A capital makes it a name, and no class.
+
+    Any word of a longer trigger may be its rare one.
+    """
     words = re.fullmatch(r"(an? |the )?(?!(?:an?|the) )[^\s,]+ ([^\s,]+)", trigger, re.IGNORECASE)
-    return (words[1] or "") + words[2] if words else ""
+    return (words[1] or "") + words[2] if words and not words[2][0].isupper() else ""
+
+
+def shared_tags(captions: Iterable[str | None]) -> list[str]:
+    tags = [set(tags_of(caption or "")) for caption in captions]
+    return sorted(set.intersection(*tags))
 
 
 def without_triggers(caption: str, triggers: Iterable[str]) -> str | None:

@@ -6,6 +6,7 @@ the base model's predictions for the two prompts, and at strength -1 to subtract
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import TYPE_CHECKING
@@ -43,10 +44,13 @@ class Slider(Objective):
 
     @property
     def own_caption(self) -> str:
-        """The words that the two prompts share."""
-        low, high = (prompt.split() for prompt in self.config.slider or ())
-        blocks = SequenceMatcher(None, [*map(str.lower, low)], [*map(str.lower, high)], False).get_matching_blocks()
-        return " ".join(word for start, _, size in blocks for word in low[start : start + size])
+        """The words that the two prompts share, or else the first prompt."""
+        first, second = self.config.slider or ("", "")
+        low, high = (re.findall(r"\s*(?:\w+|\S)", f" {prompt}") for prompt in (first, second))
+        low_keys, high_keys = ([word.strip().lower() for word in words] for words in (low, high))
+        blocks = SequenceMatcher(None, low_keys, high_keys, autojunk=False).get_matching_blocks()
+        shared = "".join(word for start, _, size in blocks for word in low[start : start + size])
+        return re.sub(",+", ",", shared).strip(" ,.") or first
 
     def defaults(self, family: Family, images: int) -> Hyperparameters:
         """A step costs four of the usual ones, and its target has no noise in it."""

@@ -22,7 +22,9 @@ _KEYWORDS = {
 
 
 def is_demo(settings: dict[str, Any]) -> bool:
-    return all(settings.get(name) in (demo.NAME, [demo.NAME]) for name in ("model", "data"))
+    return all(settings.get(name) in (demo.NAME, [demo.NAME]) for name in ("model", "data")) and not settings.get(
+        "slider"
+    )
 
 
 def portable_settings(config: Config) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 from nbkit.adapters.tokens import Placeholders
 from nbkit.config import Config
 from nbkit.config.hyperparameters import started_defaults
-from nbkit.data.captions import triggers_of, without_triggers
+from nbkit.data.captions import shared_tags, trigger_of, triggers_of, without_triggers
 from nbkit.data.crops import Crop
 from nbkit.data.dataset import Dataset, Example
 from nbkit.data.findings import with_findings, without_references
@@ -74,6 +74,12 @@ class TrainingData:
         # In 16 bits, whatever this machine uses, so that a run has the same captions everywhere.
         self.most_captions = min(MOST_CAPTIONS, CAPTION_CACHE_BYTES // (2 * sum(map(math.prod, shapes.values()))))
         self._expanded_triggers = [*map(placeholders.expand, self._triggers)]
+        # A trigger that is guessed from the captions may be "1girl", with the real one after it.
+        is_guessed = self._triggers and not (config.concepts or trigger_of(config, []))
+        self._taken_out = [
+            *self._expanded_triggers,
+            *(shared_tags(each.caption for each in examples) if is_guessed else ()),
+        ]
         self.sampler = Sampler(
             examples,
             config,
@@ -108,8 +114,9 @@ class TrainingData:
         )
         self.samples = self._gallery_requests(sample_family, validated if held_out else [], [*own, *chain(*default)])
         self.probes = Probes([], [])
+        is_taught = any(self._class_caption(example) is not None for example in examples)
         # They are measured against the base model, which a full fine-tune no longer has.
-        if any(default) and not config.is_full_fine_tune:
+        if any(default) and is_taught and not config.is_full_fine_tune:
             shown, learned = [each.prompt for each in self.samples.gallery], {each.caption for each in examples}
             self.probes = probes_among(shown, {*own, *learned}, self._expanded_triggers, default)
         self.notes += [note for request in self.samples.gallery for note in request.notes]
@@ -117,7 +124,7 @@ class TrainingData:
 
     def _class_caption(self, example: Example) -> str | None:
         """An edit's caption is an instruction, which has no class."""
-        return None if example.reference else without_triggers(example.caption or "", self._expanded_triggers)
+        return None if example.reference else without_triggers(example.caption or "", self._taken_out)
 
     def _caption_notes(self, examples: Sequence[Example]) -> Iterator[str]:
         if draws := self.sampler.draws_reused:
@@ -126,9 +133,14 @@ class TrainingData:
             return
         held = next((caption for caption in map(self._class_caption, examples) if caption is not None), None)
         if held is not None:
-            yield f'Output preservation holds captions without the trigger, such as "{held[:80]}", to the base model.'
-        elif self.config.preservation:
-            yield warning("preservation has no effect, because no caption has a trigger to take out. Set trigger.")
+            example = f', such as "{held[:80]}",' if held else ""
+            yield (
+                f'The trigger is "{self.trigger}". Output preservation holds captions without it{example} to the base '
+                "model. If that is not your trigger, set trigger."
+            )
+        elif not self.has_references:
+            note = "preservation has no effect, because no caption has a trigger to take out. Set trigger."
+            yield warning(note) if self.config.preservation else f"Output {note}"
 
     def _gallery_requests(self, family: Family, held_out: list[Variants], defaults: list[str]) -> SampleRequests:
         config = self.config

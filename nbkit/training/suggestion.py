@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import fmean
 
 from nbkit.storage.samples import Sample
@@ -13,13 +14,16 @@ NEARLY = 0.95
 STILL_GENERAL = 0.9
 # What a step loses, where all that the run has learned is worth 1: for each unit of lost obedience and of drift, and
 # for each factor of e in its length, since the signals see only part of the harm. Chosen with benchmarks/quality.
-FOR_DISOBEDIENCE, FOR_DRIFT, FOR_LENGTH = 0.5, 0.25, 0.1
+# Higher prices suit the judge's mean a little better, but stop before a subject that is hard to learn has come.
+FOR_DISOBEDIENCE, FOR_DRIFT, FOR_LENGTH = 0.25, 0.25, 0.05
 # From this nearness samples count as copies, and exact ones lose a fifth.
 COPY, FOR_COPYING = 0.9, 2.0
 # Lost obedience and drift together, from which a lower strength does better, and from which that is not enough.
 SOME_HARM, MUCH_HARM, LOWER_STRENGTH = 0.2, 0.6, 0.8
 # A smaller difference in worth, or in likeness, may be chance.
 CLEARLY = 0.05
+# A run that still gains this much for each factor of e in its length has not levelled off.
+STILL_RISING = 0.4
 
 # By their names in a `Sample`.
 SIGNALS = {
@@ -79,8 +83,8 @@ def verdict(samples: Collection[Sample], is_finished: bool, among: Collection[in
     """In plain words, with what to do. None if nothing is amiss, or nothing can tell."""
     if not (steps := _candidates(samples, among)):
         return None
-    last, worths, losses = steps[-1], _worths(samples, steps), validation_losses(samples)
-    fits, likeness = _gains({step: -loss for step, loss in losses.items()}, steps), curve_of(samples, "likeness")
+    last, worths, progress = steps[-1], _worths(samples, steps), _progress(samples)
+    fits, likeness = _gains(progress, steps), curve_of(samples, "likeness")
     # Without the signals, only held-out images can show that a run has gone too far.
     scores = worths or (fits if max(samples, key=lambda sample: sample.step).held_out else {})
     if last in scores and max(scores.values()) - scores[last] > 2 * CLEARLY:
@@ -97,12 +101,12 @@ def verdict(samples: Collection[Sample], is_finished: bool, among: Collection[in
     if not is_finished:
         return None
     is_unlike = {0, last} <= likeness.keys() and likeness[last] - likeness[0] < CLEARLY
-    if is_unlike or ({0, last} <= losses.keys() and not fits):
+    if is_unlike or ({0, last} <= progress.keys() and not fits):
         return (
             "This run has learned too little: it is hardly nearer to your images than the base model was. "
             "Check that the captions have the trigger, then raise steps or learning_rate, and run it again."
         )
-    if len(worths) > 1 and worths[last] - max(worths[step] for step in steps[:-1]) > CLEARLY:
+    if len(worths) > 1 and worths[last] - worths[steps[-2]] > max(CLEARLY, STILL_RISING * math.log(last / steps[-2])):
         return "This run has learned too little, and was still improving at its end. Raise steps, and run it again."
     return None
 
@@ -111,9 +115,18 @@ def _candidates(samples: Collection[Sample], among: Collection[int] | None) -> l
     return sorted({sample.step for sample in samples if sample.step and (among is None or sample.step in among)})
 
 
+def _progress(samples: Collection[Sample]) -> Curve:
+    """The fall in the loss's logarithm, where late gains show too. It is level across a change of images."""
+    by_step = {each.step: (each.validation_set, loss) for each in samples if (loss := each.validation_loss)}
+    progress = {min(by_step): 0.0} if by_step else {}
+    for (before, (old_set, old)), (step, (new_set, new)) in pairwise(sorted(by_step.items())):
+        progress[step] = progress[before] + (math.log(old / new) if old_set == new_set else 0)
+    return progress
+
+
 def _worths(samples: Collection[Sample], steps: list[int]) -> Curve:
     """What each step has learned, less what it has spoilt. Empty unless all of them have the signals."""
-    fits = _gains({step: -loss for step, loss in validation_losses(samples).items()}, steps)
+    fits = _gains(_progress(samples), steps)
     obedience, drift, nearness = (curve_of(samples, name) for name in ("obedience", "drift", "nearness"))
     if not all(step in curve for step in steps for curve in (fits, obedience, drift)):
         return {}

@@ -1,4 +1,4 @@
-"""Short runs on the laboratory's pretrained models. The benchmark changes klein's prompt length, so it gets a process."""
+"""Short runs on the laboratory's models. The benchmark changes klein's prompt length, so it gets its own process."""
 
 import re
 import subprocess

@@ -62,6 +62,9 @@ def test_the_demo_stops_resumes_and_learns_its_subject(tmp_path):
     assert len(before) == len(after) == 5
     assert max(after) < 18
     assert sum(after) < sum(before) / 2
+    # What Run all exports.
+    print(suggested := gallery.suggested)
+    assert max(distance(sample.image, mushrooms) for sample in gallery if sample.step == suggested.step) < 18
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ def configure(configure, photos):
         ("a photo of sks toy", "sks toy", "a photo of toy"),
         ("a SKS mushroom on black", "a sks mushroom", "a mushroom on black"),
         ("sks, toy, red", "sks", "toy, red"),
+        ("Emma Larsen, smiling", "Emma Larsen", "smiling"),
         ("a ohwx", "a ohwx", ""),
         # The rare word may be any of them.
         ("a cat, in the style of sks", "in the style of sks", "a cat"),
@@ -30,6 +31,16 @@ def configure(configure, photos):
 )
 def test_the_trigger_gives_way_to_its_class(caption, trigger, held):
     assert without_triggers(caption, [trigger]) == held
+
+
+def test_where_the_trigger_is_guessed_no_tag_that_all_captions_share_is_held(configure, photos, capsys):
+    for number in range(5):
+        (photos / f"{number}.txt").write_text(f"1girl, mychar, pose {number}")
+    nbkit.Trainer(configure(prompt=None))
+    assert (
+        'The trigger is "1girl". Output preservation holds captions without it, such as "pose 0",'
+        in capsys.readouterr().out
+    )
 
 
 def fifth_step(config):

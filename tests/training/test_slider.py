@@ -5,6 +5,7 @@ import torch
 
 import nbkit
 from nbkit.demo.tiny_models import FAMILIES
+from nbkit.objectives import objective_of
 from tests.support.checks import difference, has_learned, same_bits, straight_and_resumed
 
 ENDS = ["a small circle", "a large circle"]
@@ -50,6 +51,18 @@ def test_swapping_the_prompts_swaps_the_ends(slider, tmp_path):
     forwards, backwards = ([each for name, each in one.weights().items() if "lora_B" in name] for one in trainers)
     torch.testing.assert_close(forwards, [-each for each in backwards])
     assert any(each.any() for each in forwards)
+
+
+@pytest.mark.parametrize(
+    ("ends", "between"),
+    [
+        (["a person", "a person, smiling"], "a person"),
+        (["A cat, young, 4k", "a cat, old, 4k"], "A cat, 4k"),
+        (["small", "large"], "small"),
+    ],
+)
+def test_the_prompt_in_between(slider, ends, between):
+    assert objective_of(slider(slider=ends)).own_caption == between
 
 
 def test_images_that_are_given_are_said_to_be_unused(slider, photos):

@@ -94,14 +94,16 @@ def with_signals(losses, obedience, drift=None, **more):
     )
 
 
-LEARNING = [1, 0.8, 0.6, 0.5]
+LEVEL = [1, 0.7, 0.53, 0.5]
 SIGNALS = {
-    "still learning": (with_signals(LEARNING, [1, 1, 1, 1]), 300, 1, "still improving at its end. Raise steps"),
-    "levelled off": (with_signals([1, 0.7, 0.51, 0.5], [1, 1, 1, 1]), 200, 1, None),
-    "stops obeying": (with_signals(LEARNING, [1, 1, 0.9, 0.2]), 200, 1, "past its best, which was near step 200"),
-    "drifts": (with_signals([1, 0.8, 0.55, 0.5], [1, 1, 1, 1], [0, 0.1, 0.3, 0.9]), 200, 0.8, "overrides the prompt"),
-    "copies": (with_signals(LEARNING, [1, 1, 1, 1], nearness=[0, 0.5, 0.8, 1]), 200, 1, None),
-    "less alike": (with_signals(LEARNING, [1, 1, 1, 1], likeness=[0.1, 0.4, 0.7, 0.3]), 200, 1, "past its best"),
+    "still learning": (with_signals([1, 0.8, 0.6, 0.4], [1, 1, 1, 1]), 300, 1, "still improving at its end. Raise"),
+    "nearly level": (with_signals(LEVEL, [1, 1, 1, 1]), 300, 1, None),
+    "level": (with_signals([1, 0.7, 0.502, 0.5], [1, 1, 1, 1]), 200, 1, None),
+    "stops obeying": (with_signals(LEVEL, [1, 1, 0.9, 0.1]), 200, 1, "past its best, which was near step 200"),
+    "drifts": (with_signals(LEVEL, [1, 1, 1, 1], [0, 0.1, 0.3, 0.7]), 200, 0.8, "overrides the prompt"),
+    "copies": (with_signals(LEVEL, [1, 1, 1, 1], nearness=[0, 0.5, 0.8, 0.96]), 200, 1, None),
+    "less alike": (with_signals(LEVEL, [1, 1, 1, 1], likeness=[0.1, 0.4, 0.7, 0.3]), 200, 1, "past its best"),
+    "a photo added": (with_signals([1, 0.5, 2, 2], [1, 1, 1, 0.3], validation_set="aabb"), 100, 1, "past its best"),
     "only step": (with_signals([1, 0.5], [1, 0.3]), 100, 0.8, "a new setting keeps 30% of its effect"),
     "never alike": (with_signals([1, 0.5], [1, 1], likeness=[0.2, 0.22]), 100, 1, "learned too little: it is hardly"),
     "never fell": (with_signals([1, 1.01], [1, 1]), 100, 1, "learned too little: it is hardly"),
