@@ -56,7 +56,7 @@ def train_nbkit(job: Job, checkout: Path) -> None:
     config = nbkit.Config(
         model=job.model, data=job.photos, output="run", prompt="sks", steps=job.steps, resolution=job.resolution,
         precision=job.precision, batch_size=1, rank=16, optimizer="adamw", sample_every=0, crop="center", held_out=0,
-        target_layers=("to_q", "to_k", "to_v", "to_out.0"),
+        target_layers=("to_q", "to_k", "to_v", "to_out.0"), preservation=0,
     )  # fmt: skip
     trainer = nbkit.Trainer(config)
     for _ in range(job.steps):

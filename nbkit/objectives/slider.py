@@ -53,7 +53,7 @@ class Slider(Objective):
         return re.sub(",+", ",", shared).strip(" ,.") or first
 
     def defaults(self, family: Family, images: int) -> Hyperparameters:
-        """A step costs four of the usual ones, and its target has no noise in it."""
+        """A step costs about five of the usual ones, and its target has no noise in it."""
         usual = family.defaults()
         return replace(usual, steps=usual.steps // 4)
 
