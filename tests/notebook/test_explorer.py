@@ -193,8 +193,8 @@ def test_download_takes_the_suggested_step_and_says_why_while_export_takes_the_l
     configure, runs, monkeypatch, capsys
 ):
     trainer = trained(configure(output=runs / "toy", sample_every=2))
-    # The held-out loss is lowest at step 4.
-    monkeypatch.setattr("nbkit.training.suggestion.validation_losses", lambda _: {0: 1.0, 2: 0.8, 4: 0.5, 6: 0.9})
+    # The loss has fallen most at step 4.
+    monkeypatch.setattr("nbkit.training.suggestion._progress", lambda _: {0: 0.0, 2: 0.2, 4: 0.7, 6: 0.1})
     assert trainer.download() == nbkit.Review().download() == 4
     assert f"step 4 of toy, which the gallery suggests. {trainer.gallery.suggested.reason}" in capsys.readouterr().out
     assert exports_in(runs / "toy") == ["toy-step-000004-kohya-fp16.safetensors", "toy-step-000004.safetensors"]
