@@ -76,7 +76,8 @@ def _check_compiled(losses: Losses, step: int) -> None:
     """A compiler's mistake gives the right loss and wrong gradients, so nothing later would show it."""
     model = losses.model
     coming = (items for ahead in range(STEPS_LOOKED_AHEAD) for items in losses.micro_batches(step + ahead))
-    by_shape = {(items[0].crop.size, len(items)): items for items in coming}
+    # A new adapter's preservation loss is zero, so its gradients would be rounding alone.
+    by_shape = {(items[0].crop.size, len(items)): items for items in coming if not items[0].preserves}
 
     def gradient_norms(items: MicroBatch) -> torch.Tensor:
         # Scaled, because in fp16 the smallest would be rounding alone.

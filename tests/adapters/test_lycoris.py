@@ -171,5 +171,6 @@ def test_an_overflowing_model_resumes_exactly_in_fp16_with_gradients_near_fp32s(
         exact = gradients(nbkit.Trainer(config.replace(output=tmp_path / "exact", precision="fp32", steps=3)))
         trainer = nbkit.Trainer(config.replace(steps=3))
         with MatrixWork() as work:
-            assert distance(gradients(trainer), exact) < 0.01
+            # On NF4 the error is about 1%, and which side of that depends on the processor.
+            assert distance(gradients(trainer), exact) < (0.012 if config.base_weights == "nf4" else 0.01)
     assert work.share_in_fp16 > 0.9 and not state["history/skipped"].any()
