@@ -32,6 +32,8 @@ OBJECTIVE_NAMES: set[str] = set()
 
 # The `data` of a run that needs no images.
 NO_DATA = "none"
+# The values of `masks` that are no folder.
+MASK_KEYWORDS = ("alpha", "auto", "none")
 MOST_STEPS, MOST_CLASS_IMAGES = 10_000_000, 100_000
 # Two ways to say one thing. If both are set, the first counts.
 RIVALS = (("steps", "epochs"), ("sample_every", "sample_epochs"))

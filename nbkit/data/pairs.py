@@ -11,6 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from nbkit.config import Config
+from nbkit.config.schema import MASK_KEYWORDS
 from nbkit.data import edits, images
 from nbkit.data.crops import have_one_shape
 from nbkit.data.dataset import Dataset, Example, Skipped, example_of
@@ -80,7 +81,7 @@ def _is_mask(file: File, where: str) -> bool:
 def _partner_locations(config: Config) -> list[Path]:
     masks = [config.masks, *(own.masks for own in config.concepts)]
     references = [config.references, *(own.references for own in config.concepts)]
-    locations = [each for each in masks if each not in ("alpha", "auto", "none")] + references
+    locations = [each for each in masks if each not in MASK_KEYWORDS] + references
     return [_resolved(each) for each in locations if each]
 
 
@@ -127,7 +128,7 @@ def with_partners(dataset: Dataset) -> Dataset:
         chosen = [example for example in dataset.examples if example.concept and example.concept.masks == location]
         if location == "alpha":
             dataset = _with_alpha(dataset, chosen)
-        elif location and location not in ("auto", "none"):
+        elif location and location not in MASK_KEYWORDS:
             dataset = with_masks(dataset, chosen, _images_in(location, "masks", chosen), location)
     return dataset
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from nbkit.config import Config
 from nbkit.config.overrides import overridden
+from nbkit.config.schema import MASK_KEYWORDS
 from nbkit.config.toml import RUN_SETTINGS, read_settings
 from nbkit.config.validation import SettingsError
 from nbkit.errors import Error, some_of, suggestion
@@ -13,7 +14,7 @@ from nbkit.importers.translation import LOCATIONS, Translation, located
 from nbkit.storage.run import Run
 
 WHAT_IS_READ = "nbkit reads its own TOML, and the configs of sd-scripts, kohya_ss, ai-toolkit and OneTrainer."
-_NOT_PATHS = ("demo", "alpha", "auto", "none")
+_NOT_PATHS = ("demo", *MASK_KEYWORDS)
 
 
 def read_run(run: Translation, folder: Path) -> Config:

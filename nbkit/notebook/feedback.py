@@ -8,7 +8,7 @@ from typing import Any
 
 from nbkit import demo, markup, runtime
 from nbkit.config import Config
-from nbkit.config.schema import FLOW, about, is_remote, rivals_set, sources_of
+from nbkit.config.schema import FLOW, MASK_KEYWORDS, about, is_remote, rivals_set, sources_of
 from nbkit.config.validation import SettingsError
 from nbkit.data.captions import has_word, trigger_of
 from nbkit.data.reading import concepts_of
@@ -125,7 +125,7 @@ def _cautions(config: Config, run: RunSummary | None) -> Iterator[tuple[str, str
         yield "prompt", f'No sample prompt has "{trigger}". See sample_prompts, under More settings.'
     partners = [each for concept in concepts_of(config) for each in (concept.masks, concept.references) if each]
     for name, location in [("model", config.model), *(("data", each) for each in (*partners, *sources))]:
-        if location not in (demo.NAME, "alpha", "auto", "none") and not is_remote(location) and not exists(location):
+        if location not in (demo.NAME, *MASK_KEYWORDS) and not is_remote(location) and not exists(location):
             yield name, f"There is nothing at {location}. {remedy_for(location)}"
 
 

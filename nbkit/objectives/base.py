@@ -91,7 +91,7 @@ class Objective(ABC):
     def defaults(self, family: Family, images: int) -> Hyperparameters:
         """For this many different images. Raises if it cannot train this family."""
         hparams = family.defaults()
-        if (goal := self.goal) and self.config.model != demo.NAME:
+        if goal := self.goal:
             hparams = replace(hparams, steps=round(hparams.steps * goal.steps))
             # A resumed run refuses other layers, so a full fine-tune, which uses none, must not change them.
             if goal.adapts_feed_forward and not self.config.is_full_fine_tune:

@@ -7,13 +7,14 @@ from typing import Any
 from nbkit import demo
 from nbkit.config import Config
 from nbkit.config.privacy import without_paths
+from nbkit.config.schema import MASK_KEYWORDS
 from nbkit.storage.inputs import upload_at
 
 LOCATIONS = {"model", "data", "vae", "components_from", "class_data", "start_from", "branch_from"}
 LOCATIONS |= {"masks", "references", "training_adapter", "sample_model"}
 # The values of a location that are not paths, even if a folder has that name. For the others it is "demo".
 _KEYWORDS = {
-    "masks": ["alpha", "auto", "none"],
+    "masks": [*MASK_KEYWORDS],
     "training_adapter": ["none"],
     "references": [],
     "class_data": [],

@@ -39,7 +39,7 @@ def default_probes(goal: Goal | None, triggers: Sequence[str]) -> Probes:
 
 def probes_among(prompts: Sequence[str], captions: set[str | None], triggers: Sequence[str], default: Probes) -> Probes:
     """The user's own prompts say best what the adapter is for."""
-    new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in captions and triggers]
+    new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in captions]
     plain = [prompt for prompt in new if without_triggers(prompt, triggers) is None]
     return Probes(
         [prompt for prompt in new if prompt not in plain] or default.new_settings, plain or default.without_trigger

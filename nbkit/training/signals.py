@@ -41,7 +41,7 @@ class Signals:
         """From the training images to the base model's estimates, and to the adapted model's."""
         model, examples, pairs = self._losses.model, self._data.validation, []
         tries = [(prompt, level) for prompt in prompts[:MOST_PROMPTS] for level in NOISE_LEVELS]
-        for number, (prompt, level) in enumerate(tries if examples else []):
+        for number, (prompt, level) in enumerate(tries):
             item = replace(examples[number * len(examples) // len(tries)], caption=prompt)
             if (item, level) not in self._of_base:
                 with model.at_strength(0):
