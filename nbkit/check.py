@@ -254,19 +254,20 @@ def _report(rows: list[Row], seconds: float) -> str:
 def signals_of(run: Run) -> str:
     """What a run's galleries measured. It names no prompt, image or path, so it can be passed on."""
     details, branch = run.latest()
-    samples, kept, settings = run.samples(branch.history), run.kept_steps(branch), shareable(details.settings)
-    if not samples:
+    measured, kept = run.measures(branch.history, largest=1), run.kept_steps(branch)
+    if not measured:
         raise Error(f"{run.path} has no samples, so nothing was measured. Leave sample_every out, and train on.")
-    curves = {"validation loss": validation_losses(samples)} | {name: curve_of(samples, name) for name in SIGNALS}
+    curves = {"validation loss": validation_losses(measured)} | {name: curve_of(measured, name) for name in SIGNALS}
     rows = [
         (str(step), *(f"{curve[step]:.4f}" if step in curve else "-" for curve in curves.values()))
-        for step in sorted({sample.step for sample in samples})
+        for step in sorted({each.step for each in measured})
     ]
+    settings = shareable(details.settings)
     recipe = ", ".join(f"{name} {settings[name]}" for name in RECIPE if settings[name] is not None)
     parts = [f"A run on {len(details.data)} images, with {recipe}.", _table([("step", *curves), *rows])]
-    if (suggested := suggest(samples, kept)) and suggested.is_measured:
+    if (suggested := suggest(measured, kept)) and suggested.is_measured:
         parts.append(f"Suggested: step {suggested.step}, at a strength of {suggested.strength:g}. {suggested.reason}")
-    return "\n\n".join(filter(None, [*parts, verdict(samples, details.step >= settings["steps"], kept)]))
+    return "\n\n".join(filter(None, [*parts, verdict(measured, details.step >= settings["steps"], kept)]))
 
 
 def _table(rows: list[tuple[str, ...]]) -> str:

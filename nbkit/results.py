@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -21,7 +21,7 @@ from nbkit.objectives import objective_of
 from nbkit.runtime import notebook_shell
 from nbkit.storage.history import History
 from nbkit.storage.run import Branch, Run
-from nbkit.storage.samples import Sample
+from nbkit.storage.samples import Measures, Sample
 from nbkit.training.likeness import Nearness
 from nbkit.training.suggestion import Suggestion, suggest
 
@@ -40,13 +40,17 @@ class Gallery(tuple[Sample, ...]):
     kept: Collection[int] | None = None
 
     @property
+    def measured(self) -> Sequence[Measures]:
+        return self
+
+    @property
     def steps(self) -> list[int]:
         return sorted({sample.step for sample in self})
 
     @property
     def suggested(self) -> Suggestion | None:
         """The `.step` that is likely to be best, the `.strength` to use it at, and the `.reason`."""
-        return suggest(self, self.kept)
+        return suggest(self.measured, self.kept)
 
     @property
     def starred_step(self) -> int | None:
@@ -70,12 +74,15 @@ class RunGallery(Gallery):
     kept: Collection[int]
     is_of_a_trainer: bool
     subject: Hashable
+    _without_pictures: list[Measures]
     _owner: Callable[[], "Results | None"]
     _version: Hashable
 
     @classmethod
     def of(cls, run: Run, branch: Branch, config: Config, owner: "Results") -> "RunGallery":
-        gallery = cls(run.samples(branch.history))
+        measured = run.measures(branch.history)
+        gallery = cls(each for each in measured if isinstance(each, Sample))
+        gallery._without_pictures = [each for each in measured if not isinstance(each, Sample)]
         gallery.folder, gallery.config, gallery.is_of_a_trainer = run.path, config, hasattr(owner, "draw")
         gallery.branch = Branch(History(branch.history.model, branch.history), list(branch.checkpoints))
         # Weak, because a notebook keeps every output and widget, and a trainer holds its optimizer's memory.
@@ -86,6 +93,10 @@ class RunGallery(Gallery):
         with suppress(Error):
             gallery.kept = sorted({*run.kept_steps(branch), *present})
         return gallery
+
+    @property
+    def measured(self) -> Sequence[Measures]:
+        return [*self, *self._without_pictures]
 
     @property
     def _trainer(self) -> "Results | None":
@@ -127,12 +138,13 @@ class RunGallery(Gallery):
 
     @property
     def why_no_suggestion(self) -> str:
-        candidates = [step for step in self.steps if step and step in self.kept]
+        candidates = {each.step for each in self.measured if each.step and each.step in self.kept}
         if len(candidates) > 1 or not objective_of(self.config).learns_subject:
-            why = "this run has no measure that tells steps apart"
-        else:
-            why = f"{'only one' if candidates else 'no'} step has both samples and weights"
-        return f"No step can be suggested, because {why}."
+            return "No step can be suggested, because this run has no measure that tells steps apart."
+        return (
+            f"No step can be suggested, because {'only one' if candidates else 'no'} step has both samples and "
+            "weights. With a lower sample_every, a run has more."
+        )
 
     def _repr_html_(self) -> str:
         return _views().run_overview(self)

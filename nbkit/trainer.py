@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -29,7 +28,6 @@ from nbkit.training.overflow import repair_overflow, report_skip
 from nbkit.training.setup import position, set_up
 from nbkit.training.state import Update
 from nbkit.training.status import RunChosen, RunReached, RunReturned, SamplesGenerated, Status
-from nbkit.training.suggestion import verdict
 from nbkit.training.trackers import Trackers
 from nbkit.training.validation import STEPS_TIMED
 
@@ -48,8 +46,6 @@ class Trainer(Results):
         self._losses, self._state, self._processes = parts.losses, parts.state, parts.processes
         self._run, self._checkpointer, self._budget = parts.run, parts.checkpointer, parts.budget
         self._validator, self._trackers = parts.validator, Trackers(config, parts.run)
-        # It changes only with the number of samples, and a status follows every step.
-        self._verdict = lru_cache(1)(lambda _, is_finished: verdict(parts.validator.measured, is_finished))
         trainers[self._run.path] = self
         events.emit(RunReached(self._run.path, self._history))
 
@@ -199,7 +195,7 @@ class Trainer(Results):
                 measured=validator.measured,
                 first=validator.first,
                 newest=validator.latest,
-                verdict=self._verdict(len(validator.measured), self.finished and not validator.is_due()),
+                verdict=validator.verdict,
             )
         )
 
@@ -281,7 +277,7 @@ class Trainer(Results):
         return self._state.history
 
     def _version(self) -> Hashable:
-        return id(self), self.global_step, len(self._validator.measured)
+        return id(self), self.global_step, len(self._validator.measured), len(self._validator.without_pictures)
 
     def _result(self, step: int | None) -> Result:
         if step is None or step == self.global_step:
@@ -301,21 +297,27 @@ class Trainer(Results):
             return self._validator.validate()
 
     def _sample_if_due(self) -> None:
-        if not self._validator.is_due():
-            return
-        started, samples = time.monotonic(), []
+        validator, step, started = self._validator, self.global_step, time.monotonic()
         try:
-            if samples := self._validate():
-                events.emit(SamplesGenerated(self.global_step))
-                self._trackers.log_gallery(samples)
-            self._emit_status()
+            if validator.gallery_is_due():
+                if samples := self._validate():
+                    events.emit(SamplesGenerated(step))
+                    self._trackers.log_gallery(samples)
+                else:
+                    validator.failed = step, time.monotonic() - started
+                self._emit_status()
+            elif validator.measuring_is_due():
+                self._checkpointer.save_snapshot(self._budget.snapshot_spacing, self.finished)
+                validator.measure()
+                self._emit_status()
+            if suggested := validator.suggested_without_pictures(self._checkpointer.branch):
+                with pinned(self._checkpointer.commits):
+                    validator.add_pictures(step := suggested, self._result(suggested).tensors)
         except Stopped:
             # The next step stops too, and together with any other processes.
             if stop_pressed_twice():
                 raise
-            return
         except (Error, OSError) as error:
             # The VAE is read for each gallery, and may be on a drive that has dropped.
-            say(warning(f"the gallery of step {self.global_step} is left out. {error}"))
-        if not samples:
-            self._validator.failed = self.global_step, time.monotonic() - started
+            say(warning(f"the gallery of step {step} is left out. {error}"))
+            validator.failed = self.global_step, time.monotonic() - started

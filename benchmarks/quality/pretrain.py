@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import trange
 
 import nbkit
@@ -142,7 +143,7 @@ def orthogonalized(matrices: torch.Tensor) -> torch.Tensor:
     """Muon's Newton-Schulz iteration (Jordan et al., 2024). torch's own takes one matrix at a time, and is slow."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalized(matrices.mT).mT
-    matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    matrices = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)).bfloat16()
     for _ in range(5):
         gram = matrices @ matrices.mT
         matrices = 3.4445 * matrices + (2.0315 * gram @ gram - 4.775 * gram) @ matrices
@@ -193,7 +194,8 @@ def pretrain(name: str, folder: Path, steps: int) -> None:
         noisiness = ((torch.arange(BATCH_SIZE) + torch.rand(BATCH_SIZE)) / BATCH_SIZE) ** 0.6
         quantiles = 1 - noisiness if family.facts.is_flow else noisiness
         noised = schedule.add_noise(latents[chosen], torch.randn_like(latents[chosen]), quantiles)
-        with torch.autocast("cpu", torch.bfloat16):
+        # For so few tokens, plain attention is several times faster than the CPU's own kernel.
+        with torch.autocast("cpu", torch.bfloat16), sdpa_kernel(SDPBackend.MATH):
             output = family.predict(denoiser, noised.latents, noised.timesteps, {"prompt_embeds": texts[chosen]}, {})
         return (output.float() - noised.target).square().mean()
 
@@ -204,7 +206,7 @@ def pretrain(name: str, folder: Path, steps: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["unet", "flow"])
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=12_000)
     parser.add_argument("--folder", type=Path, default=FOLDER)
     arguments = parser.parse_args()
     pretrain(arguments.model, arguments.folder / arguments.model, arguments.steps)

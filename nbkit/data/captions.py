@@ -24,6 +24,8 @@ from nbkit.text import decode_text
 
 TRIGGER_PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]", re.I)
 _LEAD_IN = re.compile(r"(an? )?(\w+ )?(photo|photograph|picture|image|portrait|drawing|painting) of (an? |the )?", re.I)
+# As in "a photo of sks toy on a beach". After "of a", the rare word might be anywhere.
+_BEFORE_A_SETTING = re.compile(r"(?<=of )\S+ \S+(?= (?:on|in|at) (?:an?|the) (?!style\b))", re.I)
 
 
 def one_line(text: str) -> str:
@@ -72,7 +74,9 @@ def trigger_of(config: Config, captions: Iterable[str | None]) -> str | None:
         first_tags = {tags[0] for text in texts if (tags := tags_of(text or ""))}
         if len(first_tags) == 1:
             (tag,) = first_tags
-            return tag[lead_in.end() :] if (lead_in := _LEAD_IN.match(tag)) else tag
+            if not (lead_in := _LEAD_IN.match(tag)):
+                return tag
+            return subject[0] if (subject := _BEFORE_A_SETTING.match(tag, lead_in.end())) else tag[lead_in.end() :]
     return None
 
 

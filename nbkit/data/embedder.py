@@ -1,6 +1,5 @@
 """DINOv2's view of images, in which those of one subject lie close together."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -35,10 +34,10 @@ class Embedder:
             self._model = transformers.AutoModel.from_pretrained(folder, use_safetensors=True, **NO_REMOTE_CODE)
 
     @torch.no_grad()
-    def embed(self, images: Sequence[Image.Image]) -> torch.Tensor:
-        """A row of unit length for each image. They pass through the model as one batch."""
-        inputs = self._processor(images=[*map(without_ends, images)], return_tensors="pt")
-        return normalize(self._model(**inputs).pooler_output, dim=1)
+    def embed(self, image: Image.Image) -> torch.Tensor:
+        """Of unit length."""
+        inputs = self._processor(images=without_ends(image), return_tensors="pt")
+        return normalize(self._model(**inputs).pooler_output[0], dim=0)
 
     @torch.no_grad()
     def subject(self, image: Image.Image) -> Subject:

@@ -8,6 +8,7 @@ from nbkit.config import Config
 from nbkit.notebook.feedback import LABELS
 from nbkit.notebook.figures import COLOURS, chart, chart_row, columns_of_samples, setting_as_text, smoothed_losses
 from nbkit.storage.run import Run
+from nbkit.storage.samples import Sample
 from nbkit.training.suggestion import SIGNALS, curve_of, suggest, validation_losses
 
 
@@ -17,8 +18,8 @@ def side_by_side(folders: Sequence[Path]) -> str:
     steps = max(run.details.step for run in runs)
     curves = {
         "Training loss, smoothed": [smoothed_losses(run.history) for run in runs],
-        "Validation loss": [validation_losses(run.samples) for run in runs],
-        **{title: [curve_of(run.samples, name) for run in runs] for name, title in SIGNALS.items()},
+        "Validation loss": [validation_losses(run.measured) for run in runs],
+        **{title: [curve_of(run.measured, name) for run in runs] for name, title in SIGNALS.items()},
         "Learning rate": [{record.step: record.learning_rate for record in run.history} for run in runs],
     }
     html = markup.row(markup.cell(run.name, run.colour) for run in runs)
@@ -32,11 +33,13 @@ class _Compared:
     def __init__(self, folder: Path, colour: str) -> None:
         self.name, self.colour = folder.name, colour
         self.details, branch = (run := Run(folder)).latest()
-        self.history, self.samples = branch.history, run.samples(branch.history)
-        suggested = suggest(self.samples, run.kept_steps(branch))
-        step = suggested.step if suggested else max((sample.step for sample in self.samples), default=0)
-        self.best = [sample for sample in self.samples if sample.step == step]
-        self.heading = f"{self.name}, step {step}" + (" ★" if suggested and suggested.is_measured else "")
+        self.history, self.measured = branch.history, run.measures(branch.history)
+        samples = [each for each in self.measured if isinstance(each, Sample)]
+        steps, suggested = {sample.step for sample in samples}, suggest(self.measured, run.kept_steps(branch))
+        step = suggested.step if suggested and suggested.step in steps else max(steps, default=0)
+        self.best = [sample for sample in samples if sample.step == step]
+        is_starred = suggested and suggested.is_measured and suggested.step == step
+        self.heading = f"{self.name}, step {step}" + (" ★" if is_starred else "")
 
 
 def _samples(runs: Sequence[_Compared]) -> str:

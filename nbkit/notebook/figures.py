@@ -12,7 +12,7 @@ from nbkit import markup
 from nbkit.notebook.feedback import LABELS
 from nbkit.storage.history import StepRecord
 from nbkit.storage.run import Branch
-from nbkit.storage.samples import Sample
+from nbkit.storage.samples import Measures, Sample
 from nbkit.training.suggestion import SIGNALS, Curve, curve_of, validation_losses
 
 MOST_ROWS = 12
@@ -127,11 +127,11 @@ def run_charts(branch: Branch, steps: int, validation: Sequence[str]) -> str:
     return chart_row([_picture(loss, title), *validation, _picture(rate, "Learning rate")])
 
 
-def validation_charts(samples: Sequence[Sample], steps: int, marked: int | None = None) -> list[str]:
-    held_out = max(samples, key=lambda sample: sample.step).held_out if samples else 0
+def validation_charts(measured: Sequence[Measures], steps: int, marked: int | None = None) -> list[str]:
+    held_out = max(measured, key=lambda each: each.step).held_out if measured else 0
     images = f"{held_out} held out" if held_out else "training images"
-    curves = {f"Validation loss ({images})": validation_losses(samples)}
-    curves |= {title: curve_of(samples, name) for name, title in SIGNALS.items()}
+    curves = {f"Validation loss ({images})": validation_losses(measured)}
+    curves |= {title: curve_of(measured, name) for name, title in SIGNALS.items()}
     return [chart(title, [curve], steps, marked) for title, curve in curves.items() if len(curve) > 1]
 
 

@@ -16,7 +16,7 @@ def overview(gallery: Gallery) -> str:
         return markup.text("No samples yet. trainer.validate() generates some.")
     steps, marked = gallery.steps, gallery.starred_step
     shown = {steps[round(number * (len(steps) - 1) / (MOST_COLUMNS - 1))] for number in range(MOST_COLUMNS)}
-    if marked is not None and marked not in shown:
+    if marked is not None and marked in {*steps} - shown:
         shown.remove(min(shown - {steps[0], steps[-1]}, key=lambda step: abs(step - marked)))
         shown.add(marked)
     return grid([sample for sample in gallery if sample.step in shown], marked, 256)
@@ -31,7 +31,7 @@ def run_overview(gallery: RunGallery) -> str:
         )
     elif suggested:
         html += markup.notice(gallery.why_no_suggestion, markup.ACCENT)
-    validation = validation_charts(gallery, steps, gallery.starred_step)
+    validation = validation_charts(gallery.measured, steps, gallery.starred_step)
     return markup.page(html + run_charts(gallery.branch, steps, validation))
 
 

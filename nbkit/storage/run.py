@@ -22,7 +22,18 @@ from nbkit.storage.checkpoints import CHECKPOINTS, Checkpoint, Checkpoints, Deta
 from nbkit.storage.files import listed, set_aside, write_file, writing
 from nbkit.storage.history import History
 from nbkit.storage.inputs import copy_lists, holds_a_run
-from nbkit.storage.samples import SAMPLES, Sample, png_of, read_samples, reference_file, sample_name
+from nbkit.storage.samples import (
+    SAMPLES,
+    Measures,
+    Sample,
+    json_of,
+    measures_name,
+    png_of,
+    read_measures,
+    read_samples,
+    reference_file,
+    sample_name,
+)
 from nbkit.storage.settings import is_demo, portable_settings, with_moved_uploads
 from nbkit.storage.writer import writer_of
 
@@ -171,18 +182,22 @@ class Run:
         return [(step, path) for step, lineage, path in snapshots if history.passed_through(step, lineage)]
 
     def sample_files(self, history: History, folder: str = SAMPLES) -> dict[int, list[Path]]:
-        """The pictures on this history's lineage, by step, in order."""
+        """The pictures and measures on this history's lineage, by step, in order."""
         found: dict[int, list[Path]] = {}
         self.writer.is_responsive()
         with suppress(OSError):
             for path in self.writer.listed(folder):
-                match = re.fullmatch(r"step-(\d+)-(\w+)-.*\.png", path.name)
+                match = re.fullmatch(r"step-(\d+)-(\w+)-.*\.(png|json)", path.name)
                 if match and history.passed_through(int(match[1]), match[2]):
                     found.setdefault(int(match[1]), []).append(path)
         return dict(sorted(found.items()))
 
     def samples(self, history: History, folder: str = SAMPLES) -> list[Sample]:
         return [sample for paths in self.sample_files(history, folder).values() for sample in read_samples(paths)]
+
+    def measures(self, history: History, largest: int | None = None) -> list[Measures]:
+        """The samples, and the measures of the steps that have none. `largest` reduces the images."""
+        return [each for paths in self.sample_files(history).values() for each in read_measures(paths, largest)]
 
     def open_for_writing(self, config: Config, existed: bool, has_progress: bool) -> list[str]:
         """Make the folder, and keep the settings in it. Returns what the user should know about it."""
@@ -219,6 +234,9 @@ class Run:
             self.writer.send(name, content.getvalue())
             self._references.add(name)
         self.writer.send(f"{folder}/{sample_name(sample, history.lineage(sample.step))}", png_of(sample))
+
+    def write_measures(self, measures: Measures, history: History) -> None:
+        self.writer.send(f"{SAMPLES}/{measures_name(measures, history.lineage(measures.step))}", json_of(measures))
 
     def copy_shared_steps(self, origin: "Run", history: History, with_snapshots: bool) -> None:
         """Copy the samples, and the snapshots, of the steps that this branch shares with the run it came from."""

@@ -1,4 +1,4 @@
-"""Gallery images as PNG files that carry their own prompt, settings and measures.
+"""Gallery images as PNG files that carry their own prompt, settings and measures, and measures alone as JSON.
 
 A file's name holds the lineage of the weights that generated it. When a run falls back to an earlier checkpoint and
 goes another way, its old pictures therefore stay on disk, and out of its gallery.
@@ -8,7 +8,7 @@ import hashlib
 import io
 import json
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -20,28 +20,33 @@ from nbkit.seeds import digest
 SAMPLES, TRIALS = "samples", "trials"
 
 
-@dataclass(frozen=True)
-class Sample:
-    image: Image.Image = field(repr=False)
-    prompt: str
-    seed: int
+@dataclass(frozen=True, kw_only=True)
+class Measures:
+    """What was measured at a step. See `training/signals.py`."""
+
     step: int
-    sample_steps: int
-    sample_guidance: float
-    # The adapter's strength.
-    strength: float = 1.0
-    # The loss at this step, on fixed noise and timesteps.
+    # The loss on fixed noise and timesteps.
     validation_loss: float | None = None
-    # Similarity to the training images, and to the nearest of them, from -1 to 1. None without the trigger.
-    likeness: float | None = None
-    nearness: float | None = None
-    # At this step. See `training/signals.py`.
     drift: float | None = None
     obedience: float | None = None
+    # A picture's similarity to the training images, and to the nearest of them, from -1 to 1. None without the trigger.
+    likeness: float | None = None
+    nearness: float | None = None
     # How many held-out images the loss is of; 0 if it is of training images.
     held_out: int = field(default=0, repr=False)
     # Losses compare only where this is the same.
     validation_set: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Sample(Measures):
+    image: Image.Image = field(repr=False)
+    prompt: str
+    seed: int
+    sample_steps: int
+    sample_guidance: float
+    # The adapter's strength.
+    strength: float = 1.0
     seconds: float = field(default=0.0, repr=False, compare=False)
     # The run's settings.
     settings: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -58,6 +63,14 @@ def sample_name(sample: Sample, lineage: str) -> str:
     options = (sample.negative_prompt, sample.sampler) if sample.negative_prompt or sample.sampler else ()
     edit = [reference_file(sample.reference)] if sample.reference else []
     return f"step-{sample.step:06}-{lineage}-{digest(*request, sample.strength, *options, *edit)[:8]}.png"
+
+
+def measures_name(measures: Measures, lineage: str) -> str:
+    return f"step-{measures.step:06}-{lineage}-measures.json"
+
+
+def json_of(measures: Measures) -> bytes:
+    return json.dumps(asdict(measures)).encode()
 
 
 def reference_file(reference: Image.Image) -> str:
@@ -99,6 +112,16 @@ def read_samples(paths: list[Path], largest: int | None = None) -> list[Sample]:
             details["reference"] = read_png(path.with_name(reference)) if reference else None
             samples[path.stem.partition(" (")[0]] = Sample(image, **details)
     return sorted(samples.values(), key=lambda sample: (sample.seed, sample.prompt, sample.strength))
+
+
+def read_measures(paths: list[Path], largest: int | None) -> list[Measures]:
+    """Those of one step: its samples, or else what was measured without any."""
+    if samples := read_samples(paths, largest):
+        return [*samples]
+    for path in paths:
+        with suppress(OSError, ValueError, TypeError):
+            return [Measures(**json.loads(path.read_bytes()))]
+    return []
 
 
 def read_png(path: Path) -> Image.Image | None:

@@ -23,9 +23,8 @@ _KEYWORDS = {
 
 
 def is_demo(settings: dict[str, Any]) -> bool:
-    return all(settings.get(name) in (demo.NAME, [demo.NAME]) for name in ("model", "data")) and not settings.get(
-        "slider"
-    )
+    has_demo_inputs = all(settings.get(name) in (demo.NAME, [demo.NAME]) for name in ("model", "data"))
+    return has_demo_inputs and not settings.get("slider")
 
 
 def portable_settings(config: Config) -> dict[str, Any]:

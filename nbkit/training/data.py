@@ -76,55 +76,57 @@ class TrainingData:
         self._expanded_triggers = [*map(placeholders.expand, self._triggers)]
         # A trigger that is guessed from the captions may be "1girl", with the real one after it.
         is_guessed = self._triggers and not (config.concepts or trigger_of(config, []))
-        self._taken_out = [
-            *self._expanded_triggers,
-            *(shared_tags(each.caption for each in examples) if is_guessed else ()),
-        ]
-        self.sampler = Sampler(
-            examples,
-            config,
-            hparams,
-            family.size_multiple,
-            1.0,
-            self.length_of,
-            self.most_captions,
-            self._class_caption,
-        )
-        class_captions = [example.caption or "" for example in dataset.class_examples]
-        self.most_windows = max(map(self.length_of, [*self.sampler.captions(), *class_captions]))
+        taken_out = [*self._expanded_triggers, *(shared_tags(each.caption for each in examples) if is_guessed else ())]
+        # An edit's caption is an instruction, which has no class.
+        plain = {each.caption or "" for each in examples if not each.reference}
+        self._class_captions = {caption: without_triggers(caption, taken_out) for caption in plain}
+        limits = self.length_of, self.most_captions
+        self.sampler = Sampler(examples, config, hparams, family.size_multiple, 1.0, *limits, self._class_caption)
+        of_class_images = [example.caption or "" for example in dataset.class_examples]
+        self.most_windows = max(map(self.length_of, [*self.sampler.captions(), *of_class_images]))
 
-        self.held_out = len(held_out)
+        self.held_out, validated = len(held_out), self._validated(held_out, family)
+        self.validation = _validation_items(validated, config.seed) if objective.learns_subject else []
+        self.samples, self.probes = self._tried_on(sample_family, written, validated if held_out else [])
+
         self.notes = [*self._caption_notes(examples)]
         if held_out:
-            crop = "center" if config.crop == "random" else config.crop
-            unaugmented = config.replace(shuffle_tags=False, tag_dropout=0, wildcards=False, crop=crop)
-            plain = [replace(example, concept=None, templates=()) for example in held_out]
-            validated = _in_seeded_order(Sampler(plain, unaugmented, hparams, family.size_multiple), config.seed)
             names = some_of(sorted(example.label for example in held_out))
             self.notes.append(f"Held out, to see overfitting by: {names}. To train on them too, set held_out to 0.")
-        else:
-            validated = _in_seeded_order(self.sampler, config.seed)[:TRAINING_IMAGES]
-        self.validation = _validation_items(validated, config.seed) if objective.learns_subject else []
+        self.notes += [note for request in self.samples.gallery for note in request.notes]
         captions = {each.example.label: max(each.captions, key=len) for each in self.sampler.variants}
+        self.notes += prompter.truncation_notes(captions, [request.prompt for request in self.samples.gallery])
 
+    def _class_caption(self, example: Example) -> str | None:
+        return None if example.reference else self._class_captions[example.caption or ""]
+
+    def _validated(self, held_out: Sequence[Example], family: Family) -> list[Variants]:
+        """The images that give the validation loss."""
+        config = self.config
+        if not held_out:
+            return _in_seeded_order(self.sampler, config.seed)[:TRAINING_IMAGES]
+        crop = "center" if config.crop == "random" else config.crop
+        unaugmented = config.replace(shuffle_tags=False, tag_dropout=0, wildcards=False, crop=crop)
+        plain = [replace(example, concept=None, templates=()) for example in held_out]
+        return _in_seeded_order(Sampler(plain, unaugmented, self.hparams, family.size_multiple), config.seed)
+
+    def _tried_on(
+        self, family: Family, written: Sequence[Example], held_out: list[Variants]
+    ) -> tuple[SampleRequests, Probes]:
+        """The gallery's prompts, and the signals'. `written` are the examples with their placeholders."""
+        config, objective = self.config, self.objective
         default = default_probes(None if self.has_references else objective.goal, self._triggers)
         default = Probes(*([*map(self.filled_in, prompts)] for prompts in default))
         own = (
             [*map(self.filled_in, own_prompts(config, written))] if objective.needs_images else [objective.own_caption]
         )
-        self.samples = self._gallery_requests(sample_family, validated if held_out else [], [*own, *chain(*default)])
-        self.probes = Probes([], [])
-        is_taught = any(self._class_caption(example) is not None for example in examples)
-        # They are measured against the base model, which a full fine-tune no longer has.
-        if any(default) and is_taught and not config.is_full_fine_tune:
-            shown, learned = [each.prompt for each in self.samples.gallery], {each.caption for each in examples}
-            self.probes = probes_among(shown, {*own, *learned}, self._expanded_triggers, default)
-        self.notes += [note for request in self.samples.gallery for note in request.notes]
-        self.notes += prompter.truncation_notes(captions, [request.prompt for request in self.samples.gallery])
-
-    def _class_caption(self, example: Example) -> str | None:
-        """An edit's caption is an instruction, which has no class."""
-        return None if example.reference else without_triggers(example.caption or "", self._taken_out)
+        requests = self._gallery_requests(family, held_out, [*own, *chain(*default)])
+        is_taught = any(caption is not None for caption in self._class_captions.values())
+        # The signals compare with the base model, which a full fine-tune no longer has.
+        if not (any(default) and is_taught) or config.is_full_fine_tune:
+            return requests, Probes([], [])
+        shown = [each.prompt for each in requests.gallery]
+        return requests, probes_among(shown, {*own, *self._class_captions}, self._expanded_triggers, default)
 
     def _caption_notes(self, examples: Sequence[Example]) -> Iterator[str]:
         if draws := self.sampler.draws_reused:

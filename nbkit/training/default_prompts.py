@@ -37,7 +37,7 @@ def default_probes(goal: Goal | None, triggers: Sequence[str]) -> Probes:
     return Probes([*map(str.format, goal.new_settings, cycle(triggers))], [goal.without_trigger.format(kind)])
 
 
-def probes_among(prompts: Sequence[str], captions: set[str | None], triggers: Sequence[str], default: Probes) -> Probes:
+def probes_among(prompts: Sequence[str], captions: set[str], triggers: Sequence[str], default: Probes) -> Probes:
     """The user's own prompts say best what the adapter is for."""
     new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in captions]
     plain = [prompt for prompt in new if without_triggers(prompt, triggers) is None]

@@ -22,12 +22,12 @@ class Likeness:
     def __init__(self, examples: Sequence[Example]) -> None:
         self._embedder = Embedder()
         references = sorted(examples, key=lambda example: example.picture_digest)[:MOST_REFERENCES]
-        embeddings = [self._embedder.embed([each.load(SIDE)]) for each in tracked("Studying your images", references)]
-        self._mean = torch.cat(embeddings).mean(dim=0)
+        embeddings = [self._embedder.embed(each.load(SIDE)) for each in tracked("Studying your images", references)]
+        self._mean = torch.stack(embeddings).mean(dim=0)
 
     def of(self, image: Image.Image) -> float:
         """The mean cosine between its embedding and each of theirs."""
-        return (self._embedder.embed([image])[0] @ self._mean).item()
+        return (self._embedder.embed(image) @ self._mean).item()
 
 
 class Nearness:

@@ -1,14 +1,20 @@
-"""What an adapter does to prompts that it was not trained on, from a few forward passes and no held-out image.
+"""What is measured of a step without a picture: the validation loss, and what becomes of prompts that no image has.
 
 At the noisiest timesteps a model's estimate of the image is its idea of the prompt. For a training image, the base
 model's estimate and the image itself are the two ends of a scale, and the adapted model's estimate lies between them.
 """
 
+import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
 
 from nbkit.data.sampler import TrainingItem
+from nbkit.events import tracked
+from nbkit.seeds import digest
+from nbkit.storage import migrations
+from nbkit.storage.samples import Measures
 from nbkit.training.data import TrainingData
 from nbkit.training.losses import Losses
 
@@ -18,19 +24,53 @@ MOST_PROMPTS = 3
 
 
 class Signals:
-    def __init__(self, data: TrainingData, losses: Losses) -> None:
+    def __init__(self, data: TrainingData, losses: Losses, validation_sets: Collection[str]) -> None:
+        """`validation_sets` are those of the run so far."""
         self._data, self._losses = data, losses
         # The base model's estimates, which never change.
         self._of_base: dict[tuple[TrainingItem, float], torch.Tensor] = {}
+        self._set_name = self._validation_set(validation_sets)
+        # The forward passes of one measurement.
+        self.passes = len(data.validation) + len(NOISE_LEVELS) * sum(len(each[:MOST_PROMPTS]) for each in data.probes)
 
-    def drift(self) -> float | None:
+    def measure(self, step: int) -> Measures:
+        """Of the model as it is now."""
+        return Measures(
+            step=step,
+            validation_loss=self._loss(),
+            drift=self._drift(),
+            obedience=self._obedience(),
+            held_out=self._data.held_out,
+            validation_set=self._set_name,
+        )
+
+    def _validation_set(self, so_far: Collection[str]) -> str:
+        """A name for what the validation loss measures, since a resumed run may change that."""
+        config, of_loss = self._data.config, ["noise_offset", *self._losses.model.schedule.settings]
+        items = [(each.seed, each.caption, repr(each.crop)) for each in self._data.validation]
+        if (earlier := migrations.earlier_validation_set(items, config, of_loss)) in so_far:
+            return earlier
+        names = {*of_loss, "masks", "unmasked_weight", "training_adapter"}
+        if config.unmasked_weight == 0 and "auto" not in (config.masks, *(each.masks for each in config.concepts)):
+            names.remove("unmasked_weight")  # It is the same as leaving it out.
+        return digest(items, config.model_dump(include=names, exclude_defaults=True))[:8]
+
+    @torch.no_grad()
+    def _loss(self) -> float | None:
+        if not (items := self._data.validation):
+            return None
+        losses = [self._losses.of_each([item]) for item in tracked("Measuring the validation loss", items)]
+        loss = torch.cat(losses).mean().item()
+        return loss if math.isfinite(loss) else None
+
+    def _drift(self) -> float | None:
         """How far prompts without the trigger have moved: 0 is not at all, and 1 is as far as the training images."""
         if not (scales := self._scales(self._data.probes.without_trigger)):
             return None
         base, adapted = scales
         return ((adapted - base).norm() / base.norm()).item()
 
-    def obedience(self) -> float | None:
+    def _obedience(self) -> float | None:
         """How much a new setting in the prompt still matters: 1 is as for the base model, and 0 is not at all."""
         if not (scales := self._scales(self._data.probes.new_settings)):
             return None

@@ -6,7 +6,7 @@ from pathlib import Path
 from nbkit.config import Config
 from nbkit.storage.history import History
 from nbkit.storage.run import Branch
-from nbkit.storage.samples import Sample
+from nbkit.storage.samples import Measures, Sample
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Status:
     uploaded_step: int | None
     is_on_drive: bool
     saves_only_locally: bool
-    # Every sample so far, for its measures alone; and the first and the newest gallery.
-    measured: list[Sample]
+    # All that was measured so far; and the first and the newest gallery.
+    measured: list[Measures]
     first: list[Sample]
     newest: list[Sample]
     # What is amiss with the run by its newest gallery, and what to do.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean
 
-from nbkit.storage.samples import Sample
+from nbkit.storage.samples import Measures
 
 # A step is as good as the best once it has this share of the best's gain over the first step.
 NEARLY = 0.95
@@ -25,7 +25,7 @@ CLEARLY = 0.05
 # A run that still gains this much for each factor of e in its length has not levelled off.
 STILL_RISING = 0.4
 
-# By their names in a `Sample`.
+# By their names in `Measures`.
 SIGNALS = {
     "likeness": "Likeness to your images",
     "obedience": "How much the prompt matters",
@@ -46,56 +46,64 @@ class Suggestion:
     strength: float = 1.0
 
 
-def validation_losses(samples: Iterable[Sample]) -> Curve:
+def validation_losses(measured: Iterable[Measures]) -> Curve:
     """By step. Only those of the same images compare, so this is the longest curve that reaches the newest step."""
-    measured = sorted((sample for sample in samples if sample.validation_loss is not None), key=lambda each: each.step)
+    with_loss = sorted((each for each in measured if each.validation_loss is not None), key=lambda each: each.step)
     curves: dict[object, Curve] = {}
-    for sample in measured:
-        curves.setdefault(sample.validation_set, {})[sample.step] = sample.validation_loss or 0.0
+    for each in with_loss:
+        curves.setdefault(each.validation_set, {})[each.step] = each.validation_loss or 0.0
     return max(reversed(curves.values()), key=lambda curve: (max(curve), len(curve)), default={})
 
 
-def curve_of(samples: Iterable[Sample], signal: str) -> Curve:
+def curve_of(measured: Iterable[Measures], signal: str) -> Curve:
     by_step: dict[int, list[float]] = {}
-    for sample in samples:
-        if (value := getattr(sample, signal)) is not None:
-            by_step.setdefault(sample.step, []).append(value)
+    for each in measured:
+        if (value := getattr(each, signal)) is not None:
+            by_step.setdefault(each.step, []).append(value)
     return {step: fmean(values) for step, values in sorted(by_step.items())}
 
 
-def suggest(samples: Collection[Sample], among: Collection[int] | None = None) -> Suggestion | None:
+def _of_pictures(measured: Collection[Measures], signal: str, steps: list[int]) -> Curve:
+    """Empty unless all of these steps have pictures, since it would favour some."""
+    curve = curve_of(measured, signal)
+    return curve if curve.keys() >= {*steps} else {}
+
+
+def suggest(measured: Collection[Measures], among: Collection[int] | None = None) -> Suggestion | None:
     """`among` are the steps whose weights were kept, if not all were."""
-    if not (steps := _candidates(samples, among)):
+    if not (steps := _candidates(measured, among)):
         return None
-    if len(worths := _worths(samples, steps)) > 1:
+    if len(worths := _worths(measured, steps)) > 1:
         step = max(worths, key=worths.__getitem__)
-        suggestion = Suggestion(step, f"It best balances your images against other prompts: {_signals(samples, step)}.")
+        suggestion = Suggestion(
+            step, f"It best balances your images against other prompts: {_signals(measured, step)}."
+        )
     else:
-        suggestion = _by_fit(samples, steps)
-    return replace(suggestion, strength=strength_for(samples, suggestion.step))
+        suggestion = _by_fit(measured, steps)
+    return replace(suggestion, strength=strength_for(measured, suggestion.step))
 
 
-def strength_for(samples: Collection[Sample], step: int) -> float:
-    return LOWER_STRENGTH if _harm(samples, step) > SOME_HARM else 1.0
+def strength_for(measured: Collection[Measures], step: int) -> float:
+    return LOWER_STRENGTH if _harm(measured, step) > SOME_HARM else 1.0
 
 
-def verdict(samples: Collection[Sample], is_finished: bool, among: Collection[int] | None = None) -> str | None:
+def verdict(measured: Collection[Measures], is_finished: bool, among: Collection[int] | None = None) -> str | None:
     """In plain words, with what to do. None if nothing is amiss, or nothing can tell."""
-    if not (steps := _candidates(samples, among)):
+    if not (steps := _candidates(measured, among)):
         return None
-    last, worths, progress = steps[-1], _worths(samples, steps), _progress(samples)
-    fits, likeness = _gains(progress, steps), curve_of(samples, "likeness")
+    last, worths, progress = steps[-1], _worths(measured, steps), _progress(measured)
+    fits, likeness = _gains(progress, steps), curve_of(measured, "likeness")
     # Without the signals, only held-out images can show that a run has gone too far.
-    scores = worths or (fits if max(samples, key=lambda sample: sample.step).held_out else {})
+    scores = worths or (fits if max(measured, key=lambda each: each.step).held_out else {})
     if last in scores and max(scores.values()) - scores[last] > 2 * CLEARLY:
         stop = "" if is_finished else "You can stop it. "
         best = max(scores, key=scores.__getitem__)
         return (
             f"This run is past its best, which was near step {best}. {stop}Export the step that the gallery suggests."
         )
-    if _harm(samples, last) > MUCH_HARM:
+    if _harm(measured, last) > MUCH_HARM:
         return (
-            f"By step {last} the adapter overrides the prompt: {_signals(samples, last)}. Use it at a strength of "
+            f"By step {last} the adapter overrides the prompt: {_signals(measured, last)}. Use it at a strength of "
             f"{LOWER_STRENGTH} or less. For a better one, name the background in the captions, or train fewer steps."
         )
     if not is_finished:
@@ -111,27 +119,27 @@ def verdict(samples: Collection[Sample], is_finished: bool, among: Collection[in
     return None
 
 
-def _candidates(samples: Collection[Sample], among: Collection[int] | None) -> list[int]:
-    return sorted({sample.step for sample in samples if sample.step and (among is None or sample.step in among)})
+def _candidates(measured: Collection[Measures], among: Collection[int] | None) -> list[int]:
+    return sorted({each.step for each in measured if each.step and (among is None or each.step in among)})
 
 
-def _progress(samples: Collection[Sample]) -> Curve:
+def _progress(measured: Collection[Measures]) -> Curve:
     """The fall in the loss's logarithm, where late gains show too. It is level across a change of images."""
-    by_step = {each.step: (each.validation_set, loss) for each in samples if (loss := each.validation_loss)}
+    by_step = {each.step: (each.validation_set, loss) for each in measured if (loss := each.validation_loss)}
     progress = {min(by_step): 0.0} if by_step else {}
     for (before, (old_set, old)), (step, (new_set, new)) in pairwise(sorted(by_step.items())):
         progress[step] = progress[before] + (math.log(old / new) if old_set == new_set else 0)
     return progress
 
 
-def _worths(samples: Collection[Sample], steps: list[int]) -> Curve:
+def _worths(measured: Collection[Measures], steps: list[int]) -> Curve:
     """What each step has learned, less what it has spoilt. Empty unless all of them have the signals."""
-    fits = _gains(_progress(samples), steps)
-    obedience, drift, nearness = (curve_of(samples, name) for name in ("obedience", "drift", "nearness"))
+    fits = _gains(_progress(measured), steps)
+    obedience, drift = curve_of(measured, "obedience"), curve_of(measured, "drift")
     if not all(step in curve for step in steps for curve in (fits, obedience, drift)):
         return {}
-    resembles = _gains(curve_of(samples, "likeness"), steps)
-    learned = [fits, resembles] if resembles.keys() == fits.keys() else [fits]
+    likeness, nearness = (_of_pictures(measured, name, steps) for name in ("likeness", "nearness"))
+    learned = [*filter(None, [fits, _gains(likeness, steps)])]
     return {
         step: fmean(gains[step] for gains in learned)
         - FOR_DISOBEDIENCE * max(0, 1 - obedience[step])
@@ -142,24 +150,24 @@ def _worths(samples: Collection[Sample], steps: list[int]) -> Curve:
     }
 
 
-def _harm(samples: Collection[Sample], step: int) -> float:
-    return max(0, 1 - curve_of(samples, "obedience").get(step, 1)) + curve_of(samples, "drift").get(step, 0)
+def _harm(measured: Collection[Measures], step: int) -> float:
+    return max(0, 1 - curve_of(measured, "obedience").get(step, 1)) + curve_of(measured, "drift").get(step, 0)
 
 
-def _signals(samples: Collection[Sample], step: int) -> str:
-    obedience, drift = curve_of(samples, "obedience").get(step, 1), curve_of(samples, "drift").get(step, 0)
+def _signals(measured: Collection[Measures], step: int) -> str:
+    obedience, drift = curve_of(measured, "obedience").get(step, 1), curve_of(measured, "drift").get(step, 0)
     return (
         f"a new setting keeps {min(1, max(0, obedience)):.0%} of its effect, "
         f"and prompts without the trigger have drifted by {drift:.0%}"
     )
 
 
-def _by_fit(samples: Collection[Sample], steps: list[int]) -> Suggestion:
+def _by_fit(measured: Collection[Measures], steps: list[int]) -> Suggestion:
     """For a run without the signals, such as one with no trigger."""
-    losses, likeness, last = validation_losses(samples), curve_of(samples, "likeness"), steps[-1]
-    held_out = max(samples, key=lambda sample: sample.step).held_out
+    losses, likeness, last = validation_losses(measured), _of_pictures(measured, "likeness", steps), steps[-1]
+    held_out = max(measured, key=lambda each: each.step).held_out
     if len(steps) == 1:
-        return Suggestion(last, "It is the only step so far with a gallery and weights.", is_measured=False)
+        return Suggestion(last, "It is the only step so far that was measured and has weights.", is_measured=False)
     fits, resembles = _gains({step: -loss for step, loss in losses.items()}, steps), _gains(likeness, steps)
 
     if held_out and fits:
@@ -191,9 +199,9 @@ def _by_fit(samples: Collection[Sample], steps: list[int]) -> Suggestion:
         )
         caveat = "No image is held out, so" if not held_out else "The loss on held-out images never fell, and"
         return Suggestion(step, f"{why}. {caveat} overfitting cannot be seen: judge by the pictures too.")
-    if measured := [step for step in reversed(steps) if step in losses]:
+    if with_loss := [step for step in reversed(steps) if step in losses]:
         return Suggestion(
-            min(measured, key=losses.__getitem__),
+            min(with_loss, key=losses.__getitem__),
             "The validation loss never fell, and of the steps that can be exported it is lowest here. "
             "Judge by the pictures too.",
         )

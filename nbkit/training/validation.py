@@ -1,26 +1,23 @@
-"""The gallery of a step: when one is due, its samples, and what is measured beside them."""
+"""When a run is measured and when it gets a gallery, and making those."""
 
 import math
 import statistics
 import time
 from collections import deque
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import asdict, replace
+from operator import attrgetter
 from typing import Any
-
-import torch
 
 from nbkit.config.schema import downloads_likeness
 from nbkit.data.vision_models import EMBEDDING_MODEL, is_downloaded, is_on_offer
 from nbkit.errors import Error
-from nbkit.events import advance, say, tracked, warning
+from nbkit.events import advance, say, warning
 from nbkit.memory.forecast import MOST_INTERVALS
 from nbkit.model import Model
-from nbkit.seeds import digest
-from nbkit.storage import migrations
 from nbkit.storage.checksummed import Tensors
-from nbkit.storage.run import Run
-from nbkit.storage.samples import TRIALS, Sample, read_samples
+from nbkit.storage.run import Branch, Run
+from nbkit.storage.samples import TRIALS, Measures, Sample, read_samples
 from nbkit.storage.settings import shareable
 from nbkit.training.data import TrainingData
 from nbkit.training.encodings import Encodings
@@ -30,9 +27,12 @@ from nbkit.training.sample_requests import SampleRequest
 from nbkit.training.sampling import NotFiniteError, SampleGenerator
 from nbkit.training.signals import Signals
 from nbkit.training.state import TrainState
+from nbkit.training.suggestion import suggest, verdict
 
-# The share of a run's time that galleries take, if `sample_every` is left out.
-SHARE_OF_TIME = 0.1
+# The share of a run's time for galleries and measures, if `sample_every` is left out, and the most of it for measures.
+SHARE_OF_TIME, SHARE_FOR_MEASURES = 0.1, 0.05
+# Training on one sample takes about as long as this many forward passes.
+PASSES_A_SAMPLE = 2.5
 # After this many steps their speed counts as known.
 STEPS_TIMED = 5
 _TASK = "Generating samples"
@@ -48,7 +48,7 @@ class Validator:
         self._settings = shareable(data.settings())
         self._likeness: Likeness | None = None
         self._scores_likeness = downloads_likeness(data.config) and data.objective.needs_images
-        self._signals, self._nearness = Signals(data, losses), Nearness(data.dataset.examples)
+        self._nearness = Nearness(data.dataset.examples)
         self.first: list[Sample] = []
         self.latest: list[Sample] = []
         self.step_seconds: deque[float] = deque(maxlen=50)
@@ -56,34 +56,32 @@ class Validator:
         self._reload_seconds = 0.0
         # The step of the last gallery that gave no sample, and the seconds that it took. It counts as a gallery.
         self.failed = (0, 0.0)
-        files = run.sample_files(state.history) if state.history else {}
-        # Every sample so far, with a tiny image.
-        self.measured = [sample for paths in files.values() for sample in read_samples(paths, largest=1)]
-        if self.measured:
-            self.first, self.latest = (read_samples(files[self.measured[end].step]) for end in (0, -1))
-        self._set_name = self._validation_set()
+        # Every sample so far, with a tiny image, and the measures of the steps without any.
+        self.measured = run.measures(state.history, largest=1) if state.history else []
+        if sampled := [each.step for each in self.measured if isinstance(each, Sample)]:
+            files = run.sample_files(state.history)
+            self.first, self.latest = (read_samples(files.get(sampled[end], [])) for end in (0, -1))
+        self._signals = Signals(data, losses, {each.validation_set for each in self.measured})
+        # By whether the run is finished. A status follows every step, and they change only with `measured`.
+        self._verdicts: dict[bool, str | None] = {}
 
-    def _validation_set(self) -> str:
-        """A name for what the validation loss measures, since a resumed run may change that."""
-        config, items = (
-            self._data.config,
-            [(each.seed, each.caption, repr(each.crop)) for each in self._data.validation],
-        )
-        of_loss = ["noise_offset", *self._losses.model.schedule.settings]
-        earlier = migrations.earlier_validation_set(items, config, of_loss)
-        if any(sample.validation_set == earlier for sample in self.measured):
-            return earlier
-        names = {*of_loss, "masks", "unmasked_weight", "training_adapter"}
-        if config.unmasked_weight == 0 and "auto" not in (config.masks, *(each.masks for each in config.concepts)):
-            names.remove("unmasked_weight")  # It is the same as leaving it out.
-        return digest(items, config.model_dump(include=names, exclude_defaults=True))[:8]
+    @property
+    def verdict(self) -> str | None:
+        is_finished = len(self._history) >= self._data.hparams.steps and not self.gallery_is_due()
+        if is_finished not in self._verdicts:
+            self._verdicts[is_finished] = verdict(self.measured, is_finished)
+        return self._verdicts[is_finished]
+
+    @property
+    def without_pictures(self) -> dict[int, Measures]:
+        return {each.step: each for each in self.measured if not isinstance(each, Sample)}
 
     @property
     def seconds_a_step(self) -> float:
         """0 until a step has been timed."""
         return statistics.median(self.step_seconds or [0])
 
-    def is_due(self) -> bool:
+    def gallery_is_due(self) -> bool:
         step, every, total = len(self._history), self._data.hparams.sample_every, self._data.hparams.steps
         sampled = {sample.prompt for sample in self.latest if sample.step == step}
         wanted = {request.prompt for request in self._data.samples.gallery}
@@ -94,44 +92,83 @@ class Validator:
             return False
         if step == 0 or step >= total:
             return True
-        if every:
-            return step % every == 0
-        interval = self._affordable_interval()
-        since = step - max(self.latest[0].step if self.latest else 0, self.failed[0])
-        return since >= interval and total - step >= interval
+        return step % every == 0 if every else step >= self._next_gallery()
 
-    def _affordable_interval(self) -> float:
+    def measuring_is_due(self) -> bool:
+        """Pictures of a real model take so long that few steps have them, and a step must be measured to be chosen."""
+        if self._run.read_only or self._data.hparams.sample_every is not None or not self._data.validation:
+            return False
+        step, interval = len(self._history), self._data.hparams.steps // self._measuring_intervals()
+        last = max(self.measured[-1].step if self.measured else 0, self.failed[0])
+        return last + interval <= step <= self._next_gallery() - interval
+
+    def suggested_without_pictures(self, branch: Branch) -> int | None:
+        """The suggested step of a finished run, if it needs a gallery for the user to see it."""
+        step, hparams = len(self._history), self._data.hparams
+        if step < hparams.steps or hparams.sample_every == 0 or self._run.read_only or not self.without_pictures:
+            return None
+        suggested = suggest(self.measured, [*self._run.kept_steps(branch), step])
+        return suggested.step if suggested and suggested.step in self.without_pictures else None
+
+    def _next_gallery(self) -> float:
+        total, interval = self._data.hparams.steps, self._gallery_interval()
+        step = max(len(self._history), max(self.latest[0].step if self.latest else 0, self.failed[0]) + interval)
+        return step if step + interval <= total else total
+
+    @property
+    def _steps_to_measure(self) -> float:
+        """What measuring once costs."""
+        return self._signals.passes / (PASSES_A_SAMPLE * self._data.sampler.samples_per_step)
+
+    def _measuring_intervals(self) -> int:
+        affordable = self._data.hparams.steps * SHARE_FOR_MEASURES // max(1, self._steps_to_measure)
+        return int(min(MOST_INTERVALS, max(1, affordable)))
+
+    def _gallery_interval(self) -> float:
         """The steps between galleries that keep them, first and last included, within their share of the time."""
         if len(self.step_seconds) < STEPS_TIMED:
             return math.inf
-        total = self._data.hparams.steps
-        budget = total * self.seconds_a_step * SHARE_OF_TIME / (1 - SHARE_OF_TIME)
+        total, for_measures = self._data.hparams.steps, (self._measuring_intervals() - 1) * self._steps_to_measure
+        budget = (total * SHARE_OF_TIME / (1 - SHARE_OF_TIME) - for_measures) * self.seconds_a_step
         cost = max(sum(sample.seconds for sample in self.latest) + self._reload_seconds, self.failed[1])
         intervals = min(MOST_INTERVALS, budget // cost - 1) if cost else MOST_INTERVALS
-        return total // max(1, intervals)
+        return max(1, total // max(1, intervals))
+
+    def measure(self) -> None:
+        """Measure the step that the run is at, and keep that in the run folder."""
+        self._encodings.load(self._losses.model)
+        with self._state.using(self._state.result()):
+            measures = self._measures()
+        self._run.write_measures(measures, self._history)
+        self._record(measures.step, [measures])
 
     def validate(self) -> list[Sample]:
         """Make the gallery of the step that the run is at, and keep it in the run folder."""
         model = self._losses.model
         self._encodings.load(model)
         with self._state.using(self._state.result()):
-            samples = self._gallery(SampleGenerator(self.sample_model, self._data, self._encodings))
+            self.latest = samples = self._gallery()
+        if not self.first or self.first[0].step >= len(self._history):
+            self.first = samples
         if not model.is_loaded and len(self._history) < self._data.hparams.steps:
             started = time.monotonic()
             self._encodings.load(model)
             self._reload_seconds = time.monotonic() - started
         return samples
 
-    @torch.no_grad()
-    def _loss(self) -> float | None:
-        if not (items := self._data.validation):
-            return None
-        losses = [self._losses.of_each([item]) for item in tracked("Measuring the validation loss", items)]
-        loss = torch.cat(losses).mean().item()
-        return loss if math.isfinite(loss) else None
+    def add_pictures(self, step: int, weights: Tensors) -> None:
+        """Make the gallery of an earlier step, which was measured without one."""
+        self._encodings.load(self.sample_model)
+        with self._state.using(weights):
+            self._gallery(self.without_pictures[step])
 
-    def _measures(self) -> dict[str, Any]:
-        return {"validation_loss": self._loss(), "drift": self._signals.drift(), "obedience": self._signals.obedience()}
+    def _measures(self) -> Measures:
+        step = len(self._history)
+        return self._encodings.planner.retry_on_oom(self._losses.model, "sampling", lambda: self._signals.measure(step))
+
+    def _record(self, step: int, measures: list[Measures]) -> None:
+        self.measured = sorted([each for each in self.measured if each.step != step] + measures, key=attrgetter("step"))
+        self._verdicts.clear()
 
     def _resemblance(self, sample: Sample) -> dict[str, Any]:
         if self._data.lacks_trigger(sample.prompt):
@@ -142,34 +179,25 @@ class Validator:
             "nearness": self._nearness.nearest(sample.image)[1] if is_of_subject else None,
         }
 
-    def _gallery(self, generator: SampleGenerator) -> list[Sample]:
+    def _gallery(self, measures: Measures | None = None) -> list[Sample]:
         # Before the clock starts: a download would make galleries look too slow to repeat.
         self._load_likeness()
-        step, requests, started = len(self._history), self._data.samples.gallery, time.monotonic()
-        measures, samples = self._encodings.planner.retry_on_oom(self._losses.model, "sampling", self._measures), []
+        requests, samples, started = self._data.samples.gallery, [], time.monotonic()
+        measures = measures or self._measures()
+        step, generator = measures.step, SampleGenerator(self.sample_model, self._data, self._encodings)
         for number, request in enumerate(requests):
             try:
                 sample = self._sample(generator, request, step, (number, len(requests)))
             except NotFiniteError as error:
                 say(warning(f'the sample of "{request.prompt}" at step {step} is left out, because {error}'))
                 continue
-            sample = replace(
-                sample,
-                **measures,
-                **self._resemblance(sample),
-                held_out=self._data.held_out,
-                validation_set=self._set_name,
-                seconds=time.monotonic() - started,
-            )
+            sample = replace(sample, **asdict(measures) | self._resemblance(sample), seconds=time.monotonic() - started)
             started += sample.seconds
             samples.append(sample)
             self._run.write_sample(sample, self._history)
         advance(_TASK, 100, 100)
-        self.latest = samples
-        if not self.first or self.first[0].step >= step:
-            self.first = samples
-        self.measured = [sample for sample in self.measured if sample.step != step]
-        self.measured += [replace(sample, image=sample.image.resize((1, 1))) for sample in samples]
+        if samples:
+            self._record(step, [replace(sample, image=sample.image.resize((1, 1))) for sample in samples])
         return samples
 
     def trials(
@@ -206,7 +234,7 @@ class Validator:
         with self.sample_model.at_strength(request.strength):
             image = generator.generate(prompt, seed, options, show)
         sample = Sample(
-            image, prompt, seed, step, options.steps, options.guidance, request.strength, settings=self._settings
+            image, prompt, seed, options.steps, options.guidance, request.strength, step=step, settings=self._settings
         )
         if options.reference:
             sample = replace(sample, reference=options.reference.image, reference_name=options.reference.name)
@@ -215,10 +243,11 @@ class Validator:
 
     def _load_likeness(self) -> None:
         """Tried once. Only where likeness was asked for is its absence worth retries and a warning."""
-        is_wanted, self._scores_likeness = self._scores_likeness, False
-        is_asked_for = self._data.config.likeness
+        is_wanted, is_asked_for = self._scores_likeness, self._data.config.likeness
         try:
             if is_wanted and (is_asked_for or is_downloaded(EMBEDDING_MODEL) or is_on_offer(EMBEDDING_MODEL)):
                 self._likeness = Likeness(self._data.dataset.examples)
         except Error as error:
             say(warning(f"likeness is not scored, because {error}"))
+        # Not sooner, so that a download that Stop has cut short is tried again.
+        self._scores_likeness = False

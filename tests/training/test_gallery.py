@@ -9,9 +9,12 @@ from torch.utils._pytree import tree_map
 from transformers.models.clip.modeling_clip import CLIPMLP
 
 import nbkit
+from nbkit.check import signals_of
 from nbkit.storage.checksummed import read_verified
+from nbkit.storage.run import Run
 from nbkit.training.data import VALIDATION_ITEMS
 from nbkit.training.sampling import NotFiniteError, SampleGenerator
+from nbkit.training.suggestion import curve_of
 from tests.support.checks import DENOISERS, calls_to, difference, same_bits
 
 
@@ -82,6 +85,41 @@ def test_by_default_galleries_take_a_tenth_of_the_time(configure, monkeypatch, g
     assert steps_in(trainer.gallery) == expected
 
 
+@pytest.mark.slow
+def test_between_slow_galleries_steps_are_measured_and_the_best_gets_its_pictures(configure, monkeypatch, tmp_path):
+    """A training pass takes 2.5 seconds and any other 1, so a gallery is a tenth of the run, and measuring a 60th."""
+    clock = [0.0]
+
+    def tick(_):
+        clock[0] += 2.5 if torch.is_grad_enabled() else 1
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr("nbkit.training.data.VALIDATION_ITEMS", 1)
+    monkeypatch.setattr("nbkit.training.data.TRAINING_IMAGES", 1)
+    monkeypatch.setattr("nbkit.training.signals.NOISE_LEVELS", (1.0,))
+    # So that the earliest step is the best.
+    monkeypatch.setattr("nbkit.training.suggestion.FOR_LENGTH", 100)
+    config = configure(steps=120, sample_every=None, sample_steps=30, resolution=16, preservation=0)
+    with calls_to(*DENOISERS, then=tick):
+        nbkit.Trainer(config).run(steps=50)
+        (trainer := nbkit.Trainer(config)).run(steps=69)
+    assert (steps_in(trainer.gallery), steps_in(trainer.gallery.measured)) == ([0], [0, 40, 80])
+    drift = curve_of(trainer.gallery.measured, "drift")
+
+    trainer.run()
+    assert (steps_in(gallery := trainer.gallery), gallery.suggested.step) == ([0, 40, 120], 40)
+    assert gallery[1].drift == drift[40]
+    assert gallery[1].image.tobytes() == trainer.draw(config.prompt, step=40)[0].image.tobytes()
+    assert "Step 40 ★" in gallery._repr_html_() and f"| {drift[80]:.4f}" in signals_of(Run(config.output))
+    branch = nbkit.Trainer(config.replace(output=tmp_path / "branch", branch_from=config.output))
+    assert steps_in(branch.gallery.measured) == [0, 40, 80, 120]
+
+    next(tmp_path.glob("run/samples/step-000080-*")).write_text('{"step": 8')
+    with calls_to(*DENOISERS) as calls:
+        (trainer := nbkit.Trainer(config)).run()
+    assert not calls and steps_in(trainer.gallery.measured) == [0, 40, 120]
+
+
 @pytest.mark.parametrize(("family", "precision"), [("sd1", "fp16"), ("flux-dev", "bf16")])
 @pytest.mark.slow
 def test_sampling_leaves_the_training_state_and_every_dtype_untouched(configure, tmp_path, family, precision):
@@ -130,6 +168,6 @@ def test_a_gallery_that_fails_counts_as_one(configure, monkeypatch, capsys, fail
 
     trainer = nbkit.Trainer(configure(steps=24, resolution=16, sample_every=None))
     monkeypatch.setattr(SampleGenerator, "generate", fail)
-    monkeypatch.setattr("nbkit.training.validation.Validator._affordable_interval", lambda _: 6)
+    monkeypatch.setattr("nbkit.training.validation.Validator._gallery_interval", lambda _: 6)
     trainer.run()
     assert re.findall(r"step (\d+) is left out", capsys.readouterr().out) == ["0", "6", "12", "18", "24"]

@@ -53,6 +53,18 @@ def test_a_model_that_cannot_be_had_costs_one_warning(configure, hub, capsys):
     assert capsys.readouterr().out.count(f"WARNING: likeness is not scored, because {EMBEDDING_MODEL} is neither") == 1
 
 
+def test_stop_during_the_download_does_not_turn_likeness_off(configure, hub, tmp_path, monkeypatch):
+    def stop():
+        raise KeyboardInterrupt
+
+    hub.folders[EMBEDDING_MODEL] = tiny_dino(tmp_path / "dino")
+    trainer = nbkit.Trainer(configure(sample_steps=1, sample_every=6, resolution=16))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("nbkit.training.likeness.Embedder", stop)
+        trainer.validate()
+    assert trainer.validate()[0].likeness is not None
+
+
 def test_by_default_it_is_scored_where_the_hub_offers_the_model_and_else_left_out_in_silence(
     configure, hub, tmp_path, capsys
 ):

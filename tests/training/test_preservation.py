@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import nbkit
-from nbkit.data.captions import without_triggers
+from nbkit.data.captions import trigger_of, without_triggers
 from tests.support.checks import DENOISERS, calls_to, prediction_of, same_bits, stock_pipeline, straight_and_resumed
 
 
@@ -31,6 +31,18 @@ def configure(configure, photos):
 )
 def test_the_trigger_gives_way_to_its_class(caption, trigger, held):
     assert without_triggers(caption, [trigger]) == held
+
+
+@pytest.mark.parametrize(
+    ("prompt", "trigger"),
+    [
+        ("A photo of sks toy on a beach", "sks toy"),
+        ("a photo of a young woman in a sks dress", "young woman in a sks dress"),
+        ("a painting of two cats in the style of sks", "two cats in the style of sks"),
+    ],
+)
+def test_a_prompts_setting_is_left_out_of_its_trigger_where_that_is_safe(prompt, trigger):
+    assert trigger_of(nbkit.Config(model="demo", data="demo", output="run", prompt=prompt), []) == trigger
 
 
 def test_where_the_trigger_is_guessed_no_tag_that_all_captions_share_is_held(configure, photos, capsys):

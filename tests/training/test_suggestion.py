@@ -1,6 +1,7 @@
 """Which step the gallery suggests, and why."""
 
 from dataclasses import replace
+from itertools import count
 
 import pytest
 from PIL import Image
@@ -16,8 +17,8 @@ def gallery_of(losses, likeness=None, held_out=0, kept=None, first=0):
     """A sample every 100 steps."""
     image, measures = Image.new("RGB", (4, 4)), zip(losses, likeness or [None] * len(losses), strict=True)
     gallery = Gallery(
-        Sample(image, "toy", 0, first + 100 * number, 1, 1.0, validation_loss=loss, likeness=like, held_out=held_out)
-        for number, (loss, like) in enumerate(measures)
+        Sample(image, "toy", 0, 1, 1.0, step=step, validation_loss=loss, likeness=like, held_out=held_out)
+        for step, (loss, like) in zip(count(first, 100), measures)
     )
     gallery.kept = kept
     return gallery
@@ -103,6 +104,7 @@ SIGNALS = {
     "drifts": (with_signals(LEVEL, [1, 1, 1, 1], [0, 0.1, 0.3, 0.7]), 200, 0.8, "overrides the prompt"),
     "copies": (with_signals(LEVEL, [1, 1, 1, 1], nearness=[0, 0.5, 0.8, 0.96]), 200, 1, None),
     "less alike": (with_signals(LEVEL, [1, 1, 1, 1], likeness=[0.1, 0.4, 0.7, 0.3]), 200, 1, "past its best"),
+    "few pictures": (with_signals(LEVEL, [1, 1, 1, 1], nearness=[0, None, None, 0.96]), 300, 1, None),
     "a photo added": (with_signals([1, 0.5, 2, 2], [1, 1, 1, 0.3], validation_set="aabb"), 100, 1, "past its best"),
     "only step": (with_signals([1, 0.5], [1, 0.3]), 100, 0.8, "a new setting keeps 30% of its effect"),
     "never alike": (with_signals([1, 0.5], [1, 1], likeness=[0.2, 0.22]), 100, 1, "learned too little: it is hardly"),

@@ -90,7 +90,8 @@ def test_distillation_has_no_loss_and_holds_nothing_out(quick, capsys):
 
 def test_losses_under_other_settings_are_not_compared(quick):
     finished(config := quick(steps=1, sample_every=1))
-    assert len({nbkit.Trainer(config.replace(unmasked_weight=each))._validator._set_name for each in (None, 0)}) == 1
+    trainers = (nbkit.Trainer(config.replace(unmasked_weight=each)) for each in (None, 0))
+    assert len({trainer.validate()[0].validation_set for trainer in trainers}) == 1
     gallery = finished(config.replace(steps=2, min_snr_gamma=1)).gallery
     assert (gallery.steps, list(validation_losses(gallery))) == ([0, 1, 2], [2])
 
