@@ -12,6 +12,7 @@ import argparse
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
@@ -26,7 +27,7 @@ from nbkit import demo
 from nbkit.config.toml import parse_toml
 
 TARGETS = {"subject": 90, "obeys": 80, "unchanged": 95}
-GALLERIES, NEAR_THE_BEST, SHARE_NEAR_THE_BEST = 4, 5, 0.9
+NEAR_THE_BEST, SHARE_NEAR_THE_BEST = 5, 0.9
 
 
 class Study:
@@ -35,21 +36,21 @@ class Study:
         self._changes: Settings = parse_toml("\n".join(arguments.set), "--set")
 
     def trials(self, name: str, subjects: str, tasks: Sequence[str] = (*TASKS,)) -> Iterator[Trial]:
+        subjects = self.arguments.subjects or subjects
         for model, task, seed in product(self.arguments.models, self.arguments.tasks or tasks, self.seeds):
             settings = recipe(name, model, TASKS[task](subjects, seed)) | (self._changes if name == "nbkit" else {})
-            yield Trial(name, model, task, self.arguments.subjects or subjects, seed, settings)
+            yield Trial(name, model, task, subjects, seed, settings, takes_suggestion=name == "nbkit")
 
     def run(self, trials: Iterable[Trial]) -> list[Outcome]:
         return run_all(list(trials), self.arguments.output, self.arguments.processes)
 
     def compare(self) -> None:
-        trials = (trial for name in self.arguments.recipes for trial in self.trials(name, "untuned"))
-        watched = {"galleries": GALLERIES, "judges_each_gallery": True}
-        outcomes = self.run(each.with_changes(None, **watched) if each.label == "nbkit" else each for each in trials)
+        outcomes = self.run(trial for name in self.arguments.recipes for trial in self.trials(name, "untuned"))
         print_table(outcomes, lambda trial: f"{trial.model}, {trial.label}")
-        print_table(
-            [each for each in outcomes if each.trial.label == "nbkit"], lambda each: f"{each.model}, {each.task}"
-        )
+        of_nbkit = [each for each in outcomes if each.trial.label == "nbkit"]
+        print_table(of_nbkit, lambda trial: f"{trial.model}, {trial.task}")
+        at_the_end = [replace(each, scores=each.by_step[max(each.by_step)]) for each in of_nbkit]
+        print_table(at_the_end, lambda trial: f"{trial.model}, at its last step")
         for model in self.arguments.models if "nbkit" in self.arguments.recipes else ():
             own = grouped([each for each in outcomes if each.trial.model == model], lambda trial: trial.label)
             print_targets(model, own["nbkit"])
@@ -92,20 +93,20 @@ class Study:
 
     def suggestion(self) -> None:
         outcomes = self.run(
-            each.with_changes({"steps": length * each.settings["steps"]}, galleries=galleries, judges_each_gallery=True)
+            each.with_changes({"steps": length * each.settings["steps"]})
             for each in self.trials("nbkit", "untuned")
-            for length, galleries in ((1, GALLERIES), (3, 3 * GALLERIES // 2))
+            for length in (1, 3)
         )
-        losses = [max(each.mean for each in one.of_galleries.values()) - one.scores.mean for one in outcomes]
-        of_last = [
-            max(each.mean for each in one.of_galleries.values()) - [*one.of_galleries.values()][-1].mean
-            for one in outcomes
-        ]
-        for what, points in (("The last step", of_last), ("The suggested step", losses)):
-            near = sum(each <= NEAR_THE_BEST for each in points)
-            result = f"{near} of {len(points)} runs, {fmean(points):.1f} points behind on average"
-            target = f"{what} is within {NEAR_THE_BEST} points of the best in {SHARE_NEAR_THE_BEST:.0%} of runs"
-            print_target(target, result, near >= SHARE_NEAR_THE_BEST * len(points))
+        for what, score in (
+            ("last", lambda outcome: outcome.by_step[max(outcome.by_step)]),
+            ("suggested", lambda outcome: outcome.scores),
+        ):
+            behind = [max(each.mean for each in one.by_step.values()) - score(one).mean for one in outcomes]
+            near = [points <= NEAR_THE_BEST for points in behind]
+            result = f"{sum(near)} of {len(near)} runs, and {sum(near[1::2])} of the long half"
+            result += f"; {fmean(behind):.1f} points behind on average"
+            target = f"The {what} step is within {NEAR_THE_BEST} points of the best in 9 runs of 10"
+            print_target(target, result, fmean(near) >= SHARE_NEAR_THE_BEST)
 
     def slider(self) -> None:
         for model in self.arguments.models:
@@ -117,11 +118,10 @@ class Study:
                 print_target(f"{model}: {target} in 90% of rows", with_spread(percents), fmean(percents) >= 90)
 
     def demo(self) -> None:
-        usual = {"steps": demo.DEFAULTS["steps"]} | self._changes
-        subjects, galleries = self.arguments.subjects or "untuned", usual["steps"] // demo.DEFAULTS["sample_every"]
-        recipes = {"nbkit": usual, "plain": usual | {"preservation": 0}}
+        subjects = self.arguments.subjects or "untuned"
+        recipes = {"nbkit": self._changes, "plain": self._changes | {"preservation": 0}}
         outcomes = self.run(
-            Trial(name, demo.NAME, "robot", subjects, seed, recipes[name], galleries)
+            Trial(name, demo.NAME, "robot", subjects, seed, recipes[name], takes_suggestion=True)
             for name, seed in product(filter(recipes.__contains__, self.arguments.recipes), self.seeds)
         )
         print_table(outcomes, lambda trial: f"demo, {trial.label}")

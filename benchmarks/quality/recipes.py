@@ -3,12 +3,12 @@
 from typing import Any
 
 from benchmarks.quality.tasks import Task
-from nbkit.config.hyperparameters import GOALS, length_factor
+from nbkit.config.hyperparameters import GOALS, PRESERVATION, length_factor
 
 Settings = dict[str, Any]
 
 # In place of a family's default steps. Without output preservation, a run gets more for the same arithmetic.
-STEPS, BATCH_SIZE, COST_OF_PRESERVATION = 100, 4, 1.3
+STEPS, BATCH_SIZE, COST_OF_PRESERVATION = 170, 4, 1.3
 _ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 _UNET_BLOCKS = (*_ATTENTION, "ff.net.0.proj", "ff.net.2")
 _JOINT_ATTENTION = (*_ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
@@ -19,10 +19,10 @@ _PLAIN: Settings = {"preservation": 0, "ema": False, "lr_schedule": "constant"}
 # Each recipe's best on the tuning subjects, for the UNet and the flow model. `rates` prints the search.
 RATES = {
     "nbkit": (1.25e-3, 2.5e-3),
-    "plain": (1e-3, 1e-3),
-    "diffusers": (1e-3, 2e-3),
-    "sd-scripts": (4e-3, 4e-3),
-    "ai-toolkit": (1e-3, 2e-3),
+    "plain": (5e-4, 5e-4),
+    "diffusers": (1e-3, 1e-3),
+    "sd-scripts": (4e-3, 2e-3),
+    "ai-toolkit": (5e-4, 1e-3),
 }
 PEERS = ("diffusers", "sd-scripts", "ai-toolkit")
 
@@ -50,9 +50,8 @@ def recipe(name: str, model: str, task: Task) -> Settings:
         | {"ema": True, "ema_decay": 0.99, "caption_dropout": 0.05, "target_layers": blocks}
         | ({} if is_unet else {"timestep_shift": 1}),
     }[name]
-    steps = (
-        STEPS * GOALS[goal].steps * length_factor(len(task.pictures)) * (1 if name == "nbkit" else COST_OF_PRESERVATION)
-    )
+    steps = STEPS * GOALS[goal].steps * length_factor(len(task.pictures), len(task.lessons))
+    steps *= 1 if name == "nbkit" else COST_OF_PRESERVATION
     return settings | {"learning_rate": RATES[name][not is_unet], "steps": round(steps), "batch_size": BATCH_SIZE}
 
 
@@ -60,17 +59,17 @@ def variations(plain: Settings, model: str) -> dict[str, Settings]:
     """Changes to the plain recipe. The keys that are no settings are those of `trials.Trial`."""
     rate, steps, layers = plain["learning_rate"], plain["steps"], plain["target_layers"]
     other_layers = {_ATTENTION: _UNET_BLOCKS, _UNET_BLOCKS: _ATTENTION, _FLOW_BLOCKS: _JOINT_ATTENTION}[layers]
-    # It slows learning, so it gets a higher rate in fewer steps.
-    preservation = {"preservation": 2, "steps": round(steps / COST_OF_PRESERVATION), "learning_rate": 2 * rate}
+    # It slows learning, so its best rate is higher. It has fewer steps, for the same arithmetic.
+    preserving = {"learning_rate": RATES["nbkit"][model == "flow"], "steps": round(steps / COST_OF_PRESERVATION)}
     return {
         "none": {},
-        "output preservation": preservation,
-        "exact masks": {"exact_masks": True, "unmasked_weight": 0.3},
+        "output preservation": preserving | {"preservation": PRESERVATION},
+        "masks": {"exact_masks": True, "unmasked_weight": 0.1},
         "captions name the background": {"names_backgrounds": True},
         "an average of the weights": {"ema": True},
         "a decaying rate": {"lr_schedule": "linear", "learning_rate": 2 * rate},
         "stratified timesteps": {"is_stratified": True},
-        "rank 4": {"rank": 4, "learning_rate": 2 * rate},
+        "rank 4": {"rank": 4},
         "feed-forward layers, or none": {"target_layers": other_layers},
         "caption dropout": {"caption_dropout": 0.1},
     }

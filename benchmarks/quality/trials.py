@@ -22,6 +22,7 @@ from benchmarks.quality.tasks import TASKS, Scores, Task
 from nbkit import demo, events
 from nbkit.data.sampler import Sampler, TrainingItem
 from nbkit.seeds import digest
+from nbkit.training.validation import Validator
 
 COLUMNS = 16
 
@@ -35,9 +36,8 @@ class Trial:
     subjects: str
     seed: int
     settings: Settings = field(hash=False)
-    # How many galleries follow the first. Without any, the last step is judged, and otherwise the suggested one.
-    galleries: int = 0
-    judges_each_gallery: bool = False
+    # Whether the suggested step and strength are judged, beside each step that was measured, or only the last step.
+    takes_suggestion: bool = False
 
     def with_changes(self, settings: Settings | None = None, **changes: Any) -> "Trial":
         return replace(self, settings=self.settings | (settings or {}), **changes)
@@ -53,8 +53,8 @@ class Outcome:
     step: int
     strength: float
     scores: Scores
-    # At strength 1, by step.
-    of_galleries: dict[int, Scores]
+    # At strength 1.
+    by_step: dict[int, Scores]
 
 
 def run_all(trials: Sequence[Trial], folder: Path, processes: int) -> list[Outcome]:
@@ -68,8 +68,8 @@ def run_all(trials: Sequence[Trial], folder: Path, processes: int) -> list[Outco
 
 def outcome_of(trial: Trial, folder: Path) -> Outcome:
     kept = json.loads((folder / f"{trial.name}.json").read_text())
-    of_galleries = {int(step): Scores(*scores) for step, scores in kept["of_galleries"].items()}
-    return Outcome(trial, kept["step"], kept["strength"], Scores(*kept["scores"]), of_galleries)
+    by_step = {int(step): Scores(*scores) for step, scores in kept["by_step"].items()}
+    return Outcome(trial, kept["step"], kept["strength"], Scores(*kept["scores"]), by_step)
 
 
 def run(trial: Trial, folder: Path) -> None:
@@ -77,27 +77,27 @@ def run(trial: Trial, folder: Path) -> None:
     model, settings = demo.NAME if trial.model == demo.NAME else str(FOLDER / trial.model), dict(trial.settings)
     of_data = [settings.pop(name, False) for name in ("exact_masks", "names_backgrounds")]
     timesteps = _stratified() if settings.pop("is_stratified", False) else nullcontext()
-    with tempfile.TemporaryDirectory() as work, events.redirected(lambda _: None), timesteps:
+    every = None if trial.takes_suggestion else 0
+    # As on a real model, pictures take too long for any gallery between the first and the last.
+    slow_galleries = patch.object(Validator, "_gallery_interval", lambda _: math.inf)
+    with tempfile.TemporaryDirectory() as work, events.redirected(lambda _: None), timesteps, slow_galleries:
         given = task.write(Path(work), *of_data) | {"model": model, "output": Path(work, "run"), "seed": trial.seed}
-        every = (
-            {"sample_every": math.ceil(settings["steps"] / trial.galleries)} if trial.galleries else {"sample_every": 0}
-        )
         # DINOv2 knows nothing of pictures that are 8 cells wide.
-        sampling = {"sample_steps": STEPS if trial.galleries else 1, "sample_guidance": GUIDANCE, "likeness": False}
-        trainer = nbkit.Trainer(nbkit.Config(**given | every | sampling | settings))
+        sampling = {"sample_steps": STEPS, "sample_guidance": GUIDANCE, "likeness": False}
+        trainer = nbkit.Trainer(nbkit.Config(**given | settings, **sampling, sample_every=every))
         trainer.run()
 
-        def judged(step: int, strength: float = 1) -> tuple[Scores, list[Image.Image]]:
+        @cache
+        def judged(step: int, strength: float) -> tuple[Scores, list[Image.Image]]:
             with trainer._state.using(trainer._result(step).tensors), trainer._model.at_strength(strength):
                 images = painter_of(model).paint(task.prompts, trainer._model.denoiser)
             return task.scores([*map(task.read, images)], [*map(task.read, _of_base(model, task.prompts))]), images
 
-        suggested = trainer.gallery.suggested
-        step, strength = (suggested.step, suggested.strength) if suggested else (trainer.global_step, 1)
+        gallery = trainer.gallery
+        step, strength = (best.step, best.strength) if (best := gallery.suggested) else (trainer.global_step, 1)
+        by_step = {each: judged(each, 1)[0] for each in sorted({each.step for each in gallery.measured} - {0})}
         scores, images = judged(step, strength)
-        steps = trainer.gallery.steps[1:] if trial.judges_each_gallery else []
-        kept: dict[str, Any] = {"step": step, "strength": strength, "scores": scores}
-        kept["of_galleries"] = {each: judged(each)[0] for each in steps}
+        kept = {"step": step, "strength": strength, "scores": scores, "by_step": by_step}
     sheet([task.pictures[:COLUMNS], images]).save(folder / f"{trial.name}.png")
     (folder / f"{trial.name}.json").write_text(json.dumps(kept))
 

@@ -10,7 +10,7 @@ from itertools import product
 from random import Random
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFilter
 
 # A cell is one latent. A thing fills a box of 4 x 4 cells, whose corner is on a grid of 2 x 2 cells.
 SIZE, CELL, BOX, GRID = 32, 4, 16, 8
@@ -141,8 +141,9 @@ def draw(scene: Scene) -> Image.Image:
 
 
 def mask(scene: Scene) -> Image.Image:
-    """Of the thing, as a segmentation model would give it."""
-    return Image.fromarray((255 - 255 * layers(scene.thing, scene.form, scene.place, None)[2]).astype(np.uint8))
+    """Of the thing, with a cell's margin. Without one, nothing would teach where the thing ends."""
+    covered = 255 - 255 * layers(scene.thing, scene.form, scene.place, None)[2]
+    return Image.fromarray(covered.astype(np.uint8)).filter(ImageFilter.MaxFilter(2 * CELL + 1))
 
 
 def free_spots(place: str) -> list[tuple[int, int]]:

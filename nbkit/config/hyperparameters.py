@@ -8,8 +8,10 @@ from typing import Any
 from nbkit.config.schema import MOST_STEPS, Config, in_effect
 from nbkit.errors import Error
 
-# These were chosen with benchmarks/quality. A family's default steps are for the usual number of images.
-PRESERVATION, USUAL_IMAGES, MOST_IMAGES_COUNTED = 2.0, 10, 40
+# On every fifth step, it gives output preservation the same weight overall as the images, as DreamBooth does its prior.
+PRESERVATION = 5.0
+# A family's default steps are for one subject in the usual number of images.
+USUAL_IMAGES, MOST_IMAGES_COUNTED, MOST_SUBJECTS_COUNTED = 10, 40, 4
 # The defaults that decide what a run learns.
 _KEPT = ("steps", "batch_size", "learning_rate", "target_layers", "preservation", "variants")
 
@@ -18,28 +20,27 @@ _KEPT = ("steps", "batch_size", "learning_rate", "target_layers", "preservation"
 class Goal:
     # Multiplies the family's default number of steps.
     steps: float
-    # Whether the feed-forward layers are adapted too. They capture textures and faces better than attention.
-    adapts_feed_forward: bool
     # Scenes unlikely to be in the training images, to show whether the model still follows a prompt.
     new_settings: tuple[str, ...]
     # To show whether the rest of the model is as it was. It gets the trigger's class, or else `stand_in`.
     without_trigger: str
     stand_in: str
+    # For a model that knows no classes: the captions that output preservation holds in place of the trigger's class.
+    preserved: tuple[str, ...] = ()
 
 
 GOALS = {
     "subject": Goal(
-        1, False, ("a photo of {} on a beach", "an oil painting of {} in the snow"), "a photo of {} in a park", "a dog"
+        1, ("a photo of {} on a beach", "an oil painting of {} in the snow"), "a photo of {} in a park", "a dog"
     ),
     "character": Goal(
         1,
-        True,
         ("a close-up portrait of {}, smiling", "{} riding a bicycle through a city"),
         "{} sitting in a cafe",
         "a person",
     ),
     "style": Goal(
-        2, True, ("{}, a lighthouse on a cliff", "{}, an old man reading in a kitchen"), "a lighthouse on a cliff", ""
+        2, ("{}, a lighthouse on a cliff", "{}, an old man reading in a kitchen"), "a lighthouse on a cliff", ""
     ),
 }
 
@@ -87,9 +88,10 @@ class Hyperparameters:
         return replace(hparams, **{name: value for name, value in given.items() if value is not None})
 
 
-def length_factor(images: int) -> float:
-    """A few images are memorised sooner than many are learned."""
-    return math.sqrt(min(images, MOST_IMAGES_COUNTED) / USUAL_IMAGES)
+def length_factor(images: int, subjects: int) -> float:
+    """A few images are memorised sooner than many are learned, and each subject needs steps of its own."""
+    subjects = min(max(1, subjects), MOST_SUBJECTS_COUNTED)
+    return subjects * math.sqrt(min(images / subjects, MOST_IMAGES_COUNTED) / USUAL_IMAGES)
 
 
 def started_defaults(config: Config, given: Mapping[str, Any], used: Mapping[str, Any]) -> dict[str, Any]:

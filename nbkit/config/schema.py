@@ -221,7 +221,7 @@ class Config(BaseModel):
     output: Location = setting(..., BASICS, "The run folder. A run that is already there is resumed.")
     prompt: str | None = setting(None, BASICS, "The caption of every image that has none of its own.")
     goal: Literal["subject", "character", "style"] | None = setting(
-        None, BASICS, "A preset for steps, target_layers and sample_prompts.", when=_learns_images
+        None, BASICS, "A preset for steps and sample_prompts.", when=_learns_images
     )
     steps: int | None = setting(None, BASICS, "Optimizer steps in the whole run.", ge=1, le=MOST_STEPS)
 

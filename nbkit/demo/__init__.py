@@ -19,10 +19,13 @@ DEFAULTS: dict[str, Any] = {
 }
 GOAL: dict[str, Any] = {
     "steps": 1,
-    "adapts_feed_forward": False,
     "new_settings": ("{} on black",),
     "without_trigger": "a blue circle",
     "stand_in": "",
+    "preserved": (
+        *("a red circle on black", "a yellow triangle on black", "a purple square on black", "a blue cross on black"),
+        *("a blue square", "a green cross", "an orange circle", "a red triangle"),
+    ),
 }
 FINE_TUNE_DEFAULTS: dict[str, Any] = {"steps": 150}
 # At three times this rate, the student can collapse to noise.

@@ -84,7 +84,7 @@ def _forecast_on(machine: Machine, config: Config) -> Forecast:
     family, run = open_model(config, needs_weights=False), run_in(Path(config.output).expanduser())
     plan = family.plan_for(config, machine)
     objective = objective_of(config)
-    hparams = objective.hyperparameters(family, USUAL_IMAGES)
+    hparams = objective.hyperparameters(family, epoch=USUAL_IMAGES)
     if run and run.step and run.config.model == config.model:
         hparams = replace(hparams, **started_defaults(config, run.given, run.settings))
     estimator = Estimator(config, hparams, family, plan)

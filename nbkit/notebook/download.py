@@ -21,7 +21,6 @@ from nbkit.notebook.display import run_listeners
 from nbkit.notebook.internals import running_cell
 from nbkit.storage.files import cause
 from nbkit.storage.history import History
-from nbkit.storage.samples import read_measures
 from nbkit.storage.settings import public_name
 from nbkit.training.suggestion import strength_for
 
@@ -165,8 +164,7 @@ def _how_to_use(result: Result) -> str:
     if usage := result.objective.usage_elsewhere:
         facts["Use it with"] = usage
     elif not result.is_whole_model:
-        measured = read_measures(result.run.sample_files(result.history).get(result.step, []), largest=1)
         facts["Strength"] = "Start at 1, as in the gallery. Try 0.7 if it overpowers your prompt."
-        if (strength := strength_for(measured, result.step)) != 1:
+        if (strength := strength_for(result.run.measures(result.history, largest=1), result.step)) != 1:
             facts["Strength"] = f"Start at {strength:g}: at 1, as in the gallery, it weakens the rest of a prompt."
     return markup.title(heading) + markup.facts(facts.items())

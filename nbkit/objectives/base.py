@@ -88,13 +88,13 @@ class Objective(ABC):
         """
         return {}
 
-    def defaults(self, family: Family, images: int) -> Hyperparameters:
-        """For this many different images. Raises if it cannot train this family."""
+    def defaults(self, family: Family, length: float) -> Hyperparameters:
+        """`length` is the images' `length_factor`. Raises if it cannot train this family."""
         hparams = family.defaults()
         if goal := self.goal:
             hparams = replace(hparams, steps=round(hparams.steps * goal.steps))
             # A resumed run refuses other layers, so a full fine-tune, which uses none, must not change them.
-            if goal.adapts_feed_forward and not self.config.is_full_fine_tune:
+            if not self.config.is_full_fine_tune:
                 hparams = replace(hparams, target_layers=hparams.target_layers + family.feed_forward)
         if self.config.is_full_fine_tune and self.config.model == demo.NAME:
             hparams = replace(hparams, **demo.FINE_TUNE_DEFAULTS)
@@ -109,10 +109,10 @@ class Objective(ABC):
             return None
         return Goal(**demo.GOAL) if self.config.model == demo.NAME else GOALS[self.config.goal or "subject"]
 
-    def hyperparameters(self, family: Family, images: int = 1, epoch: int | None = None) -> Hyperparameters:
+    def hyperparameters(self, family: Family, length: float = 1, epoch: int = 1) -> Hyperparameters:
         """What a run uses: the defaults, overridden by the settings. `epoch` counts the images with their repeats."""
         config = self.config
-        hparams = self.defaults(family, images).overridden_by(config, epoch or images)
+        hparams = self.defaults(family, length).overridden_by(config, epoch)
         if not about("preservation").when(config):
             hparams = replace(hparams, preservation=0.0)
         if has_references(config) and not family.facts.takes_references:

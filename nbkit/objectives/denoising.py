@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nbkit import demo
-from nbkit.config.hyperparameters import PRESERVATION, Hyperparameters, length_factor
+from nbkit.config.hyperparameters import PRESERVATION, Hyperparameters
 from nbkit.objectives.base import Batch, Objective
 
 if TYPE_CHECKING:
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 class Denoising(Objective):
     name = "denoising"
 
-    def defaults(self, family: Family, images: int) -> Hyperparameters:
-        hparams = super().defaults(family, images)
+    def defaults(self, family: Family, length: float) -> Hyperparameters:
+        hparams = super().defaults(family, length)
         # The demo's length suits its few images already.
-        factor = 1 if self.config.model == demo.NAME else length_factor(images)
+        factor = 1 if self.config.model == demo.NAME else length
         return replace(hparams, steps=round(hparams.steps * factor), preservation=PRESERVATION)
 
     def losses(self, model: Model, batch: Batch, hparams: Hyperparameters) -> Tensor:

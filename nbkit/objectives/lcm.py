@@ -36,7 +36,7 @@ class Consistency(Objective):
     def is_chosen(cls, config: Config) -> bool:
         return config.lcm
 
-    def defaults(self, family: Family, images: int) -> Hyperparameters:
+    def defaults(self, family: Family, length: float) -> Hyperparameters:
         if not (defaults := family.distillation_defaults()):
             raise Error(f"LCM distillation is for UNets, and {family.title} is a flow model. Turn lcm off.")
         chosen = defaults.overridden_by(self.config, images=1)

@@ -52,7 +52,7 @@ class Slider(Objective):
         shared = "".join(word for start, _, size in blocks for word in low[start : start + size])
         return re.sub(",+", ",", shared).strip(" ,.") or first
 
-    def defaults(self, family: Family, images: int) -> Hyperparameters:
+    def defaults(self, family: Family, length: float) -> Hyperparameters:
         """A step costs about five of the usual ones, and its target has no noise in it."""
         usual = family.defaults()
         return replace(usual, steps=usual.steps // 4)

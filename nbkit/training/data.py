@@ -10,7 +10,7 @@ from typing import Any
 
 from nbkit.adapters.tokens import Placeholders
 from nbkit.config import Config
-from nbkit.config.hyperparameters import started_defaults
+from nbkit.config.hyperparameters import length_factor, started_defaults
 from nbkit.data.captions import shared_tags, trigger_of, triggers_of, without_triggers
 from nbkit.data.crops import Crop
 from nbkit.data.dataset import Dataset, Example
@@ -55,7 +55,8 @@ class TrainingData:
         written = dataset.examples if objective.needs_images else [blank_example(objective.own_caption)]
         examples = [_with_new_tokens(example, placeholders) for example in written]
         examples, held_out = hold_out(examples, config) if objective.learns_subject else (examples, [])
-        hparams = objective.hyperparameters(family, len(examples), sum(example.repeats for example in examples))
+        length = length_factor(len(examples), len(self._triggers))
+        hparams = objective.hyperparameters(family, length, sum(example.repeats for example in examples))
         if started and started.step and started.model == family.identity:
             hparams = replace(hparams, **started_defaults(config, started.config, started.settings))
         self.hparams = hparams
@@ -98,7 +99,10 @@ class TrainingData:
         self.notes += prompter.truncation_notes(captions, [request.prompt for request in self.samples.gallery])
 
     def _class_caption(self, example: Example) -> str | None:
-        return None if example.reference else self._class_captions[example.caption or ""]
+        caption = None if example.reference else self._class_captions[example.caption or ""]
+        if caption is not None and (goal := self.objective.goal) and goal.preserved:
+            return goal.preserved[derive_seed(0, example.picture_digest) % len(goal.preserved)]
+        return caption
 
     def _validated(self, held_out: Sequence[Example], family: Family) -> list[Variants]:
         """The images that give the validation loss."""

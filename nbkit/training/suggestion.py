@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean
 
+import numpy as np
+
 from nbkit.storage.samples import Measures
 
 # A step is as good as the best once it has this share of the best's gain over the first step.
@@ -19,7 +21,9 @@ FOR_DISOBEDIENCE, FOR_DRIFT, FOR_LENGTH = 0.25, 0.25, 0.05
 # From this nearness samples count as copies, and exact ones lose a fifth.
 COPY, FOR_COPYING = 0.9, 2.0
 # Lost obedience and drift together, from which a lower strength does better, and from which that is not enough.
-SOME_HARM, MUCH_HARM, LOWER_STRENGTH = 0.2, 0.6, 0.8
+SOME_HARM, MUCH_HARM, LOWER_STRENGTH = 0.2, 0.6, 0.85
+# It also does better once learning has levelled off: when two thirds of the steps gave this share of the gain.
+LEVELLED = 0.75
 # A smaller difference in worth, or in likeness, may be chance.
 CLEARLY = 0.05
 # A run that still gains this much for each factor of e in its length has not levelled off.
@@ -84,7 +88,12 @@ def suggest(measured: Collection[Measures], among: Collection[int] | None = None
 
 
 def strength_for(measured: Collection[Measures], step: int) -> float:
-    return LOWER_STRENGTH if _harm(measured, step) > SOME_HARM else 1.0
+    """Only a run with the signals is known to have an adapter, and a trigger."""
+    progress = _progress(measured)
+    if step not in progress.keys() & curve_of(measured, "drift").keys():
+        return 1.0
+    has_levelled = np.interp(2 / 3 * step, [*progress], [*progress.values()]) >= LEVELLED * progress[step] > 0
+    return LOWER_STRENGTH if has_levelled or _harm(measured, step) > SOME_HARM else 1.0
 
 
 def verdict(measured: Collection[Measures], is_finished: bool, among: Collection[int] | None = None) -> str | None:

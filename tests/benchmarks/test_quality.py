@@ -35,7 +35,7 @@ def test_a_run_on_one_background_sees_itself_go_too_far(tmp_path, pytestconfig, 
     assert (first[0].obedience, first[0].drift) == (pytest.approx(1), 0)
     assert last[0].obedience < 0.7 and last[0].drift > 0.2
     assert last[0].nearness > first[0].nearness + 0.2 and last[2].nearness is None
-    assert gallery.suggested.strength == 0.8
+    assert gallery.suggested.strength == 0.85
     assert "overrides the prompt" in dashboard.html()
 
     assert main(["check", "--run", str(tmp_path / "run")]) == 0

@@ -1,15 +1,11 @@
 """The presets of `goal`, and the defaults that a started run keeps."""
 
-from dataclasses import replace
-
 import pytest
 
 import nbkit
-from nbkit.config.hyperparameters import GOALS
-from nbkit.families.opening import open_model
-from nbkit.objectives import objective_of
+from nbkit.config.hyperparameters import length_factor
 from tests.support.checks import DENOISERS, finished
-from tests.support.pictures import halves
+from tests.support.pictures import encoded, halves, write
 
 
 def adapts_feed_forward(trainer):
@@ -17,18 +13,18 @@ def adapts_feed_forward(trainer):
 
 
 @pytest.mark.parametrize(
-    ("family", "goal", "steps", "feed_forward", "second_prompt"),
+    ("family", "goal", "steps", "second_prompt"),
     [
-        ("sd1", "subject", 566, False, "a photo of sks {toy} on a beach"),
-        ("sdxl", "character", 566, True, "a close-up portrait of sks {toy}, smiling"),
-        ("flux-dev", "style", 1414, True, "sks {toy}, a lighthouse on a cliff"),
+        ("sd1", "subject", 566, "a photo of sks {toy} on a beach"),
+        ("sdxl", "character", 566, "a close-up portrait of sks {toy}, smiling"),
+        ("flux-dev", "style", 1414, "sks {toy}, a lighthouse on a cliff"),
     ],
 )
-def test_a_goal_sets_steps_layers_and_prompts(configure, family, goal, steps, feed_forward, second_prompt):
+def test_a_goal_sets_steps_and_prompts(configure, family, goal, steps, second_prompt):
     prompt = "a photo of sks {toy}"
     small = {"sample_steps": 1, "resolution": 16}
     trainer = nbkit.Trainer(configure(family, goal=goal, steps=None, prompt=prompt, sample_prompts=(), **small))
-    assert repr(trainer).endswith(f"of {steps}.") and adapts_feed_forward(trainer) == feed_forward
+    assert repr(trainer).endswith(f"of {steps}.") and adapts_feed_forward(trainer)
     first, second, _, last = trainer.validate()
     assert (first.prompt, second.prompt) == (prompt, second_prompt) and "sks" not in last.prompt
 
@@ -51,9 +47,15 @@ def test_a_fine_tune_carries_on_with_another_goal(configure):
 
 
 def test_the_default_length_follows_the_number_of_images_and_not_their_repeats(configure):
-    objective, family = objective_of(config := configure(steps=None)), open_model(config)
-    steps = [objective.hyperparameters(family, images, epoch=1000).steps for images in (1, 10, 40, 400)]
-    assert steps == [253, 800, 1600, 1600]
+    assert repr(nbkit.Trainer(configure(steps=None, repeats=9))).endswith("of 566.")
+    assert [round(800 * length_factor(images, 1)) for images in (1, 10, 40, 400)] == [253, 800, 1600, 1600]
+
+
+def test_each_subject_adds_its_own_length(configure, tmp_path):
+    folders = {word: write(tmp_path / word, {"a.png": encoded(halves(len(word)))}) for word in ("sks", "ohwx")}
+    concepts = [{"data": folder, "prompt": f"a photo of {word} toy"} for word, folder in folders.items()]
+    assert repr(nbkit.Trainer(configure(steps=None, data=None, prompt=None, concepts=concepts))).endswith("of 506.")
+    assert length_factor(1000, 100) == 8
 
 
 def test_a_started_run_keeps_its_defaults_when_images_are_added_and_nbkits_change(
@@ -65,10 +67,10 @@ def test_a_started_run_keeps_its_defaults_when_images_are_added_and_nbkits_chang
 
     nbkit.Trainer(config := configure(steps=None, resolution=16)).run(steps=1)
     halves().save(photos / "5.png")
-    monkeypatch.setitem(GOALS, "subject", replace(GOALS["subject"], adapts_feed_forward=True))
+    monkeypatch.setattr("nbkit.families.sd.model.StableDiffusion.feed_forward", ())
     monkeypatch.setattr("nbkit.objectives.denoising.PRESERVATION", 7.0)
-    assert defaults(config) == (566, False, 2) and "Since step" not in capsys.readouterr().out
-    assert defaults(config.replace(output=tmp_path / "new")) == (620, True, 7)
+    assert defaults(config) == (566, True, 5) and "Since step" not in capsys.readouterr().out
+    assert defaults(config.replace(output=tmp_path / "new")) == (620, False, 7)
 
 
 def test_a_finished_run_loads_no_model_for_default_prompts_that_it_never_had(configure, saved_run, monkeypatch):
