@@ -146,7 +146,7 @@ def test_a_new_prompt_is_encoded_beside_the_loaded_model(configure):
 
 def test_on_a_small_machine_only_the_planned_blocks_are_checkpointed(configure, tmp_path, monkeypatch, capsys):
     def forward_calls(trainer):
-        with calls_to(torch.nn.SiLU) as calls:
+        with calls_to(torch.nn.SiLU, torch.nn.LayerNorm) as calls:
             trainer.step()
         return len(calls)
 

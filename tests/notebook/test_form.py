@@ -249,7 +249,7 @@ def test_a_change_that_the_run_refuses_is_never_shown_as_resuming(configure, mod
     for name, value in changes.items():
         before = inputs_of(form)[name].value
         fill_in(form, **{name: value})
-        if name in ("goal", "steps"):  # A run keeps the layers that it began with, whatever its goal.
+        if name in ("goal", "steps"):
             assert f"resuming at step 1 of {form.config.steps}" in text_of(form) and nbkit.Trainer(form.config)
             continue
         assert "toy cannot carry on from step 1" in text_of(form) and "resuming" not in text_of(form), name
@@ -258,7 +258,7 @@ def test_a_change_that_the_run_refuses_is_never_shown_as_resuming(configure, mod
             nbkit.Trainer(form.config)
         fill_in(form, **{name: before})
     assert (form.config.goal, form.config.steps) == ("style", 9)
-    fill_in(form, alpha="2", target_layers="to_v\nto_k\nto_q\nto_out.0")
+    fill_in(form, alpha="2", target_layers="to_v\nto_k\nff.net.2\nto_q\nto_out.0\nff.net.0.proj")
     assert "resuming" in text_of(form) and nbkit.Trainer(form.config)
 
 

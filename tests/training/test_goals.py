@@ -51,10 +51,11 @@ def test_the_default_length_follows_the_number_of_images_and_not_their_repeats(c
     assert [round(800 * length_factor(images, 1)) for images in (1, 10, 40, 400)] == [253, 800, 1600, 1600]
 
 
-def test_each_subject_adds_its_own_length(configure, tmp_path):
+def test_each_subject_adds_its_own_length(model, tmp_path):
     folders = {word: write(tmp_path / word, {"a.png": encoded(halves(len(word)))}) for word in ("sks", "ohwx")}
     concepts = [{"data": folder, "prompt": f"a photo of {word} toy"} for word, folder in folders.items()]
-    assert repr(nbkit.Trainer(configure(steps=None, data=None, prompt=None, concepts=concepts))).endswith("of 506.")
+    config = nbkit.Config(model=model("sd1"), output=tmp_path / "run", concepts=concepts)
+    assert repr(nbkit.Trainer(config)).endswith("of 506.")
     assert length_factor(1000, 100) == 8
 
 
