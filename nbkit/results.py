@@ -142,7 +142,7 @@ class RunGallery(Gallery):
         if len(candidates) > 1 or not objective_of(self.config).learns_subject:
             return "No step can be suggested, because this run has no measure that tells steps apart."
         return (
-            f"No step can be suggested, because {'only one' if candidates else 'no'} step has both samples and "
+            f"No step can be suggested, because {'only one' if candidates else 'no'} step was measured and has "
             "weights. With a lower sample_every, a run has more."
         )
 
@@ -185,7 +185,10 @@ class Results(ABC):
 
         "diffusers" gives a LoRA file or a pipeline folder, and "kohya" one file for ComfyUI, Forge and A1111.
         """
-        return export(self._result(step), format, precision)
+        path = export(result := self._result(step), format, precision)
+        if step is None and (best := self.gallery.starred_step) not in (None, result.step):
+            say(f"That is the latest step. The gallery suggests step {best}, which step={best} exports.")
+        return path
 
     @without_traceback()
     def push(self, repo_id: str, *, step: int | None = None, private: bool = True) -> str:

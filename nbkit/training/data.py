@@ -140,9 +140,10 @@ class TrainingData:
         held = next((caption for caption in map(self._class_caption, examples) if caption is not None), None)
         if held is not None:
             example = f', such as "{held[:80]}",' if held else ""
+            triggers = " or ".join(f'"{trigger}"' for trigger in self._triggers)
             yield (
-                f'The trigger is "{self.trigger}". Output preservation holds captions without it{example} to the base '
-                "model. If that is not your trigger, set trigger."
+                f"The trigger is {triggers}. Output preservation holds captions without it{example} to the base model. "
+                "If that is not your trigger, set trigger."
             )
         elif not self.has_references:
             note = "preservation has no effect, because no caption has a trigger to take out. Set trigger."

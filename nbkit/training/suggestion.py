@@ -14,10 +14,9 @@ from nbkit.storage.samples import Measures
 NEARLY = 0.95
 # What a step must keep of the held-out gain, to be preferred for its likeness.
 STILL_GENERAL = 0.9
-# What a step loses, where all that the run has learned is worth 1: for each unit of lost obedience and of drift, and
-# for each factor of e in its length, since the signals see only part of the harm. Chosen with benchmarks/quality.
-# Higher prices suit the judge's mean a little better, but stop before a subject that is hard to learn has come.
-FOR_DISOBEDIENCE, FOR_DRIFT, FOR_LENGTH = 0.25, 0.25, 0.05
+# What a step loses for each unit of lost obedience and of drift, where all that the run has learned is worth 1. Chosen
+# with benchmarks/quality. Higher prices stop before a subject that is hard to learn has come.
+FOR_DISOBEDIENCE, FOR_DRIFT = 0.5, 1.0
 # From this nearness samples count as copies, and exact ones lose a fifth.
 COPY, FOR_COPYING = 0.9, 2.0
 # Lost obedience and drift together, from which a lower strength does better, and from which that is not enough.
@@ -104,13 +103,14 @@ def verdict(measured: Collection[Measures], is_finished: bool, among: Collection
     fits, likeness = _gains(progress, steps), curve_of(measured, "likeness")
     # Without the signals, only held-out images can show that a run has gone too far.
     scores = worths or (fits if max(measured, key=lambda each: each.step).held_out else {})
-    if last in scores and max(scores.values()) - scores[last] > 2 * CLEARLY:
+    best, overrides = max(scores, key=scores.__getitem__, default=last), _harm(measured, last) > MUCH_HARM
+    is_worse = last in scores and scores[best] - scores[last] > 2 * CLEARLY
+    if is_worse or (overrides and _harm(measured, best) <= MUCH_HARM):
         stop = "" if is_finished else "You can stop it. "
-        best = max(scores, key=scores.__getitem__)
         return (
             f"This run is past its best, which was near step {best}. {stop}Export the step that the gallery suggests."
         )
-    if _harm(measured, last) > MUCH_HARM:
+    if overrides:
         return (
             f"By step {last} the adapter overrides the prompt: {_signals(measured, last)}. Use it at a strength of "
             f"{LOWER_STRENGTH} or less. For a better one, name the background in the captions, or train fewer steps."
@@ -154,7 +154,6 @@ def _worths(measured: Collection[Measures], steps: list[int]) -> Curve:
         - FOR_DISOBEDIENCE * max(0, 1 - obedience[step])
         - FOR_DRIFT * drift[step]
         - FOR_COPYING * max(0, nearness.get(step, 0) - COPY)
-        - FOR_LENGTH * math.log(step)
         for step in steps
     }
 

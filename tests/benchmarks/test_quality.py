@@ -38,6 +38,8 @@ def test_a_run_on_one_background_sees_itself_go_too_far(tmp_path, pytestconfig, 
     assert gallery.suggested.strength == 0.85
     assert "overrides the prompt" in dashboard.html()
 
+    assert main(["check", "--run", str(tmp_path / "run/checkpoints")])
+    assert "not a run's folder" in capsys.readouterr().err
     assert main(["check", "--run", str(tmp_path / "run")]) == 0
     printed = capsys.readouterr().out
     assert f"| {last[0].obedience:.4f}" in printed and "overrides the prompt" in printed

@@ -86,7 +86,7 @@ def test_by_default_galleries_take_a_tenth_of_the_time(configure, monkeypatch, g
 
 
 @pytest.mark.slow
-def test_between_slow_galleries_steps_are_measured_and_the_best_gets_its_pictures(configure, monkeypatch, tmp_path):
+def test_between_slow_galleries_steps_are_measured_and_the_best_gets_one(configure, monkeypatch, tmp_path, capsys):
     """A training pass takes 2.5 seconds and any other 1, so a gallery is a tenth of the run, and measuring a 60th."""
     clock = [0.0]
 
@@ -98,7 +98,7 @@ def test_between_slow_galleries_steps_are_measured_and_the_best_gets_its_picture
     monkeypatch.setattr("nbkit.training.data.TRAINING_IMAGES", 1)
     monkeypatch.setattr("nbkit.training.signals.NOISE_LEVELS", (1.0,))
     # So that the earliest step is the best.
-    monkeypatch.setattr("nbkit.training.suggestion.FOR_LENGTH", 100)
+    monkeypatch.setattr("nbkit.training.suggestion._worths", lambda _, steps: {step: -step for step in steps})
     config = configure(steps=120, sample_every=None, sample_steps=30, resolution=16, preservation=0)
     with calls_to(*DENOISERS, then=tick):
         nbkit.Trainer(config).run(steps=50)
@@ -110,6 +110,7 @@ def test_between_slow_galleries_steps_are_measured_and_the_best_gets_its_picture
     assert (steps_in(gallery := trainer.gallery), gallery.suggested.step) == ([0, 40, 120], 40)
     assert gallery[1].drift == drift[40]
     assert gallery[1].image.tobytes() == trainer.draw(config.prompt, step=40)[0].image.tobytes()
+    assert trainer.export() and "The gallery suggests step 40" in capsys.readouterr().out
     assert "Step 40 ★" in gallery._repr_html_() and f"| {drift[80]:.4f}" in signals_of(Run(config.output))
     branch = nbkit.Trainer(config.replace(output=tmp_path / "branch", branch_from=config.output))
     assert steps_in(branch.gallery.measured) == [0, 40, 80, 120]
