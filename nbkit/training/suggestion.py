@@ -17,6 +17,8 @@ STILL_GENERAL = 0.9
 # What a step loses for each unit of lost obedience and of drift, where all that the run has learned is worth 1. Chosen
 # with benchmarks/quality. Higher prices stop before a subject that is hard to learn has come.
 FOR_DISOBEDIENCE, FOR_DRIFT = 0.5, 1.0
+# With less than this share of the loss's gain, the subject has seldom come, however little has been spoilt.
+LEARNED = 0.75
 # From this nearness samples count as copies, and exact ones lose a fifth.
 COPY, FOR_COPYING = 0.9, 2.0
 # Lost obedience and drift together, from which a lower strength does better, and from which that is not enough.
@@ -77,7 +79,7 @@ def suggest(measured: Collection[Measures], among: Collection[int] | None = None
     if not (steps := _candidates(measured, among)):
         return None
     if len(worths := _worths(measured, steps)) > 1:
-        step = max(worths, key=worths.__getitem__)
+        step = _best(worths, _gains(_progress(measured), steps))
         suggestion = Suggestion(
             step, f"It best balances your images against other prompts: {_signals(measured, step)}."
         )
@@ -103,7 +105,7 @@ def verdict(measured: Collection[Measures], is_finished: bool, among: Collection
     fits, likeness = _gains(progress, steps), curve_of(measured, "likeness")
     # Without the signals, only held-out images can show that a run has gone too far.
     scores = worths or (fits if max(measured, key=lambda each: each.step).held_out else {})
-    best, overrides = max(scores, key=scores.__getitem__, default=last), _harm(measured, last) > MUCH_HARM
+    best, overrides = _best(scores, fits) if scores else last, _harm(measured, last) > MUCH_HARM
     is_worse = last in scores and scores[best] - scores[last] > 2 * CLEARLY
     if is_worse or (overrides and _harm(measured, best) <= MUCH_HARM):
         stop = "" if is_finished else "You can stop it. "
@@ -156,6 +158,10 @@ def _worths(measured: Collection[Measures], steps: list[int]) -> Curve:
         - FOR_COPYING * max(0, nearness.get(step, 0) - COPY)
         for step in steps
     }
+
+
+def _best(scores: Curve, fits: Curve) -> int:
+    return max((step for step in scores if fits[step] >= LEARNED), key=scores.__getitem__)
 
 
 def _harm(measured: Collection[Measures], step: int) -> float:
