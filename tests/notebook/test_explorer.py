@@ -206,7 +206,7 @@ def test_download_takes_the_suggested_step_and_says_why_while_export_takes_the_l
     [
         ({"lcm": True, "sample_every": 1}, "this run has no measure"),
         ({"sample_every": 2}, "only one step"),
-        ({}, "no step has"),
+        ({}, "no step was measured and has"),
     ],
 )
 def test_where_no_step_can_be_suggested_it_says_so(configure, capsys, settings, why):
