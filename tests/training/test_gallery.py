@@ -98,7 +98,8 @@ def test_between_slow_galleries_steps_are_measured_and_the_best_gets_one(configu
     monkeypatch.setattr("nbkit.training.data.TRAINING_IMAGES", 1)
     monkeypatch.setattr("nbkit.training.signals.NOISE_LEVELS", (1.0,))
     # So that the earliest step is the best.
-    monkeypatch.setattr("nbkit.training.suggestion._worths", lambda _, steps: {step: -step for step in steps})
+    monkeypatch.setattr("nbkit.training.suggestion._worths", lambda _, steps: dict.fromkeys(steps, 0.0))
+    monkeypatch.setattr("nbkit.training.suggestion._best", lambda scores, _: min(scores))
     config = configure(steps=120, sample_every=None, sample_steps=30, resolution=16, preservation=0)
     with calls_to(*DENOISERS, then=tick):
         nbkit.Trainer(config).run(steps=50)
