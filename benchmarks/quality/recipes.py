@@ -8,7 +8,7 @@ from nbkit.config.hyperparameters import GOALS, PRESERVATION, length_factor
 Settings = dict[str, Any]
 
 # In place of a family's default steps. Without output preservation, a run gets more for the same arithmetic.
-STEPS, BATCH_SIZE, COST_OF_PRESERVATION = 170, 4, 1.3
+STEPS, BATCH_SIZE, COST_OF_PRESERVATION = 250, 4, 1.3
 _ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 _UNET_BLOCKS = (*_ATTENTION, "ff.net.0.proj", "ff.net.2")
 _JOINT_ATTENTION = (*_ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")

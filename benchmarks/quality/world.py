@@ -65,9 +65,9 @@ SUBJECTS = {
         Subject(("crown", "tail"), "yellow", "navy"),
     ),
     "untuned": (
-        Subject(("ears", "legs"), "green", "pink"),
-        Subject(("eyes", "skirt"), "orange", "navy"),
-        Subject(("hat", "belt"), "purple", "lime"),
+        Subject(("ears", "legs"), "red", "lime"),
+        Subject(("eyes", "skirt"), "blue", "cyan"),
+        Subject(("hat", "belt"), "green", "navy"),
     ),
 }
 STYLES = {
