@@ -60,6 +60,10 @@ class FaultyDrive:
             if self._random.random() < 0.6:
                 self._arrive(path, self._in_transit, "files that arrived a runtime late")
 
+    def kept_run(self) -> Path | None:
+        """The run, unless files of it wait on the local disk."""
+        return None if _files(self.mount.with_name("local disk")) else self.mount / "run"
+
     def _upload(self, path: Path) -> None:
         content = path.read_bytes()
         position = self._random.randrange(len(content) or 1)

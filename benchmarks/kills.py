@@ -1,4 +1,4 @@
-"""Kill real training processes at random instants, on a faulty Drive, and compare where each run ends.
+"""Kill real training processes at random instants, on a faulty Drive or Hub, and compare where each run ends.
 
 Each process is forked from this one, which spares it the imports, and runs the command line. It exits with 1 unless
 every run ends on the bits of its uninterrupted twin.
@@ -23,6 +23,8 @@ from random import Random
 
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 
+from benchmarks.faulty_hub import FaultyHub  # isort: skip
+
 import diffusers
 from safetensors.torch import load_file
 
@@ -30,7 +32,7 @@ import nbkit
 from benchmarks.faulty_drive import UPLOAD_SECONDS, FaultyDrive
 from nbkit.__main__ import INTERRUPTED, run_as_program
 from nbkit.storage import drive as uploads
-from nbkit.storage import writer
+from nbkit.storage import uploader, writer
 
 COMMON = "--model demo --data demo --steps 30 --batch-size 1 --resolution 32 --checkpoint-every 2 --sample-every 6"
 RECIPES = [
@@ -57,7 +59,11 @@ class Ending:
 
 
 def train(
-    flags: list[str], folder: Path, drive: FaultyDrive | None, seed: int, interruption: tuple[float, list[int]]
+    flags: list[str],
+    folder: Path,
+    drive: FaultyDrive | FaultyHub | None,
+    seed: int,
+    interruption: tuple[float, list[int]],
 ) -> Ending:
     """One process. `interruption` is a number of seconds, and the signals that the process is sent after them."""
     delay, signals = interruption
@@ -66,12 +72,15 @@ def train(
         with (folder / "log").open("w") as log:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(log.fileno(), stream.fileno())
-        os.environ["XDG_CACHE_HOME"] = str(folder / "local disk")
+        os.environ.update(XDG_CACHE_HOME=str(folder / "local disk"), HF_XET_CACHE=str(folder / "local disk/xet"))
         # Minutes become seconds here, as the upload's do.
         uploads.UPLOAD_SECONDS, writer.RETRY_SECONDS = 2 * UPLOAD_SECONDS, 0.3
         if drive:
             drive.misbehave_in_this_process(seed)
-        run_as_program(["train", *flags])
+        try:
+            run_as_program(["train", *flags])
+        finally:
+            uploader.wait_at_exit()  # A fork runs no exit handlers.
 
     sys.stdout.flush()
     started, process = time.time(), multiprocessing.get_context("fork").Process(target=child)
@@ -108,10 +117,10 @@ def uninterrupted(flags: list[str]) -> tuple[str, float]:
         return bits(Path(name, "run")), ending.seconds
 
 
-def interrupted(flags: list[str], seconds: float, kills: int, random: Random, counts: Counter[str]) -> str:
-    """Press Run all until the run is finished and whole on Drive. It is killed until `counts` has `kills`."""
+def interrupted(store: type, flags: list[str], seconds: float, kills: int, random: Random, counts: Counter[str]) -> str:
+    """Press Run all until the run is finished and whole in its store. It is killed until `counts` has `kills`."""
     with tempfile.TemporaryDirectory() as name:
-        drive, remedy = FaultyDrive(folder := Path(name), random, counts), []
+        drive, remedy = store(folder := Path(name), random, counts), []
         output = drive.mount / "run"
         for _ in range(MOST_RESTARTS):
             stops = {"Stops": [signal.SIGINT], "double Stops": [signal.SIGINT] * 2, "SIGTERMs": [signal.SIGTERM]}
@@ -133,10 +142,12 @@ def interrupted(flags: list[str], seconds: float, kills: int, random: Random, co
                 remedy = ["--back-to-step", "0"]
             elif "Cannot write" in ending.log:
                 counts["refusals to start on a Drive that takes no files"] += 1
+            elif re.search("^nbkit: (Hugging Face|The connection|A transfer)", ending.log, re.MULTILINE):
+                counts["refusals to start while the Hub fails"] += 1
             elif ending.code:
                 sys.exit(ending.log)
-            elif not any(path.is_file() for path in (folder / "local disk").rglob("*")):
-                return bits(output)
+            elif kept := drive.kept_run():
+                return bits(kept)
             # Otherwise only the kernel has died, and the runtime goes on uploading.
             if ending.code and random.random() < 0.8:
                 drive.disconnect(started)
@@ -148,6 +159,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--hub", action="store_true", help="Keep the runs in a bucket, and not on Drive.")
     arguments = parser.parse_args()
     assert nbkit.Trainer and diffusers.StableDiffusionPipeline  # imported once, before the forks
     gc.freeze()
@@ -155,7 +167,10 @@ def main() -> int:
     for runs, recipe in enumerate(itertools.cycle(RECIPES), start=1):
         flags = [*COMMON.split(), "--sample-steps", "2", "--sample-prompts", "sks", *recipe.split()]
         expected, seconds = twins[recipe] = twins.get(recipe) or uninterrupted(flags)
-        is_same = interrupted(flags, seconds, arguments.kills, random, counts) == expected
+        is_same = (
+            interrupted(FaultyHub if arguments.hub else FaultyDrive, flags, seconds, arguments.kills, random, counts)
+            == expected
+        )
         different += not is_same
         print(f"Run {runs}, {counts['kills']} kills so far: {'the same bits' if is_same else 'DIFFERENT'} ({recipe})")
         if counts["kills"] >= arguments.kills:

@@ -10,10 +10,11 @@ from nbkit.errors import Error
 if TYPE_CHECKING:
     from nbkit.export.combining import merge_loras, resize_lora
     from nbkit.notebook.data import read_data, write_captions
-    from nbkit.notebook.drive import connect_drive, flush_drive
     from nbkit.notebook.form import Form
+    from nbkit.notebook.hub import connect_hub
     from nbkit.notebook.review import Review
     from nbkit.pipeline import load_pipeline
+    from nbkit.storage.places import connect_drive, flush_drive
     from nbkit.trainer import Trainer
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Review",
     "Trainer",
     "connect_drive",
+    "connect_hub",
     "flush_drive",
     "load_pipeline",
     "merge_loras",
@@ -36,8 +38,9 @@ _MODULES = {
     "Form": "notebook.form",
     "Review": "notebook.review",
     "Trainer": "trainer",
-    "connect_drive": "notebook.drive",
-    "flush_drive": "notebook.drive",
+    "connect_drive": "storage.places",
+    "connect_hub": "notebook.hub",
+    "flush_drive": "storage.places",
     "load_pipeline": "pipeline",
     "merge_loras": "export.combining",
     "read_data": "notebook.data",

@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -57,8 +58,10 @@ def _parser() -> argparse.ArgumentParser:
     groups = fields_by_group()
     train = command("train", "[CONFIG]", "train a run, or carry on with one, and export it")
     plan = command("plan", "[CONFIG]", "forecast a run's memory, files and download, and say how it would run")
+    prepare = command("prepare", "[CONFIG]", "check the data, and encode the images and captions, without a GPU")
+    train.add_argument("--minutes", type=float, default=None, help="Pause, save and upload within this time.")
     plan.add_argument("--machine", default=None, metavar="|".join(NAMED), help="This machine if left out.")
-    for each in (train, plan):
+    for each in (train, plan, prepare):
         each.add_argument("file", nargs="?", default=None, metavar="CONFIG", help=_CONFIG_HELP)
         for title, fields in groups.items():
             _add_flags(each.add_argument_group(title), fields)
@@ -120,14 +123,23 @@ def _with_the_runs_own(flags: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _train(file: str | None, **flags: Any) -> int:
+def _train(file: str | None, minutes: float | None, **flags: Any) -> int:
     config = _config(file, flags)  # first, so that a mistake is reported without waiting for torch
-    trainer = nbkit.Trainer(config)
-    trainer.run()
+    started, trainer = time.monotonic(), nbkit.Trainer(config)
+    trainer.run(
+        minutes=minutes if minutes is None or minutes <= 0 else max(0, minutes - (time.monotonic() - started) / 60)
+    )
     if not trainer.finished:
         return INTERRUPTED
     trainer.export()
     return 0
+
+
+def _prepare(file: str | None, **flags: Any) -> None:
+    config = _config(file, flags)
+    from nbkit.training.preparing import prepare
+
+    print(prepare(config))
 
 
 def _plan(file: str | None, machine: str | None, **flags: Any) -> None:
@@ -178,11 +190,13 @@ def main(arguments: list[str] | None = None) -> int:
         if unknown:
             word = unknown[0].split("=")[0]
             settings = tuple(nbkit.Config.model_fields)
-            names = {"train": settings, "plan": settings, "data": _OF_DATA}.get(command, tuple(flags))
+            names = {"train": settings, "plan": settings, "prepare": settings, "data": _OF_DATA}.get(
+                command, tuple(flags)
+            )
             remedy = suggestion(word, map(_flag, names)) or f" See python -m nbkit {command} --help."
             raise nbkit.Error(f"{word!r} is not a flag.{remedy}")
         commands: dict[str, Callable[..., int | None]] = {"train": _train, "plan": _plan, "data": _data}
-        commands |= {"check": _check, "export": _export, "resize": _resize, "merge": _merge}
+        commands |= {"prepare": _prepare, "check": _check, "export": _export, "resize": _resize, "merge": _merge}
         return commands[command](**flags) or 0
     except nbkit.Error as error:
         print(f"nbkit: {error}", file=sys.stderr)

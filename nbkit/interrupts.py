@@ -22,6 +22,10 @@ class Stopped(KeyboardInterrupt):
         return ["Stopped. No file is harmed; run the cell again to carry on."]
 
 
+def is_asked_to_stop() -> bool:
+    return bool(_received)
+
+
 def stop_if_asked(*_: object) -> None:
     if _received:
         raise Stopped

@@ -47,6 +47,8 @@ class MemoryPlan:
     is_tiled: bool = False
     # The frozen text encoders whose blocks are read from the file as they are needed.
     streamed: frozenset[str] = frozenset()
+    # Whether each GPU holds only its share of the optimizer's state.
+    is_sharded: bool = False
     # False for a model that is too small, on this machine, for its memory to matter.
     is_forecast: bool = True
     # Why the base weights are stored as they are.

@@ -9,7 +9,7 @@ No message quotes a server or an exception, because either may repeat the reques
 import errno
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from time import sleep
 from typing import Any, Literal, TypeVar
@@ -40,7 +40,9 @@ _secrets: dict[str | None, str] = {}
 class HubError(Error):
     """The Hub could not be reached, or refused with this HTTP status."""
 
-    status: int | None = None
+    def __init__(self, cause: str, remedy: str, status: int | None = None, retry_after: int = 0) -> None:
+        super().__init__(f"{cause}. {remedy}")
+        self.cause, self.remedy, self.status, self.retry_after = cause, remedy, status, retry_after
 
 
 @dataclass(frozen=True)
@@ -67,19 +69,34 @@ def request(
         except Exception as error:
             if (fault := _diagnose(error, repo)) is None:
                 raise
-            failure = HubError(f"{fault.cause}. {fault.remedy}")
-            failure.status = status_of(error)
+            failure = HubError(fault.cause, fault.remedy, status_of(error), fault.retry_after)
         if received() > most_received:
             retries, most_received = 0, received()
         if not fault.is_temporary or retries == len(waits) or fault.retry_after > longest_wait:
             raise failure
-        seconds = max(waits[retries], fault.retry_after)
+        wait_to_retry(fault.cause, retries, waits, fault.retry_after)
         retries += 1
-        # `load_pipeline` and a log file show no bars.
-        logging.getLogger("nbkit").warning("%s. Retry %d of %d in %d s.", fault.cause, retries, len(waits), seconds)
-        for _ in tracked("Waiting to retry", range(seconds)):
-            stop_if_asked()
-            sleep(1)
+
+
+def wait_to_retry(cause: str, retries: int, waits: Sequence[int], retry_after: int) -> None:
+    """`retries` have been made so far."""
+    seconds = max(waits[retries], retry_after)
+    # `load_pipeline` and a log file show no bars.
+    logging.getLogger("nbkit").warning("%s. Retry %d of %d in %d s.", cause, retries + 1, len(waits), seconds)
+    for _ in tracked("Waiting to retry", range(seconds)):
+        stop_if_asked()
+        sleep(1)
+
+
+def request_once(repo: str, call: Callable[[Token], T]) -> T:
+    """For a background thread, which cannot ask a notebook for a secret. It has the token that `request` found."""
+    try:
+        own = get_token_to_send(None)
+        return call(_secrets.get(own, own) or False)
+    except Exception as error:
+        if (fault := _diagnose(error, repo)) is None:
+            raise
+        raise HubError(fault.cause, fault.remedy, status_of(error), fault.retry_after) from None
 
 
 def status_of(error: BaseException) -> int | None:

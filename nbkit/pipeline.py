@@ -19,6 +19,7 @@ from nbkit.export.existing import index_in
 from nbkit.families.base import Family
 from nbkit.families.opening import open_model
 from nbkit.loading.components import load_tokenizer
+from nbkit.loading.room import require_room
 from nbkit.loading.streaming import StreamedEncoder
 from nbkit.loading.weights import load_weights
 from nbkit.memory.estimate import Estimator
@@ -61,6 +62,7 @@ def load_pipeline(
             "one meaning. Load one of them at a time."
         )
     matches = [_changes(file, family, memory.streamed) for file in files]
+    require_room(family.source.missing({name: plan.components[name].is_half for name in family.weighted_components}))
     unload_models()
     components = {}
     for name in family.weighted_components:

@@ -18,8 +18,9 @@ from nbkit.export.hub import push
 from nbkit.export.result import Result, stored_result
 from nbkit.interrupts import without_traceback
 from nbkit.objectives import objective_of
-from nbkit.runtime import notebook_shell
+from nbkit.runtime import is_kaggle_job, notebook_shell
 from nbkit.storage.history import History
+from nbkit.storage.places import keep_in_output
 from nbkit.storage.run import Branch, Run
 from nbkit.storage.samples import Measures, Sample
 from nbkit.training.likeness import Nearness
@@ -208,10 +209,11 @@ class Results(ABC):
     def download(self, step: int | None = None) -> int | None:
         """Export `step`, or else the suggested one, in both formats, and show buttons that download the files.
 
-        Returns the step. A paused trainer has no result yet, so without a `step` it exports nothing and returns None.
+        Returns the step. A paused trainer has no result yet, so without a `step` it exports nothing and returns None,
+        except in a Kaggle job.
         """
         gallery = self.gallery
-        if step is None and not getattr(self, "finished", True):
+        if step is None and not getattr(self, "finished", True) and not is_kaggle_job():
             done = len(gallery.branch.history)
             say(
                 f"{gallery.folder.name} is paused at step {done}, so it has no result yet, and nothing was exported. "
@@ -227,6 +229,8 @@ class Results(ABC):
             say(f"{gallery.why_no_suggestion} This is the latest step of {gallery.folder.name}.")
         result = self._result(step)
         files = export_for_download(result)
+        pictures = (path for paths in self._run.sample_files(result.history).values() for path in paths)
+        keep_in_output(self._run.path, [*files, *(path for path in pictures if path.suffix == ".png")])
         if notebook_shell():
             _views().offer_downloads(result, files)
         downloaded = DownloadedStep(result.step)

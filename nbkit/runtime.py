@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -21,6 +22,10 @@ from nbkit.errors import Error
 GIB = 2**30
 # The share of the memory that a plan leaves for CUDA itself, for workspaces and for gaps between tensors.
 MARGIN = 0.14
+# Kaggle ends a job after twelve hours, and may not keep its output then. The rest is for a gallery and exports.
+KAGGLE_JOB_SECONDS = 11.5 * 3600
+# The variable in which a notebook tells the processes that it starts what its button is called.
+STOP_BUTTON = "NBKIT_STOP_BUTTON"
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Machine:
     memory: float
     host_memory: float
     has_bf16: bool = False
+    gpus: int = 1
 
     @property
     def emulates_bf16(self) -> bool:
@@ -51,6 +57,8 @@ class Machine:
 # A GPU's memory is as torch reports it. The H100's host is assumed to be no smaller than the A100's.
 NAMED = {
     "T4": Machine("a T4", True, 14.56 * GIB, 12.7 * GIB),
+    # Kaggle's.
+    "T4X2": Machine("each of two T4s", True, 14.56 * GIB, 29 * GIB, gpus=2),
     "L4": Machine("an L4", True, 22.0 * GIB, 53 * GIB, has_bf16=True),
     "A100": Machine("an A100", True, 39.5 * GIB, 83 * GIB, has_bf16=True),
     "H100": Machine("an H100", True, 79.18 * GIB, 83 * GIB, has_bf16=True),
@@ -67,6 +75,17 @@ def this_machine() -> Machine:
     memory = torch.cuda.get_device_properties(torch.device("cuda")).total_memory
     # is_bf16_supported() is also true where bf16 is only emulated, as on a T4.
     return Machine(torch.cuda.get_device_name(), True, memory, host, torch.cuda.get_device_capability() >= (8, 0))
+
+
+def gpu_count() -> int:
+    import torch
+
+    return max(1, torch.cuda.device_count())
+
+
+def machine_folder(name: str) -> Path:
+    """A folder on this machine's own disk, which is lost with the runtime."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nbkit", name)
 
 
 def require_supported_gpu() -> None:
@@ -101,6 +120,16 @@ def is_kaggle() -> bool:
     return "KAGGLE_KERNEL_RUN_TYPE" in os.environ
 
 
+def is_kaggle_job() -> bool:
+    """Whether this is a *Save Version*, which runs with nobody to press a button."""
+    return os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch"
+
+
+def end_of_job() -> float | None:
+    """When training must have stopped, in seconds since 1970, if the service has a known limit."""
+    return psutil.Process().create_time() + KAGGLE_JOB_SECONDS if is_kaggle_job() else None
+
+
 def is_colab() -> bool:
     """Kaggle has Colab's module and variables too, but no Drive."""
     with suppress(ImportError):
@@ -130,15 +159,17 @@ def read_secret(name: str) -> str | None:
     return None
 
 
-def how_to_give_a_token() -> str:
+def how_to_give_a_token(name: str = "HF_TOKEN") -> str:
     """Instructions for this platform, worded as the end of a sentence."""
     if is_kaggle():
-        return "put your token in a secret named HF_TOKEN (Add-ons > Secrets), tick it, and press Run all"
+        return f"put your token in a secret named {name} (Add-ons > Secrets), tick it, and press Run all"
     if is_colab():
         return (
-            "put your token in a secret named HF_TOKEN (the key in the left bar), turn on its Notebook access, "
+            f"put your token in a secret named {name} (the key in the left bar), turn on its Notebook access, "
             "and press Run all"
         )
+    if name != "HF_TOKEN":
+        return f"put your token in the variable {name}"
     if os.environ.get("HF_TOKEN"):
         return "put your token in the variable HF_TOKEN, which outranks `hf auth login`"
     return "run `hf auth login`, or put your token in the variable HF_TOKEN"
@@ -147,7 +178,7 @@ def how_to_give_a_token() -> str:
 def how_to_stop() -> str:
     """The end of a sentence that begins with "Press", naming the button as this front end does."""
     if notebook_shell() is None:
-        return "Ctrl+C"
+        return os.environ.get(STOP_BUTTON, "Ctrl+C")
     if is_kaggle():
         return "Cancel Run"
     return "the cell's Stop button" if is_colab() else "Interrupt the kernel (■)"

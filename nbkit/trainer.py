@@ -16,16 +16,20 @@ from nbkit.errors import Error
 from nbkit.events import say, warning
 from nbkit.export.result import Result, stored_weights
 from nbkit.interrupts import Stopped, pausable, stop_pressed_twice, without_traceback
+from nbkit.loading.ram import free_memory
+from nbkit.model import unload_models
 from nbkit.numerics.precision import Plan
 from nbkit.results import Gallery, Results, RunGallery, trainers
-from nbkit.runtime import how_to_stop
+from nbkit.runtime import end_of_job, how_to_stop, is_kaggle_job
 from nbkit.storage import drive
 from nbkit.storage.budget import Content
 from nbkit.storage.history import History, StepRecord
 from nbkit.storage.pins import pinned
+from nbkit.storage.places import wait_for_uploads
 from nbkit.storage.samples import Sample
+from nbkit.training.launcher import launch
 from nbkit.training.overflow import repair_overflow, report_skip
-from nbkit.training.setup import position, set_up
+from nbkit.training.setup import Parts, position, set_up
 from nbkit.training.state import Update
 from nbkit.training.status import RunChosen, RunReached, RunReturned, SamplesGenerated, Status
 from nbkit.training.trackers import Trackers
@@ -38,10 +42,17 @@ STEPS_TO_MOVE = 20
 class Trainer(Results):
     """Trains the run that `config` describes, carrying on from the newest checkpoint in its `output`."""
 
+    _is_launched = False
+
     @without_traceback()
     def __init__(self, config: Config) -> None:
-        parts = set_up(config)
-        self.config, self._data, self._hparams = config, parts.data, parts.data.hparams
+        self._take(set_up(config, self._is_launched))
+
+    def _take(self, parts: Parts) -> None:
+        self.config = config = parts.data.config
+        self._data, self._hparams, self._launches = parts.data, parts.data.hparams, parts.launches
+        # When `run()` must have returned, in seconds since 1970.
+        self._deadline: float | None = None
         self._model, self._planner, self._encodings = parts.model, parts.planner, parts.encodings
         self._losses, self._state, self._processes = parts.losses, parts.state, parts.processes
         self._run, self._checkpointer, self._budget = parts.run, parts.checkpointer, parts.budget
@@ -81,6 +92,8 @@ class Trainer(Results):
         """One optimizer step, with no sample and no checkpoint."""
         if self.finished:
             raise Error(f"The run has done all of its {self._hparams.steps} steps. Raise steps to train further.")
+        if self._launches and self._model.memory.is_sharded:
+            raise Error("This run fits only on all of the GPUs together, which run() uses. Call run(steps=1).")
         self._checkpointer.poll()
         self._encodings.load(self._model)
         state, processes, step, started = self._state, self._processes, self.global_step, time.monotonic()
@@ -132,15 +145,48 @@ class Trainer(Results):
     # The loop
 
     @without_traceback()
-    def run(self, steps: int | None = None) -> None:
-        """Train for `steps` more, or to the end, with samples and checkpoints. Stop pauses it; it saves on leaving."""
+    def run(self, steps: int | None = None, *, minutes: float | None = None) -> None:
+        """Train for `steps` more, or to the end, with samples and checkpoints. Stop pauses it; it saves on leaving.
+
+        With `minutes`, it pauses soon enough to have saved and uploaded by then.
+        """
         if steps is not None and (not isinstance(steps, int) or steps < 0):
             raise Error(f"steps cannot be {steps!r}. Give a whole number of further steps, or leave it out.")
+        if minutes is not None and not (isinstance(minutes, int | float) and 0 <= minutes < math.inf):
+            raise Error(f"minutes cannot be {minutes!r}. Give a number, such as 90, or leave it out.")
+        deadlines = [None if minutes is None else time.time() + 60 * minutes, end_of_job()]
+        self._deadline = min(filter(None, deadlines), default=None)
         end = self._hparams.steps if steps is None else min(self._hparams.steps, self.global_step + steps)
         events.emit(RunChosen(self._run.path))
+        if self._launches and self.global_step < end:
+            self._run_in_processes(end)
+        else:
+            self._run_here(end)
+
+    def _run_in_processes(self, end: int) -> None:
+        """They carry on from the run folder, and this trainer then does too."""
+        if self._checkpointer.has_unsaved_steps:
+            self.save()
+        self._run.writer.flush()
+        self._state.leave_device()
+        unload_models()
+        free_memory()
+        try:
+            with pausable():
+                launch(self.config, self._launches, end - self.global_step, self._deadline)
+        except KeyboardInterrupt:
+            say("Left at once, so the newest steps may not be saved. No file is harmed.")
+        finally:
+            events.emit(RunReturned())
+            self._take(set_up(self.config, is_again=True))
+            if self._run.writer.on_hub:
+                self._run.writer.on_hub.wake()
+
+    def _run_here(self, end: int) -> None:
         with pausable():
             try:
                 self._train_and_save(end)
+                self._wait_for_uploads()
                 say(*self._outcome())
             except KeyboardInterrupt:
                 say(f"Left at once, at step {self.global_step}, which may not be saved. No file is harmed.")
@@ -156,31 +202,61 @@ class Trainer(Results):
         return self._checkpointer.save(self._budget)
 
     def _train_and_save(self, end: int) -> None:
+        # A process that has failed alone cannot gather a sharded state.
+        can_save = not self._state.optimizer.is_sharded
         try:
             self._checkpointer.poll(wait=True)
             self._emit_status()
             self._sample_if_due()
-            while self.global_step < end:
+            while self.global_step < end and not self._is_time_to_pause():
                 record = self.step()
                 self._emit_status()
                 if len(self._validator.step_seconds) >= STEPS_TIMED:
                     self._budget.announce_long_interval(self._validator.seconds_a_step)
                 # Saves of a run that has stopped learning would push out its last good checkpoints.
-                if record.step == end or (not record.skipped and self._budget.checkpoint_is_due(record.step)):
+                is_due = record.step == end or (not record.skipped and self._budget.checkpoint_is_due(record.step))
+                if self._checkpointer.agreed(is_due):
                     self._checkpointer.begin_save(self._budget)
                 self._sample_if_due()
+            can_save = True
         except KeyboardInterrupt:
             if stop_pressed_twice():
                 raise
+            can_save = True
             say(f"Stopping, and saving step {self.global_step}. Press {how_to_stop()} again to leave at once.")
         finally:
             if not stop_pressed_twice():
-                if self._checkpointer.has_unsaved_steps:
+                if can_save and self._checkpointer.agreed(self._checkpointer.has_unsaved_steps):
                     self._checkpointer.begin_save(self._budget)
                 self._checkpointer.finish()
 
+    def _has_time_for(self, seconds: float) -> bool:
+        """And then for a checkpoint and its upload."""
+        if not self._deadline:
+            return True
+        return time.time() + seconds + self._run.writer.seconds_to_keep(self._budget.checkpoint_bytes) < self._deadline
+
+    def _is_time_to_pause(self) -> bool:
+        # The slowest of the last steps, since every fifth is longer.
+        longest = max(self._validator.step_seconds, default=0)
+        if not (self._deadline and self._processes.any(not self._has_time_for(longest))):
+            return False
+        say(f"The time is up, at step {self.global_step}.")
+        if is_kaggle_job() and self._hparams.sample_every != 0 and not self._run.read_only:
+            self._sample(wants_gallery=True)
+        return True
+
+    def _wait_for_uploads(self) -> None:
+        """Drive has to be unmounted for that, so it is waited for only if the runtime is about to end."""
+        writer = self._run.writer
+        if writer.on_hub and not self._run.read_only:
+            self._emit_status()
+            writer.on_hub.wait()
+        elif writer.on_drive and self._deadline and not writer.failure:
+            wait_for_uploads(self._run.path)
+
     def _emit_status(self) -> None:
-        validator = self._validator
+        validator, is_on_gpu = self._validator, self._model.plan.device.type == "cuda"
         events.emit(
             Status(
                 name=self._run.path.name,
@@ -191,11 +267,13 @@ class Trainer(Results):
                 written_step=self._checkpointer.written_step,
                 uploaded_step=self._checkpointer.uploaded_step,
                 is_on_drive=drive.is_on_drive(self._run.path),
+                is_on_hub=bool(self._run.writer.on_hub),
                 saves_only_locally=bool(self._run.writer.failure),
                 measured=validator.measured,
                 first=validator.first,
                 newest=validator.latest,
                 verdict=validator.verdict,
+                gpu_memory=(torch.cuda.max_memory_reserved(), int(self.plan.machine.memory)) if is_on_gpu else None,
             )
         )
 
@@ -208,7 +286,12 @@ class Trainer(Results):
                 f"DO NOT END THIS RUNTIME. Files of the run are only in {writer.local} ({writer.failure}). "
                 f"{drive.make_room(writer.folder)}, or reconnect {writer.folder}, and run this again."
             )
-        elif writer.uploads:
+        elif writer.on_hub and writer.on_hub.failure:
+            yield warning(
+                f"DO NOT END THIS RUNTIME. The newest files are not on the Hub. {writer.on_hub.failure} "
+                "nbkit.flush_drive() waits until they are."
+            )
+        elif writer.on_drive and not self._deadline:
             yield "Drive uploads in the background. Before you close the tab, run nbkit.flush_drive()."
         if (content := self._checkpointer.saved_content) is not Content.WHOLE:
             yield (
@@ -297,9 +380,13 @@ class Trainer(Results):
             return self._validator.validate()
 
     def _sample_if_due(self) -> None:
+        if self._has_time_for(sum(sample.seconds for sample in self._validator.latest)) or is_kaggle_job():
+            self._sample(self._validator.gallery_is_due())
+
+    def _sample(self, wants_gallery: bool) -> None:
         validator, step, started = self._validator, self.global_step, time.monotonic()
         try:
-            if validator.gallery_is_due():
+            if wants_gallery:
                 if samples := self._validate():
                     events.emit(SamplesGenerated(step))
                     self._trackers.log_gallery(samples)
@@ -321,3 +408,9 @@ class Trainer(Results):
             # The VAE is read for each gallery, and may be on a drive that has dropped.
             say(warning(f"the gallery of step {step} is left out. {error}"))
             validator.failed = self.global_step, time.monotonic() - started
+
+
+class LaunchedTrainer(Trainer):
+    """That of each process which a notebook's trainer has started."""
+
+    _is_launched = True

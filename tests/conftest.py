@@ -1,5 +1,6 @@
 import gc
 import json
+import math
 import os
 import shutil
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from PIL import Image
 
 import nbkit
 from tests.support.drive import Drive
-from tests.support.hub import Hub
+from tests.support.hub import TOKEN, XET_SETTINGS, Hub
 
 # For the few tests that download a real model. Test processes inherit what follows, and so need it passed on.
 _HUBS_OWN = ("HF_", "XDG_")
@@ -27,7 +29,7 @@ HUB, HUB_HOME = Hub(), tempfile.TemporaryDirectory()
 os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=HUB_HOME.name, HF_HUB_CACHE=f"{HUB_HOME.name}/hub")
 os.environ.update(HF_HUB_OFFLINE="0", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_DATASETS_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_XET="1")
-os.environ["XDG_CACHE_HOME"] = f"{HUB_HOME.name}/cache"
+os.environ.update(XET_SETTINGS, XDG_CACHE_HOME=f"{HUB_HOME.name}/cache")
 # One thread each lets the test processes share the cores. No test reaches Weights & Biases, or Microsoft.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -165,6 +167,31 @@ def hub():
     yield HUB
     # Any later run would use a DINOv2 that was left here.
     clear()
+
+
+@pytest.fixture
+def machines(hub, tmp_path, monkeypatch):
+    """Machines that have a token for the Hub, on which minutes pass in a moment."""
+    from nbkit.storage.uploader import all_uploaders
+
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setattr("nbkit.network.WAITS", (0, 0))
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.setattr("nbkit.storage.places._on_hub", None)
+    monkeypatch.setattr("nbkit.storage.uploader._uploaders", {})
+    for name in ("SECONDS_BETWEEN_UPLOADS", "SECONDS_BETWEEN_LISTS", "FIRST_RETRY_SECONDS", "LAST_RETRY_SECONDS"):
+        monkeypatch.setattr(f"nbkit.storage.uploader.{name}", 0.05)
+    monkeypatch.setattr("nbkit.storage.uploader.PATIENCE_SECONDS", 0)
+
+    def connect(machine, **options):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / machine))
+        return nbkit.connect_hub("someone/runs", **options)
+
+    yield connect
+    hub.faults.clear()
+    for bucket in hub.buckets.values():
+        bucket.private, bucket.quota = True, math.inf
+    assert all(uploader.wait(5) for uploader in all_uploaders())
 
 
 @pytest.fixture

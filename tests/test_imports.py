@@ -12,7 +12,7 @@ import nbkit
 
 # A module may import from its own line and from the lines below it. docs/architecture.md has the same list.
 LAYERS = [
-    ["__main__", "check", "demo.__main__", "demo.pretrain", "demo.tiny_models"],
+    ["__main__", "worker", "check", "demo.__main__", "demo.pretrain", "demo.tiny_models"],
     [""],
     ["notebook", "terminal"],
     ["importers"],

@@ -18,7 +18,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import nbkit
-from tests.support.checks import finished, same_bits, saved_steps
+from tests.support.checks import distance, finished, same_bits, saved_steps
+from tests.support.hub import TOKEN
 from tests.support.kernels import (
     NAMES,
     NOT_PREINSTALLED,
@@ -75,7 +76,16 @@ def error_of(running, notebook):
 
 
 def with_source(source):
-    return up_to(edit(read("train_lora"), 'SOURCE = ""', f"SOURCE = {source!r}"), "set-up")
+    return up_to(without_drive(edit(read("train_lora"), 'SOURCE = ""', f"SOURCE = {source!r}")), "set-up")
+
+
+def without_drive(notebook):
+    return edit(notebook, "WITHOUT_DRIVE = False  # @param", "WITHOUT_DRIVE = True  # @param")
+
+
+def after_set_up(notebook, code):
+    notebook.cells.insert([cell.id for cell in notebook.cells].index("set-up") + 1, nbformat.v4.new_code_cell(code))
+    return notebook
 
 
 def assert_installed(machine):
@@ -151,13 +161,14 @@ class TestInACheckout:
         assert "nothing was exported" in first["export"] and f"resuming at step {paused_at} of 400" in first["widgets"]
         assert f"carries on from step {paused_at} of 400" in run_all_and_stop("of 400, training")["train"]
 
-    def test_without_a_gpu_a_real_model_stops_run_all_with_the_remedy(self, running, tmp_path, hub):
+    def test_without_a_gpu_run_all_prepares_and_says_to_switch(self, running, tmp_path, hub, model):
+        hub.folders["someone/large"] = model("sd1")
         (run := tmp_path / "runs/toy").mkdir(parents=True)
-        (run / "nbkit.toml").write_text('model = "someone/large"\ndata = "demo"')
+        (run / "nbkit.toml").write_text('model = "someone/large"\ndata = "demo"\nresolution = 32')
         with pytest.raises(CellExecutionError) as stopped:
             running.run_all(read("train_lora"))
         assert re.fullmatch(r"(?s).*-\s+nbkit.Error: There is no GPU here[^\n]*T4 GPU[^\n]*\s*", str(stopped.value))
-        assert not hub.downloaded
+        assert list(run.glob("cache/*")) and not any(name.startswith("unet/diffusion") for name in hub.downloaded)
 
 
 def test_a_failed_mount_stops_run_all_until_the_user_chooses_to_go_without_drive(machine, tmp_path):
@@ -171,7 +182,7 @@ def test_a_failed_mount_stops_run_all_until_the_user_chooses_to_go_without_drive
         assert re.match(r"set-up: .*mount failed.*tick WITHOUT_DRIVE", error_of(running, only_set_up))
 
         running.run("colab_asked = sys.modules['tests.support.colab'].asked; colab_asked.clear()")
-        ticked = edit(read("train_lora"), "WITHOUT_DRIVE = False  # @param", "WITHOUT_DRIVE = True  # @param")
+        ticked = without_drive(read("train_lora"))
         assert "will be lost" in running.run_all(up_to(ticked, "set-up"))["set-up"]
         assert running.run("print(colab_asked)") == "['HF_TOKEN']"
 
@@ -202,9 +213,13 @@ def test_the_kaggle_copy_is_small_and_installs_the_attached_wheel(packed, machin
     (wheel,) = packed.glob("kaggle/*.whl")
 
     def notebook():
-        return up_to(edit(read("train_lora", packed / "kaggle"), "/kaggle/input", f"{tmp_path}/input"), "set-up")
+        attached = edit(read("train_lora", packed / "kaggle"), "/kaggle/input", f"{tmp_path}/input")
+        return up_to(without_drive(attached), "set-up")
 
     with machine.kernel(KAGGLE + "; asked = colab.asked") as running:
+        assert re.match(
+            "drive: .*Set HUB above", error_of(running, up_to(read("train_lora", packed / "kaggle"), "set-up"))
+        )
         assert "attach the wheel" in error_of(running, notebook())
         for dataset in ("old", "new"):
             (folder := tmp_path / "input/datasets/someone" / dataset).mkdir(parents=True)
@@ -365,10 +380,7 @@ def test_the_published_notebook_is_killed_on_a_t4_and_a_new_runtime_finishes_its
         return machine.kernel(f"import PIL.Image; {colab(mount)}", has_index=True, **caches)
 
     def on_a_t4(then=""):
-        notebook = published()
-        cell = nbformat.v4.new_code_cell(f"from tests.support import colab; colab.pretend_t4(); {then}")
-        notebook.cells.insert([cell.id for cell in notebook.cells].index("set-up") + 1, cell)
-        return notebook
+        return after_set_up(published(), f"from tests.support import colab; colab.pretend_t4(); {then}")
 
     first, second = (Machine(tmp_path / name, without=NOT_PREINSTALLED) for name in ("first", "second"))
     with new_runtime(first) as running:
@@ -418,3 +430,54 @@ shown = list(widgets_in(Preview._newest))
         assert saved_steps(flushed)[-1] == 8
         assert "Step 8" in running.run_all(edit(published("review"), "STEP = None", "STEP = 8"))["gallery"]
     assert same_bits(load_file(flushed / "exports" / last.name), uninterrupted)
+
+
+@pytest.mark.slow
+def test_a_run_is_killed_on_colab_and_finishes_on_kaggles_two_gpus_with_nothing_typed(tmp_path, hub, model, photos):
+    """The Hub keeps it. Kaggle's two processes train on the CPU. test_on_the_hub.py compares the bits of one."""
+    hub.folders["someone/sd"] = model("sd1")
+    settings = {"model": "someone/sd", "prompt": "a photo of sks toy", "resolution": 32, "steps": 8, "batch_size": 2}
+    settings |= {"checkpoint_every": 2, "sample_every": 4, "sample_steps": 2, "sample_prompts": settings["prompt"]}
+    settings |= {"likeness": False, "allow_cpu": True}
+
+    def notebook(code=""):
+        return after_set_up(edit(read("train_lora"), 'HUB = ""', 'HUB = "someone/nbkit"'), code)
+
+    def runtime(name, pretend):
+        home = tmp_path / name
+        caches = {"HF_HOME": home, "HF_HUB_CACHE": home / "hub", "XDG_CACHE_HOME": home}
+        return kernel(PROJECT / "notebooks", f"import sys; sys.path.append({str(PROJECT)!r}); {pretend}", **caches)
+
+    with runtime("colab", f"{colab(tmp_path / 'drive')}; colab.secrets['HF_TOKEN'] = {TOKEN!r}") as running:
+        running.run_all(up_to(notebook(), "settings"))
+        running.run(f"""
+from tests.support.widgets import fill_in, upload
+form = nbkit.Form(likeness=False, allow_cpu=True)
+upload(form, [(path.name, path.read_bytes()) for path in sorted(Path({str(photos)!r}).iterdir())])
+fill_in(form, output="toy", **{ {name: str(value) for name, value in settings.items() if type(value) is not bool}!r})
+""")
+        assert "Drive" not in running.run("from tests.support import colab; print(colab.asked)")
+        dying = "from tests.support import colab; colab.pretend_t4(); "
+        dying += "colab.die_once_uploaded(runs, 'toy/checkpoints/step-000004-*')"
+        with pytest.raises(DeadKernelError):
+            running.run_all(notebook(dying))
+    bucket = hub.buckets["someone/nbkit"]
+    assert not bucket.names("exports|step-000008")
+    before = {name: bucket[name] for name in bucket.names("samples/step-000000")}
+
+    shutil.rmtree(tmp_path / "colab")
+    with runtime("kaggle", f"{KAGGLE}; colab.give_kaggle_a_secret({str(tmp_path)!r}, {TOKEN!r})") as running:
+        shown = running.run_all(notebook("nbkit.runtime.gpu_count = lambda: 2"))
+        assert re.search("2 processes share.*carries on from step 4 of 8", shown["train"])
+        assert "step 8 of 8, finished" in shown["train"] and "Hugging Face has everything" in shown["flush"]
+        assert running.run("print(trainer.gallery.steps, trainer._model.is_loaded)") == "[0, 4, 8] False"
+        assert running.run("import psutil; print(psutil.Process().children())") == "[]"
+        losses = json.loads(running.run("print([record.loss for record in trainer._history])"))
+        weights = load_file(running.run("print(trainer.export())"))
+        assert TOKEN not in str(shown)
+    assert before and all(bucket[name] == content for name, content in before.items())
+    assert len(bucket.names("exports/toy-step-")) >= 2
+
+    unmoved = finished(nbkit.Config(**settings, data=photos, goal="subject", output=tmp_path / "unmoved"))
+    assert losses == pytest.approx([record.loss for record in unmoved._history], rel=0.01)
+    assert distance(weights, load_file(unmoved.export())) < 0.01

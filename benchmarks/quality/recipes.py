@@ -19,10 +19,10 @@ _PLAIN: Settings = {"preservation": 0, "ema": False, "lr_schedule": "constant"}
 # Each recipe's best on the tuning subjects, for the UNet and the flow model. `rates` prints the search.
 RATES = {
     "nbkit": (1.25e-3, 2.5e-3),
-    "plain": (5e-4, 5e-4),
-    "diffusers": (1e-3, 1e-3),
-    "sd-scripts": (4e-3, 2e-3),
-    "ai-toolkit": (5e-4, 1e-3),
+    "plain": (1e-3, 5e-4),
+    "diffusers": (5e-4, 2e-3),
+    "sd-scripts": (4e-3, 1e-3),
+    "ai-toolkit": (2.5e-4, 5e-4),
 }
 PEERS = ("diffusers", "sd-scripts", "ai-toolkit")
 

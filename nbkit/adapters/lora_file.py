@@ -21,6 +21,7 @@ from nbkit.adapters.lycoris import FIRST, PAIRS, second_factor
 from nbkit.adapters.names import is_of_an_encoder, plain_name, usual_key
 from nbkit.adapters.tokens import embedding_key
 from nbkit.errors import Error
+from nbkit.loading.single_file import lora_at
 from nbkit.numerics.precision import TRAINED
 from nbkit.storage import headers, migrations
 from nbkit.storage.checksummed import Tensors
@@ -166,7 +167,7 @@ def files_with_strengths(files: Any, strength: Any) -> tuple[list[Path], list[fl
         raise Error(f"strength cannot be {strength!r:.80}. Give a number, or a list such as [1.0, 0.5].")
     if len(numbers) != len(paths):
         raise Error(f"There are {len(numbers)} strengths for {len(paths)} files. Give one for each, or one number.")
-    return [Path(path).expanduser() for path in paths], [*map(float, numbers)]
+    return [*map(lora_at, paths)], [*map(float, numbers)]
 
 
 def embeddings_beside(path: Path) -> Path:

@@ -27,7 +27,7 @@ class TrainingAdapter:
     def __init__(self, location: str, family: Family) -> None:
         """Reads the file's header alone."""
         try:
-            self.file = SingleFile(location)
+            self.file = SingleFile(location, kind="lora")
         except Error as error:
             raise Error(f'training_adapter cannot be opened. {error} To do without, set it to "none".') from None
         self._family = family

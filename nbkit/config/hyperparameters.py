@@ -62,6 +62,14 @@ class Hyperparameters:
     preservation: float = 0.0
     variants: int | None = None
 
+    def at_batch_size(self, size: int, config: Config) -> "Hyperparameters":
+        """For a run that sees the same images in larger steps. Adam's rate follows the root of the batch size."""
+        if config.batch_size:
+            return self
+        factor = 1 if config.steps else size / self.batch_size
+        steps, rate = max(1, int(self.steps / factor)), self.learning_rate * math.sqrt(factor)
+        return replace(self, batch_size=size, steps=steps, learning_rate=rate)
+
     def overridden_by(self, config: Config, images: int) -> "Hyperparameters":
         """`images` is the number of training images, repeats included."""
         usual_rate = self.learning_rate / 10 if config.is_full_fine_tune else self.learning_rate

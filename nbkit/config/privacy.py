@@ -2,8 +2,10 @@
 
 import re
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
+# In the links of Civitai, Google Drive, Dropbox and GitHub.
+_NAMING = ("modelVersionId", "type", "format", "size", "fp", "id", "resourcekey", "rlkey", "raw")
 _SECRET = r"(?:wandb_api_key|huggingface_token)"
 _SECRET_VALUE = re.compile(rf"""((?:--{_SECRET}[ \t]|{_SECRET}["']?[ \t]*[=:])[ \t]*["']?)\w[\w-]{{5,}}""", re.I)
 _FILE = r"\.(?i:png|jpe?g|webp|bmp|gif|tiff?|heic|avif|jxl|txt|json|toml|ya?ml|safetensors|ckpt|pt|bin|zip)\b"
@@ -23,11 +25,14 @@ _PATH = re.compile(
 
 
 def without_secrets(location: str) -> str:
-    """Drops a URL's credentials and query, which can hold a token."""
+    """Drops a URL's credentials, and all of its query but what names a file, since the rest can hold a token."""
     if "://" not in location:
         return location
     url = urlsplit(location)
-    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+    query = urlencode([(name, value) for name, value in parse_qsl(url.query) if name in _NAMING])
+    checksum = url.fragment if re.fullmatch("sha256=[0-9a-fA-F]{64}", url.fragment) else ""
+    plain = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+    return plain + (query and f"?{query}") + (checksum and f"#{checksum}")
 
 
 def without_tokens(message: str) -> str:

@@ -212,11 +212,13 @@ class Config(BaseModel):
     model: Location = setting(
         ...,
         BASICS,
-        'A Hugging Face model id, a diffusers folder, a .safetensors file or its Hugging Face URL, or "demo".',
+        'A Hugging Face model id, a diffusers folder, a .safetensors file or its link, a Civitai page, or "demo".',
         on_resume="refused",
     )
     data: Locations = setting(
-        ..., BASICS, 'A folder, a zip, a Parquet file, a Hugging Face dataset id, or "demo". Several are combined.'
+        ...,
+        BASICS,
+        'A folder, a zip or its link, a Parquet file, a Hugging Face dataset id, or "demo". Several are combined.',
     )
     output: Location = setting(..., BASICS, "The run folder. A run that is already there is resumed.")
     prompt: str | None = setting(None, BASICS, "The caption of every image that has none of its own.")
@@ -302,7 +304,7 @@ class Config(BaseModel):
     variant: Name | None = setting(
         None, MODEL, "Which of its weight files to use, such as fp16 or non_ema.", on_resume="refused"
     )
-    vae: Location | None = setting(None, MODEL, "Another VAE: a hub id, a folder, or a .safetensors file or its URL.")
+    vae: Location | None = setting(None, MODEL, "Another VAE: a hub id, a folder, or a .safetensors file or its link.")
     components_from: Location | None = setting(
         None,
         MODEL,
@@ -608,7 +610,7 @@ class Config(BaseModel):
     start_from: Location | None = setting(
         None,
         CHECKPOINTS,
-        "An adapter's file from any trainer, or a diffusers checkpoint folder, that a new run starts from.",
+        "An adapter's file from any trainer or its link, or a diffusers checkpoint folder, that a new run starts from.",
         on_resume="ignored",
         when=_adapts,
     )

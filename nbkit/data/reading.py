@@ -32,6 +32,7 @@ from nbkit.objectives import objective_of
 from nbkit.storage import migrations
 from nbkit.storage.inputs import exists, is_upload, list_files
 from nbkit.storage.missing import remedy_for
+from nbkit.storage.settings import fetch_inputs
 
 DEMO_IMAGES, DEMO_CONFETTI = 6, 128
 _HUB_DATASET = re.compile(r"(?:https://(?:huggingface\.co|hf\.co)/datasets/)?(\w[\w.-]*/\w[\w.-]*?)/?")
@@ -71,6 +72,7 @@ def concepts_of(config: Config) -> list[Config]:
 
 
 def read_sources(config: Config) -> Dataset:
+    fetch_inputs(config.model_dump())
     whole, sources = Dataset(), concepts_of(config)
     names = [Path(str(concept.data)).name for concept in sources]
     for number, concept in enumerate(sources):
@@ -131,6 +133,10 @@ def _read_source(location: str, config: Config) -> tuple[Dataset, list[File]]:
     path = Path(os.path.expanduser(location)).absolute()  # noqa: PTH111 (never raises)
     files, in_project = list[File](), list[File]()
     where, hub_dataset = str(path), _HUB_DATASET.fullmatch(location)
+    if "://" in location and not hub_dataset:
+        from nbkit.loading.links import Link
+
+        where = str(path := Link(location, "zip").fetch())
     is_there = exists(path)
     if is_there and (listing := files_in(path)):
         top, files = listing
@@ -152,8 +158,6 @@ def _read_source(location: str, config: Config) -> tuple[Dataset, list[File]]:
 
         where = hub_dataset[1]
         dataset = read_hub_dataset(where, config)
-    elif "://" in location:
-        raise Error(f"{label('data')} is a link, {location}. Download it, and give the folder or the zip.")
     else:
         raise Error(f"There is no folder at {location}, which {label('data')} names. {remedy_for(location)}")
 

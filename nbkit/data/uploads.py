@@ -46,7 +46,7 @@ def check_upload(name: str, content: Path) -> dict[str, str]:
 def _check_zip(name: str, content: Path) -> dict[str, str]:
     try:
         top, files = zip_files(content)
-        digests = [_digest(file) for file in files]  # zipfile verifies an entry when it reaches the end
+        digests = [file_digest(file) for file in files]  # zipfile verifies an entry when it reaches the end
     except Error as error:
         raise Error(str(error).replace(str(content), name)) from None
     except READ_ERRORS:
@@ -64,13 +64,13 @@ def _check_zip(name: str, content: Path) -> dict[str, str]:
 def store(runs: Path, name: str, content: Path) -> Path:
     """Keeps a file in a folder named for its bytes, so that no other can replace it, and the same one is kept once."""
     with writing(runs / UPLOADS):
-        digest = _digest(as_file(name, content))
+        digest = file_digest(as_file(name, content))
         folder, name = runs / UPLOADS / digest[:ID_LENGTH], _plain(name)
         # Drive may have left an earlier copy empty.
         earlier = (
             path for path in listed(folder) if path.is_file() and path.suffix.lower() == Path(name).suffix.lower()
         )
-        if path := next((path for path in earlier if _digest(as_file(name, path)) == digest), None):
+        if path := next((path for path in earlier if file_digest(as_file(name, path)) == digest), None):
             return path
         write_chunks(folder / name, read_chunks(content))
     return folder / name
@@ -102,7 +102,7 @@ def is_among(uploads: Iterable[Path], name: str, content: Path) -> bool:
             return any(_hold_the_same(path, content) for top in tops for path in listed(top) if is_zip(path.name))
         file = as_file(name, content)
         alike = (path for album in uploads for path in listed(album) if _size_of(path) == file.size)
-        return any(_digest(as_file(name, path)) == _digest(file) for path in alike)
+        return any(file_digest(as_file(name, path)) == file_digest(file) for path in alike)
     except (Error, *READ_ERRORS):  # then the earlier copy is of no use
         return False
 
@@ -128,10 +128,10 @@ def _hold_the_same(*archives: Path) -> bool:
     """Their content is read only if their names and sizes agree."""
     one, other = ({posixpath.join(top, file.name): file for file in files} for top, files in map(zip_files, archives))
     is_alike = one.keys() == other.keys() and all(file.size == other[name].size for name, file in one.items())
-    return is_alike and all(_digest(file) == _digest(other[name]) for name, file in one.items())
+    return is_alike and all(file_digest(file) == file_digest(other[name]) for name, file in one.items())
 
 
-def _digest(file: File) -> str:
+def file_digest(file: File) -> str:
     with file.open() as content:
         return hashlib.file_digest(content, "sha256").hexdigest()
 

@@ -126,7 +126,7 @@ def _pipeline_lines(result: Result, family: Family, repo_id: str, file: str) -> 
     # The other settings are not the sibling's.
     settings = result.settings if family is result.family() and not is_whole else {}
     pinned = {name: value for name in ("revision", "variant") if (value := settings.get(name))}
-    name = source.hub_id or Path(source.name).name
+    name = source.hub_id or (source.file.file_name if source.file else Path(source.name).name)
     base = _literal(repo_id if is_whole else (source.file and source.file.url) or name)
     loading: str | None = f"pipeline = diffusers.DiffusionPipeline.from_pretrained({base}{_keywords(pinned)})"
     if source.file and not is_whole:

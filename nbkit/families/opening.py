@@ -1,7 +1,5 @@
 """Finding which family a model belongs to, from its small files alone."""
 
-from pathlib import Path
-
 from nbkit.config import Config
 from nbkit.config.schema import in_effect
 from nbkit.errors import Error
@@ -67,7 +65,7 @@ def _open_single_file(config: Config) -> Family:
                 )
             if layout.is_guessed and not config.components_from:
                 source.notes.append(
-                    f"By its name, {Path(file.name).name} is read as {layout.original}. If it is that model's base or "
+                    f"By its name, {file.file_name} is read as {layout.original}. If it is that model's base or "
                     "distilled sibling, set components_from to the sibling."
                 )
             _take_depths(source, file, layout)
@@ -80,4 +78,4 @@ def _take_depths(source: ModelSource, file: SingleFile, layout: Layout) -> None:
         for entry, count in file.depths(part).items():
             if count != (usual := source.config(component).get(entry)):
                 source.overrides.setdefault(component, {})[entry] = count
-                source.notes.append(f"The {component} of {Path(file.name).name} has {count} for {entry}, not {usual}.")
+                source.notes.append(f"The {component} of {file.file_name} has {count} for {entry}, not {usual}.")

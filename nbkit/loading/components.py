@@ -4,7 +4,6 @@ import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -63,8 +62,7 @@ def require_weights(source: ModelSource, components: Sequence[str], is_vae_repla
         else:
             unused = file.unused(keys, file.vae_part().prefixes[0], ())
         if unused:
-            name = Path(file.name).name
-            source.notes.append(warning(f"these weights of {name} are not used: {some_of(unused, most=3)}."))
+            source.notes.append(warning(f"these weights of {file.file_name} are not used: {some_of(unused, most=3)}."))
 
 
 def is_kept_in_fp32(model: Any, name: str, storage: torch.dtype) -> bool:

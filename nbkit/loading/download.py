@@ -24,8 +24,8 @@ from nbkit import network
 from nbkit.errors import Error
 from nbkit.events import advance
 from nbkit.interrupts import stop_if_asked
+from nbkit.loading.room import MB
 
-MB = 10**6
 # After this many seconds without a byte from Xet, plain HTTP takes over.
 XET_TIMEOUT = 60.0
 # The host memory that hf_xet's buffers may take. Newer versions take less on a small machine.

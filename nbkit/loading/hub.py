@@ -2,7 +2,7 @@
 
 import errno
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -69,8 +69,8 @@ class Repository:
             commit = huggingface_hub.get_hf_file_metadata(url, token=token).commit_hash or ""
             if not re.fullmatch("[0-9a-f]{40}", commit):
                 raise HubError(
-                    f"Something other than Hugging Face answered for {self.repo_id}. "
-                    "Check HF_ENDPOINT and any proxy, or sign in to this network."
+                    f"Something other than Hugging Face answered for {self.repo_id}",
+                    "Check HF_ENDPOINT and any proxy, or sign in to this network.",
                 )
             return commit
 
@@ -120,6 +120,11 @@ class Repository:
     def cached(self, name: str) -> Path | None:
         path = huggingface_hub.try_to_load_from_cache(self.repo_id, name, revision=self.commit)
         return Path(path) if isinstance(path, str) else None
+
+    def missing(self, names: Iterable[str]) -> dict[Path, int]:
+        """The size of each that is yet to be downloaded, by a path on the cache's disk."""
+        folder = Path(constants.HF_HUB_CACHE, self.repo_id)
+        return {folder / name: self.size_of(name) for name in names if not self.cached(name)}
 
     def download(self, name: str) -> Path:
         (path,) = self.downloads([name])
@@ -198,8 +203,8 @@ class Repository:
                 raise Error(f"Cannot write to {constants.HF_HUB_CACHE}. Set HF_HOME to a folder of yours.") from None
             reason = f"HTTP {status}" if (status := network.status_of(error)) else type(error).__name__
             raise HubError(
-                f"Could not download {name} of {self.repo_id} ({reason}). Check the connection and any proxy, "
-                "then run this again."
+                f"Could not download {name} of {self.repo_id} ({reason})",
+                "Check the connection and any proxy, then run this again.",
             ) from None
 
 

@@ -1,6 +1,7 @@
 """A checkpoint as people download it: one safetensors or GGUF file, read a tensor at a time under diffusers' names."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
@@ -9,9 +10,12 @@ from pathlib import Path
 
 import torch
 
+from nbkit.config.privacy import without_secrets
 from nbkit.errors import Error, some_of
+from nbkit.loading.civitai import Kind
 from nbkit.loading.hub import Repository, parse_address
 from nbkit.loading.layouts import VAE_PREFIXES, ComponentConfig, FileKey, FilePart, rewritten, unwrapped, vae_key
+from nbkit.loading.links import Link
 from nbkit.loading.weight_file import Reader, WeightFile, gguf_header, header_of, is_readable, quantization_of
 from nbkit.numerics.quantization import QuantizedLinear, Weight, dense
 from nbkit.seeds import digest
@@ -37,15 +41,30 @@ _NEEDLESS = re.compile(
 def is_single_file(name: str) -> bool:
     path = Path(name).expanduser()
     has_suffix = path.suffix.lower() in (".safetensors", ".sft", ".gguf", *headers.BY_SUFFIX)
-    return path.is_file() or (has_suffix and not path.is_dir())
+    return path.is_file() or (has_suffix and not path.is_dir()) or _is_link(name)
+
+
+def lora_at(location: str | os.PathLike[str]) -> Path:
+    """The LoRA's path, once any link is downloaded."""
+    if "://" not in (name := os.fspath(location)):
+        return Path(name).expanduser()
+    file = SingleFile(without_secrets(name), kind="lora")
+    if not file.has_key(_LORA):
+        raise Error(f"{file.name} is no LoRA, and was not downloaded. If it is a whole model, give it as model.")
+    return file.fetch()
+
+
+def _is_link(name: str) -> bool:
+    return "://" in name and not parse_address(name, None)
 
 
 class SingleFile:
-    """A file on the Hub is checked by its header, and downloaded when a tensor is first needed."""
+    """A file on the Hub or behind a link is checked by its header, and downloaded when a tensor is first needed."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, kind: Kind = "model") -> None:
         self.name, self.local_path = name, Path(name).expanduser().absolute()
         self._repository: Repository | None = None
+        self._link: Link | None = None
         self.hub_id: str | None = None
         self.url: str | None = None
         address = None if self.local_path.parent.is_dir() else parse_address(name, revision)
@@ -58,12 +77,16 @@ class SingleFile:
             self.hub_id = f"{address.repo_id}/{address.file}"
             self.url = f"https://huggingface.co/{address.repo_id}/blob/{address.revision or 'main'}/{address.file}"
             self.header = self._header_on_the_hub(self._repository)
+        elif address and "://" in name:
+            raise Error(f"{name} is a whole repository. Give the link of one .safetensors file in it.")
         elif "://" in name:
-            raise Error(f"{name} is not on Hugging Face. Download it, and give the file's path.")
+            self._link = Link(name, kind)
+            self.header = self._header_behind(self._link)
         else:
             raise Error(
                 f"There is no file at {self.local_path}. Check the path; if it is on Drive, connect Drive first."
             )
+        self.file_name = self._link.name if self._link else Path(name).name
         self.keys = self.header.dtypes.keys()
         self._by_name = {unwrapped(key): key for key in self.keys}
 
@@ -76,12 +99,27 @@ class SingleFile:
             raise Error(f"{self.name} {headers.NOT_WEIGHTS}")
         return header
 
+    def _header_behind(self, link: Link) -> headers.Header:
+        if link.path:
+            return header_of(link.path)
+        if link.start.startswith(b"GGUF"):
+            return gguf_header(self.name, link.start, link.size)
+        return headers.header_in(link.start, link.size or math.inf, self.name)
+
     def fetch(self) -> Path:
+        if self._link:
+            return self._link.fetch()
         return self._repository.download(self._file) if self._repository else self.local_path
 
     @property
     def is_downloaded(self) -> bool:
-        return not self._repository or self._repository.cached(self._file) is not None
+        return not self.missing()
+
+    def missing(self) -> dict[Path, int]:
+        """The bytes that it has yet to download, by where they go."""
+        if self._link:
+            return self._link.missing()
+        return self._repository.missing([self._file]) if self._repository else {}
 
     def quantization(self, part: FilePart) -> str | None:
         prefix = self.prefix_of(part) or ""
@@ -100,10 +138,14 @@ class SingleFile:
         return sum(place.end - place.start for place in places) / sum(math.prod(place.shape) for place in places)
 
     def download_bytes(self) -> int:
+        if self._link:
+            return self._link.path.stat().st_size if self._link.path else self._link.size
         return self._repository.size_of(self._file) if self._repository else 0
 
     @cached_property
     def fingerprint(self) -> str:
+        if self._link:
+            return digest(self._link.sha256)
         if self._repository:
             return digest(self._repository.commit, self._file)
         return digest(headers.sampled_hash(self.local_path))
@@ -112,7 +154,7 @@ class SingleFile:
         return any(re.search(pattern, name) for name in self._by_name)
 
     def is_named(self, pattern: str) -> bool:
-        return bool(re.search(pattern, Path(self.name).name, re.IGNORECASE))
+        return bool(re.search(pattern, self.file_name, re.IGNORECASE))
 
     def require_no_lora(self) -> None:
         if self.has_key(_LORA):

@@ -47,7 +47,7 @@ class ModelFolder:
                 where = " by that name" if "://" in name else f" at {self.path}"
                 raise Error(
                     f"There is no model folder{where}. Give a folder, a .safetensors file, a Hugging Face id as "
-                    '"owner/name" or URL, or "demo". Download a model from any other site first.'
+                    '"owner/name", a link, or "demo".'
                 )
             try:
                 self._repository = Repository(address, first_file)
@@ -115,6 +115,9 @@ class ModelFolder:
 
     def is_downloaded(self, component: str, half: bool) -> bool:
         return all((self.path / name).exists() for name in self.weight_files(component, half)[1])
+
+    def missing(self, component: str, half: bool) -> dict[Path, int]:
+        return self._repository.missing(self.weight_files(component, half)[1]) if self._repository else {}
 
     def download_bytes(self, component: str, half: bool) -> int:
         repository = self._repository
@@ -206,6 +209,16 @@ class ModelSource:
         folder, name = self.folder_of(component)
         return folder.is_downloaded(name, half)
 
+    def missing(self, components: dict[str, bool]) -> dict[Path, int]:
+        """What this runtime has yet to download of these, by where it goes."""
+        missing: dict[Path, int] = {}
+        for component, half in components.items():
+            folder, name = self.folder_of(component)
+            missing |= (
+                self.in_files[component][0].missing() if component in self.in_files else folder.missing(name, half)
+            )
+        return missing
+
     def download_bytes(self, components: dict[str, bool]) -> int:
         """What a new runtime downloads. `components` says of each whether 16-bit weights will do."""
         files = {self.in_files[name][0] for name in components if name in self.in_files}
@@ -215,7 +228,7 @@ class ModelSource:
 
     def _take_vae(self, name: str) -> None:
         if is_single_file(name):
-            self.in_files["vae"] = (file := SingleFile(name), file.vae_part())
+            self.in_files["vae"] = (file := SingleFile(name, kind="vae"), file.vae_part())
             return
         own = self.config("vae")
         try:

@@ -63,8 +63,13 @@ class Estimator:
         plan: Plan,
         windows: int | None = None,
         references: bool = False,
+        gpus: int = 1,
     ) -> None:
         self.config, self.hparams, self.family, self.plan = config, hparams, family, plan
+        # Each GPU has a share of a step's images, and if the planner says so, of the optimizer's state.
+        self.gpus, self.is_sharded = gpus, False
+        self._images = math.ceil(hparams.batch_size * config.accumulation / gpus)
+        self.batch_size = min(hparams.batch_size, self._images)
         self.windows = windows or (USUAL_TOKENS if family.text_encoders[0].is_ragged else 1)
         self.references = references or has_references(config)
         self._trained_encoders = family.trained_encoders(config)
@@ -140,9 +145,8 @@ class Estimator:
         for block in traced.blocks:
             if memory.checkpoints(block.name):
                 live[block.start : block.end] -= block.saving
-        images = self.hparams.batch_size * config.accumulation
         preserves = config.class_prompt or self.hparams.preservation
-        accumulates = preserves or images > memory.micro_batch_size or self._predictions > 1
+        accumulates = preserves or self._images > memory.micro_batch_size or self._predictions > 1
         live += traced.gradients[-1] if accumulates else traced.gradients
         text_bytes = self.trained_parameters * TRAINED.itemsize - traced.gradients[-1]
         for encoder in self._trained_encoders:
@@ -180,7 +184,8 @@ class Estimator:
 
     @property
     def _state(self) -> int:
-        return state_bytes(self.config, self.trained_parameters)
+        elsewhere = STATE_BYTES[self.config.optimizer] * (1 - 1 / self.gpus) if self.is_sharded else 0
+        return state_bytes(self.config, self.trained_parameters) - int(elsewhere * self.trained_parameters)
 
     def _dequantizing(self, memory: MemoryPlan) -> int:
         sizes = self._quantized_layers(self.family.denoiser, memory.base_weights).values()

@@ -20,7 +20,7 @@ from nbkit.memory.planner import Planner
 from nbkit.model import MemoryPlan
 from nbkit.numerics.precision import TRAINED
 from nbkit.objectives import objective_of
-from nbkit.runtime import GIB, MARGIN, NAMED, Machine, this_machine
+from nbkit.runtime import GIB, MARGIN, NAMED, Machine, gpu_count, notebook_shell, this_machine
 from nbkit.storage.budget import Sizes
 from nbkit.storage.pins import pinned, pins_of
 from nbkit.storage.run import run_in
@@ -76,18 +76,20 @@ def forecast_for(config: Config, machine_name: str | None = None) -> Forecast:
     """Reads the model's configs and the run's newest checkpoint's header, but neither weights nor images."""
     if machine_name and machine_name.upper() not in NAMED:
         raise Error(f"There is no machine called {machine_name!r}. Choose one of {', '.join(NAMED)}, or leave it out.")
+    here = None if machine_name else replace(this_machine(), gpus=gpu_count() if notebook_shell() else 1)
     with pinned(pins_of(config)):
-        return _forecast_on(NAMED[machine_name.upper()] if machine_name else this_machine(), config)
+        return _forecast_on(here or NAMED[str(machine_name).upper()], config)
 
 
 def _forecast_on(machine: Machine, config: Config) -> Forecast:
     family, run = open_model(config, needs_weights=False), run_in(Path(config.output).expanduser())
     plan = family.plan_for(config, machine)
-    objective = objective_of(config)
-    hparams = objective.hyperparameters(family, epoch=USUAL_IMAGES)
+    objective, kept = objective_of(config), None
     if run and run.step and run.config.model == config.model:
-        hparams = replace(hparams, **started_defaults(config, run.given, run.settings))
-    estimator = Estimator(config, hparams, family, plan)
+        kept = started_defaults(config, run.given, run.settings)
+    hparams = objective.hyperparameters(family, epoch=USUAL_IMAGES, gpus=machine.gpus, kept=kept)
+    gpus = min(machine.gpus, hparams.batch_size * config.accumulation)
+    estimator = Estimator(config, hparams, family, plan, gpus=gpus)
     planner = Planner(estimator, kept=run.base_weights if run and run.step else None)
     prompts = len(config.sample_prompts) or (2 + len(objective.goal.new_settings) if objective.goal else 1)
     samples = prompts * config.samples_per_prompt * len(objective.sample_strengths)
@@ -108,8 +110,11 @@ def forecast_of(planner: Planner, memory: MemoryPlan, samples: int, sample_famil
         host = _LIBRARIES_WITH_GPU + 2 * max(estimator.largest_tensor(each.name) for each in family.text_encoders)
     else:
         host = _LIBRARIES_WITHOUT_GPU + estimator.peak(memory)
-    # A checkpoint waits in memory until it is written.
-    host += min(sizes.checkpoint, MEMORY_BYTES)
+    if estimator.gpus > 1:
+        # Each has a process. The notebook's own waits beside them, with a copy of the trained tensors.
+        host = estimator.gpus * host + _LIBRARIES_WITH_GPU + sizes.snapshot
+    # A checkpoint waits in memory until it is written, and a sharded one is first gathered there.
+    host += min(sizes.checkpoint, MEMORY_BYTES) + (sizes.checkpoint - sizes.snapshot if memory.is_sharded else 0)
     is_half = {name: estimator.plan.components[name].is_half for name in family.weighted_components}
     choices = list(_choices(planner, memory))
     for_training = estimator.training_adapter.file.download_bytes() if estimator.training_adapter else 0
@@ -166,7 +171,7 @@ def _choices(planner: Planner, memory: MemoryPlan) -> Iterator[str]:
         yield f"{count} of {len(blocks)} blocks use activation checkpointing: without it, the run would take {without}."
     else:
         yield "No block needs activation checkpointing, because every activation fits."
-    if memory.micro_batch_size < (batch := estimator.hparams.batch_size):
+    if memory.micro_batch_size < (batch := estimator.batch_size):
         size = memory.micro_batch_size
         yield f"A batch of {batch} is split into micro-batches of {size}, which learn the same: more would not fit."
     if config.base_weights == "auto" and memory.base_weights != "full":
@@ -175,6 +180,8 @@ def _choices(planner: Planner, memory: MemoryPlan) -> Iterator[str]:
             larger = planner.storages[place - 1]
             why = f"{larger} weights would take {needs(base_weights=larger, checkpointed=None, is_tiled=True)}"
         yield f"Frozen weights are stored in {memory.base_weights}: {why}."
+    if memory.is_sharded:
+        yield f"Each of the {estimator.gpus} GPUs holds its share of the optimizer's state: all of it would not fit."
     if memory.is_tiled:
         yield f"Samples are decoded in tiles: whole, they would take {needs(is_tiled=False)}."
     for name in sorted(memory.streamed):

@@ -28,12 +28,14 @@ RESOLUTIONS = (1536, 1024, 896, 768, 640, 512, 384, 256)
 AMPLE_BYTES = 2000
 # After running out, a third more of the blocks are checkpointed at a time.
 TRIES_AT_CHECKPOINTING = 3
+# The others have hardly any state, or need all of it at once.
+SHARDED_OPTIMIZERS = ("adamw", "adamw8bit")
 
 
 class Planner:
-    def __init__(self, estimator: Estimator, kept: str | None = None, is_alone: bool = True) -> None:
+    def __init__(self, estimator: Estimator, kept: str | None = None) -> None:
         """`kept` is how a resumed run stored its base weights. That stays, because the adapter was trained on them."""
-        self.estimator, self.kept, self._is_alone = estimator, kept, is_alone
+        self.estimator, self.kept = estimator, kept
         self._config, self._machine = estimator.config, estimator.plan.machine
         self._is_fine_tune = estimator.plan.components[estimator.family.denoiser].is_trained
         # The storages that the settings allow, most precise first.
@@ -53,10 +55,14 @@ class Planner:
         estimator, machine = self.estimator, self._machine
         if self._has_ample_memory:
             checkpointed = None if self._config.gradient_checkpointing else frozenset[str]()
-            plain = self._smallest(self.storages[0], estimator.hparams.batch_size)
+            plain = self._smallest(self.storages[0], estimator.batch_size)
             return replace(plain, checkpointed=checkpointed, is_tiled=False, streamed=frozenset(), is_forecast=False)
-        if plan := self._fastest(machine.room) or self._fastest(machine.memory, is_last_resort=True):
-            return plan
+        plan = self._fastest(machine.room)
+        if not plan and estimator.gpus > 1 and self._is_fine_tune and self._config.optimizer in SHARDED_OPTIMIZERS:
+            estimator.is_sharded = True
+            plan = self._fastest(machine.room)
+        if plan := plan or self._fastest(machine.memory, is_last_resort=True):
+            return replace(plan, is_sharded=estimator.is_sharded)
         needed = estimator.peak(self._smallest(self.storages[-1]))
         raise Error(
             f"This run needs about {needed / GIB:.1f} GiB, even with every saving that its settings allow, "
@@ -107,7 +113,7 @@ class Planner:
 
     def _fastest(self, room: float, is_last_resort: bool = False) -> MemoryPlan | None:
         estimator, spare = self.estimator, min(room, self._machine.room_for_speed)
-        storages, sizes = self.storages, [estimator.hparams.batch_size]
+        storages, sizes = self.storages, [estimator.batch_size]
         while sizes[-1] > 1:
             sizes.append((sizes[-1] + 1) // 2)
         if is_last_resort:
@@ -165,7 +171,7 @@ class Planner:
             size = (plan.micro_batch_size + 1) // 2
             return replace(plan, micro_batch_size=size), f"a batch is split into micro-batches of {size}"
         # Several processes must all hold the same weights.
-        if plan.base_weights != self.storages[-1] and self._is_alone:
+        if plan.base_weights != self.storages[-1] and self.estimator.gpus == 1:
             storage = self.storages[self.storages.index(plan.base_weights) + 1]
             smaller = replace(plan, base_weights=storage, reason=self._reason(storage))
             return smaller, f"the frozen weights are stored in {storage}"
@@ -189,7 +195,8 @@ class Planner:
             hparams = replace(estimator.hparams, resolution=changes.get("resolution", estimator.hparams.resolution))
             plan = family.plan_for(config, self._machine)
             other = Planner(
-                Estimator(config, hparams, family, plan, estimator.windows, estimator.references), self.kept
+                Estimator(config, hparams, family, plan, estimator.windows, estimator.references, estimator.gpus),
+                self.kept,
             )
             if other._can_fit(other.storages[-1], room):
                 remedies.append(changes)

@@ -1,6 +1,5 @@
 """The dashboard: the events that one cell has received so far, as a page of bounded size."""
 
-import sys
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -91,7 +90,7 @@ class Dashboard:
             step, loss = self._charts.smoothed_loss
             yield "Loss, smoothed", f"{loss:.4f}" + ("" if step == len(history) else f" at step {step}")
             yield "Learning rate", f"{history[-1].learning_rate:.2g}"
-        yield from _memory()
+        yield from _memory(status)
         safe = _safe_checkpoint(status)
         if status.saves_only_locally:
             safe += " (later ones are on this machine only)"
@@ -153,6 +152,9 @@ def _safe_checkpoint(status: Status) -> str:
     written, uploaded = status.written_step, status.uploaded_step
     if written is None:
         return "none yet"
+    if status.is_on_hub:
+        safe = "none yet" if uploaded is None else f"step {uploaded}"
+        return safe if uploaded == written else f"{safe}; step {written} is not uploaded yet"
     if not status.is_on_drive:
         return f"none: step {written} is not on Drive" if runtime.is_colab() else f"step {written}"
     if uploaded == written:
@@ -162,10 +164,12 @@ def _safe_checkpoint(status: Status) -> str:
     return f"probably step {uploaded}; step {written} may still be uploading"
 
 
-def _memory() -> Iterator[tuple[str, str]]:
+def _memory(status: Status) -> Iterator[tuple[str, str]]:
     def share(used: int, total: int) -> str:
         return f"{used / 2**30:.1f} of {total / 2**30:.0f} GiB"
 
-    if (cuda := sys.modules["torch"].cuda).is_initialized():
-        yield "GPU memory, peak", share(cuda.max_memory_reserved(), cuda.get_device_properties().total_memory)
-    yield "RAM", share(psutil.Process().memory_info().rss, psutil.virtual_memory().total)
+    if status.gpu_memory:
+        yield "GPU memory, peak", share(*status.gpu_memory)
+    # The machine's, since a run on several GPUs has several processes.
+    host = psutil.virtual_memory()
+    yield "RAM", share(host.total - host.available, host.total)

@@ -28,7 +28,7 @@ from nbkit.storage import drive, migrations
 from nbkit.storage.files import writing
 from nbkit.storage.inputs import copy_lists, exists, holds_a_run
 from nbkit.storage.run import RunSummary, run_in, summaries_of
-from nbkit.storage.settings import is_demo, portable_settings, with_locations
+from nbkit.storage.settings import fetch_inputs, is_demo, portable_settings, with_locations
 
 # The settings that a new run does not take from the one before it.
 OF_ONE_RUN = ("back_to_step", "branch_from")
@@ -193,6 +193,7 @@ class Draft:
         self.edits = runs.read_edits(folder)
         self.folder, self.failure = folder, ""
         self._read_run()
+        fetch_inputs(self.settings)
         self.feedback = self._feedback()
 
     def create(self, folder: Path, settings: dict[str, Any]) -> None:

@@ -16,11 +16,11 @@ from nbkit.errors import Error, labels_on_screen
 from nbkit.families import menu
 from nbkit.notebook import cells, intake, parts, widgets
 from nbkit.notebook.draft import Change, draft_for
-from nbkit.notebook.drive import runs_folder
 from nbkit.notebook.feedback import LABELS, applies
 from nbkit.notebook.figures import setting_as_text, settings_table
 from nbkit.notebook.photos import FolderPicker, Uploader
 from nbkit.runtime import NAMED, notebook_shell
+from nbkit.storage.places import runs_folder
 from nbkit.storage.settings import LOCATIONS
 
 # The help of each field of the first view.

@@ -16,6 +16,7 @@ from nbkit.notebook.draft import Change, Draft
 from nbkit.notebook.runs import flat
 from nbkit.notebook.sources import namesakes_in, settings_of, unzipped_for, with_source, with_urls, without_sources
 from nbkit.storage import drive
+from nbkit.storage.mirror import mirror_of
 
 
 def paste(draft: Draft, text: str) -> list[str]:
@@ -48,7 +49,7 @@ def paste(draft: Draft, text: str) -> list[str]:
         notes.append(f"The run keeps its name, {draft.name}.")
     else:
         folder = draft.runs.folder_called(flat(config.output))
-        if drive.is_mounted() and not drive.is_on_drive(folder):
+        if mirror_of(draft.runs.path) or (drive.is_mounted() and not drive.is_on_drive(folder)):
             folder = draft.runs.path / folder.name
         draft.create(draft.free_folder(folder), settings)
         notes.append(f"The text has filled in a new run, {draft.name}.")

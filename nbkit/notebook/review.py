@@ -13,12 +13,12 @@ from nbkit.export.result import Result, stored_result
 from nbkit.notebook import cells, parts, widgets
 from nbkit.notebook.comparison import side_by_side
 from nbkit.notebook.display import announce_run
-from nbkit.notebook.drive import runs_folder
 from nbkit.notebook.figures import COLOURS, settings_table
 from nbkit.notebook.live import LiveOutput
 from nbkit.notebook.runs import Runs
 from nbkit.results import Results, RunGallery
 from nbkit.storage.history import History
+from nbkit.storage.places import runs_folder
 from nbkit.storage.run import Run, RunSummary
 from nbkit.trainer import Trainer
 

@@ -11,7 +11,7 @@ from typing import Any
 from nbkit.config import Config
 from nbkit.data.uploads import MOST_NAME_BYTES
 from nbkit.errors import Error
-from nbkit.storage.files import set_aside, write_file
+from nbkit.storage.files import remove, set_aside, write_file
 from nbkit.storage.inputs import (
     DROPPED,
     FORM_EDITS,
@@ -112,7 +112,7 @@ def forget(folder: Path, with_lists: bool = False) -> None:
     """Removes its edits, once another folder holds what they say. The folder goes too if that empties it."""
     with suppress(OSError):
         for name in (FORM_EDITS, RUN_CAPTIONS, DROPPED, FOUND_MASKS) if with_lists else (FORM_EDITS,):
-            (folder / name).unlink(missing_ok=True)
+            remove(folder / name)
         folder.rmdir()
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbkit import demo
 from nbkit.config import Config
@@ -109,10 +110,16 @@ class Objective(ABC):
             return None
         return Goal(**demo.GOAL) if self.config.model == demo.NAME else GOALS[self.config.goal or "subject"]
 
-    def hyperparameters(self, family: Family, length: float = 1, epoch: int = 1) -> Hyperparameters:
-        """What a run uses: the defaults, overridden by the settings. `epoch` counts the images with their repeats."""
-        config = self.config
-        hparams = self.defaults(family, length).overridden_by(config, epoch)
+    def hyperparameters(
+        self, family: Family, length: float = 1, epoch: int = 1, gpus: int = 1, kept: Mapping[str, Any] | None = None
+    ) -> Hyperparameters:
+        """What a run uses: the defaults, overridden by the settings. `epoch` counts the images with their repeats.
+
+        `kept` are the defaults that a started run began with. A new one gets a batch for each of its `gpus`.
+        """
+        config, usual = self.config, self.defaults(family, length)
+        size = usual.batch_size * (gpus if kept is None and config.accumulation == 1 else 1)
+        hparams = usual.at_batch_size((kept or {}).get("batch_size", size), config).overridden_by(config, epoch)
         if not about("preservation").when(config):
             hparams = replace(hparams, preservation=0.0)
         if has_references(config) and not family.facts.takes_references:
@@ -125,4 +132,4 @@ class Objective(ABC):
             if extra := side % (multiple := family.size_multiple):
                 nearest = max(multiple, side - extra)
                 raise Error(f"resolution must be a multiple of {multiple} for this model. For {side}, try {nearest}.")
-        return hparams
+        return replace(hparams, **kept or {})

@@ -234,6 +234,10 @@ class Budget:
             return 1
         return math.ceil(self._steps / self._plan.snapshots) if self._plan.snapshots else 0
 
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self._bytes[self._plan.content]
+
     def checkpoint_is_due(self, step: int) -> bool:
         if self._every and self._plan.spacing <= self._every:
             return step % self._every == 0
@@ -264,7 +268,7 @@ class Budget:
         export = f"an export of {_size(sizes.export)}"
         where = "Drive" if self._space.is_on_drive else "its folder"
         sentences = [
-            f"The run writes a checkpoint of {_size(self._bytes[plan.content])} to {where} {self._when()}.",
+            f"The run writes a checkpoint of {_size(self.checkpoint_bytes)} to {where} {self._when()}.",
             f"It also writes {', '.join(others)} and {export}." if others else f"It also writes {export}.",
         ]
         if free is not None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nbkit.errors import Error
+from nbkit.runtime import machine_folder
 from nbkit.seeds import digest
 from nbkit.storage.checksummed import (
     ChecksummedFile,
@@ -18,10 +19,15 @@ from nbkit.storage.checksummed import (
     Tensors,
     write_verified,
 )
-from nbkit.storage.files import cause, machine_folder
+from nbkit.storage.files import cause, listed
+from nbkit.storage.mirror import fetch
 
 SMALL_BYTES = 512 * 2**20
 FILE_BYTES = 256 * 2**20
+
+
+class TooLargeError(Exception):
+    """A cache that is made for another machine would stay on this one."""
 
 
 class Cache:
@@ -32,13 +38,15 @@ class Cache:
         self._encoder, self._read_only, self._wanted = encoder, read_only, set(wanted)
         self.entries: dict[str, TensorMap] = {}
         self._sizes: dict[str, int] = {}
+        with suppress(OSError):
+            fetch(*(path for path in listed(folder) if path.name.startswith(encoder)))
         for place in (self._folder, self._local):
             for path in sorted(place.glob(f"{encoder}-*.safetensors")):
                 # Its entries are then missing, and so are encoded again.
                 with suppress(DamagedFileError, OSError):
                     self._take(path, in_memory=place == self._folder)
 
-    def add(self, entries: Iterable[tuple[str, Tensors]]) -> None:
+    def add(self, entries: Iterable[tuple[str, Tensors]], must_be_small: bool = False) -> None:
         """What was encoded before an error or a Stop is kept too."""
         # Entries differ in size, so they wait in memory until the cache is complete, or has outgrown a small one.
         files: list[Tensors] = [{}]
@@ -48,16 +56,21 @@ class Cache:
                 self.entries[key], self._sizes[key] = entry, sum(tensor.nbytes for tensor in entry.values())
                 files[-1] |= {f"{key}/{part}": tensor for part, tensor in entry.items()}
                 in_file, total = in_file + self._sizes[key], total + self._sizes[key]
+                if must_be_small and not self._is_small(total):
+                    files.clear()
+                    raise TooLargeError
                 if in_file >= FILE_BYTES:
                     files.append({})
                     in_file = 0
                 while total > SMALL_BYTES and len(files) > 1:
                     self._write(files.pop(0), is_small=False)
         finally:
-            # If it was stopped, the missing entries count as average ones.
-            is_small = total * len(self._wanted) <= SMALL_BYTES * len(self._sizes)
             for tensors in filter(None, files):
-                self._write(tensors, is_small)
+                self._write(tensors, self._is_small(total))
+
+    def _is_small(self, total: int) -> bool:
+        """The entries that are still missing count as average ones."""
+        return total * len(self._wanted) <= SMALL_BYTES * len(self._sizes)
 
     def _take(self, path: Path, in_memory: bool) -> None:
         file = ChecksummedFile(path)

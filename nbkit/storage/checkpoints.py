@@ -15,10 +15,13 @@ from typing import Any
 
 from nbkit.errors import Error, label
 from nbkit.storage import drive, migrations
+from nbkit.storage.bucket import BucketError
 from nbkit.storage.checksummed import ChecksummedFile, DamagedFileError
-from nbkit.storage.files import PARTIAL, cause, listed
-from nbkit.storage.headers import read_header
+from nbkit.storage.files import cause, is_kept, listed, remove
+from nbkit.storage.headers import parse_header, read_header
 from nbkit.storage.history import History
+from nbkit.storage.mirror import PARTIAL, is_in_bucket, mirror_of
+from nbkit.storage.uploader import Uploader
 from nbkit.storage.writer import BackgroundWriter
 
 FORMAT = 1
@@ -133,8 +136,11 @@ def read_checkpoint(path: Path, checkpoint_id: CheckpointId | None = None) -> Ch
 def first_header(paths: Iterable[Path]) -> tuple[Path, Details] | None:
     """The first of these files whose header can be read. That is quick, because the file is not verified."""
     for path in paths:
+        mirror = mirror_of(path) if is_in_bucket(path) and not path.exists() else None
+        text = mirror.header(path) if mirror else None
         with suppress(Error, KeyError, ValueError, TypeError, AttributeError):
-            return path, Details.from_stored(json.loads(read_header(path).metadata["nbkit"]))
+            header = read_header(path) if text is None else parse_header(text, 0)
+            return path, Details.from_stored(json.loads(header.metadata["nbkit"]))
     return None
 
 
@@ -216,6 +222,8 @@ class Checkpoints:
         """An I/O error says nothing about the file, so it must never lead to an older checkpoint, or to step 0."""
         try:
             yield
+        except BucketError:
+            raise
         except OSError as error:
             raise Error(
                 f"Cannot read the run in {self.folder}: {cause(error)}. Nothing was changed. Reconnect its drive "
@@ -265,6 +273,8 @@ class Lease:
 
     def is_held(self) -> bool:
         """Looks in the run folder, which may hang, so this belongs in the writer's thread."""
+        if self._writer.on_hub:
+            self._writer.on_hub.watch(self._writer.folder / RECEIPTS)
         with suppress(OSError):
             receipts = with_ids(listed(self._writer.folder / RECEIPTS), RECEIPT_SUFFIX)
             self.is_lost |= any(checkpoint_id.lease > self.number for checkpoint_id, _ in receipts)
@@ -274,8 +284,8 @@ class Lease:
         for folder in (self._writer.folder, self._writer.local):
             with suppress(OSError):
                 for _, path in with_ids(listed(folder / RECEIPTS), RECEIPT_SUFFIX)[1:]:
-                    if _RECEIPT.startswith(path.read_bytes()):
-                        path.unlink()
+                    if not path.exists() or _RECEIPT.startswith(path.read_bytes()):
+                        remove(path)
 
     def _clear_partial_files(self) -> None:
         """A process that was killed in a write leaves one, which can be as large as a checkpoint."""
@@ -293,7 +303,7 @@ def as_written(names: list[str]) -> list[str]:
 
 
 def prune(writer: BackgroundWriter, names: list[str], resumed_from: str | None) -> list[str]:
-    """Delete old checkpoints, but never down to those that Drive may not have uploaded yet.
+    """Delete old checkpoints, but never down to those that may not have been uploaded yet.
 
     `names` are oldest first. Returns the names that may still exist.
     """
@@ -303,15 +313,15 @@ def prune(writer: BackgroundWriter, names: list[str], resumed_from: str | None) 
             path.unlink()
     writer.poll_uploads()
     with suppress(OSError):
-        paths = [path for name in names if (path := writer.folder / CHECKPOINTS / name).exists()]
+        paths = [path for name in names if is_kept(path := writer.folder / CHECKPOINTS / name)]
         for path in set(paths) - _needed(paths, resumed_from, writer.uploads):
-            path.unlink()
+            remove(path)
         if not writer.failure:
-            return [path.name for path in [*paths, *local] if path.exists()]
+            return [path.name for path in [*paths, *local] if is_kept(path)]
     return names
 
 
-def _needed(paths: list[Path], resumed_from: str | None, uploads: drive.UploadQueue | None) -> set[Path]:
+def _needed(paths: list[Path], resumed_from: str | None, uploads: drive.UploadQueue | Uploader | None) -> set[Path]:
     if uploads:
         uploaded = [path for path in paths if uploads.is_uploaded(path)]
         # Any of an earlier kernel's files may be the only one that was uploaded, and any may be truncated.

@@ -85,6 +85,10 @@ class UploadQueue:
             if path:
                 self._waiting[path] = size, self._drained_at + UPLOAD_SECONDS
 
+    def seconds_for(self, size: int) -> float:
+        """Until what is on its way has arrived, and then this many bytes."""
+        return max(0, self._drained_at - time.monotonic()) + size / BYTES_A_SECOND
+
     def is_uploaded(self, path: Path) -> bool:
         return path in self._uploaded
 

@@ -13,9 +13,10 @@ from typing import BinaryIO
 
 from nbkit.errors import Error
 from nbkit.storage import drive
+from nbkit.storage.mirror import PARTIAL, is_in_bucket, mirror_of, partial_of
+from nbkit.storage.uploader import uploader_of
 
 CHUNK_BYTES = 16 * 2**20
-PARTIAL = ".partial"
 
 
 @contextmanager
@@ -27,11 +28,6 @@ def writing(path: Path) -> Iterator[None]:
         if drive.is_on_drive(path):
             remedy += " Files in Drive's Trash take room too."
         raise Error(f"Cannot write {path}: {cause(error)}. {remedy}") from None
-
-
-def machine_folder(name: str) -> Path:
-    """A folder on this machine's own disk, which is lost with the runtime."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nbkit", name)
 
 
 def cause(error: OSError) -> str:
@@ -81,10 +77,31 @@ def next_chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
 
 def listed(folder: Path) -> list[Path]:
     """A folder that does not exist is empty. One that cannot be read is not, and raises OSError."""
-    try:
-        return sorted(folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    paths: set[Path] = set()
+    with suppress(FileNotFoundError, NotADirectoryError):
+        paths.update(folder.iterdir())
+    if mirror := mirror_of(folder):
+        depth = len(folder.parts) - len(mirror.root.parts)
+        paths.update(folder / part for name in mirror.names_under(folder) for part in name.split("/")[depth:][:1])
+    return sorted(paths)
+
+
+def is_kept(path: Path) -> bool:
+    """Whether it exists, here or on the Hub."""
+    return path.exists() or is_in_bucket(path)
+
+
+def modified_at(path: Path) -> float:
+    mirror = None if path.exists() else mirror_of(path)
+    return mirror.modified(path) if mirror and is_in_bucket(path) else path.stat().st_mtime
+
+
+def remove(path: Path) -> None:
+    """Here, and on the Hub."""
+    path.unlink(missing_ok=True)
+    if uploader := uploader_of(path):
+        uploader.mirror.discard(path)
+        uploader.wake()
 
 
 def remove_if_same(copy: Path, original: Path) -> bool:
@@ -103,11 +120,12 @@ def remove_if_same(copy: Path, original: Path) -> bool:
 @contextmanager
 def replacing_file(path: Path) -> Iterator[Path]:
     """Gives a name to write under. The file takes the place of `path` only once it is whole."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    partial = partial_of(path)
     _make_folder(path.parent)
     try:
         yield partial
         partial.replace(path)
+        _send(path)
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -127,6 +145,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
             _make_folder((target := path / file.relative_to(partial)).parent)
             make_way(target, file)
             file.replace(target)
+        _send(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -143,7 +162,14 @@ def make_way(path: Path, new: Path) -> None:
 def set_aside(path: Path) -> Path:
     """Frees a name without losing the file that has it, which may be the user's."""
     names = (f"{path.name}.before{f'-{number}' if number > 1 else ''}" for number in count(1))
-    return path.rename(next(aside for name in names if not (aside := path.with_name(name)).exists()))
+    aside = path.rename(next(aside for name in names if not is_kept(aside := path.with_name(name))))
+    remove(path)
+    return aside
+
+
+def _send(path: Path) -> None:
+    if uploader := uploader_of(path):
+        uploader.wake()
 
 
 def _make_folder(path: Path) -> None:

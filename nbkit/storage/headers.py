@@ -48,18 +48,28 @@ def read_header(path: Path) -> Header:
         size = path.stat().st_size
         with path.open("rb") as file:
             start = file.read(1024)
-            length = int.from_bytes(start[:8], "little")
-            if start[8:9] != b"{" or length > _MOST_HEADER_BYTES:
-                raise Error(f"{path} {_what_it_is(start, path)}")
-            file.seek(8)
-            text = file.read(length)
+            file.seek(0)
+            start = file.read(max(len(start), header_bytes(start)))
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Make it readable, or reconnect Drive.") from None
+    return header_in(start, size, str(path))
+
+
+def header_bytes(start: bytes) -> int:
+    """How many of a file's first bytes are its header. 0 if it is no safetensors file."""
+    length = int.from_bytes(start[:8], "little")
+    return 8 + length if start[8:9] == b"{" and length <= _MOST_HEADER_BYTES else 0
+
+
+def header_in(start: bytes, size: float, path: str) -> Header:
+    """From the first bytes of a file of this size."""
+    if not (end := header_bytes(start)):
+        raise Error(f"{path} {_what_it_is(start, Path(path))}")
     try:
-        header = parse_header(text if len(text) == length else b"{}", 8 + length)
+        header = parse_header(start[8:end] if len(start) >= end else b"{}", end)
     except (ValueError, LookupError, TypeError):
         raise Error(f"{path} is damaged: its list of tensors cannot be read. Download it again.") from None
-    whole = max((place.end for place in header.places.values()), default=8 + length)
+    whole = max((place.end for place in header.places.values()), default=end)
     if size < whole:
         of = f" of {whole:,}" if header.places else ""
         raise Error(f"{path} is cut short: it has {size:,}{of} bytes. Let its download or upload end, or repeat it.")

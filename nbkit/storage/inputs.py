@@ -5,6 +5,7 @@ lists: `data` names its uploads, and its captions, dropped photos and found mask
 digest.
 """
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from nbkit.storage import migrations
 from nbkit.storage.checkpoints import CHECKPOINTS
 from nbkit.storage.drive import require_connected
 from nbkit.storage.files import cause, listed, write_file
+from nbkit.storage.mirror import fetch, is_in_bucket, mirror_of
 
 # Beside the runs: what was uploaded through the form.
 UPLOADS, ID_LENGTH = "uploads", 12
@@ -27,6 +29,8 @@ RUN_CAPTIONS, DROPPED = "captions.jsonl", "dropped.json"
 FOUND_MASKS = "found-masks.jsonl"
 # In a run: what was typed into the form, and has not been trained with yet.
 FORM_EDITS = "form.json"
+# In a run on the Hub: for each folder of photos from elsewhere, its copy among the uploads.
+COPIES = "copies.json"
 _UPLOAD = re.compile(rf"(.*/)?{UPLOADS}/[0-9a-f]{{{ID_LENGTH}}}/.+")
 
 
@@ -36,7 +40,8 @@ def is_upload(location: str) -> bool:
 
 def exists(location: str | Path) -> bool:
     """Unlike Path's methods, these never raise, whatever was typed."""
-    return os.path.exists(os.path.expanduser(location))  # noqa: PTH110, PTH111
+    path = os.path.expanduser(location)  # noqa: PTH111
+    return os.path.exists(path) or is_in_bucket(Path(path))  # noqa: PTH110
 
 
 def holds_a_run(folder: Path) -> bool:
@@ -44,13 +49,22 @@ def holds_a_run(folder: Path) -> bool:
 
 
 def upload_at(location: str, run: Path) -> str:
-    """Where an upload is after its run has moved."""
-    if f"/{UPLOADS}/" not in f"/{location}" or exists(location):
-        return location
+    """Where an upload is after its run has moved, or the run's copy of a folder that another machine had."""
+    run, path = run.absolute(), Path(location)
     names = re.findall(f"(?=/{UPLOADS}/+(.*))", f"/{location}")
-    tops = (run.absolute() / migrations.OWN_UPLOADS, run.absolute().parent / UPLOADS)
-    places = (top / name for name in names for top in tops)
+    places = [top / name for name in names for top in (run / migrations.OWN_UPLOADS, run.parent / UPLOADS)]
+    if mirror := mirror_of(run):
+        copies = copies_of(run).items()
+        places += [mirror.root / copy / path.relative_to(of) for of, copy in copies if path.is_relative_to(of)]
+    if not places or exists(location):
+        return location
     return next((str(place) for place in places if exists(place)), location)
+
+
+def copies_of(run: Path) -> dict[str, str]:
+    with suppress(FileNotFoundError, ValueError):
+        return json.loads((run / COPIES).read_bytes())
+    return {}
 
 
 def folder_of(config: Config) -> Path:
@@ -91,6 +105,7 @@ def read_list(path: Path) -> bytes:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    fetch(path)
     try:
         yield
     except OSError as error:

@@ -14,7 +14,7 @@ from nbkit.events import say, warning
 from nbkit.storage.checkpoints import first_header
 from nbkit.storage.run import Run
 
-# A commit's hash, by "owner/name@revision" or "datasets/owner/name@revision".
+# A commit's hash, by "owner/name@revision" or "datasets/owner/name@revision". Links have theirs here too.
 Commits = dict[str, str]
 
 _pins: ContextVar[Commits] = ContextVar("pins")
@@ -39,6 +39,11 @@ def pins_of(config: Config) -> Commits:
         if newest := first_header(_files_of(config)):
             return dict(newest[1].commits)
     return {}
+
+
+def in_force() -> Commits:
+    """What is added to them is pinned, even after the block has ended."""
+    return _pins.get({})
 
 
 def pin_of(repo: str, revision: str | None) -> str | None:

@@ -19,9 +19,10 @@ from nbkit.errors import Error, label, some_of
 from nbkit.events import warning
 from nbkit.storage import drive
 from nbkit.storage.checkpoints import CHECKPOINTS, Checkpoint, Checkpoints, Details, first_header, ids_of, snapshot_name
-from nbkit.storage.files import listed, set_aside, write_file, writing
+from nbkit.storage.files import listed, modified_at, set_aside, write_file, writing
 from nbkit.storage.history import History
 from nbkit.storage.inputs import copy_lists, holds_a_run
+from nbkit.storage.mirror import fetch, is_in_bucket
 from nbkit.storage.samples import (
     SAMPLES,
     Measures,
@@ -110,6 +111,18 @@ class Run:
         # Those that have been written beside the samples.
         self._references: set[str] = set()
 
+    def refresh(self) -> list[str]:
+        """Learns what other machines have done to a run on the Hub. Returns what the user should know."""
+        if self.writer.on_hub and not self.read_only:
+            is_known = bool(self.checkpoints.ids())
+            try:
+                self.writer.on_hub.mirror.refresh(is_known)
+            except Error as error:
+                if not is_known:
+                    raise
+                return [warning(f"the run goes on from what this machine knows of it. {error}")]
+        return []
+
     def exists(self) -> bool:
         """Waits for this process's earlier writes, and raises if the folder cannot be read."""
         with self.checkpoints.reading():
@@ -117,6 +130,8 @@ class Run:
                 raise OSError("it does not answer")
             if self.path.is_file():
                 raise Error(f"{label('output')} is a file, {self.path}. Give a folder for the run.")
+            if is_in_bucket(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
             exists = self.path.is_dir()
         drive.require_connected(self.path)
         return exists
@@ -141,7 +156,7 @@ class Run:
             return RunSummary(self._as_given, config, (self.path / RUN_SETTINGS).stat().st_mtime)
         path, details = newest
         of_checkpoint = details.step, details.settings, details.config, details.base_weights
-        return RunSummary(self._as_given, config, path.stat().st_mtime, *of_checkpoint)
+        return RunSummary(self._as_given, config, modified_at(path), *of_checkpoint)
 
     def latest(self) -> tuple[Details, Branch]:
         """The furthest step that has weights: the newest checkpoint, or a snapshot that follows it."""
@@ -185,6 +200,7 @@ class Run:
         """The pictures and measures on this history's lineage, by step, in order."""
         found: dict[int, list[Path]] = {}
         self.writer.is_responsive()
+        fetch(self.path / folder)
         with suppress(OSError):
             for path in self.writer.listed(folder):
                 match = re.fullmatch(r"step-(\d+)-(\w+)-.*\.(png|json)", path.name)
@@ -211,7 +227,7 @@ class Run:
                     f'To carry that on, choose another {label("output")} and set branch_from="{aside}".'
                 )
             )
-        if runtime.is_colab() and not drive.is_on_drive(self.path):
+        if runtime.is_colab() and not self.writer.uploads:
             notes.append(
                 warning(
                     f"{self.path} is not on Google Drive, so the run will be LOST when this runtime ends. "
@@ -246,6 +262,7 @@ class Run:
         files |= {f"{SAMPLES}/{path.name}": path for path in (origin.path / SAMPLES).glob("reference-*.png")}
         if with_snapshots:
             files |= {snapshot_name(step, history.lineage(step)): path for step, path in origin.snapshot_files(history)}
+        fetch(*files.values())
         for name, path in files.items():
             with suppress(OSError):
                 self.writer.send(name, path.read_bytes())

@@ -1,14 +1,17 @@
 """The forms in which settings are stored: with absolute paths in a run, and without paths in what is shared."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import Any
+from urllib.parse import urlsplit
 
 from nbkit import demo
 from nbkit.config import Config
 from nbkit.config.privacy import without_paths
 from nbkit.config.schema import MASK_KEYWORDS
 from nbkit.storage.inputs import upload_at
+from nbkit.storage.mirror import fetch
 
 LOCATIONS = {"model", "data", "vae", "components_from", "class_data", "start_from", "branch_from"}
 LOCATIONS |= {"masks", "references", "training_adapter", "sample_model"}
@@ -20,6 +23,7 @@ _KEYWORDS = {
     "class_data": [],
     "branch_from": [],
 }
+_PUBLIC_SITE = re.compile(r"https?://(www\.)?(huggingface\.co|hf\.co|civitai\.(com|red|green))/")
 
 
 def is_demo(settings: dict[str, Any]) -> bool:
@@ -44,6 +48,24 @@ def with_locations(settings: dict[str, Any], change: Callable[[str, str], str]) 
     return changed
 
 
+def locations_in(settings: dict[str, Any]) -> list[tuple[str, str]]:
+    """The name and the value of each, those of concepts included."""
+    found: list[tuple[str, str]] = []
+
+    def note(name: str, location: str) -> str:
+        found.append((name, location))
+        return location
+
+    with_locations(settings, note)
+    return found
+
+
+def fetch_inputs(settings: dict[str, Any]) -> None:
+    """Those that are kept on the Hub. Of a run that it branches from, a run needs only a checkpoint."""
+    paths = (each for name, each in locations_in(settings) if name != "branch_from" or each.endswith(".safetensors"))
+    fetch(*map(Path, paths))
+
+
 def _absolute(name: str, location: str) -> str:
     if location in _KEYWORDS.get(name, [demo.NAME]):
         return location
@@ -66,7 +88,10 @@ def shareable(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def public_name(location: str) -> str:
-    """A hub id or a URL as it is, and of a path only the last name."""
+    """A hub id or a public page as it is, and of a path only the last name. Any other link may open a private file."""
+    if location.startswith(("http://", "https://")) and not _PUBLIC_SITE.match(location):
+        name = PureWindowsPath(urlsplit(location).path).name
+        return name if name.endswith((".safetensors", ".gguf")) else "a linked file"
     is_local = location.startswith(("/", ".", "~", "file:")) or "\\" in location or PureWindowsPath(location).drive
     return PureWindowsPath(location).name if is_local else location
 

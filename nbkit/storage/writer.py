@@ -16,23 +16,19 @@ from pathlib import Path
 
 from nbkit.errors import Error
 from nbkit.events import say, warning
+from nbkit.runtime import machine_folder
 from nbkit.storage import drive
-from nbkit.storage.files import (
-    PARTIAL,
-    cause,
-    listed,
-    machine_folder,
-    make_way,
-    read_chunks,
-    remove_if_same,
-    write_chunks,
-)
+from nbkit.storage.files import cause, listed, make_way, read_chunks, remove_if_same, write_chunks
+from nbkit.storage.mirror import PARTIAL, fetch
+from nbkit.storage.uploader import uploader_of
 
 # Files that wait in the host's memory, of which Colab has 12.7 GB. Beyond this they wait on the local disk.
 MEMORY_BYTES = 2 * 2**30
 RETRY_SECONDS = 30.0
 # A mount that drops can hang instead of failing.
 STALL_SECONDS = 60.0
+# Assumed, for a run that must stop in time.
+DISK_BYTES_A_SECOND, UPLOAD_CALLS_SECONDS = 50 * 10**6, 10.0
 _NO_ANSWER = "it does not answer"
 
 
@@ -55,7 +51,9 @@ class BackgroundWriter:
         self.failure: str | None = None
         # The size of all files so far, whether or not they have arrived or been deleted since.
         self.sent_bytes = 0
-        self.uploads = drive.queue_of(folder)
+        # What takes the folder's files off this machine: Drive's own queue, or an uploader to the Hub.
+        self.on_drive, self.on_hub = drive.queue_of(folder), uploader_of(folder)
+        self.uploads = self.on_hub or self.on_drive
         self._faults_reported: set[str] = set()
         self._last_write_worked = True
         self._jobs: deque[_Job] = deque()
@@ -67,6 +65,11 @@ class BackgroundWriter:
     @property
     def is_idle(self) -> bool:
         return not self._jobs
+
+    def seconds_to_keep(self, size: int) -> float:
+        """An estimate of the time until a file of this size would be safe."""
+        seconds = size / DISK_BYTES_A_SECOND
+        return seconds + UPLOAD_CALLS_SECONDS + self.uploads.seconds_for(size) if self.uploads else seconds
 
     def send(self, name: str, content: bytes) -> None:
         self.send_chunks(name, lambda: [content], len(content))
@@ -105,12 +108,12 @@ class BackgroundWriter:
                 raise OSError(errno.ETIMEDOUT, _NO_ANSWER)
             target = self._target(name)
             # Over its quota Drive would take it into its cache, and never upload it.
-            if self.uploads:
+            if self.on_drive:
                 self._require_room(size)
             write(target)
             self.sent_bytes += size
-            if self.uploads:
-                self.uploads.add(size)
+            if self.on_drive:
+                self.on_drive.add(size)
             return self.folder / name
         except OSError as error:
             try:
@@ -149,8 +152,9 @@ class BackgroundWriter:
     def report(self) -> None:
         """Show the messages that the thread has queued."""
         self._is_stalled()
-        while self._messages:
-            say(self._messages.popleft())
+        for messages in (self._messages, self.on_hub.messages if self.on_hub else None):
+            while messages:
+                say(messages.popleft())
 
     def listed(self, subfolder: str) -> list[Path]:
         """The files in the run folder and on the local disk. Local ones go first, so none is missed mid-copy."""
@@ -161,6 +165,7 @@ class BackgroundWriter:
     def find(self, path: Path) -> Path | None:
         """Where a file is now: on the local disk, or else in the run folder, which may hang."""
         name = path.relative_to(self.local if path.is_relative_to(self.local) else self.folder)
+        fetch(self.folder / name)
         places = [self.local / name] if self._is_stalled() else [self.local / name, self.folder / name]
         with suppress(OSError):
             return next((place for place in places if place.exists()), None)
@@ -180,7 +185,7 @@ class BackgroundWriter:
             self._messages.append(f"{self.folder} takes files again, and has everything that was kept on this machine.")
 
     def poll_uploads(self) -> None:
-        for fault in sorted(self.uploads.poll() if self.uploads else ()):
+        for fault in sorted(self.on_drive.poll() if self.on_drive else ()):
             self._warn_once(fault)
 
     def _warn_once(self, fault: str) -> None:
@@ -207,13 +212,13 @@ class BackgroundWriter:
 
     def _write_there(self, name: str, chunks: Iterable[bytes], add_checksum: bool = False) -> None:
         target = self._target(name)
-        free = drive.free_bytes(self.folder) if self.uploads else None
+        free = drive.free_bytes(self.folder) if self.on_drive else None
         write_chunks(target, chunks, add_checksum, self._progressed)
         self._last_write_worked = True
-        if self.uploads:
+        if self.on_drive:
             size = target.stat().st_size
             if free is None or size <= free:
-                self.uploads.add(size, target)
+                self.on_drive.add(size, target)
             else:
                 # It may never leave Drive's cache, however long it waits.
                 self._warn_once(drive.FULL)
@@ -265,8 +270,8 @@ class BackgroundWriter:
                     "they are copied over."
                 )
             )
-        if self.uploads:
-            self.uploads.start_again()
+        if self.on_drive:
+            self.on_drive.start_again()
         self.failure, self._last_write_worked = reason, False
 
     def _is_stalled(self) -> bool:

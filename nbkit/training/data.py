@@ -12,6 +12,7 @@ from nbkit.adapters.tokens import Placeholders
 from nbkit.config import Config
 from nbkit.config.hyperparameters import length_factor, started_defaults
 from nbkit.data.captions import shared_tags, trigger_of, triggers_of, without_triggers
+from nbkit.data.copies import copy_photos
 from nbkit.data.crops import Crop
 from nbkit.data.dataset import Dataset, Example
 from nbkit.data.findings import with_findings, without_references
@@ -26,6 +27,8 @@ from nbkit.loading.components import load_tokenizer
 from nbkit.objectives import objective_of
 from nbkit.seeds import derive_seed, digest
 from nbkit.storage.checkpoints import Details
+from nbkit.storage.resume import Start
+from nbkit.storage.run import Run
 from nbkit.storage.settings import LOCATIONS, portable_settings
 from nbkit.training.default_prompts import Probes, default_probes, own_prompts, probes_among
 from nbkit.training.sample_requests import SampleRequest, SampleRequests, split_options
@@ -42,7 +45,13 @@ MOST_CAPTIONS, CAPTION_CACHE_BYTES = 4096, 10**9
 
 class TrainingData:
     def __init__(
-        self, dataset: Dataset, config: Config, family: Family, sample_family: Family, started: Details | None = None
+        self,
+        dataset: Dataset,
+        config: Config,
+        family: Family,
+        sample_family: Family,
+        started: Details | None = None,
+        gpus: int = 1,
     ) -> None:
         """`sample_family` is that of the model that generates the samples. `started` is the run's checkpoint."""
         if not family.facts.takes_references:
@@ -56,10 +65,11 @@ class TrainingData:
         examples = [_with_new_tokens(example, placeholders) for example in written]
         examples, held_out = hold_out(examples, config) if objective.learns_subject else (examples, [])
         length = length_factor(len(examples), len(self._triggers))
-        hparams = objective.hyperparameters(family, length, sum(example.repeats for example in examples))
+        kept = None
         if started and started.step and started.model == family.identity:
-            hparams = replace(hparams, **started_defaults(config, started.config, started.settings))
-        self.hparams = hparams
+            kept = started_defaults(config, started.config, started.settings)
+        epoch = sum(example.repeats for example in examples)
+        self.hparams = hparams = objective.hyperparameters(family, length, epoch, gpus, kept)
         self.dataset = with_findings(dataset, config, hparams.resolution, family.size_multiple)
 
         # The tokenizers of the text encoders that learn, with any new tokens added.
@@ -230,6 +240,14 @@ def read_captioned(config: Config) -> Dataset:
                 f'Put it in prompt or in the caption files, as in "a photo of {word}".'
             )
     return dataset
+
+
+def open_run_folder(run: Run, config: Config, start: Start) -> list[str]:
+    """With all that a later runtime needs to read the same data. Returns what the user should know."""
+    notes = run.open_for_writing(config, start.folder_existed, bool(start.checkpoint and start.checkpoint.details.step))
+    if run.writer.on_hub and not run.read_only:
+        notes += copy_photos(portable_settings(config), run.path, run.writer.on_hub.mirror.root)
+    return notes
 
 
 def _trained_tokenizers(family: Family, config: Config) -> dict[str, Any]:

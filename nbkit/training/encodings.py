@@ -26,7 +26,7 @@ from nbkit.loading.streaming import StreamedEncoder
 from nbkit.loading.weights import load_weights
 from nbkit.memory.planner import Planner
 from nbkit.model import Model, unload_models
-from nbkit.numerics.precision import TRAINED
+from nbkit.numerics.precision import TRAINED, rounded_dtypes
 from nbkit.seeds import digest
 from nbkit.storage.cache import Cache
 from nbkit.storage.checksummed import TensorMap, Tensors
@@ -35,12 +35,23 @@ from nbkit.training.data import TrainingData
 
 # Raise this when the same input would be encoded differently, to leave older cache files unused.
 CACHE_FORMAT = 1
+# Stands for the precision of what was encoded ahead of a run.
+_PREPARED = "fp32, rounded"
 
 
 class Encodings:
     """The latents and prompt embeddings of a run, on the host."""
 
-    def __init__(self, data: TrainingData, planner: Planner, run: Run, class_captions: Callable[[], list[str]]) -> None:
+    def __init__(
+        self,
+        data: TrainingData,
+        planner: Planner,
+        run: Run,
+        class_captions: Callable[[], list[str]],
+        prepares: bool = False,
+    ) -> None:
+        """If it `prepares`, it encodes for a later runtime, whose precision is not known."""
+        self._prepares = prepares
         self.planner, self._data, self._run, self._class_captions = planner, data, run, class_captions
         self._family, self._plan = planner.estimator.family, planner.estimator.plan
         self._entries: dict[str, dict[str, TensorMap]] = defaultdict(dict)
@@ -51,13 +62,16 @@ class Encodings:
         """Load a model with all of its inputs ready. The frozen encoders come and go before the denoiser arrives."""
 
         def encode_and_load() -> None:
-            of_classes = map(self._data.prompter.caption, self._class_captions())
-            self.add_prompts(model, [*self._data.prompts(), *of_classes, *new_prompts])
-            self.add_images(self._data.images())
+            self.add_all(model, *new_prompts)
             model.load()
 
         if new_prompts or not model.is_loaded:
             self.planner.retry_on_oom(model, "training", encode_and_load)
+
+    def add_all(self, model: Model, *new_prompts: Prompt) -> None:
+        of_classes = map(self._data.prompter.caption, self._class_captions())
+        self.add_prompts(model, [*self._data.prompts(), *of_classes, *new_prompts])
+        self.add_images(self._data.images())
 
     def add_images(self, images: Iterable[tuple[Example, Crop]]) -> None:
         """A reference and a mask get their image's crop and flip."""
@@ -114,18 +128,29 @@ class Encodings:
     ) -> None:
         if inputs.keys() <= self._entries[component].keys():
             return
-        source, choice = self._family.source, self._plan.components[component]
-        encoder = digest(CACHE_FORMAT, source.fingerprint(component), source.config(component), choice.cache_key)
-        encoder = digest(encoder, source.fingerprint(reads)) if reads else encoder
-        cache = Cache(self._run.cache, f"{component}-{encoder[:12]}", inputs, self._run.read_only)
-        if missing := [key for key in inputs if key not in cache.entries]:
+        source = self._family.source
+
+        def cache_of(precision: str, wanted: Iterable[str]) -> Cache:
+            encoder = digest(CACHE_FORMAT, source.fingerprint(component), source.config(component), precision)
+            encoder = digest(encoder, source.fingerprint(reads)) if reads else encoder
+            return Cache(self._run.cache, f"{component}-{encoder[:12]}", wanted, self._run.read_only)
+
+        cache = cache_of(_PREPARED if self._rounds(component) else self._plan.components[component].cache_key, inputs)
+        found = cache.entries
+        if not inputs.keys() <= found.keys() and self._data.config.precision != "fp32":
+            found = cache_of(_PREPARED, inputs.keys() - found.keys()).entries | found
+        if missing := [key for key in inputs if key not in found]:
             if needs_room:
                 unload_models()
             with torch.no_grad():
                 outputs = (self._on_host(component, out) for out in encode([inputs[key] for key in missing]))
-                cache.add(zip(missing, outputs, strict=True))
+                cache.add(zip(missing, outputs, strict=True), must_be_small=self._prepares)
             free_memory()
-        self._entries[component] |= cache.entries
+        self._entries[component] |= found | cache.entries
+
+    def _rounds(self, component: str) -> bool:
+        """A VAE runs in fp32 everywhere. Text is kept in 16 bits, as on a GPU, since it takes far more room."""
+        return self._prepares and component != "vae" and self._data.config.precision != "fp32"
 
     def _encode_texts(self, encoder: TextEncoder, is_streamed: bool, prompts: list[Prompt]) -> Iterable[Tensors]:
         tokenizer = load_tokenizer(self._family.source, encoder.tokenizer)
@@ -159,7 +184,8 @@ class Encodings:
                 f"If it runs in fp16, set precision to {self._plan.wider_precisions}; "
                 "otherwise download the model again."
             )
-        dtypes = self._plan.components[component].cached_dtypes(output)
+        choice = self._plan.components[component]
+        dtypes = rounded_dtypes(output) if self._rounds(component) else choice.cached_dtypes(output)
         return {name: tensor.to("cpu", dtypes.get(name)).contiguous() for name, tensor in output.items()}
 
 

@@ -5,11 +5,13 @@ The rate is a function of the step, so a schedule has no state to save.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from diffusers.optimization import get_scheduler
-from torch import nn
+from torch import distributed, nn
 
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
@@ -27,8 +29,14 @@ _NUMBERS = {int: torch.int64, float: torch.float64}
 
 class Optimizer:
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], model: Model, config: Config, hparams: Hyperparameters
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        model: Model,
+        config: Config,
+        hparams: Hyperparameters,
+        is_sharded: bool = False,
     ) -> None:
+        """If it `is_sharded`, each process of a group holds a share of its state, and one alone has it on the host."""
         plan = model.plan
         self._parameters, self._device = parameters, plan.device
         self._max_norm = config.max_grad_norm or math.inf
@@ -38,13 +46,29 @@ class Optimizer:
         self._scaler.scale(torch.zeros((), device=plan.device))
         # Schedule-free AdamW's weights lie between its average and its fast point, this far towards the average.
         self._momentum = config.adam_beta1 if config.optimizer == "adamw_schedulefree" else None
+        self._config = config
+        self.is_sharded = is_sharded and distributed.is_initialized()
+        self._state_device = "cpu" if is_sharded and not self.is_sharded else plan.device
         self._optimizer = _build(_groups(parameters, model.family.denoiser, config, hparams), config)
+        # The optimizer that has this process's state, and during a save that of the other processes.
+        self._own = self._optimizer
+        self._gathered: dict[str, Any] = {}
+
+    def _shard(self) -> None:
+        """Not before it gets a state: the shares go by size, and a whole model's tensors are empty until it loads."""
+        if self.is_sharded and self._own is self._optimizer:
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            build: Any = partial(_build, config=self._config)
+            self._optimizer = sharded = ZeroRedundancyOptimizer(self._own.param_groups, build)
+            self._own = sharded.optim
 
     def backward(self, loss: torch.Tensor) -> None:
         self._scaler.scale(loss).backward()
 
     def update(self, learning_rate: float, loss: torch.Tensor) -> tuple[float, bool]:
         """Apply the gradients, unless they or their loss are not finite. Returns the loss, and whether it did."""
+        self._shard()
         self._scaler.unscale_(self._optimizer)
         norm = nn.utils.clip_grad_norm_(self._parameters.values(), self._max_norm)
         # The step's one wait for the device.
@@ -75,12 +99,33 @@ class Optimizer:
         """For when the scale was not at fault. Left low, it would lose small gradients for thousands of steps."""
         self._scaler.update(self._first_scale)
 
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """All processes enter this together, and the first then has every share for `state_dict`.
+
+        torch's own gathering would send each whole share through a GPU, which has no room for it.
+        """
+        try:
+            for name, parameter in self._parameters.items() if self.is_sharded else ():
+                is_first = distributed.get_rank() == 0
+                own = {} if is_first else self._own.state.get(parameter, {})
+                on_host = {key: each.cpu() if torch.is_tensor(each) else each for key, each in own.items()}
+                shares: list[Any] = [None] * distributed.get_world_size() if is_first else []
+                distributed.gather_object(on_host, shares or None)
+                self._gathered |= {f"{name}/{key}": value for share in shares for key, value in share.items()}
+            yield
+        finally:
+            self._gathered = {}
+
+    def forget_state(self) -> None:
+        self._own.state.clear()
+
     def state_dict(self) -> Tensors:
-        state = {
+        state = self._gathered | {
             # 8-bit AdamW shares its code books between tensors, and a file cannot.
             f"{name}/{key}": value.clone() if key.startswith("qmap") else value
             for name, parameter in self._parameters.items()
-            for key, value in self._optimizer.state.get(parameter, {}).items()
+            for key, value in self._own.state.get(parameter, {}).items()
         }
         state |= {key: value for key, value in self._optimizer.param_groups[0].items() if key in _PRODIGY_STATE}
         if self._momentum is not None:
@@ -99,9 +144,13 @@ class Optimizer:
 
         torch's own loading is not used, because it would cast 8-bit state to the parameters' dtype.
         """
+        if any("/" in name for name in state):
+            self._shard()
+        own = {parameter for group in self._own.param_groups for parameter in group["params"]}
+        names = (name for name in state if "/" not in name or self._parameters[name.partition("/")[0]] in own)
         values: dict[str, Any] = {
-            name: tensor.item() if tensor.dtype in _NUMBERS.values() else tensor.to(self._device, copy=True)
-            for name, tensor in state.items()
+            name: tensor.item() if tensor.dtype in _NUMBERS.values() else tensor.to(self._state_device, copy=True)
+            for name, tensor in ((name, state[name]) for name in names)
         }
         for name, value in values.items():
             if name in _PRODIGY_STATE:
@@ -109,7 +158,7 @@ class Optimizer:
                     group[name] = value
             elif "/" in name:
                 parameter, key = name.split("/")
-                self._optimizer.state[self._parameters[parameter]][key] = value
+                self._own.state[self._parameters[parameter]][key] = value
         if self._momentum is not None and "momentum" in values:
             for number, group in enumerate(self._optimizer.param_groups):
                 group |= {key: values[f"{key}.{number}"] for key in _SCHEDULE_FREE_STATE}

@@ -50,8 +50,8 @@ def preflight(losses: Losses, data: TrainingData, encodings: Encodings, history:
     # The first step would do the same, but the first gallery and the class images come before it.
     if not step and not is_finite:
         retry_on_oom(lambda: repair_overflow(losses, losses.micro_batches(0)[:1], history))
-    # A resumed run has generated samples before, and its first step should not wait for the VAE's download.
-    if not step or model.family.source.is_downloaded("vae", half=False):
+    # The first step of a run with a whole cache should not wait for the VAE's download.
+    if model.family.source.is_downloaded("vae", half=False):
         _check_sample(SampleGenerator(model, data, encodings), data.samples.gallery[0])
 
 

@@ -26,6 +26,7 @@ from nbkit.runtime import how_to_stop
 from nbkit.seeds import derive_seed, digest
 from nbkit.storage.drive import require_connected
 from nbkit.storage.files import set_aside, write_file, writing
+from nbkit.storage.mirror import fetch
 from nbkit.storage.run import Run
 from nbkit.storage.samples import read_png
 from nbkit.training.data import TrainingData
@@ -111,6 +112,7 @@ class _ClassFolder:
 
     @cached_property
     def examples(self) -> list[Example]:
+        fetch(self._folder)
         files = folder_files(self._folder) if self._folder.exists() else []
         examples = read_class_images(files, "", str(self._folder), self._concept).examples
         examples = [example for example in examples if not self._is_damaged_or_a_copy(example.name)]

@@ -32,9 +32,15 @@ class Processes:
         # This process's share of a step's samples.
         self.share = slice(self._state.process_index if self._state else 0, None, self.count)
 
-    def notes(self, samples_per_step: int, plan: Plan) -> Iterator[str]:
-        if self.count > 1:
-            yield f"{self.count} processes share each step's {samples_per_step} samples."
+    def notes(self, samples_per_step: int, plan: Plan, gpus: int) -> Iterator[str]:
+        """`gpus` is the number of processes, or of the GPUs on which a notebook could start them."""
+        if (used := max(self.count, min(gpus, samples_per_step))) > 1:
+            yield f"{used} processes share each step's {samples_per_step} samples."
+        if used < gpus:
+            yield (
+                f"The run uses {used} of the {gpus} GPUs, because a step has no more samples. "
+                f"To use all, set batch_size to {gpus}, and lower steps."
+            )
         asked = os.environ.get("ACCELERATE_MIXED_PRECISION")
         if asked in ("fp16", "bf16") and asked != dtype_name(plan.compute):
             is_emulated = asked == "bf16" and plan.machine.emulates_bf16

@@ -29,6 +29,7 @@ from nbkit.storage.resume import Start
 from nbkit.storage.run import Branch, Run
 from nbkit.storage.settings import portable_settings
 from nbkit.training.data import TrainingData
+from nbkit.training.processes import Processes
 from nbkit.training.state import TrainState
 
 SECONDS_BETWEEN_POLLS = 5.0
@@ -36,10 +37,18 @@ SECONDS_BETWEEN_POLLS = 5.0
 
 class Checkpointer:
     def __init__(
-        self, run: Run, start: Start, state: TrainState, model: Model, data: TrainingData, commits: dict[str, str]
+        self,
+        run: Run,
+        start: Start,
+        state: TrainState,
+        model: Model,
+        data: TrainingData,
+        commits: dict[str, str],
+        processes: Processes,
     ) -> None:
         """`commits` are the run's pins, which grow as it opens further Hub repositories."""
         self._run, self._writer, self._state, self._model, self.commits = run, run.writer, state, model, commits
+        self._processes = processes
         # Worked out once, because the images and the model may be on a drive that drops.
         self._fixed_details: dict[str, Any] = {
             "config": portable_settings(data.config),
@@ -104,7 +113,7 @@ class Checkpointer:
 
     @property
     def uploaded_step(self) -> int | None:
-        """The step of the newest checkpoint that Drive has had time to upload."""
+        """The step of the newest checkpoint that the Hub has confirmed, or that Drive has had time to upload."""
         if not (uploads := self._writer.uploads):
             return None
         return next((step for path, step in reversed(list(self._written.items())) if uploads.is_uploaded(path)), None)
@@ -130,13 +139,19 @@ class Checkpointer:
         if self._state.is_inconsistent:
             raise Error("An update failed halfway. Build the Trainer again, to carry on from the last checkpoint.")
 
+    def agreed(self, is_due: bool) -> bool:
+        """Whether to save. The processes that share an optimizer's state all save when the first does."""
+        return self._processes.any(is_due and self._processes.is_main) if self._state.optimizer.is_sharded else is_due
+
     def begin_save(self, budget: Budget) -> None:
         checkpoint_id = CheckpointId(self._lease.number, self._last_save.save + 1, self._state.step)
         content, earlier = budget.content_at(checkpoint_id.step), self.branch.checkpoints
         path = self._run.path / (name := checkpoint_name(checkpoint_id))
         earlier[:] = [file for file in earlier if file not in self._pruned]
+        with self._state.optimizer.gathered():
+            if not self._run.read_only:
+                self._send(name, content)
         if not self._run.read_only:
-            self._send(name, content)
             self._lease.write_receipt(checkpoint_id)
             self._writer.submit(partial(self._after_write, path, checkpoint_id.step, as_written([*earlier, path.name])))
         earlier.append(path.name)
@@ -147,7 +162,7 @@ class Checkpointer:
     def save(self, budget: Budget) -> Path:
         """Returns when the checkpoint of this step is in the run folder, or else on the local disk."""
         self.poll(wait=True)
-        if self.has_unsaved_steps or not self._latest_is_whole():
+        if self.agreed(self.has_unsaved_steps or not self._latest_is_whole()):
             self.begin_save(budget)
         budget.saved(self._state.step)
         self.poll(wait=True)

@@ -5,7 +5,6 @@ The settings, the data and the checkpoint are checked before the first write and
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
@@ -21,20 +20,26 @@ from nbkit.events import say, warning
 from nbkit.families.base import Family
 from nbkit.families.opening import open_model, open_sample_model
 from nbkit.families.schedules import SCHEDULE_SETTINGS
+from nbkit.loading.room import require_room
+from nbkit.loading.single_file import lora_at
 from nbkit.memory.estimate import Estimator
 from nbkit.memory.forecast import NOT_COMPILED, file_sizes, forecast_of
 from nbkit.memory.planner import Planner
 from nbkit.model import Model
 from nbkit.runtime import how_to_get_a_gpu, is_interactive, require_supported_gpu
 from nbkit.storage.budget import Budget
+from nbkit.storage.files import listed
 from nbkit.storage.pins import pinned, pins_of
+from nbkit.storage.places import wait_for_uploads
 from nbkit.storage.resume import Start, find_start
 from nbkit.storage.run import Run
-from nbkit.training.data import TrainingData, read_captioned
+from nbkit.training.data import TrainingData, open_run_folder, read_captioned
 from nbkit.training.encodings import Encodings
+from nbkit.training.launcher import gpus_for
 from nbkit.training.losses import Losses
 from nbkit.training.optimizer import learning_rate_warnings
 from nbkit.training.preflight import preflight
+from nbkit.training.preparing import prepare
 from nbkit.training.prior import ClassImages
 from nbkit.training.processes import Processes
 from nbkit.training.saving import Checkpointer
@@ -61,9 +66,15 @@ class Parts:
     checkpointer: Checkpointer
     budget: Budget
     validator: Validator
+    # How many processes `run()` starts, or 0 if this one trains.
+    launches: int
 
 
-def set_up(config: Config) -> Parts:
+def set_up(config: Config, is_again: bool = False) -> Parts:
+    """It `is_again` in the processes that a notebook has started, and in the notebook after them.
+
+    It then repeats no note. In the notebook it also leaves the run to whichever trainer has it by now.
+    """
     require_config(config)
     require_supported_gpu()
     if not (processes := Processes()).is_main:
@@ -73,25 +84,37 @@ def set_up(config: Config) -> Parts:
     if is_interactive() and is_remote(config.model) and not torch.cuda.is_available():
         _require_cpu_allowed(config)
 
-    with pinned(commits := pins_of(config)):
-        dataset, family = read_captioned(config), open_model(config)
-        sample_family = open_sample_model(config, family)
+    with processes.main_first():
+        notes = run.refresh()
+        with pinned(commits := pins_of(config)):
+            dataset, family = read_captioned(config), open_model(config)
+            sample_family = open_sample_model(config, family)
+    gpus = processes.count if processes.count > 1 else gpus_for(config, family)
 
     with pinned(commits), processes.main_first():
         start = find_start(config, run)
         started = start.checkpoint.details if start.checkpoint else None
-        data = TrainingData(with_found_masks(dataset, config), config, family, sample_family, started)
+        data = TrainingData(with_found_masks(dataset, config), config, family, sample_family, started, gpus)
         class_images = ClassImages(config, data, family, run)
-        planner = _planner(data, family, start, processes)
+        used = max(processes.count, min(gpus, data.sampler.samples_per_step))
+        launches = used if used > processes.count else 0
+        planner = _planner(data, family, start, processes, used)
         model = _model(data, planner)
         state = TrainState(model, config, data.hparams)
-        checkpointer = Checkpointer(run, start, state, model, data, commits)
-        notes = [*_notes(data, model, sample_family, processes), *_restore(start, checkpointer, state, model, data)]
+        checkpointer = Checkpointer(run, start, state, model, data, commits, processes)
+        notes += [
+            *_notes(data, model, sample_family),
+            *processes.notes(data.sampler.samples_per_step, model.plan, gpus),
+        ]
+        notes += _restore(start, checkpointer, state, model, data)
         is_finished = state.step >= data.hparams.steps
+        # A finished run needs no model to show its gallery or to export.
+        trains = not (is_finished or launches)
 
-        notes += run.open_for_writing(config, start.folder_existed, has_progress=state.step > 0)
-        if not is_finished:
-            checkpointer.take_lease()
+        if not (is_again and launches):
+            notes += open_run_folder(run, config, start)
+            if not is_finished:
+                checkpointer.take_lease()
         run.writer.flush()
         if start.is_fork and config.branch_from and start.checkpoint:
             # A whole model's snapshots are too large to copy.
@@ -102,14 +125,15 @@ def set_up(config: Config) -> Parts:
         losses = Losses(model, data, encodings)
         sample_model = model if sample_family is family else model.on_sibling(sample_family)
         validator = Validator(data, run, state, losses, encodings, sample_model)
-        say(*data.dataset.summary())
-        say(*str(model.plan).splitlines(), is_detail=True)
-        if model.memory.is_forecast and not is_finished:
-            say(*forecast_of(planner, model.memory, len(data.samples.gallery), sample_family).lines())
-        say(*notes, position(run, state.step, data.hparams.steps))
+        if not is_again:
+            say(*data.dataset.summary())
+            say(*str(model.plan).splitlines(), is_detail=True)
+            if model.memory.is_forecast and not is_finished:
+                say(*forecast_of(planner, model.memory, len(data.samples.gallery), sample_family).lines())
+            say(*notes, position(run, state.step, data.hparams.steps))
 
-        # A finished run needs no model to show its gallery or to export.
-        if not is_finished:
+        if trains:
+            _require_room(model, sample_family, run)
             say(*class_images.notes(state.step))
             preflight(losses, data, encodings, state.history)
             if sampler := class_images.sampler(model, encodings):
@@ -117,13 +141,18 @@ def set_up(config: Config) -> Parts:
                 encodings.add_images(sampler.images())
         # Only now has the cache taken its share of the free space.
         numbers = sum(parameter.numel() for parameter in model.parameters.values())
+        numbers = numbers or planner.estimator.trained_parameters  # A whole model's are empty until it loads.
         sizes = file_sizes(config, data.hparams, family, numbers, len(data.samples.gallery))
         budget = Budget(run.writer, config, sizes, checkpointer.details(), model.parameters)
-        if start.is_fork:
+        if start.is_fork and not state.optimizer.is_sharded:
             checkpointer.save(budget)
-    if not is_finished:
+    if state.optimizer.is_sharded and checkpointer.agreed(start.is_fork):
+        checkpointer.save(budget)
+    if trains:
         budget.announce()
-    return Parts(run, processes, data, planner, model, encodings, losses, state, checkpointer, budget, validator)
+    return Parts(
+        run, processes, data, planner, model, encodings, losses, state, checkpointer, budget, validator, launches
+    )
 
 
 def position(run: Run, step: int, steps: int) -> str:
@@ -131,17 +160,17 @@ def position(run: Run, step: int, steps: int) -> str:
     return f"The run in {run.path} {state} step {step} of {max(steps, step)}."
 
 
-def _planner(data: TrainingData, family: Family, start: Start, processes: Processes) -> Planner:
+def _planner(data: TrainingData, family: Family, start: Start, processes: Processes, gpus: int) -> Planner:
     config, hparams = data.config, data.hparams
     plan = family.plan_for(config)
     plan = replace(plan, device=processes.own(plan.device))
-    estimator = Estimator(config, hparams, family, plan, data.most_windows, data.has_references)
+    estimator = Estimator(config, hparams, family, plan, data.most_windows, data.has_references, gpus)
     is_real = estimator.parameters(family.denoiser) > REAL_PARAMETERS
-    if is_real and not plan.machine.is_gpu and (family.source.hub_id or is_interactive()):
+    if is_real and not plan.machine.is_gpu and (is_remote(config.model) or is_interactive()):
         _require_cpu_allowed(config)
     before = start.checkpoint.details if start.checkpoint else None
     kept = before.base_weights if before and 0 < before.step < hparams.steps else None
-    return Planner(estimator, kept, is_alone=processes.count == 1)
+    return Planner(estimator, kept)
 
 
 def _model(data: TrainingData, planner: Planner) -> Model:
@@ -162,7 +191,7 @@ def _restore(
     """Fill the state from the checkpoint, or from `start_from`. Returns notes for the user."""
     config, notes = data.config, [*start.notes, *checkpointer.restore(start)]
     if not start.checkpoint and config.start_from and model.adapters:
-        tensors, note = start_from(Path(config.start_from).expanduser(), model, config, data.hparams.steps)
+        tensors, note = start_from(lora_at(config.start_from), model, config, data.hparams.steps)
         state.load_weights(state.weights() | tensors)
         notes.append(note)
     if model.fp32_blocks and model.plan.can_overflow:
@@ -170,7 +199,7 @@ def _restore(
     return notes
 
 
-def _notes(data: TrainingData, model: Model, sample_family: Family, processes: Processes) -> Iterator[str]:
+def _notes(data: TrainingData, model: Model, sample_family: Family) -> Iterator[str]:
     """What the user should know about the settings."""
     config, family, plan = data.config, model.family, model.plan
     yield from map(warning, [*plan.warnings, *learning_rate_warnings(config, data.hparams)])
@@ -181,17 +210,33 @@ def _notes(data: TrainingData, model: Model, sample_family: Family, processes: P
     given = sorted(config.model_dump(include=unused, exclude_defaults=True))
     if idle := dict.fromkeys([*given, *idle_settings(config)]):
         yield f"These settings have no effect in this {family.title} run: {', '.join(idle)}."
-    yield from processes.notes(data.sampler.samples_per_step, plan)
     if model.xformers_fault:
         yield f"xformers {model.xformers_fault}, so PyTorch's own attention is used."
     if config.compile and not (model.memory.can_compile(config, plan) or model.memory.is_forecast):
         yield NOT_COMPILED
 
 
+def _require_room(model: Model, sample_family: Family, run: Run) -> None:
+    """For all that the run downloads. One with a cache is taken to need no frozen encoder."""
+    family, plan = model.family, model.plan
+    cached = {encoder.name for encoder in model.frozen_encoders if listed(run.cache)}
+    is_half = {name: plan.components[name].is_half for name in family.weighted_components if name not in cached}
+    missing = family.source.missing(is_half)
+    missing |= sample_family.source.missing({name: is_half[name] for name in (family.denoiser, "vae")})
+    require_room(missing | (model.training_adapter.file.missing() if model.training_adapter else {}))
+
+
 def _require_cpu_allowed(config: Config) -> None:
-    if not config.allow_cpu:
-        raise Error(
-            f"There is no GPU here, and without one {config.model} takes days to train. No weights were downloaded. "
-            f"{how_to_get_a_gpu()} To train on the CPU all the same, set allow_cpu. To look at a run or export it, "
-            "use the review notebook, which needs no GPU."
-        )
+    """A notebook first does what needs no GPU, so that no minute of one goes to that."""
+    if config.allow_cpu:
+        return
+    cause = f"There is no GPU here, and without one {config.model} takes days to train."
+    done = "No weights were downloaded. `python -m nbkit prepare` does all that needs no GPU."
+    if is_interactive():
+        say(f"There is no GPU here, so this only prepares the run. You can stop it at any time. {how_to_get_a_gpu()}")
+        done = prepare(config)
+        wait_for_uploads(Run(config.output).path)
+    raise Error(
+        f"{cause} {done} {how_to_get_a_gpu()} To train on the CPU all the same, set allow_cpu. To look at a run or "
+        "export it, use the review notebook, which needs no GPU."
+    )

@@ -34,13 +34,13 @@ class TrainState:
     def __init__(self, model: Model, config: Config, hparams: Hyperparameters) -> None:
         self._parameters, self._device = model.parameters, model.plan.device
         self._learning_rate = learning_rates(config, hparams)
-        self.optimizer = Optimizer(model.parameters, model, config, hparams)
+        self.optimizer = Optimizer(model.parameters, model, config, hparams, model.memory.is_sharded)
         self.history = History(model.family.identity)
         self.base_configs = _configs(model.family)
         # The exponential moving average. It is empty until the first update, and without `ema`.
         self._average: Tensors = {}
         self._decay = config.ema_decay if config.ema else None
-        # True after an update failed halfway. The weights then belong to no step, and must never be saved.
+        # True after an update failed halfway, or `leave_device`. The state then is no step's, and must never be saved.
         self.is_inconsistent = False
 
     @property
@@ -108,6 +108,14 @@ class TrainState:
         self.optimizer.load_state_dict(StoredTensors(file, "optimizer/"))
         self.history[:] = History.read(file)
         return list(fresh)
+
+    def leave_device(self) -> None:
+        """Makes room for other processes. The result can still be exported."""
+        self.is_inconsistent = True
+        self._average = {name: tensor.cpu() for name, tensor in self.result().items()}
+        for name, parameter in self._parameters.items():
+            parameter.data = self._average[name]
+        self.optimizer.forget_state()
 
     def load_weights(self, tensors: TensorMap) -> None:
         for name, parameter in self._parameters.items():

@@ -17,6 +17,7 @@ from nbkit.runtime import how_to_install
 from nbkit.storage import drive
 from nbkit.storage.files import write_file
 from nbkit.storage.history import StepRecord
+from nbkit.storage.mirror import fetch
 from nbkit.storage.run import Run
 from nbkit.storage.samples import Sample
 from nbkit.storage.settings import portable_settings, shareable
@@ -74,7 +75,7 @@ class WeightsAndBiases:
         if wandb.setup().settings.mode in ("online", "shared") and not wandb.api.api_key:
             raise Error("it is not logged in; run wandb.login(), or set WANDB_MODE=offline")
         # One nbkit run is one W&B run, over any number of runtimes.
-        id_file = folder / "wandb-id.txt"
+        fetch(id_file := folder / "wandb-id.txt")
         if not (id_file.is_file() and id_file.read_bytes().isalnum()):
             write_file(id_file, secrets.token_hex(8).encode())
         self._image = wandb.Image

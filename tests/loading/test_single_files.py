@@ -1,5 +1,4 @@
 import pickle
-from functools import cache
 
 import diffusers
 import pytest
@@ -14,7 +13,6 @@ from nbkit.families.opening import open_model
 from nbkit.families.sd.model import SD1, SDXL
 from nbkit.loading.layouts import FilePart, rewritten, vae_key
 from nbkit.loading.single_file import SingleFile
-from nbkit.loading.weights import load_weights
 from tests.support.checks import (
     HAS_KAGGLES_VERSIONS,
     difference,
@@ -27,32 +25,6 @@ from tests.support.checks import (
 from tests.support.hub import TOKEN
 
 FP8 = torch.float8_e4m3fn
-
-
-@pytest.fixture(scope="session")
-def original(model):
-    """The tensors of a tiny model's single file. The first two tests hold their names to diffusers' own converters."""
-
-    @cache
-    def original(family):
-        opened = open_model(nbkit.Config(model=model(family), data="none", output="none"))
-        source, plan = opened.source, opened.plan("fp32")
-        parts = opened.layout.parts.items()
-        layouts = (
-            in_original_layout(load_weights(source, name, plan), part, source.config(name)) for name, part in parts
-        )
-        return {key: tensor.clone() for layout in layouts for key, tensor in layout.items()}
-
-    return lambda family: dict(original(family))
-
-
-@pytest.fixture
-def from_file(configure, model, original, tmp_path):
-    def from_file(family, tensors=None, metadata=None, **settings):
-        save_file(original(family) if tensors is None else tensors, path := tmp_path / "model.safetensors", metadata)
-        return configure(**{"model": path, "components_from": model(family), **settings})
-
-    return from_file
 
 
 @pytest.mark.parametrize("family", ["sd1", "sd2", "sdxl"])

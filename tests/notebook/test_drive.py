@@ -13,7 +13,7 @@ from nbkit.storage import writer
 def colab(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(drive_paths, "MOUNT", tmp_path / "drive")
-    monkeypatch.setattr("nbkit.notebook.drive._goes_without_drive", False)
+    monkeypatch.setattr("nbkit.storage.places._goes_without_drive", False)
 
     def install(**functions):
         monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace(drive=SimpleNamespace(**functions)))
@@ -80,7 +80,7 @@ def test_consent_is_asked_for_only_when_drive_is_wanted_and_not_yet_there(colab,
 def test_kaggle_needs_no_drive_and_is_told_what_is_kept(colab, tmp_path, monkeypatch, capsys, run_type, working, said):
     colab()
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", run_type)
-    monkeypatch.setattr("nbkit.notebook.drive._KAGGLE_WORKING", tmp_path / working)
+    monkeypatch.setattr("nbkit.storage.places.KAGGLE_WORKING", tmp_path / working)
     assert nbkit.connect_drive(mount="require") == tmp_path / "runs"
     nbkit.flush_drive()
     assert capsys.readouterr().out.count(said) == 2

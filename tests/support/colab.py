@@ -62,6 +62,13 @@ def pretend_kaggle():
     os.environ["KAGGLE_KERNEL_RUN_TYPE"] = "Interactive"
 
 
+def give_kaggle_a_secret(folder, token):
+    """Kaggle's module works in any process of a session, and so must be a file."""
+    code = f"class UserSecretsClient:\n    def get_secret(self, name):\n        return {{'HF_TOKEN': {token!r}}}[name]"
+    Path(folder, "kaggle_secrets.py").write_text(code)
+    sys.path.append(folder)
+
+
 def pretend_t4():
     """This one needs nbkit, so it comes after the set-up cell."""
     from tests.support.t4 import simulated_t4
@@ -78,6 +85,22 @@ def die_in_a_step_once_there_is(folder, pattern):
             os.kill(os.getpid(), signal.SIGKILL)
 
     register_optimizer_step_pre_hook(die)
+
+
+def die_once_uploaded(runs, pattern):
+    """In the step after the one that wrote such a file, once the Hub has it."""
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    from nbkit.storage.writer import all_writers
+
+    def wait(*_):
+        for writer in all_writers():
+            writer.wait()
+            if writer.on_hub and any(runs.glob(pattern)):
+                writer.on_hub.wait()
+
+    register_optimizer_step_pre_hook(wait)
+    die_in_a_step_once_there_is(runs, pattern)
 
 
 def _add_module(name, **contents):

@@ -11,9 +11,14 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from tests.support.buckets import BucketRoutes, Xet
+
 TOKEN, OWNER = "hf_" + "s3cr3t" * 6, "someone"
 # Valid, of an account that has accepted no terms. Valid, and not allowed to read gated repositories.
 STRANGER, NARROW = "hf_" + "0th3r" * 7, "hf_" + "n4rr0w" * 6
+# The stand-in for buckets reads only chunks that are not compressed. Xet retries once, and at once.
+XET_SETTINGS = {"HF_XET_XORB_COMPRESSION_POLICY": "none", "HF_XET_TELEMETRY_ENABLED": "0"}
+XET_SETTINGS |= {"HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "1", "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms"}
 
 
 @dataclass
@@ -29,9 +34,12 @@ class Fault:
 
 
 class Hub(ThreadingHTTPServer):
+    request_queue_size = 128
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.xet, self.write, self.read = Xet(), TOKEN, NARROW
         self.reset()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -49,6 +57,7 @@ class Hub(ThreadingHTTPServer):
         self.xet_hashes, self.xet_url = {}, None
         # The listing claims these sizes in place of the real ones. It puts files of a megabyte or more in LFS.
         self.claimed_sizes = {}
+        self.buckets = {}
 
     def handle_error(self, request, address):
         """A client that is stopped hangs up in the middle of an answer."""
@@ -69,8 +78,10 @@ class Hub(ThreadingHTTPServer):
         return None, None
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(BucketRoutes, BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.is_for_buckets:
+            return self.answer_for_buckets()
         path = unquote(urlsplit(self.path).path)
         if (fault := self._take_fault()) and fault.cut_after is None:
             return self._fail(fault)
@@ -121,6 +132,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.is_for_buckets:
+            return self.answer_for_buckets()
         if "/paths-info/" in self.path:
             return self.do_GET()
         if fault := self._take_fault():

@@ -1,17 +1,24 @@
 """Two real processes on the CPU, set up as `accelerate launch` sets them up on two GPUs."""
 
+import math
 import os
 import socket
 import subprocess
 import sys
 from functools import partial
 
+import psutil
 import pytest
 
 import nbkit
+from nbkit import events
 from nbkit.config.toml import to_toml
+from nbkit.memory.forecast import forecast_for
+from nbkit.numerics import precision
+from nbkit.runtime import Machine
 from nbkit.storage.checksummed import read_verified
-from tests.support.checks import distance, finished, on_forward, press_stop
+from nbkit.training.status import Status
+from tests.support.checks import distance, finished, on_forward, press_stop, saved_steps
 from tests.support.forks import exit_codes
 
 
@@ -62,7 +69,7 @@ def test_a_run_started_on_two_processes_resumes_on_one_and_only_one_writes(confi
 
 @pytest.mark.slow
 def test_a_process_that_has_no_sample(configure, tmp_path, capfd):
-    config = configure(precision="fp16", steps=3)
+    config = configure(precision="fp16", steps=3, batch_size=1)
     on_two_processes(lambda _: finished(config))
     assert "fewer samples than the 2 processes" in capfd.readouterr().out
     assert_agree(nbkit.Trainer(config), finished(config.replace(output=tmp_path / "alone")))
@@ -89,3 +96,90 @@ def test_the_command_line_under_torchrun(configure, tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", "nbkit", "train", settings]
     assert subprocess.check_output(command, text=True, timeout=600).count("Exported") == 1
     assert_agree(nbkit.Trainer(config), finished(config.replace(output=tmp_path / "alone")))
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """As a notebook sees them. The processes that it starts train on the CPU."""
+    monkeypatch.setattr("nbkit.training.setup.gpus_for", lambda *_: 2)
+
+
+def workers():
+    return [each for each in psutil.process_iter(["cmdline"]) if "nbkit.worker" in (each.info["cmdline"] or ())]
+
+
+def test_a_new_run_on_two_gpus_sees_the_same_images_in_half_the_steps_and_keeps_that_on_one(
+    configure, monkeypatch, tmp_path, capsys
+):
+    def defaults(**settings):
+        trainer = nbkit.Trainer(configure(steps=None, learning_rate=None, **settings))
+        return trainer, (trainer._hparams.steps, trainer._hparams.batch_size, trainer._hparams.learning_rate)
+
+    started_on_one, (steps, _, rate) = defaults(output=tmp_path / "one")
+    started_on_one.run(steps=1)
+    with monkeypatch.context() as patch:
+        patch.setattr("nbkit.training.setup.gpus_for", lambda *_: 2)
+        for name, epochs, expected in (("run", None, steps // 2), ("by-epochs", 4, 4 * 3)):
+            trainer, found = defaults(output=tmp_path / name, epochs=epochs)
+            assert found == (expected, 2, pytest.approx(rate * math.sqrt(2))) and not trainer._model.is_loaded
+            trainer.step(), trainer.save()
+        assert defaults(output=tmp_path / "one")[1] == (steps, 1, rate)
+        assert "uses 1 of the 2 GPUs" in capsys.readouterr().out
+    assert defaults()[1][:2] == (steps // 2, 2)
+    assert defaults(output=tmp_path / "by-epochs", epochs=4)[1][:2] == (4 * 3, 2)
+    assert forecast_for(configure(), "T4x2").host > 2 * forecast_for(configure(), "T4").host
+
+
+@pytest.mark.slow
+def test_a_notebook_starts_two_processes_follows_them_and_leaves_none_after_stop_or_a_crash(
+    configure, two_gpus, tmp_path
+):
+    trainer = nbkit.Trainer(configure(steps=10**4, sample_every=2, checkpoint_every=2, adam_epsilon=1e-5))
+    seen = []
+
+    def act_at(step, action):
+        def listen(event):
+            seen.append(event)
+            if isinstance(event, Status) and len(event.branch.history) >= step and actions:
+                actions.pop()()
+
+        actions = [action]
+        return events.redirected(listen)
+
+    with act_at(3, press_stop):
+        trainer.run()
+    last = [event for event in seen if isinstance(event, Status)][-1]
+    assert not workers() and f"Paused at step {trainer.global_step} of" in str(seen)
+    assert last.branch.history == trainer._history and last.newest[0].step == trainer.gallery.steps[-1] >= 2
+    alone = nbkit.Trainer(trainer.config.replace(output=tmp_path / "alone"))
+    for _ in range(trainer.global_step):
+        alone.step()
+    assert_agree(trainer, alone)
+
+    paused_at = trainer.global_step
+    with act_at(paused_at + 3, lambda: workers()[-1].kill()), pytest.raises(nbkit.Error, match="A training process"):
+        trainer.run()
+    assert not workers() and trainer.global_step == saved_steps(trainer._run.path)[-1] > paused_at
+    assert trainer.draw("sks toy")[0].step == trainer.global_step
+
+
+@pytest.mark.slow
+def test_a_fine_tune_that_fits_only_sharded_resumes_on_any_number_of_processes(configure, tmp_path, monkeypatch):
+    config = configure(adapter="none", batch_size=2, steps=4, learning_rate=1e-4, adam_epsilon=1e-5)
+    monkeypatch.setattr("nbkit.memory.planner.AMPLE_BYTES", 10**9)
+    estimator = (trainer := finished(config.replace(output=tmp_path / "alone")))._planner.estimator
+    needed = estimator.peak(trainer._planner._smallest("full"))
+    small = Machine("a small CPU", False, (needed - 2 * estimator.trained_parameters) / 0.86, 2**40)
+
+    def train(rank):
+        monkeypatch.setattr(precision, "this_machine", lambda: small)
+        sharded = nbkit.Trainer(config)
+        sharded.run(steps=1)
+        sharded.save()
+        held = sum(parameter.numel() for parameter in sharded._state.optimizer._own.state)
+        assert sharded._model.memory.is_sharded and held < 0.6 * estimator.trained_parameters
+
+    on_two_processes(train)
+    nbkit.Trainer(config).run(steps=1)
+    on_two_processes(train)
+    assert_agree(finished(config), trainer)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -153,7 +152,7 @@ class StableDiffusion(Family):
         if source.layout:
             schedule = ", with zero terminal SNR" if zero_snr else ""
             source.notes.append(
-                f"{Path(source.name).name} is read as {source.layout.spec_name}, predicting {prediction}{schedule}. "
+                f"{source.file.file_name} is read as {source.layout.spec_name}, predicting {prediction}{schedule}. "
                 "If its page says otherwise, set prediction_type and zero_terminal_snr."
             )
         if (prediction, zero_snr) == published:

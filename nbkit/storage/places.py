@@ -1,15 +1,22 @@
-"""Connecting Google Drive for a notebook's runs, and making sure at the end that it has them."""
+"""Where a notebook keeps its runs, connecting Google Drive, and making sure at the end that the place has them."""
 
 import os
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from nbkit import runtime
+from nbkit import network, runtime
 from nbkit.errors import Error, some_of
+from nbkit.events import say
 from nbkit.storage import drive
+from nbkit.storage.files import writing
+from nbkit.storage.uploader import all_uploaders
 from nbkit.storage.writer import all_writers, writer_of
 
-_KAGGLE_WORKING = Path("/kaggle/working")
+KAGGLE_WORKING = Path("/kaggle/working")
+# The runs folder on the Hub, if that was connected last.
+_on_hub: Path | None = None
 # Whether the user has chosen that. Otherwise a Drive that is missing at the end has dropped, and may lack files.
 _goes_without_drive = False
 
@@ -19,7 +26,7 @@ def connect_drive(*, mount: Literal["try", "require", "skip"] = "try") -> Path:
 
     If Colab cannot mount it, "try" warns and "require" raises. "skip" does not ask for it.
     """
-    global _goes_without_drive
+    global _goes_without_drive, _on_hub
     if mount not in ("try", "require", "skip"):
         raise Error(f'mount is {mount!r}. It must be "try", "require" or "skip".')
     lacks_drive = runtime.is_colab() and not drive.is_mounted()
@@ -29,18 +36,28 @@ def connect_drive(*, mount: Literal["try", "require", "skip"] = "try") -> Path:
             print(f"WARNING: Drive is not connected ({failure}), so runs will be lost when this runtime ends.")
             print("Run this cell again to connect it.")
     elif lacks_drive and mount == "require":
-        _mount_or_raise()
+        mount_or_raise()
     elif lacks_drive:
         print("WARNING: Drive is not connected, so runs will be lost when this runtime ends.")
-    _goes_without_drive = lacks_drive and mount == "skip"
+    _goes_without_drive, _on_hub = lacks_drive and mount == "skip", None
     print(f"Runs are kept in {runs_folder()}")
     if runtime.is_kaggle():
         print(_what_kaggle_keeps())
     return runs_folder()
 
 
+def keep_runs_in(folder: Path) -> None:
+    """For a runs folder on the Hub."""
+    global _on_hub
+    _on_hub = folder
+
+
 def flush_drive() -> None:
-    """Wait until Google Drive has uploaded everything. Colab unmounts it for that, and this mounts it again."""
+    """Wait until Google Drive, or the Hub, has everything. Colab unmounts Drive for that, and this mounts it again."""
+    has_hub = _flush_hub()
+    if has_hub and not drive.is_mounted():
+        print("Hugging Face has everything. You can close this tab.", flush=True)
+        return
     if not runtime.is_colab():
         print("This is not Colab, so there is no Drive to flush.")
         if runtime.is_kaggle():
@@ -77,8 +94,46 @@ def flush_drive() -> None:
         )
 
 
+def wait_for_uploads(run: Path) -> None:
+    """Before a runtime is given up. It does nothing for a run that is kept on this machine."""
+    if writer_of(run).on_hub or (runtime.is_colab() and drive.is_on_drive(run)):
+        flush_drive()
+
+
+def keep_in_output(run: Path, paths: Iterable[Path]) -> None:
+    """A Kaggle job's output is its working folder, which has no run that is kept on the Hub."""
+    if not runtime.is_kaggle_job() or run.is_relative_to(KAGGLE_WORKING):
+        return
+    for path in paths:
+        with writing(copy := KAGGLE_WORKING / run.name / path.parent.name / path.name):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir():
+                shutil.copytree(path, copy, dirs_exist_ok=True)
+            else:
+                shutil.copy(path, copy)
+    say(f"The gallery and the exports are also in this version's output, under {run.name}.")
+
+
 def runs_folder() -> Path:
-    return drive.MOUNT / "MyDrive" / "nbkit" if drive.is_mounted() else Path("runs").absolute()
+    return _on_hub or (drive_folder() if drive.is_mounted() else Path("runs").absolute())
+
+
+def drive_folder() -> Path:
+    return drive.MOUNT / "MyDrive" / "nbkit"
+
+
+def _flush_hub() -> bool:
+    """Returns whether runs are kept there."""
+    for writer in all_writers():
+        if writer.on_hub:
+            writer.flush()
+    for uploader in all_uploaders():
+        if not uploader.wait(network.LONGEST_WAIT):
+            raise Error(
+                f"Do not close this tab: {uploader.mirror.bucket.name} lacks "
+                f"{some_of(uploader.mirror.unsent(), most=3) or 'a change'}. {uploader.failure} Run this cell again."
+            )
+    return bool(_on_hub)
 
 
 def _mount() -> Exception | None:
@@ -94,7 +149,7 @@ def _mount() -> Exception | None:
     return None
 
 
-def _mount_or_raise() -> None:
+def mount_or_raise() -> None:
     cause = _mount() or f"there is no MyDrive in {drive.MOUNT}"
     if not drive.is_mounted():
         raise Error(
@@ -104,15 +159,15 @@ def _mount_or_raise() -> None:
 
 
 def _what_kaggle_keeps() -> str:
-    if not runs_folder().is_relative_to(_KAGGLE_WORKING):
-        return f"WARNING: Kaggle keeps nothing outside {_KAGGLE_WORKING}, so runs will be lost when this session ends."
-    if os.environ["KAGGLE_KERNEL_RUN_TYPE"] == "Batch":
+    if not runs_folder().is_relative_to(KAGGLE_WORKING):
+        return f"WARNING: Kaggle keeps nothing outside {KAGGLE_WORKING}, so runs will be lost when this session ends."
+    if runtime.is_kaggle_job():
         return (
-            f"Kaggle keeps {_KAGGLE_WORKING} as this version's output, and nothing else. "
-            "The next version starts without it, and so does not carry on from these runs."
+            f"Kaggle keeps {KAGGLE_WORKING} as this version's output, and nothing else. "
+            "The next version starts without it, and so does not carry on from these runs, unless you name a HUB."
         )
     return (
-        "Kaggle has no Drive. Runs are lost when this session ends, unless you first set Session options > "
+        "Kaggle has no Drive. Runs are lost when this session ends, unless you name a HUB, or set Session options > "
         "Persistence to Files only. Even then a crash can lose them, so download your exports. "
-        f"Nothing outside {_KAGGLE_WORKING} is kept, so each session downloads its model again."
+        f"Nothing outside {KAGGLE_WORKING} is kept, so each session downloads its model again."
     )

@@ -1,0 +1,35 @@
+from functools import cache
+
+import pytest
+from safetensors.torch import save_file
+
+import nbkit
+from nbkit.export.whole_model import in_original_layout
+from nbkit.families.opening import open_model
+from nbkit.loading.weights import load_weights
+
+
+@pytest.fixture(scope="session")
+def original(model):
+    """The tensors of a tiny model's single file. test_single_files.py holds their names to diffusers' own."""
+
+    @cache
+    def original(family):
+        opened = open_model(nbkit.Config(model=model(family), data="none", output="none"))
+        source, plan = opened.source, opened.plan("fp32")
+        parts = opened.layout.parts.items()
+        layouts = (
+            in_original_layout(load_weights(source, name, plan), part, source.config(name)) for name, part in parts
+        )
+        return {key: tensor.clone() for layout in layouts for key, tensor in layout.items()}
+
+    return lambda family: dict(original(family))
+
+
+@pytest.fixture
+def from_file(configure, model, original, tmp_path):
+    def from_file(family, tensors=None, metadata=None, **settings):
+        save_file(original(family) if tensors is None else tensors, path := tmp_path / "model.safetensors", metadata)
+        return configure(**{"model": path, "components_from": model(family), **settings})
+
+    return from_file
