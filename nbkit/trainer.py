@@ -186,6 +186,8 @@ class Trainer(Results):
         with pausable():
             try:
                 self._train_and_save(end)
+                # A lease that was lost during the last step has cost its checkpoint.
+                self._checkpointer.poll()
                 self._wait_for_uploads()
                 say(*self._outcome())
             except KeyboardInterrupt:

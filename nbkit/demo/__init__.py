@@ -17,6 +17,8 @@ DEFAULTS: dict[str, Any] = {
     # Its attention alone is too small to learn a new outline.
     "target_layers": ("to_q", "to_k", "to_v", "to_out.0", "conv1", "conv2"),
 }
+# At the usual weight, a model this small has not quite learned its subject in these steps.
+PRESERVATION = 2.0
 GOAL: dict[str, Any] = {
     "steps": 1,
     "new_settings": ("{} on black",),

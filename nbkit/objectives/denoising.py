@@ -21,9 +21,9 @@ class Denoising(Objective):
 
     def defaults(self, family: Family, length: float) -> Hyperparameters:
         hparams = super().defaults(family, length)
-        # The demo's length suits its few images already.
-        factor = 1 if self.config.model == demo.NAME else length
-        return replace(hparams, steps=round(hparams.steps * factor), preservation=PRESERVATION)
+        if self.config.model == demo.NAME:  # Its length suits its few images already.
+            return replace(hparams, preservation=demo.PRESERVATION)
+        return replace(hparams, steps=round(hparams.steps * length), preservation=PRESERVATION)
 
     def losses(self, model: Model, batch: Batch, hparams: Hyperparameters) -> Tensor:
         noised = model.schedule.add_noise(batch.latents, batch.noise, batch.quantiles)

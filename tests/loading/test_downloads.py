@@ -331,8 +331,10 @@ def test_stop_ends_a_wait_within_a_run(hub, configure, slept):
 
 def test_a_disk_without_room_is_named_as_the_download_starts(hub, small):
     hub.claimed_sizes[UNET] = 10**15
-    with pytest.raises(nbkit.Error, match=f"too full.* 1,000,000,000 MB more in {constants.HF_HUB_CACHE}.* MB free"):
+    with pytest.raises(nbkit.Error, match=f"too full.* 1,000,000,00. MB in {constants.HF_HUB_CACHE}.* MB free"):
         load()
+    with pytest.raises(nbkit.Error, match=f"too full.* 1,000,000,000 MB more in {constants.HF_HUB_CACHE}.* MB free"):
+        Repository(Address(REPO, None, None), UNET).download(UNET)
 
 
 def test_a_disk_that_fills_is_named(hub, small, monkeypatch):

@@ -101,7 +101,7 @@ def test_a_t4_is_forecast_with_its_real_memory_and_one_stated_margin(model):
 
 def test_bf16_is_warned_of_where_it_is_emulated(model):
     warned = [name for name in NAMED if "only emulates bf16" in str(forecast(model("sd1"), name, precision="bf16"))]
-    assert warned == ["T4"] and {"H100", "G4"} < NAMED.keys()
+    assert warned == ["T4", "T4X2"] and {"H100", "G4"} < NAMED.keys()
 
 
 def test_a_run_that_fails_to_fit_for_emulated_bf16_is_told_so(model, monkeypatch):
@@ -125,7 +125,7 @@ def test_the_command_prints_it_with_the_download_and_fetches_no_weights(model, h
     weights = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
     assert forecast("org/model", "T4", likeness=False).download == weights
     assert not any(name.endswith(".safetensors") for name in hub.downloaded)
-    assert main(["plan", "--model", "demo", "--machine", "T5"]) == 1 and "T4, L4, A100" in capsys.readouterr().err
+    assert main(["plan", "--model", "demo", "--machine", "T5"]) == 1 and "T4, T4X2, L4" in capsys.readouterr().err
 
 
 def test_what_is_still_on_the_hub_counts_as_it_will_here_and_so_does_its_download(model, hub, tmp_path):

@@ -38,12 +38,12 @@ def test_a_real_model_without_a_gpu_is_refused_before_its_weights_download(confi
     assert suffixes(hub.downloaded) == {".json"} and not (tmp_path / "run").exists()
 
 
-def test_a_notebook_refuses_before_any_download_unless_the_cpu_is_allowed(configure, model, hub, monkeypatch):
+def test_a_notebook_only_prepares_unless_the_cpu_is_allowed(configure, model, hub, monkeypatch):
     hub.folders["org/model"] = model("sd1")
     monkeypatch.setattr("nbkit.training.setup.REAL_PARAMETERS", 0)
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
     for name in ("org/model", model("sd1")):
         with pytest.raises(nbkit.Error, match="Settings > Accelerator"):
             nbkit.Trainer(configure(model=name))
-    assert not hub.downloaded
+    assert not any(name.startswith("unet/diffusion") for name in hub.downloaded)
     assert nbkit.Trainer(configure(model="org/model", allow_cpu=True)).step().step == 1
