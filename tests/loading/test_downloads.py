@@ -30,6 +30,7 @@ from nbkit.data.vision_models import EMBEDDING_MODEL
 from nbkit.events import Progress, redirected
 from nbkit.families.opening import open_model
 from nbkit.interrupts import pausable
+from nbkit.loading.hub import Address, Repository
 from nbkit.runtime import is_colab
 from tests.support.checks import finished, same_bits, stock_pipeline
 from tests.support.hub import NARROW, OWNER, STRANGER, TOKEN, Fault, Hub
@@ -334,7 +335,7 @@ def test_a_disk_without_room_is_named_as_the_download_starts(hub, small):
     with pytest.raises(nbkit.Error, match=f"too full.* 1,000,000,00. MB in {constants.HF_HUB_CACHE}.* MB free"):
         load()
     with pytest.raises(nbkit.Error, match=f"too full.* 1,000,000,000 MB more in {constants.HF_HUB_CACHE}.* MB free"):
-        Repository(Address(REPO, None, None), UNET).download(UNET)
+        Repository(Address("org/model", None, None), UNET).download(UNET)
 
 
 def test_a_disk_that_fills_is_named(hub, small, monkeypatch):
