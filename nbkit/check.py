@@ -22,7 +22,6 @@ import nbkit
 from nbkit import demo, events
 from nbkit.config import Config
 from nbkit.config.privacy import without_tokens
-from nbkit.config.toml import RUN_SETTINGS
 from nbkit.demo import tiny_models
 from nbkit.demo.pictures import SUBJECT_PROMPT
 from nbkit.errors import Error
@@ -31,11 +30,10 @@ from nbkit.memory.trace import AllocationTracker
 from nbkit.model import unload_models
 from nbkit.numerics.precision import dtype_name, make_plan
 from nbkit.runtime import GIB, MARGIN, require_supported_gpu, this_machine
-from nbkit.storage.checkpoints import CHECKPOINTS
 from nbkit.storage.run import Run
 from nbkit.storage.settings import shareable
 from nbkit.trainer import Trainer
-from nbkit.training.suggestion import SIGNALS, curve_of, suggest, validation_losses, verdict
+from nbkit.training.suggestion import SIGNALS, curve_of, suggest, validation_losses, verdict, why_no_suggestion
 
 COLUMNS = ("Model", "Weights", "Training", "Gradients", "Resume", "Export", "Peak (forecast)")
 LIBRARIES = ("nbkit", "torch", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "huggingface_hub")
@@ -255,8 +253,6 @@ def _report(rows: list[Row], seconds: float) -> str:
 
 def signals_of(run: Run) -> str:
     """What a run's galleries measured. It names no prompt, image or path, so it can be passed on."""
-    if run.path.is_file() or run.path.name == CHECKPOINTS:
-        raise Error(f"{run.path} is not a run's folder. Give the one that has {RUN_SETTINGS} in it.")
     details, branch = run.latest()
     measured, kept = run.measures(branch.history, largest=1), run.kept_steps(branch)
     if not measured:
@@ -272,7 +268,7 @@ def signals_of(run: Run) -> str:
     if (suggested := suggest(measured, kept)) and suggested.is_measured:
         parts.append(f"Suggested: step {suggested.step}, at a strength of {suggested.strength:g}. {suggested.reason}")
     else:
-        parts.append("No step is suggested, because that takes two with weights and a measure that tells them apart.")
+        parts.append(why_no_suggestion(measured, kept))
     return "\n\n".join(filter(None, [*parts, verdict(measured, details.step >= settings["steps"], kept)]))
 
 

@@ -24,7 +24,7 @@ from nbkit.storage.places import keep_in_output
 from nbkit.storage.run import Branch, Run
 from nbkit.storage.samples import Measures, Sample
 from nbkit.training.likeness import Nearness
-from nbkit.training.suggestion import Suggestion, suggest
+from nbkit.training.suggestion import Suggestion, suggest, why_no_suggestion
 
 
 class DownloadedStep(int):
@@ -139,13 +139,7 @@ class RunGallery(Gallery):
 
     @property
     def why_no_suggestion(self) -> str:
-        candidates = {each.step for each in self.measured if each.step and each.step in self.kept}
-        if len(candidates) > 1 or not objective_of(self.config).learns_subject:
-            return "No step can be suggested, because this run has no measure that tells steps apart."
-        return (
-            f"No step can be suggested, because {'only one' if candidates else 'no'} step was measured and has "
-            "weights. With a lower sample_every, a run has more."
-        )
+        return why_no_suggestion(self.measured, self.kept, objective_of(self.config).learns_subject)
 
     def _repr_html_(self) -> str:
         return _views().run_overview(self)
@@ -213,8 +207,8 @@ class Results(ABC):
         except in a Kaggle job.
         """
         gallery = self.gallery
-        if step is None and not getattr(self, "finished", True) and not is_kaggle_job():
-            done = len(gallery.branch.history)
+        done = len(gallery.branch.history)
+        if step is None and not getattr(self, "finished", True) and not (done and is_kaggle_job()):
             say(
                 f"{gallery.folder.name} is paused at step {done}, so it has no result yet, and nothing was exported. "
                 "Run the training cell to carry on. To export it as it is, use the gallery's button."

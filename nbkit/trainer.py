@@ -51,6 +51,7 @@ class Trainer(Results):
     def _take(self, parts: Parts) -> None:
         self.config = config = parts.data.config
         self._data, self._hparams, self._launches = parts.data, parts.data.hparams, parts.launches
+        self._get_ready = parts.get_ready
         # When `run()` must have returned, in seconds since 1970.
         self._deadline: float | None = None
         self._model, self._planner, self._encodings = parts.model, parts.planner, parts.encodings
@@ -95,6 +96,7 @@ class Trainer(Results):
         if self._launches and self._model.memory.is_sharded:
             raise Error("This run fits only on all of the GPUs together, which run() uses. Call run(steps=1).")
         self._checkpointer.poll()
+        self._get_ready()
         self._encodings.load(self._model)
         state, processes, step, started = self._state, self._processes, self.global_step, time.monotonic()
         while state.step == step:
@@ -165,9 +167,9 @@ class Trainer(Results):
 
     def _run_in_processes(self, end: int) -> None:
         """They carry on from the run folder, and this trainer then does too."""
+        self._checkpointer.poll(wait=True)
         if self._checkpointer.has_unsaved_steps:
             self.save()
-        self._run.writer.flush()
         self._state.leave_device()
         unload_models()
         free_memory()

@@ -2,10 +2,14 @@
 
 import re
 from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
 
-# In the links of Civitai, Google Drive, Dropbox and GitHub.
-_NAMING = ("modelVersionId", "type", "format", "size", "fp", "id", "resourcekey", "rlkey", "raw")
+_LINK = re.compile(r"(?P<scheme>\w+://)([^/?#]*@)?(?P<place>[^?#]*)(\?(?P<query>[^#]*))?(?P<fragment>#.*)?", re.DOTALL)
+# People leave out the scheme of these. The Hub's links need no query.
+_SITE = re.compile(r"(www\.)?(civitai\.(com|red|green)|drive\.google\.com|dropbox\.com)/", re.I)
+_HUB = re.compile(r"(www\.)?(huggingface|hf)\.co/", re.I)
+_SECRET_NAME, _SHORTEST_TOKEN = re.compile("token|key|secret|sig|auth|pass|pwd|cred|session|code|^x-", re.I), 16
+# These name a file in the share links of Google Drive and Dropbox.
+_NAMING = ("id", "resourcekey", "rlkey")
 _SECRET = r"(?:wandb_api_key|huggingface_token)"
 _SECRET_VALUE = re.compile(rf"""((?:--{_SECRET}[ \t]|{_SECRET}["']?[ \t]*[=:])[ \t]*["']?)\w[\w-]{{5,}}""", re.I)
 _FILE = r"\.(?i:png|jpe?g|webp|bmp|gif|tiff?|heic|avif|jxl|txt|json|toml|ya?ml|safetensors|ckpt|pt|bin|zip)\b"
@@ -25,19 +29,28 @@ _PATH = re.compile(
 
 
 def without_secrets(location: str) -> str:
-    """Drops a URL's credentials, and all of its query but what names a file, since the rest can hold a token."""
-    if "://" not in location:
+    """A link as it was pasted, without its credentials and whatever in its query may be a token.
+
+    The form applies it to each keystroke, so all else stays as it is, even if it is unfinished.
+    """
+    text = location.strip("\"'<>")
+    if not (link := _LINK.fullmatch(f"https://{text}" if _SITE.match(text) else text)):
         return location
-    url = urlsplit(location)
-    query = urlencode([(name, value) for name, value in parse_qsl(url.query) if name in _NAMING])
-    checksum = url.fragment if re.fullmatch("sha256=[0-9a-fA-F]{64}", url.fragment) else ""
-    plain = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
-    return plain + (query and f"?{query}") + (checksum and f"#{checksum}")
+    pairs = link["query"].split("&") if link["query"] is not None and not _HUB.match(link["place"]) else []
+    query = [pair for pair in pairs if not _may_be_secret(*pair.partition("=")[::2])]
+    fragment = link["fragment"] or ""
+    checksum = fragment if "#sha256=".startswith(fragment.lower()[:8]) else ""
+    return link["scheme"] + link["place"] + (f"?{'&'.join(query)}" if query else "") + checksum
+
+
+def _may_be_secret(name: str, value: str) -> bool:
+    is_suspect = bool(value and _SECRET_NAME.search(name)) or len(value or name) >= _SHORTEST_TOKEN
+    return is_suspect and name not in _NAMING
 
 
 def without_tokens(message: str) -> str:
-    """Masks Hugging Face access tokens, and the keys in kohya's configs."""
-    return re.sub(r"hf_[A-Za-z0-9]{12,}|(?<=--hub_token)\w{2,}", "...", without_keys(message))
+    """Masks Hugging Face access tokens, a link's token, and the keys in kohya's configs."""
+    return re.sub(r"hf_[A-Za-z0-9]{12,}|(?<=--hub_token)\w{2,}|(?<=[?&]token=)[\w-]+", "...", without_keys(message))
 
 
 def without_keys(text: str) -> str:

@@ -32,7 +32,7 @@ from nbkit.objectives import objective_of
 from nbkit.storage import migrations
 from nbkit.storage.inputs import exists, is_upload, list_files
 from nbkit.storage.missing import remedy_for
-from nbkit.storage.settings import fetch_inputs
+from nbkit.storage.settings import fetch_inputs, on_this_machine
 
 DEMO_IMAGES, DEMO_CONFETTI = 6, 128
 _HUB_DATASET = re.compile(r"(?:https://(?:huggingface\.co|hf\.co)/datasets/)?(\w[\w.-]*/\w[\w.-]*?)/?")
@@ -47,7 +47,7 @@ def read_data(config: Config, studies: bool = True) -> Dataset:
     if not objective_of(config).needs_images:
         unused = "" if config.data in (NO_DATA, demo.NAME) else f", so those in {label('data')} are not used"
         return Dataset(notes=[f"This run needs no images{unused}."])
-    dataset = with_found_masks(read_sources(config), config)
+    dataset = with_found_masks(read_sources(on_this_machine(config)), config)
     if studies:
         strays.study(dataset.examples, config)
     return with_findings(dataset, config, likely_resolution(config))

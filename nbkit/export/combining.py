@@ -18,6 +18,7 @@ from nbkit.adapters.lora_file import Change, LoraFile, added_up, embeddings_besi
 from nbkit.adapters.names import is_of_an_encoder, layout_of, plain_name
 from nbkit.errors import Error, some_of
 from nbkit.events import say, warning
+from nbkit.loading.single_file import lora_at
 from nbkit.numerics.precision import EXPORTED, in_export_dtype
 from nbkit.seeds import derive_seed
 from nbkit.storage.checksummed import Tensors
@@ -38,7 +39,7 @@ def resize_lora(lora: Location, rank: int, output: Location | None = None) -> Pa
     if not isinstance(lora, str | os.PathLike):
         raise Error(f"resize_lora takes the path of one file, not a {type(lora).__name__}.")
     _require_rank(rank)
-    file = _read(Path(lora).expanduser())
+    file = _read(lora_at(lora))
     if rank >= (highest := max(change.rank or 0 for change in file.changes.values())):
         raise Error(f"{file.path} has a rank of {highest} already. Give a lower rank.")
     path = _free_path(output or file.path.with_name(f"{file.path.stem}-rank-{rank}.safetensors"), [file])

@@ -1,5 +1,7 @@
 """Finding which family a model belongs to, from its small files alone."""
 
+from pathlib import Path
+
 from nbkit.config import Config
 from nbkit.config.schema import in_effect
 from nbkit.errors import Error
@@ -10,10 +12,12 @@ from nbkit.loading.components import require_weights
 from nbkit.loading.layouts import Layout
 from nbkit.loading.single_file import SingleFile, is_single_file
 from nbkit.loading.source import ModelSource
+from nbkit.storage.mirror import fetch
 
 
 def open_model(config: Config, needs_weights: bool = True) -> Family:
     """Detect and check a model from its small files alone."""
+    fetch(Path(config.model), Path(config.vae or ""))
     family = _open_single_file(config) if is_single_file(config.model) else _open_folder(config)
     if needs_weights:
         require_weights(family.source, family.weighted_components, is_vae_replaced=bool(config.vae))

@@ -7,6 +7,7 @@ machine under its SHA-256, which a run pins.
 import hashlib
 import math
 import re
+from dataclasses import replace
 from email.message import Message
 from pathlib import Path, PureWindowsPath
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
@@ -29,8 +30,12 @@ FIRST_BYTES = 2**20
 
 class Link:
     def __init__(self, link: str, kind: Kind) -> None:
-        if not link.startswith("https://"):
+        """As in pip, a link may end in #sha256= and the file's hash."""
+        if not re.match(r"https://[\w.-]+(:\d+)?(/|$)", link):
             raise Error(f"{link} is no https link. Give one, or download the file and give its path.")
+        link, _, fragment = link.partition("#")
+        if not (given := re.fullmatch("(?:sha256=([0-9a-f]{64}))?", fragment.lower())):
+            raise Error(f"What follows the # of {link} is no SHA-256. Write #sha256= and all 64 digits, or nothing.")
         self._link, self._kind, self._pins = link, kind, pins.in_force()
         pin = re.fullmatch(r"(\d*):([0-9a-f]{64})", str(self._pins.get(self._key)))
         version, self._pinned = pin[1] if pin else "", pin[2] if pin else None
@@ -39,6 +44,9 @@ class Link:
         if not self.path:
             is_civitai = web.host_of(link) in web.CIVITAI
             self._offer = offer_at(link, kind, version, self._pinned) if is_civitai else _offer_of(link)
+            if given[1] and self._offer.sha256 not in (None, given[1]):
+                raise Error(f"Civitai publishes another SHA-256 for {link} than the one after its #.")
+            self._offer = replace(self._offer, sha256=self._offer.sha256 or given[1])
             self._take(self._offer.sha256 or self._pinned)
         if not self.path:
             web.retried(link, self._read_start)
@@ -149,21 +157,19 @@ class Link:
 
 
 def _offer_of(link: str) -> Offer:
-    """As in pip, a link may end in #sha256= and the hash."""
-    url = urlsplit(link)
-    query, sha256 = dict(parse_qsl(url.query)), url.fragment.removeprefix("sha256=").lower() or None
-    host, url = web.host_of(link), url._replace(fragment="")
+    host, url = web.host_of(link), urlsplit(link)
+    query = dict(parse_qsl(url.query))
     if host in web.DRIVE:
-        in_path = re.match(r"/file(?:/u/\d+)?/d/([\w-]+)", url.path)
+        in_path = re.search(r"/file(?:/u/\d+)?/d/([\w-]+)", url.path)
         if not (file := in_path[1] if in_path else query.get("id")):
             raise Error(f"{link} is no file's link. Share one file, or a zip of the folder, and give its link.")
         key = {name: value for name, value in query.items() if name == "resourcekey"}
-        return Offer(f"https://drive.google.com/uc?{urlencode({'id': file, **key})}", sha256=sha256)
+        return Offer(f"https://drive.google.com/uc?{urlencode({'id': file, **key})}")
     if host == "dropbox.com":
         url = url._replace(query=urlencode(query | {"dl": 1}))
     elif host in ("huggingface.co", "hf.co"):
         url = url._replace(netloc="huggingface.co", path=url.path.replace("/blob/", "/resolve/", 1))
-    return Offer(url.geturl(), sha256=sha256)
+    return Offer(url.geturl())
 
 
 def _file_name(given: str, base_model: str, kind: Kind) -> str:

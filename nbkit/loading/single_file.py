@@ -20,6 +20,8 @@ from nbkit.loading.weight_file import Reader, WeightFile, gguf_header, header_of
 from nbkit.numerics.quantization import QuantizedLinear, Weight, dense
 from nbkit.seeds import digest
 from nbkit.storage import headers
+from nbkit.storage.files import listed
+from nbkit.storage.mirror import fetch, mirror_of
 
 # A denoiser's GGUF header takes about 60 kB.
 _GGUF_HEADER_BYTES = 2**20
@@ -46,9 +48,13 @@ def is_single_file(name: str) -> bool:
 
 def lora_at(location: str | os.PathLike[str]) -> Path:
     """The LoRA's path, once any link is downloaded."""
-    if "://" not in (name := os.fspath(location)):
-        return Path(name).expanduser()
-    file = SingleFile(without_secrets(name), kind="lora")
+    if "://" not in (name := without_secrets(os.fspath(location))):
+        path = Path(name).expanduser()
+        # On the Hub, with any files of new tokens beside it.
+        if mirror_of(path):
+            fetch(*(each for each in listed(path.parent) if each.name.startswith(path.stem)))
+        return path
+    file = SingleFile(name, kind="lora")
     if not file.has_key(_LORA):
         raise Error(f"{file.name} is no LoRA, and was not downloaded. If it is a whole model, give it as model.")
     return file.fetch()

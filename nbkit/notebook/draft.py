@@ -125,6 +125,7 @@ class Draft:
 
     def rename(self, name: str) -> None:
         self.begin_action()
+        self.runs.refresh()
         folder, flat = self.runs.folder_called(name), runs.flat(name)
         if flat != name and not runs.is_taken(folder):
             raise Error(f"A Run name cannot have a slash. Try {flat}, or give a whole path that starts with /.")
@@ -232,6 +233,7 @@ class Draft:
         self.notify(Change.RENAMED)
 
     def free_folder(self, wanted: Path | None = None) -> Path:
+        self.runs.refresh()
         wanted = wanted or self.runs.path / "my-run"
         folders = (wanted.with_name(f"{wanted.name}-{number}") if number > 1 else wanted for number in count(1))
         return next(folder for folder in folders if not self._can_open(folder))

@@ -1,7 +1,6 @@
 """The settings form, generated from the schema."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -255,9 +254,8 @@ class Entry:
         self._changed(self._field.name, value)
 
     def _without_secrets(self, line: str) -> str:
-        with suppress(ValueError):
-            if self._field.name in LOCATIONS and ("?" in line or "@" in line):
-                line = without_secrets(line)
+        if self._field.name in LOCATIONS and ("?" in line or "@" in line):
+            line = without_secrets(line.strip())
         return without_tokens(line)
 
 

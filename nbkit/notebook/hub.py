@@ -7,13 +7,13 @@ from nbkit import runtime
 from nbkit.data.copies import copy_photos
 from nbkit.errors import Error
 from nbkit.events import say, tracked
-from nbkit.notebook.runs import Runs, is_taken
+from nbkit.notebook.runs import Runs, is_taken, read_edits
 from nbkit.storage import drive, places
 from nbkit.storage.bucket import Bucket
 from nbkit.storage.checkpoints import CHECKPOINTS, first_header
 from nbkit.storage.files import is_kept, listed, read_chunks, replacing_folder, write_chunks, writing
 from nbkit.storage.inputs import holds_a_run
-from nbkit.storage.mirror import PARTIAL, mirror_for
+from nbkit.storage.mirror import is_partial, mirror_for
 from nbkit.storage.run import Run
 from nbkit.storage.uploader import uploader_of
 
@@ -61,10 +61,11 @@ def _carry_over(folder: Path, runs: Path) -> None:
             f"If {folder} is another, rename it and carry it over again."
         )
         return
-    files = [path for path in folder.rglob("*") if path.is_file() and PARTIAL not in str(path.relative_to(folder))]
+    files = [path for path in folder.rglob("*") if path.is_file() and not any(map(is_partial, path.parts))]
     with writing(copy), replacing_folder(copy) as filling:
         for path in tracked(f"Copying {folder.name}", files):
             write_chunks(filling / path.relative_to(folder), read_chunks(path))
-        say(*copy_photos(original.settings(quiet=True), filling, runs))
+        for settings in (original.settings(quiet=True), read_edits(folder)):
+            say(*copy_photos(settings, filling, runs))
     Runs(runs).remember_shown("", copy)
     say(f"{folder.name} is copied to the Hub. Train it from there: {folder} will not follow.")

@@ -24,6 +24,7 @@ from nbkit.storage.inputs import (
     read_list,
 )
 from nbkit.storage.migrations import OWN_UPLOADS
+from nbkit.storage.mirror import mirror_of
 from nbkit.storage.run import RunSummary, summaries_of
 from nbkit.storage.settings import with_moved_uploads
 
@@ -48,6 +49,12 @@ class Runs:
         if is_no_name or is_nested or self.path.is_relative_to(folder) or os.path.isfile(folder):  # noqa: PTH113
             raise Error(f"{name[:100]} cannot be a run's folder. Give a short, plain Run name, such as my-toy.")
         return folder
+
+    def refresh(self) -> None:
+        """On the Hub, another machine may have taken a name. In an outage, a trainer has the last word."""
+        if mirror := mirror_of(self.path):
+            with suppress(Error):
+                mirror.refresh(is_known=True)
 
     def folders(self) -> list[Path]:
         """Those in the runs folder, and the runs elsewhere that a form has shown."""

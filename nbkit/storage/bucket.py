@@ -91,22 +91,22 @@ class Bucket:
 
         return self._call(read)
 
+    def among(self, names: Collection[str]) -> list[huggingface_hub.BucketFile]:
+        """Those of these files that it has."""
+        return self._call(lambda api: [*api.get_bucket_paths_info(self.name, names)]) if names else []
+
     def upload(self, sources: Mapping[str, Path], size: int) -> list[huggingface_hub.BucketFile]:
         """Returns what the bucket then has of these. Older releases of the library do not report a refused file."""
+        added: list[tuple[str | Path | bytes, str]] = [(path, name) for name, path in sources.items()]
+        self._call(lambda api: api.batch_bucket_files(self.name, add=added), size)
+        return self.among(sources)
 
-        def upload(api: huggingface_hub.HfApi) -> list[huggingface_hub.BucketFile]:
-            api.batch_bucket_files(self.name, add=[(path, name) for name, path in sources.items()])
-            return [*api.get_bucket_paths_info(self.name, [*sources])]
-
-        return self._call(upload, size)
+    def copy(self, file: huggingface_hub.BucketFile, name: str) -> None:
+        self._call(lambda api: api.batch_bucket_files(self.name, copy=[("bucket", self.name, file.xet_hash, name)]))
 
     def delete(self, names: Collection[str]) -> None:
-        def delete(api: huggingface_hub.HfApi) -> None:
-            api.batch_bucket_files(
-                self.name, delete=[each.path for each in api.get_bucket_paths_info(self.name, names)]
-            )
-
-        self._call(delete)
+        there = [file.path for file in self.among(names)]
+        self._call(lambda api: api.batch_bucket_files(self.name, delete=there))
 
     def _call(self, call: Callable[[huggingface_hub.HfApi], T], size: int = 0, is_known: bool = False) -> T:
         def attempt(token: network.Token) -> T:

@@ -49,16 +49,30 @@ def holds_a_run(folder: Path) -> bool:
 
 
 def upload_at(location: str, run: Path) -> str:
-    """Where an upload is after its run has moved, or the run's copy of a folder that another machine had."""
+    """Where an upload is after its run has moved. On the Hub, also any file of the runs folder, or a run's copy."""
     run, path = run.absolute(), Path(location)
     names = re.findall(f"(?=/{UPLOADS}/+(.*))", f"/{location}")
     places = [top / name for name in names for top in (run / migrations.OWN_UPLOADS, run.parent / UPLOADS)]
     if mirror := mirror_of(run):
-        copies = copies_of(run).items()
-        places += [mirror.root / copy / path.relative_to(of) for of, copy in copies if path.is_relative_to(of)]
-    if not places or exists(location):
+        places += [mirror.root / name for name in location.split(f"/{Path(*mirror.root.parts[-5:])}/", 1)[1:]]
+        for source, copy in copies_of(run).items():
+            if path.is_relative_to(source):
+                places.append(mirror.root / copy / path.relative_to(source))
+            elif source.endswith(f"/{path}"):  # It was given from that machine's working directory.
+                places.append(mirror.root / copy)
+    # A new runtime's first cell may have made the folder again.
+    if not places or (exists(location) and not (mirror and path.is_dir() and not listed(path))):
         return location
     return next((str(place) for place in places if exists(place)), location)
+
+
+def source_of(location: str, run: Path) -> str:
+    """The folder that this is the run's copy of, or within. A run's settings go on naming that."""
+    if mirror := mirror_of(run):
+        for source, copy in copies_of(run).items():
+            if Path(location).is_relative_to(mirror.root / copy) and not is_upload(source):
+                return str(source / Path(location).relative_to(mirror.root / copy))
+    return location
 
 
 def copies_of(run: Path) -> dict[str, str]:

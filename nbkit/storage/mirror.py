@@ -9,7 +9,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,14 +54,34 @@ class Mirror:
         asked_at, files = time.time(), self.bucket.files(is_known=is_known)
         if not files:
             # The bucket is new, or was deleted and made again. What is here may be the only copy.
-            with self._database() as database:
-                database.execute("DELETE FROM files WHERE changed < ?", [asked_at])
-        self.take_list(self.root, files, asked_at)
+            self.forget(self.root, asked_at)
+        for path in self.take_list(self.root, files, asked_at):
+            # An empty folder of checkpoints would pass for a run.
+            with suppress(OSError):
+                for folder in path.relative_to(self.root).parents[:-1]:
+                    (self.root / folder).rmdir()
         paths = [self.root / name for name in self.names_under(self.root) if name.count("/") < 2]
         self.fetch(*(path for path in paths if path.suffix in (".toml", ".json")))
 
-    def take_list(self, folder: Path, files: Iterable["BucketFile"], asked_at: float) -> None:
-        """`files` are all that the bucket had in `folder`. A file that was changed here too stays as it is here."""
+    def forget(self, folder: Path, asked_at: float) -> None:
+        """The bucket has lost it, so what this machine has of it is to be sent again."""
+        with self._database() as database:
+            database.execute(
+                f"DELETE FROM files WHERE changed < :at AND {_UNDER}", self._named(folder) | {"at": asked_at}
+            )
+
+    def has_seen(self, file: "BucketFile") -> bool:
+        """Whether this machine has had this version of it."""
+        with self._database() as database:
+            row = database.execute("SELECT * FROM files WHERE name = ?", [file.path]).fetchone()
+        return bool(row) and (row["state"] != THERE or (row["hash"] == file.xet_hash and bool(row["stamp"])))
+
+    def take_list(self, folder: Path, files: Iterable["BucketFile"], asked_at: float) -> list[Path]:
+        """`files` are all that the bucket had in `folder`. Returns the outdated copies, which it has deleted.
+
+        A file that was changed here too stays as it is here.
+        """
+        outdated = []
         there = {file.path: file for file in files if {"", ".", ".."}.isdisjoint(file.path.split("/"))}
         with self._database() as database:
             database.execute("BEGIN IMMEDIATE")
@@ -73,9 +93,11 @@ class Mirror:
                     continue
                 if row["stamp"] and row["stamp"] == _stamp(path):
                     path.unlink()
+                    outdated.append(path)
                 database.execute("DELETE FROM files WHERE name = ?", [name])
             for file in there.values():
                 self._record(database, file, stamp=None, changed=0)
+        return outdated
 
     def fetch(self, *paths: Path) -> None:
         """These files, and those within these folders, unless they are here."""
@@ -131,8 +153,8 @@ class Mirror:
             stamps = dict(database.execute("SELECT name, stamp FROM files"))
         unsent = {}
         for top, folders, files in os.walk(self.root):
-            folders[:] = [name for name in folders if not name.endswith(PARTIAL)]
-            for path in (Path(top, name) for name in files if not name.endswith(PARTIAL)):
+            folders[:] = [name for name in folders if not is_partial(name)]
+            for path in (Path(top, name) for name in files if not is_partial(name)):
                 if (status := _status(path)) and _stamp_of(status) != stamps.get(name := self.name_of(path)):
                     unsent[name] = status
         return unsent
@@ -199,6 +221,10 @@ def is_in_bucket(path: Path) -> bool:
 def partial_of(path: Path) -> Path:
     """The name under which a file is written until it is whole."""
     return path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+
+
+def is_partial(name: str) -> bool:
+    return name.startswith(".") and name.endswith(PARTIAL)
 
 
 _mirror = cache(Mirror)

@@ -8,13 +8,15 @@ from typing import Literal
 
 from nbkit import network, runtime
 from nbkit.errors import Error, some_of
-from nbkit.events import say
+from nbkit.events import say, warning
 from nbkit.storage import drive
+from nbkit.storage.checkpoints import CHECKPOINTS
 from nbkit.storage.files import writing
-from nbkit.storage.uploader import all_uploaders
+from nbkit.storage.uploader import Uploader, all_uploaders
 from nbkit.storage.writer import all_writers, writer_of
 
 KAGGLE_WORKING = Path("/kaggle/working")
+JOB_PATIENCE_SECONDS = 15 * 60
 # The runs folder on the Hub, if that was connected last.
 _on_hub: Path | None = None
 # Whether the user has chosen that. Otherwise a Drive that is missing at the end has dropped, and may lack files.
@@ -54,8 +56,9 @@ def keep_runs_in(folder: Path) -> None:
 
 def flush_drive() -> None:
     """Wait until Google Drive, or the Hub, has everything. Colab unmounts Drive for that, and this mounts it again."""
-    has_hub = _flush_hub()
-    if has_hub and not drive.is_mounted():
+    if not _flush_hub():
+        return
+    if _on_hub and not drive.is_mounted():
         print("Hugging Face has everything. You can close this tab.", flush=True)
         return
     if not runtime.is_colab():
@@ -105,12 +108,7 @@ def keep_in_output(run: Path, paths: Iterable[Path]) -> None:
     if not runtime.is_kaggle_job() or run.is_relative_to(KAGGLE_WORKING):
         return
     for path in paths:
-        with writing(copy := KAGGLE_WORKING / run.name / path.parent.name / path.name):
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            if path.is_dir():
-                shutil.copytree(path, copy, dirs_exist_ok=True)
-            else:
-                shutil.copy(path, copy)
+        _copy_to_output(run, path)
     say(f"The gallery and the exports are also in this version's output, under {run.name}.")
 
 
@@ -123,17 +121,42 @@ def drive_folder() -> Path:
 
 
 def _flush_hub() -> bool:
-    """Returns whether runs are kept there."""
+    """Returns whether it has everything."""
     for writer in all_writers():
         if writer.on_hub:
             writer.flush()
-    for uploader in all_uploaders():
-        if not uploader.wait(network.LONGEST_WAIT):
+    # Nobody can run a job's cell again.
+    patience = JOB_PATIENCE_SECONDS if runtime.is_kaggle_job() else network.LONGEST_WAIT
+    for uploader in (failing := [each for each in all_uploaders() if not each.wait(patience)]):
+        if not runtime.is_kaggle_job():
             raise Error(
                 f"Do not close this tab: {uploader.mirror.bucket.name} lacks "
                 f"{some_of(uploader.mirror.unsent(), most=3) or 'a change'}. {uploader.failure} Run this cell again."
             )
-    return bool(_on_hub)
+        _rescue(uploader)
+    return not failing
+
+
+def _rescue(uploader: Uploader) -> None:
+    """An error might cost the job its output, which is then the only place for these."""
+    for name in uploader.mirror.unsent():
+        if (path := uploader.mirror.root / name).parent.name == CHECKPOINTS:
+            _copy_to_output(path.parents[1], path)
+    say(
+        warning(
+            f"the newest files are not on the Hub. {uploader.failure} The checkpoints that it lacks are in this "
+            "version's output: to carry on from one, give it as branch_from."
+        )
+    )
+
+
+def _copy_to_output(run: Path, path: Path) -> None:
+    with writing(copy := KAGGLE_WORKING / run.name / path.parent.name / path.name):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            shutil.copytree(path, copy, dirs_exist_ok=True)
+        else:
+            shutil.copy(path, copy)
 
 
 def _mount() -> Exception | None:

@@ -21,6 +21,7 @@ from nbkit.storage.checkpoints import (
 )
 from nbkit.storage.checksummed import DamagedFileError
 from nbkit.storage.history import History
+from nbkit.storage.inputs import upload_at
 from nbkit.storage.run import Run, no_such_step, on_lineage
 from nbkit.storage.settings import portable_settings
 from nbkit.storage.writer import local_folder, writer_of
@@ -59,7 +60,8 @@ def find_start(config: Config, run: Run) -> Start:
 
     if config.branch_from and not has_progress:
         return _branch(config, run, start)
-    if newest and config.branch_from and newest.details.config.get("branch_from") != _origin(config):
+    origin = newest.details.config.get("branch_from", "") if newest else ""
+    if newest and config.branch_from and _origin(config) not in (origin, upload_at(origin, run.path)):
         raise Error(f"{run.path} already holds a run, so it cannot be a new branch. Choose another {label('output')}.")
     # If the newest checkpoint has the same back_to_step, the run has already gone back, and must not do so again.
     if back_to is not None and not (newest and newest.details.settings.get("back_to_step") == back_to):

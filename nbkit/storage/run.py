@@ -16,7 +16,7 @@ from nbkit import runtime
 from nbkit.config import Config
 from nbkit.config.toml import FIRST_LINE, LAST_LINE, RUN_SETTINGS, read_settings, to_toml
 from nbkit.errors import Error, label, some_of
-from nbkit.events import warning
+from nbkit.events import say, warning
 from nbkit.storage import drive
 from nbkit.storage.checkpoints import CHECKPOINTS, Checkpoint, Checkpoints, Details, first_header, ids_of, snapshot_name
 from nbkit.storage.files import listed, modified_at, set_aside, write_file, writing
@@ -160,6 +160,9 @@ class Run:
 
     def latest(self) -> tuple[Details, Branch]:
         """The furthest step that has weights: the newest checkpoint, or a snapshot that follows it."""
+        if self.path.name == CHECKPOINTS or (self.writer.is_responsive() and self.path.is_file()):
+            raise Error(f"{self.path} is not a run's folder. Give the one that has {RUN_SETTINGS} in it.")
+        say(*self.refresh())
         if not self.exists():
             raise Error(f"There is no run folder at {self.path}. If it is on Drive, connect Drive first.")
         store = self.checkpoints.listed_once()

@@ -10,8 +10,8 @@ from nbkit import demo
 from nbkit.config import Config
 from nbkit.config.privacy import without_paths
 from nbkit.config.schema import MASK_KEYWORDS
-from nbkit.storage.inputs import upload_at
-from nbkit.storage.mirror import fetch
+from nbkit.storage.inputs import folder_of, source_of, upload_at
+from nbkit.storage.mirror import fetch, mirror_of
 
 LOCATIONS = {"model", "data", "vae", "components_from", "class_data", "start_from", "branch_from"}
 LOCATIONS |= {"masks", "references", "training_adapter", "sample_model"}
@@ -34,14 +34,22 @@ def is_demo(settings: dict[str, Any]) -> bool:
 def portable_settings(config: Config) -> dict[str, Any]:
     """The given settings with absolute paths, valid in any working directory and wherever the run is moved."""
     settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"output"})
-    return with_locations(settings, _absolute)
+    run = folder_of(config)
+    return with_locations(settings, lambda name, location: source_of(_absolute(name, location), run))
+
+
+def on_this_machine(config: Config) -> Config:
+    """A run on the Hub may have been given its paths on another."""
+    if not mirror_of(run := folder_of(config)):
+        return config
+    return Config(**with_moved_uploads(config.model_dump(), run))
 
 
 def with_locations(settings: dict[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
     """Applies `change` to the name and the value of each location, those of concepts included."""
     changed = dict(settings)
     for name, value in settings.items():
-        if name == "concepts" and isinstance(value, list):
+        if name == "concepts" and isinstance(value, list | tuple):
             changed[name] = [with_locations(each, change) if isinstance(each, dict) else each for each in value]
         elif name in LOCATIONS and value:
             changed[name] = change(name, value) if isinstance(value, str) else [change(name, each) for each in value]
@@ -66,8 +74,12 @@ def fetch_inputs(settings: dict[str, Any]) -> None:
     fetch(*map(Path, paths))
 
 
+def _is_keyword(name: str, location: str) -> bool:
+    return location in _KEYWORDS.get(name, [demo.NAME])
+
+
 def _absolute(name: str, location: str) -> str:
-    if location in _KEYWORDS.get(name, [demo.NAME]):
+    if _is_keyword(name, location):
         return location
     path = Path(location).expanduser()
     return str(path.absolute()) if name in ("class_data", "branch_from") or path.exists() else location
@@ -97,4 +109,4 @@ def public_name(location: str) -> str:
 
 
 def with_moved_uploads(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    return with_locations(settings, lambda _, location: upload_at(location, folder))
+    return with_locations(settings, lambda name, each: each if _is_keyword(name, each) else upload_at(each, folder))

@@ -26,6 +26,7 @@ FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 2.0, 60.0
 PATIENCE_SECONDS = 60.0
 # A resume needs nothing in these folders but the newest checkpoint. The rest goes after it, this much at a time.
 _BULK, BULK_BYTES = ("cache", "snapshots", "exports", "checkpoints"), 256 * 2**20
+_TYPED = ("/captions.jsonl", "/dropped.json")
 
 
 class Uploader:
@@ -118,8 +119,11 @@ class Uploader:
     def _send_next(self) -> None:
         mirror, bucket = self.mirror, self._bucket
         for folder in [*self._watched]:
-            asked_at = time.time()
-            mirror.take_list(folder, bucket.files(f"{mirror.name_of(folder)}/"), asked_at)
+            asked_at, files = time.time(), bucket.files(f"{mirror.name_of(folder)}/")
+            if not files and mirror.names_under(folder):
+                # The run was deleted there while it trains here. Its newest checkpoint alone would be no run.
+                mirror.forget(folder.parent, asked_at)
+            mirror.take_list(folder, files, asked_at)
             self._watched.discard(folder)
         # A pruned checkpoint goes first, to make room. Any other file may have moved, and goes once that has arrived.
         discarded, unsent = mirror.discarded(), mirror.unsent()
@@ -131,6 +135,10 @@ class Uploader:
 
     def _upload(self, files: Mapping[str, os.stat_result]) -> None:
         self._bucket.require_private()
+        # Another machine may have written one of the user's lists since.
+        for file in self._bucket.among([name for name in files if name.endswith(_TYPED)]):
+            if not self.mirror.has_seen(file):
+                self._bucket.copy(file, f"{file.path}.before-{file.xet_hash[:8]}")
         self._sending, started = files, time.monotonic()
         try:
             there = self._bucket.upload({name: self.mirror.root / name for name in files}, _size(files))

@@ -5,12 +5,15 @@ from dataclasses import replace
 import torch
 
 from nbkit import events
+from nbkit.adapters import make_trainables
+from nbkit.adapters.lora_file import read_lora
 from nbkit.config import Config
 from nbkit.data.found_masks import with_found_masks
 from nbkit.events import say, warning
 from nbkit.families.opening import open_model, open_sample_model
 from nbkit.loading.room import require_room
-from nbkit.memory.estimate import Estimator
+from nbkit.loading.single_file import lora_at
+from nbkit.memory.estimate import META, Estimator
 from nbkit.memory.planner import Planner
 from nbkit.model import MemoryPlan, Model
 from nbkit.storage.cache import TooLargeError
@@ -18,6 +21,7 @@ from nbkit.storage.files import listed
 from nbkit.storage.pins import pinned, pins_of
 from nbkit.storage.resume import find_start
 from nbkit.storage.run import Run
+from nbkit.storage.settings import on_this_machine
 from nbkit.training.data import TrainingData, open_run_folder, read_captioned
 from nbkit.training.encodings import Encodings
 from nbkit.training.prior import ClassImages
@@ -29,7 +33,7 @@ def prepare(config: Config) -> str:
     run = Run(config.output)
     events.emit(RunChosen(run.path))
     say(*run.refresh())
-    with pinned(pins_of(config)):
+    with pinned(pins_of(config := on_this_machine(config))):
         dataset, family = read_captioned(config), open_model(config)
         start = find_start(config, run)
         started = start.checkpoint.details if start.checkpoint else None
@@ -44,6 +48,10 @@ def prepare(config: Config) -> str:
         estimator = Estimator(config, data.hparams, family, plan)
         memory = MemoryPlan("full", 1, None, streamed=estimator.streamable)
         model = Model(family, config, plan, memory, tokenizers=data.tokenizers)
+        # What would stop the run on the GPU is found here.
+        make_trainables(family, config, data.hparams, META)
+        if config.start_from and not config.is_full_fine_tune:
+            read_lora(lora_at(config.start_from))
         if not listed(run.cache):
             require_room(family.source.missing(dict.fromkeys(["vae", *estimator.frozen_encoders], False)))
         class_images = ClassImages(config, data, family, run)

@@ -3,8 +3,9 @@
 The settings, the data and the checkpoint are checked before the first write and the first large download.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 
@@ -33,6 +34,7 @@ from nbkit.storage.pins import pinned, pins_of
 from nbkit.storage.places import wait_for_uploads
 from nbkit.storage.resume import Start, find_start
 from nbkit.storage.run import Run
+from nbkit.storage.settings import on_this_machine
 from nbkit.training.data import TrainingData, open_run_folder, read_captioned
 from nbkit.training.encodings import Encodings
 from nbkit.training.launcher import gpus_for
@@ -68,6 +70,8 @@ class Parts:
     validator: Validator
     # How many processes `run()` starts, or 0 if this one trains.
     launches: int
+    # Loads the model and makes any class images, once. A trainer that launches others calls it only for `step()`.
+    get_ready: Callable[[], None]
 
 
 def set_up(config: Config, is_again: bool = False) -> Parts:
@@ -86,6 +90,7 @@ def set_up(config: Config, is_again: bool = False) -> Parts:
 
     with processes.main_first():
         notes = run.refresh()
+        config = on_this_machine(config)
         with pinned(commits := pins_of(config)):
             dataset, family = read_captioned(config), open_model(config)
             sample_family = open_sample_model(config, family)
@@ -132,13 +137,18 @@ def set_up(config: Config, is_again: bool = False) -> Parts:
                 say(*forecast_of(planner, model.memory, len(data.samples.gallery), sample_family).lines())
             say(*notes, position(run, state.step, data.hparams.steps))
 
-        if trains:
+        @cache
+        @pinned(commits)
+        def get_ready() -> None:
             _require_room(model, sample_family, run)
             say(*class_images.notes(state.step))
             preflight(losses, data, encodings, state.history)
             if sampler := class_images.sampler(model, encodings):
                 losses.samplers.append(sampler)
                 encodings.add_images(sampler.images())
+
+        if trains:
+            get_ready()
         # Only now has the cache taken its share of the free space.
         numbers = sum(parameter.numel() for parameter in model.parameters.values())
         numbers = numbers or planner.estimator.trained_parameters  # A whole model's are empty until it loads.
@@ -151,7 +161,19 @@ def set_up(config: Config, is_again: bool = False) -> Parts:
     if trains:
         budget.announce()
     return Parts(
-        run, processes, data, planner, model, encodings, losses, state, checkpointer, budget, validator, launches
+        run,
+        processes,
+        data,
+        planner,
+        model,
+        encodings,
+        losses,
+        state,
+        checkpointer,
+        budget,
+        validator,
+        launches,
+        get_ready,
     )
 
 

@@ -88,6 +88,15 @@ def suggest(measured: Collection[Measures], among: Collection[int] | None = None
     return replace(suggestion, strength=strength_for(measured, suggestion.step))
 
 
+def why_no_suggestion(measured: Collection[Measures], among: Collection[int], has_measures: bool = True) -> str:
+    if len(steps := _candidates(measured, among)) > 1 or not has_measures:
+        return "No step can be suggested, because this run has no measure that tells steps apart."
+    return (
+        f"No step can be suggested, because {'only one' if steps else 'no'} step was measured and has "
+        "weights. With a lower sample_every, a run has more."
+    )
+
+
 def strength_for(measured: Collection[Measures], step: int) -> float:
     """Only a run with the signals is known to have an adapter, and a trigger."""
     progress = _progress(measured)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import nbkit
-from nbkit.config.privacy import without_paths
+from nbkit.config.privacy import without_paths, without_secrets
 
 
 @pytest.mark.parametrize(
@@ -34,3 +34,32 @@ def test_no_export_or_sample_holds_a_path(configure):
     (trainer := nbkit.Trainer(config)).run()
     files = [trainer.export(), trainer.export("kohya"), *Path(config.output, "samples").iterdir()]
     assert len(files) == 8 and [file.name for file in files if b"private" in file.read_bytes()] == []
+
+
+@pytest.mark.parametrize(
+    ("pasted", "kept"),
+    [
+        (
+            "civitai.com/api/download/models/10?type=Model&token=abc",
+            "https://civitai.com/api/download/models/10?type=Model",
+        ),
+        (
+            '"https://me:pw@a.example/t.zip?file=a&v=2&X-Amz-Date=1&z=0123456789abcdef#top"',
+            "https://a.example/t.zip?file=a&v=2",
+        ),
+        (
+            "https://huggingface.co/a/b/resolve/main/c.gguf?download=true",
+            "https://huggingface.co/a/b/resolve/main/c.gguf",
+        ),
+        ("photos?token=1", "photos?token=1"),
+    ],
+)
+def test_a_link_loses_what_may_be_a_token_and_nothing_else(pasted, kept):
+    assert without_secrets(pasted) == kept
+
+
+@pytest.mark.parametrize(
+    "link", ["https://civitai.com/models/1?modelVersionId=10#sha256=ab", f"https://drive.google.com/open?id={'x' * 33}"]
+)
+def test_a_link_can_be_typed_a_key_at_a_time(link):
+    assert all(without_secrets(link[:end]) == link[:end] for end in range(len(link) + 1))

@@ -145,6 +145,9 @@ def test_a_download_without_its_published_hash_is_deleted(sites, checkpoint, lin
         (SHARED, {}, KEY, "Anyone with the link"),
         ("https://drive.google.com/drive/folders/abc", {}, KEY, "no file's link"),
         ("https://files.example/login", {}, KEY, "leads to a web page"),
+        (f"{PAGE}#sha256={'a' * 64}", {}, KEY, "publishes another SHA-256"),
+        (f"{PLAIN}#SHA256=abc", {}, KEY, "is no SHA-256"),
+        (f"https://[x/m?token={KEY}", {}, KEY, r"https://\[x/m is no https link"),
         ("http://files.example/model.safetensors", {}, KEY, "no https link"),
     ],
 )

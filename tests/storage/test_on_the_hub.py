@@ -1,10 +1,12 @@
 """Runs that are kept in a bucket, through the real huggingface_hub and hf_xet, on machines that share nothing else."""
 
+import json
 import math
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -167,8 +169,11 @@ def test_a_run_on_drive_is_carried_over_once_with_its_photos(
 ):
     (photos / "diary.docx").write_text("none of the run's business")
     nbkit.Trainer(configure(output=drive.top / "nbkit/toy")).run(steps=3)
+    (added := drive.top / "added").mkdir()
+    (added / "later.png").write_bytes(picture("red"))
+    (drive.top / "nbkit/toy/form.json").write_text(json.dumps({"data": [str(photos), str(added)]}))
     machines("first", carry_over="toy")
-    assert steps_in(bucket) == [3] and not bucket.names("diary")
+    assert bucket.names("later.png") and steps_in(bucket) == [3] and not bucket.names("diary")
     shutil.rmtree(photos)
     trainer = finished(nbkit.Config.from_file(machines("second") / "toy"))
     assert same_bits(trainer.weights(), straight_weights())
@@ -220,3 +225,60 @@ def test_a_script_that_ends_waits_for_its_uploads(bucket):
     write = "from nbkit.storage.files import write_file; write_file(runs / 'last.json', b'{}')"
     subprocess.run([sys.executable, "-c", f"import nbkit; runs = nbkit.connect_hub('runs'); {write}"], check=True)
     assert bucket["last.json"] == b"{}"
+
+
+def test_two_open_notebooks_neither_merge_their_runs_nor_lose_a_caption(machines, bucket, monkeypatch, tmp_path):
+    def turn_to(machine):
+        nbkit.flush_drive()
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / machine))
+
+    restart()
+    forms = {machine: machines(machine) and nbkit.Form() for machine in ("first", "second")}
+    for machine, form in forms.items():
+        turn_to(machine)
+        upload(form, [(f"{machine}.png", picture("red" if machine == "first" else "blue"))])
+    assert [Path(form.config.output).name for form in reversed(forms.values())] == ["my-run-2", "my-run"]
+    for machine in forms:
+        turn_to(machine)
+        write_file(Path(forms[machine].config.output).parent / "my-run/captions.jsonl", machine.encode())
+    nbkit.flush_drive()
+    assert [bucket[name] for name in bucket.names("captions")] == [b"second", b"first"]
+    restart()
+
+
+def test_the_same_cell_runs_on_another_machine_and_back_home_the_run_reads_its_own_folder_again(
+    machines, paused, photos, monkeypatch, tmp_path
+):
+    photos.rename(tmp_path / "elsewhere")
+    photos.mkdir()
+    monkeypatch.chdir(tmp_path)
+    nbkit.Trainer(paused.config.replace(data="photos", output=machines("second") / "toy")).run(steps=1)
+    (tmp_path / "elsewhere").replace(photos)
+    (photos / "new.png").write_bytes(picture("red"))
+    assert len(nbkit.read_data(nbkit.Config.from_file(machines("first") / "toy")).examples) == 6
+
+
+def test_what_only_the_bucket_has_can_be_reviewed_loaded_and_built_on(
+    machines, paused, configure, monkeypatch, tmp_path
+):
+    elsewhere = machines("second")
+    runs = machines("first")
+    paused.run()
+    export = paused.export().relative_to(runs)
+    nbkit.Trainer(configure(output=runs / "v1.partial", branch_from=runs / "toy", steps=8))
+    nbkit.flush_drive()
+    shutil.rmtree(tmp_path / "first/nbkit/hub/runs")
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "second"))
+    assert nbkit.Review(elsewhere / "toy").global_step == 6
+    assert nbkit.load_pipeline(paused.config.model, elsewhere / export).unet.peft_config
+    branch = nbkit.Trainer(nbkit.Config.from_file(elsewhere / "v1.partial"))
+    assert branch.global_step == 6 and branch.config.branch_from == str(elsewhere / "toy")
+
+
+def test_a_run_that_is_deleted_there_while_it_trains_comes_back_whole(bucket, paused):
+    names = bucket.names("^toy/(samples|nbkit.toml)")
+    bucket.apply({"type": "deleteFile", "path": name} for name in bucket.names("^toy/"))
+    time.sleep(0.1)
+    paused.run()
+    assert {*names} < {*bucket.names()}

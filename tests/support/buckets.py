@@ -83,8 +83,10 @@ class Bucket:
         entries = dict(self.entries)
         for operation in operations:
             entries.pop(path := operation["path"], None)
-            if operation["type"] == "addFile":
-                date = datetime.fromtimestamp(operation["mtime"] / 1000, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+            if operation["type"] != "deleteFile":
+                date = datetime.fromtimestamp((operation.get("mtime") or 0) / 1000, UTC).strftime(
+                    "%Y-%m-%dT%H:%M:%S.%fZ"
+                )
                 name = operation["xetHash"]
                 entry = {"type": "file", "path": path, "size": len(self.xet.content(name)), "xetHash": name}
                 entries[path] = entry | {"mtime": date, "uploadedAt": date}

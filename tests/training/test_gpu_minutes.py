@@ -1,5 +1,6 @@
 """Preparing a run without a GPU, and pausing one in time."""
 
+import math
 import os
 import shutil
 import time
@@ -11,6 +12,7 @@ import nbkit
 from nbkit.__main__ import main
 from nbkit.config.toml import to_toml
 from tests.support.checks import distance, finished, saved_steps
+from tests.support.hub import Fault
 from tests.support.t4 import simulated_t4
 
 
@@ -46,7 +48,9 @@ def test_from_a_shell_and_with_a_cache_that_is_too_large_to_keep(configure, tmp_
         patch.setattr("nbkit.storage.cache.SMALL_BYTES", 100)
         assert main(["prepare", str(settings)]) == 0
     assert "too large to keep" in capsys.readouterr().out and not (tmp_path / "run/cache").exists()
-    assert main(["prepare", str(tmp_path / "run")]) == 0
+    for mistake in ("--target-layers=none_such", "--start-from=gone.safetensors"):
+        assert main(["prepare", str(settings), mistake]) == 1
+    assert main(["prepare", str(settings)]) == 0
     assert "run is prepared" in capsys.readouterr().out and len(list(tmp_path.glob("run/cache/*"))) == 2
 
 
@@ -89,3 +93,16 @@ def test_a_kaggle_job_stops_by_itself_with_its_results_in_the_output_and_the_nex
         assert trainer.global_step == saved_steps(trainer._run.path)[-1] == step
         assert len(list(output.glob(f"toy/exports/toy-step-{exported:06}*"))) == 2
         assert list(output.glob(f"toy/samples/step-{step:06}-*.png")) and not list(output.glob("uploads"))
+
+
+def test_a_kaggle_job_leaves_in_its_output_the_checkpoint_that_the_hub_does_not_take(
+    hub, machines, configure, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
+    monkeypatch.setattr("nbkit.storage.places.KAGGLE_WORKING", output := tmp_path / "working")
+    monkeypatch.setattr("nbkit.storage.places.JOB_PATIENCE_SECONDS", 0)
+    trainer = nbkit.Trainer(configure(output=machines("job") / "toy", steps=2))
+    hub.faults = [Fault("buckets", math.inf, 503)]
+    trainer.run()
+    nbkit.flush_drive()
+    assert saved_steps(output / "toy") == [2]

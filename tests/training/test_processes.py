@@ -130,6 +130,13 @@ def test_a_new_run_on_two_gpus_sees_the_same_images_in_half_the_steps_and_keeps_
     assert forecast_for(configure(), "T4x2").host > 2 * forecast_for(configure(), "T4").host
 
 
+def test_a_step_in_the_notebooks_own_process_has_its_class_images(configure, monkeypatch, tmp_path):
+    config = configure(class_prompt="a toy", class_images=2, batch_size=2)
+    expected = nbkit.Trainer(config.replace(output=tmp_path / "alone")).step().loss
+    monkeypatch.setattr("nbkit.training.setup.gpus_for", lambda *_: 2)
+    assert nbkit.Trainer(config).step().loss == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.mark.slow
 def test_a_notebook_starts_two_processes_follows_them_and_leaves_none_after_stop_or_a_crash(
     configure, two_gpus, tmp_path

@@ -149,7 +149,7 @@ class StableDiffusion(Family):
             prediction, zero_snr = "v_prediction", True
         prediction = config.prediction_type or prediction
         zero_snr = zero_snr if config.zero_terminal_snr is None else config.zero_terminal_snr
-        if source.layout:
+        if source.file and source.layout:
             schedule = ", with zero terminal SNR" if zero_snr else ""
             source.notes.append(
                 f"{source.file.file_name} is read as {source.layout.spec_name}, predicting {prediction}{schedule}. "
