@@ -1,6 +1,7 @@
 """The stand-in for the Hub, with a share of its requests refused or dropped. Import it before huggingface_hub."""
 
 import os
+import signal
 import sys
 import time
 from collections import Counter
@@ -40,11 +41,13 @@ class FaultyHub:
 
         import nbkit
         from nbkit import network
+        from nbkit.__main__ import INTERRUPTED
         from nbkit.storage import uploader
 
         network.WAITS, _http.time = (0,) * 6, SimpleNamespace(sleep=lambda _: time.sleep(0.01))
         uploader.SECONDS_BETWEEN_UPLOADS = uploader.FIRST_RETRY_SECONDS = uploader.LAST_RETRY_SECONDS = 0.05
         uploader.SECONDS_BETWEEN_LISTS = 0.5
+        signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
         try:
             nbkit.connect_hub(BUCKET)
         except nbkit.Error as error:

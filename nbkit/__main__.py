@@ -126,9 +126,9 @@ def _with_the_runs_own(flags: dict[str, Any]) -> dict[str, Any]:
 def _train(file: str | None, minutes: float | None, **flags: Any) -> int:
     config = _config(file, flags)  # first, so that a mistake is reported without waiting for torch
     started, trainer = time.monotonic(), nbkit.Trainer(config)
-    trainer.run(
-        minutes=minutes if minutes is None or minutes <= 0 else max(0, minutes - (time.monotonic() - started) / 60)
-    )
+    if minutes and minutes > 0:  # Loading counts too.
+        minutes = max(0, minutes - (time.monotonic() - started) / 60)
+    trainer.run(minutes=minutes)
     if not trainer.finished:
         return INTERRUPTED
     trainer.export()

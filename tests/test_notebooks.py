@@ -433,6 +433,7 @@ shown = list(widgets_in(Preview._newest))
 
 
 @pytest.mark.slow
+@pytest.mark.each_version
 def test_a_run_is_killed_on_colab_and_finishes_on_kaggles_two_gpus_with_nothing_typed(tmp_path, hub, model, photos):
     """The Hub keeps it. Kaggle's two processes train on the CPU. test_on_the_hub.py compares the bits of one."""
     hub.folders["someone/sd"] = model("sd1")

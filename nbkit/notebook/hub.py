@@ -7,6 +7,7 @@ from nbkit import runtime
 from nbkit.data.copies import copy_photos
 from nbkit.errors import Error
 from nbkit.events import say, tracked
+from nbkit.interrupts import without_traceback
 from nbkit.notebook.runs import Runs, is_taken, read_edits
 from nbkit.storage import drive, places
 from nbkit.storage.bucket import Bucket
@@ -18,6 +19,7 @@ from nbkit.storage.run import Run
 from nbkit.storage.uploader import uploader_of
 
 
+@without_traceback()
 def connect_hub(name: str, *, carry_over: str | os.PathLike[str] | None = None) -> Path:
     """Keep runs in the private bucket "owner/name" on Hugging Face, and return the folder to give as their place.
 
