@@ -1,8 +1,8 @@
 """Model a training step's time on a T4. This is no measurement.
 
 The real layers, adapter and optimizer run in fp16 on tensors without values, so only the model's configs are read. Each
-operator costs the most of its arithmetic at half the card's rated speed, its memory traffic at three quarters of the
-card's bandwidth, and a launch. A family that needs scaled fp16 is also modelled in plain fp16.
+operator costs the most of its arithmetic at what the card sustains under its cap of 70 W, its memory traffic at three
+quarters of the card's bandwidth, and a launch. A family that needs scaled fp16 is also modelled in plain fp16.
 """
 
 import argparse
@@ -29,7 +29,8 @@ from nbkit.objectives import objective_of
 from tests.support.autocast import cuda_autocast_rules
 from tests.support.matmuls import operations_of
 
-OPERATIONS_A_SECOND = {torch.float16: 32.5e12, torch.float32: 4.05e12}
+# cuBLAS's rate in fp16 is as users report it. The others are estimates.
+OPERATIONS_A_SECOND, ATTENTION_SHARE = {torch.float16: 24e12, torch.float32: 4.05e12}, 0.5
 BYTES_A_SECOND, LAUNCH_SECONDS = 240e9, 4e-6
 
 
@@ -37,6 +38,8 @@ class Costs(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.seconds, self.operations, self.operators = Counter[str](), Counter[torch.dtype](), 0
+        # What the step would take if it did nothing but its products and its attention.
+        self.arithmetic_seconds = 0.0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         output, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
@@ -47,7 +50,9 @@ class Costs(TorchDispatchMode):
         seconds = [LAUNCH_SECONDS, moved / BYTES_A_SECOND]
         if operations := operations_of(func, args, output):
             self.operations[args[1].dtype] += operations
-            seconds.append(operations / OPERATIONS_A_SECOND[args[1].dtype])
+            rate = OPERATIONS_A_SECOND[args[1].dtype] * (ATTENTION_SHARE if "attention" in name else 1)
+            seconds.append(operations / rate)
+            self.arithmetic_seconds += seconds[2]
             name += " (waits on memory)" if seconds[2] < max(seconds) else ""
         self.seconds[name] += max(seconds)
         self.operators += 1
@@ -120,9 +125,8 @@ def main() -> None:
         print(f"{seconds:8.3f} s  {name}")
     total, operations = costs.seconds.total(), costs.operations.total()
     print(f"Modelled: {total:.3f} s a step, of {operations / 1e12:.1f} TFLOP in {costs.operators:,} operators.")
+    print(f"{total / costs.arithmetic_seconds:.2f} times its arithmetic alone, of {costs.arithmetic_seconds:.2f} s.")
     if plan.arithmetic.is_stock:
-        ratio = total * OPERATIONS_A_SECOND[torch.float16] / operations
-        print(f"{ratio:.2f} times its arithmetic alone.")
         return
     plain = costs_of(
         family, config, replace(make_plan("fp16", family.denoiser, ()), device=plan.device)
