@@ -63,12 +63,10 @@ class Hyperparameters:
     variants: int | None = None
 
     def at_batch_size(self, size: int, config: Config) -> "Hyperparameters":
-        """For a run that sees the same images in larger steps. Adam's rate follows the root of the batch size."""
+        """For a run that sees the same images in larger steps. A higher rate won nothing in benchmarks/quality."""
         if config.batch_size:
             return self
-        factor = 1 if config.steps else size / self.batch_size
-        steps, rate = max(1, int(self.steps / factor)), self.learning_rate * math.sqrt(factor)
-        return replace(self, batch_size=size, steps=steps, learning_rate=rate)
+        return replace(self, batch_size=size, steps=max(1, self.steps * self.batch_size // size))
 
     def overridden_by(self, config: Config, images: int) -> "Hyperparameters":
         """`images` is the number of training images, repeats included."""

@@ -1,6 +1,5 @@
 """Two real processes on the CPU, set up as `accelerate launch` sets them up on two GPUs."""
 
-import math
 import os
 import socket
 import subprocess
@@ -121,7 +120,7 @@ def test_a_new_run_on_two_gpus_sees_the_same_images_in_half_the_steps_and_keeps_
         patch.setattr("nbkit.training.setup.gpus_for", lambda *_: 2)
         for name, epochs, expected in (("run", None, steps // 2), ("by-epochs", 4, 4 * 3)):
             trainer, found = defaults(output=tmp_path / name, epochs=epochs)
-            assert found == (expected, 2, pytest.approx(rate * math.sqrt(2))) and not trainer._model.is_loaded
+            assert found == (expected, 2, rate) and not trainer._model.is_loaded
             trainer.step(), trainer.save()
         assert defaults(output=tmp_path / "one")[1] == (steps, 1, rate)
         assert "uses 1 of the 2 GPUs" in capsys.readouterr().out
