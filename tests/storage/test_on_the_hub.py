@@ -134,7 +134,7 @@ def test_a_call_that_hangs_is_given_up_and_repeated(hub, machines, bucket, monke
     assert uploader_of(runs).wait(5) and bucket["note.json"] == b"{}"
 
 
-def test_a_trainer_stops_when_another_machine_has_taken_over(machines, paused, monkeypatch, tmp_path):
+def test_a_trainer_stops_when_another_machine_has_taken_over(machines, bucket, paused, monkeypatch, tmp_path):
     nbkit.Trainer(paused.config.replace(output=machines("second") / "toy"))
     nbkit.flush_drive()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
@@ -142,7 +142,8 @@ def test_a_trainer_stops_when_another_machine_has_taken_over(machines, paused, m
     with on_forward(1, lambda: uploader_of(paused._run.path).wait()), pytest.raises(nbkit.Error, match="newer trainer"):
         time.sleep(0.1)
         paused.run()
-    assert paused.global_step < 6
+    nbkit.flush_drive()
+    assert steps_in(bucket)[-1] == 4
 
 
 def test_what_was_entered_in_the_form_is_there_on_the_next_machine(machines, bucket, monkeypatch):
