@@ -6,7 +6,7 @@ KAGGLE_PYTHON ?= $(call python,3.12)
 BIN := .venv/bin
 PYTEST := -m pytest -q -n 2 --dist worksteal
 QUICK := $(PYTEST) -m "not slow"
-TEST_TOOLS := pip $(shell grep -E '^(pytest|hypothesis|playwright)' .ci/dev-pins.txt)
+TEST_TOOLS := pip $(shell grep -E '^(pytest|hypothesis|playwright|prodigyopt)' .ci/dev-pins.txt)
 # Compiling every installed module takes minutes, so Python compiles those that are used, and must keep them.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -1,4 +1,4 @@
-"""Time the same SD 1.5 LoRA step in nbkit, in a bare loop and in other trainers, each in a process of its own.
+"""Time the same LoRA step of SD 1.5, FLUX.2 klein or Z-Image in nbkit and in other trainers, each in its own process.
 
 A machine's speed drifts by more than the differences, so nbkit takes turns with each other side, a step at a time.
 """
@@ -9,7 +9,6 @@ import json
 import math
 import os
 import resource
-import runpy
 import shutil
 import signal
 import statistics
@@ -18,7 +17,7 @@ import sys
 import tempfile
 import time
 import traceback
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,87 +26,15 @@ from PIL import Image
 from safetensors import safe_open
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from benchmarks.trainers import ADAPTER, DTYPES, SCRIPTS, SD, SIDES, Job
+
 ROOT = Path(__file__).resolve().parent.parent
-SCRIPTS = {"diffusers": "examples/dreambooth/train_dreambooth_lora.py", "sd-scripts": "train_network.py"}
 LIBRARIES = ("torch", "diffusers", "transformers", "peft", "accelerate")
-ADAPTER = "pytorch_lora_weights.safetensors"  # diffusers' script takes no other name
 WARM_UP = 1
+# How many times as fast as its fastest peer nbkit should train a transformer.
+TARGET = 1.1
 
-
-@dataclass
-class Job:
-    """What every side is asked to do. Each writes into the folder that it is started in."""
-
-    model: str
-    photos: str
-    steps: int
-    resolution: int
-    precision: str
-
-
-def run_script(script: Path, *words: str, **options: object) -> None:
-    sys.argv = [str(script), *words, *(f"--{name}={value}" for name, value in options.items())]
-    runpy.run_path(str(script), run_name="__main__")
-
-
-def train_nbkit(job: Job, checkout: Path) -> None:
-    import nbkit
-
-    config = nbkit.Config(
-        model=job.model, data=job.photos, output="run", prompt="sks", steps=job.steps, resolution=job.resolution,
-        precision=job.precision, batch_size=1, rank=16, optimizer="adamw", sample_every=0, crop="center", held_out=0,
-        target_layers=("to_q", "to_k", "to_v", "to_out.0"), preservation=0,
-    )  # fmt: skip
-    trainer = nbkit.Trainer(config)
-    for _ in range(job.steps):
-        trainer.step()
-    shutil.copyfile(trainer.export(), ADAPTER)
-
-
-def train_bare(job: Job, checkout: Path) -> None:
-    script, options = checkout / "benchmarks/bare_loop.py", {"resolution": job.resolution, "precision": job.precision}
-    run_script(script, job.model, job.photos, ADAPTER, steps=job.steps, **options)
-
-
-def run_peer(script: Path, job: Job, *words: str, **options: object) -> None:
-    """Add the options that both peers spell alike."""
-    run_script(
-        script, *words, **options, pretrained_model_name_or_path=job.model, output_dir=".", max_train_steps=job.steps,
-        resolution=job.resolution, mixed_precision=job.precision.replace("fp32", "no"), train_batch_size=1,
-        learning_rate=1e-4, seed=0,
-    )  # fmt: skip
-
-
-def train_diffusers(job: Job, checkout: Path) -> None:
-    sys.path.insert(0, str(checkout / "src"))  # the script refuses any release older than itself
-    sys.modules["torchao"] = None  # unused here, and peft adds no adapter beside the old one that Colab has
-    script = checkout / SCRIPTS["diffusers"]
-    run_peer(script, job, "--center_crop", instance_data_dir=job.photos, instance_prompt="sks", rank=16)
-
-
-def train_sd_scripts(job: Job, checkout: Path) -> None:
-    sys.path.insert(0, str(checkout))
-    from library import original_unet
-    from networks.lora import LoRANetwork
-
-    # By default it also adapts the feed-forward layers and the projections around each transformer.
-    LoRANetwork.UNET_TARGET_REPLACE_MODULE = ["CrossAttention"]
-    # Its UNet has SD 1.5's widths as constants. This changes nothing at full size, and lets a narrow model load.
-    unet = json.loads(Path(job.model, "unet/config.json").read_text())
-    widths = original_unet.BLOCK_OUT_CHANNELS = tuple(unet["block_out_channels"])
-    original_unet.TIMESTEP_INPUT_DIM, original_unet.TIME_EMBED_DIM = widths[0], 4 * widths[0]
-    original_unet.NORM_GROUPS = original_unet.TRANSFORMER_NORM_NUM_GROUPS = unet["norm_num_groups"]
-    # It would download the tokenizer, and it reads the repeats and the prompt from a folder's name.
-    shutil.copytree(Path(job.model, "tokenizer"), "tokenizers/openai_clip-vit-large-patch14")
-    shutil.copytree(job.photos, f"data/{job.steps}_sks")
-    run_peer(
-        checkout / SCRIPTS["sd-scripts"], job, "--cache_latents", "--network_train_unet_only", "--sdpa",
-        train_data_dir="data", tokenizer_cache_dir="tokenizers", network_module="networks.lora", network_dim=16,
-        network_alpha=16, optimizer_type="AdamW", max_data_loader_n_workers=0, output_name=Path(ADAPTER).stem,
-    )  # fmt: skip
-
-
-SIDES = {"nbkit": train_nbkit, "bare loop": train_bare, "diffusers": train_diffusers, "sd-scripts": train_sd_scripts}
+Results = list[tuple[str, dict[str, Any]]]
 
 
 def launch() -> None:
@@ -143,7 +70,7 @@ class Child:
     def __init__(self, side: str, checkout: Path, job: Job) -> None:
         self._side, self._checkout, self._folder = side, checkout, tempfile.TemporaryDirectory()
         self._path, own = Path(self._folder.name), checkout / ".venv/bin/python"
-        python = str(own) if side in SCRIPTS and own.exists() else sys.executable
+        python = str(own) if side in SCRIPTS[job.pipeline] and own.exists() else sys.executable
         command = [python, "-c", "from benchmarks.peers import launch; launch()", side, checkout, json.dumps(vars(job))]
         environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
         with (self._path / "log").open("w") as log:
@@ -177,7 +104,7 @@ class Child:
         }
 
 
-def measure(others: list[tuple[str, Path]], job: Job) -> list[tuple[str, dict[str, Any]]]:
+def measure(others: list[tuple[str, Path]], job: Job) -> Results:
     """nbkit's result comes first. Each has, as `beside`, the seconds of the steps that nbkit took between its own."""
     steps, results = job.steps - WARM_UP, []
     own = Child("nbkit", ROOT, replace(job, steps=WARM_UP + steps * len(others)))
@@ -194,7 +121,12 @@ def measure(others: list[tuple[str, Path]], job: Job) -> list[tuple[str, dict[st
     return [("nbkit", ours | {"beside": ours["seconds"]}), *results]
 
 
-def print_table(results: list[tuple[str, dict[str, Any]]]) -> None:
+def speed_beside(result: dict[str, Any]) -> float:
+    """nbkit's speed as a multiple of this side's."""
+    return statistics.median(result["seconds"]) / statistics.median(result["beside"])
+
+
+def print_table(results: Results) -> None:
     ours = results[0][1]
     peaks = {"rss": "Peak RSS", "training_rss": "Peak RSS up to the last step", "cuda": "Peak CUDA memory"}
     peaks = {key: title for key, title in peaks.items() if key in ours}
@@ -206,9 +138,8 @@ def print_table(results: list[tuple[str, dict[str, Any]]]) -> None:
         median, beside = statistics.median(seconds), statistics.median(result["beside"])
         spread = f"{min(seconds):.3f} to {max(seconds):.3f} s in {len(seconds)} steps"
         memory = [f"{result[key]:.2f} GiB ({ours[key] / result[key]:.2f}x)" for key in peaks]
-        rows.append(
-            [side, f"{median:.3f} s", spread, f"{beside:.3f} s", f"{median / beside:.2f}x", *memory, result["trained"]]
-        )
+        speed = f"{speed_beside(result):.2f}x"
+        rows.append([side, f"{median:.3f} s", spread, f"{beside:.3f} s", speed, *memory, result["trained"]])
     print(*(f"| {' | '.join(row)} |" for row in rows), "", sep="\n")
     for side, result in results:
         user, system = (statistics.median(result[kind][WARM_UP:]) for kind in ("user", "system"))
@@ -218,41 +149,76 @@ def print_table(results: list[tuple[str, dict[str, Any]]]) -> None:
         sys.exit("The sides did not train the same layers, so their figures do not compare.")
 
 
+def print_target(results: Results, pipeline: str) -> None:
+    ours, others = results[0][1], dict(results[1:])
+    if pipeline == SD:
+        target, rivals = "faster than the bare loop and sd-scripts", ["bare loop", "sd-scripts"]
+        speeds = {side: speed_beside(others[side]) for side in rivals if side in others}
+        is_met = min(speeds.values()) > 1
+        found = " and ".join(f"{speed:.3f}x the speed of {side}" for side, speed in speeds.items())
+    else:
+        target, rivals = f"at least {TARGET} times the fastest peer's speed, in no more memory", SCRIPTS[pipeline]
+        # By the paired figures, since the machine may have drifted between one peer's turn and the next's.
+        side = min(others, key=lambda side: speed_beside(others[side]))
+        peak = "cuda" if "cuda" in ours else "training_rss"
+        speed, memory = speed_beside(others[side]), ours[peak] / others[side][peak]
+        is_met = speed >= TARGET and memory <= 1
+        found = f"{speed:.3f}x the speed of {side}, in {memory:.3f}x its peak memory up to the last step"
+    verdict = "met" if is_met else "missed"
+    if is_met and (absent := [side for side in rivals if side not in others]):
+        verdict = f"undecided without {' and '.join(absent)}"
+    print(f"\nTarget: {target}. Result: {found}: {verdict}.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="an SD 1.5 folder in diffusers' layout")
+    parser.add_argument("model", type=Path, help="a model's folder in diffusers' layout")
     parser.add_argument("photos", type=Path)
     parser.add_argument(
         "--peer", type=Path, action="extend", nargs="+", default=[], metavar="PATH",
-        help="a checkout of diffusers or sd-scripts, which runs in its own .venv if it has one",
+        help="a checkout of diffusers, sd-scripts or musubi-tuner, which runs in its own .venv if it has one",
     )  # fmt: skip
     parser.add_argument("--steps", type=int, default=6, help="timed steps, after one that warms up")
     parser.add_argument("--resolution", type=int, default=512)
+    gpu = torch.cuda.is_available()
+    parser.add_argument(
+        "--precision", choices=DTYPES, default="fp16" if gpu else "fp32", help="default: fp16 on a GPU, and else fp32"
+    )
+    parser.add_argument("--compile", action="store_true", help="turn on nbkit's setting of that name")
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
-    if not (arguments.model / "unet/config.json").is_file():
-        parser.error(f"{arguments.model} is not a model folder in diffusers' layout")
+    if arguments.resolution < 64 or arguments.resolution % 64:
+        parser.error("--resolution must be a multiple of 64, or the sides would round it differently")
+    index = arguments.model / "model_index.json"
+    pipeline = json.loads(index.read_text()).get("_class_name") if index.is_file() else None
+    if pipeline not in SCRIPTS:
+        parser.error(f"{arguments.model} is not a folder of SD 1.5, FLUX.2 klein or Z-Image in diffusers' layout")
     images = [file for file in arguments.photos.glob("*") if file.suffix.lower() in Image.registered_extensions()]
     if not images:
         parser.error(f"{arguments.photos} holds no images")
-    sides = [("bare loop", ROOT)]
+    scripts, sides = SCRIPTS[pipeline], [("bare loop", ROOT)] if pipeline == SD else []
     for peer in arguments.peer:
-        side = next((side for side, script in SCRIPTS.items() if (peer / script).is_file()), None)
+        side = next((side for side, script in scripts.items() if (peer / script).is_file()), None)
         if side is None:
-            parser.error(f"{peer} holds neither {' nor '.join(SCRIPTS.values())}")
+            parser.error(f"{peer} holds neither {' nor '.join(scripts.values())}")
         sides.append((side, peer.resolve()))
+    if not sides:
+        parser.error(f"give --peer, with a checkout of {' or '.join(scripts)}")
 
-    gpu = torch.cuda.is_available()
-    precision = "fp16" if gpu else "fp32"
     with tempfile.TemporaryDirectory() as photos:
         for image in images:  # without any captions, which only some sides would read
             shutil.copyfile(image, Path(photos, image.name))
-        job = Job(str(arguments.model.resolve()), photos, WARM_UP + arguments.steps, arguments.resolution, precision)
+        job = Job(
+            str(arguments.model.resolve()), pipeline, photos, WARM_UP + arguments.steps, arguments.resolution,
+            arguments.precision, arguments.compile,
+        )  # fmt: skip
         results = measure(sides, job)
     device = torch.cuda.get_device_name() if gpu else f"the CPU (threads: {torch.get_num_threads()})"
-    print(f"{job.resolution} px, batch 1, rank 16, AdamW, {precision}, on {device}\n")
+    compiled = ", with nbkit's compile" if job.compile else ""
+    print(f"{job.resolution} px, batch 1, rank 16, AdamW, {job.precision}, on {device}{compiled}\n")
     print_table(results)
+    print_target(results, pipeline)
 
 
 if __name__ == "__main__":

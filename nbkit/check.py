@@ -25,9 +25,12 @@ from nbkit.config.privacy import without_tokens
 from nbkit.demo import tiny_models
 from nbkit.demo.pictures import SUBJECT_PROMPT
 from nbkit.errors import Error
+from nbkit.families.sublayers import head_norm, layer_norm, swiglu
 from nbkit.memory.forecast import forecast_for
 from nbkit.memory.trace import AllocationTracker
 from nbkit.model import unload_models
+from nbkit.numerics import compiling
+from nbkit.numerics.passes import run_pass
 from nbkit.numerics.precision import dtype_name, make_plan
 from nbkit.runtime import GIB, MARGIN, require_supported_gpu, this_machine
 from nbkit.storage.run import Run
@@ -47,6 +50,7 @@ TOLERANCES = {"full": 0.15, "fp8": 0.3, "nf4": 0.6}
 # Some of CUDA's kernels are not deterministic.
 RESUME_TOLERANCE = 0.1
 TIMED_STEPS = 5
+PASS_WIDTH = 3072
 RECIPE = ("model", "goal", "adapter", "rank", "steps", "batch_size", "learning_rate", "preservation", "held_out")
 
 # What a cell of the table says, and whether that is good enough.
@@ -81,6 +85,7 @@ def check(model: str | None) -> bool:
             tiny = TinyModel(family, folder / family)
             with events.redirected(lambda _: None):
                 rows += [_filled(Row(f"tiny {family}", weights), tiny.cells(weights)) for weights in TOLERANCES]
+        _try_passes()
         if real:
             rows.append(_filled(row := Row(real.model, "auto"), _real_cells(real, row)))
     print(without_tokens(_report(rows, time.monotonic() - started)))
@@ -151,6 +156,16 @@ def _real_cells(config: Config, row: Row) -> Iterator[Cell]:
     yield speed, all(map(math.isfinite, losses))
     yield from [SKIPPED] * 3
     yield _against_forecast(peak, trainer)
+
+
+def _try_passes() -> None:
+    """Tiny models are too narrow to be compiled. These are three of a real one's passes, in both directions."""
+    device = "cuda" if this_machine().is_gpu else "cpu"
+    states = torch.ones(1, 2, PASS_WIDTH, device=device, requires_grad=True)
+    row, gain, turns, bound = (torch.ones(shape, device=device) for shape in ((1, 1, PASS_WIDTH), 128, (1, 2, 128), ()))
+    passes = (layer_norm, 1e-6, row, row), (head_norm, 1e-6, gain, turns, turns, False, 1), (swiglu, states)
+    for function, *inputs in passes:
+        run_pass(function, states, *inputs, dtype=torch.float16, bound=bound).scaled.values.sum().backward()
 
 
 def _flat(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -244,6 +259,7 @@ def _report(rows: list[Row], seconds: float) -> str:
         [
             _machine_and_versions(),
             _table([COLUMNS, *map(_texts, rows)]),
+            " ".join([compiling.gain(), *compiling.faults()]),
             *(f"{', '.join(names)}: {error}" for error, names in errors.items()),
             *([f"Left out, because this release of diffusers lacks them: {lacking}."] if lacking else []),
             f"{outcome if rows else 'FAILED: nothing ran'}, in {seconds:.0f} s.",

@@ -5,7 +5,7 @@ At most one is in memory, however many trainers a kernel has built. A model that
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -27,7 +27,8 @@ from nbkit.loading.ram import free_memory, return_freed_memory
 from nbkit.loading.weights import load_weights
 from nbkit.numerics.autocast import cast_attention_inputs
 from nbkit.numerics.fp32_blocks import blocks_of, run_in_fp32
-from nbkit.numerics.kernels import compile_repeated_blocks, fuse_layers, xformers_fault
+from nbkit.numerics.kernels import fuse_passes, keep_16_bits, xformers_fault
+from nbkit.numerics.passes import recomputing
 from nbkit.numerics.precision import TRAINED, Plan
 from nbkit.storage.checksummed import Tensors
 from nbkit.workarounds import use_xformers
@@ -56,10 +57,6 @@ class MemoryPlan:
 
     def checkpoints(self, block: str) -> bool:
         return self.checkpointed is None or block in self.checkpointed
-
-    def can_compile(self, config: Config, plan: Plan) -> bool:
-        """A compiler would keep every dequantized weight, and compile again for each sample's dropout."""
-        return config.compile and self.base_weights == "full" and plan.can_compile and not config.adapter_dropout
 
 
 def tile_side(resolution: int) -> int:
@@ -184,7 +181,7 @@ class Model:
                     encoder, self._tokenizers[encoder.name], components[encoder.name], text.prompts
                 )
             else:
-                output = text.cached[encoder.name]
+                output = self.family.without_padding(text.cached[encoder.name])
             for name, tensor in output.items():
                 outputs[name].append(send(tensor, plan.device).to(plan.components[self.family.denoiser].activations))
         return {name: torch.cat(tensors, dim=-1) for name, tensors in outputs.items()}
@@ -207,13 +204,11 @@ class Model:
         denoiser: Any = components[family.denoiser]
         if self.training_adapter:
             self.training_adapter.attach(denoiser, frozen_lora, plan)
-        prepare_for_training(denoiser, family, plan, is_compiled := memory.can_compile(self._config, plan))
+        prepare_for_training(denoiser, family, plan, self._config)
         if self._config.attention == "xformers" and not self.xformers_fault:
             use_xformers(denoiser)
         block_names = {id(module): name for name, module in denoiser.named_modules()}
         denoiser.enable_gradient_checkpointing(partial(self._run_block, block_names))
-        if is_compiled:
-            compile_repeated_blocks(denoiser)
         apply_fp32_blocks(self.fp32_blocks, components, family, plan)
         saves_memory = memory.checkpointed != frozenset() or memory.base_weights != "full"
         for module in _blocks(components).values():
@@ -234,20 +229,36 @@ class Model:
             with self._under(states):
                 return block(*args)
 
-        # No block uses a global generator, and saving a GPU's generator state would synchronize with it.
-        with self._precision.arithmetic.checkpointing():
-            return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False)
+        return checkpointed(self._precision, forward, *args)
 
 
-def prepare_for_training(denoiser: nn.Module, family: Family, plan: Plan, is_compiled: bool = False) -> None:
-    """For a denoiser that has its adapter. A compiler fuses layers by itself."""
+def checkpointed(plan: Plan, block: Callable[..., Any], *args: Any) -> Any:
+    # No block uses a global generator, and saving a GPU's generator state would synchronize with it.
+    options: dict[str, Any] = {"preserve_rng_state": False, "context_fn": lambda: (nullcontext(), recomputing())}
+    with plan.arithmetic.checkpointing():
+        return checkpoint(block, *args, use_reentrant=False, **options)
+
+
+def fuses_passes(config: Config, plan: Plan) -> bool:
+    return plan.machine.is_gpu if config.compile is None else config.compile
+
+
+def fuses_blocks(config: Config, plan: Plan) -> bool:
+    """A fused block does its layers' matmuls and its attention itself, and knows only a plain LoRA."""
+    may_use_xformers = config.attention == "xformers" and plan.activations == plan.compute
+    is_plain_lora = config.adapter == "lora" and not config.adapter_dropout
+    return fuses_passes(config, plan) and is_plain_lora and not may_use_xformers
+
+
+def prepare_for_training(denoiser: nn.Module, family: Family, plan: Plan, config: Config) -> None:
+    """For a denoiser that has its adapter."""
     cast_attention_inputs(denoiser)
-    if plan.activations != plan.compute:
-        family.speed_up_fp32_layers(denoiser)
     plan.arithmetic.prepare_attention(denoiser)
-    if plan.compute != TRAINED and not is_compiled:
-        fuse_layers(denoiser)
+    if plan.compute != TRAINED:
+        keep_16_bits(denoiser)
         share_inputs(denoiser)
+    if fuses_passes(config, plan):
+        fuse_passes(denoiser, family.fused_blocks if fuses_blocks(config, plan) else {})
 
 
 def apply_fp32_blocks(blocks: Iterable[str], components: Any, family: Family, plan: Plan) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial, update_wrapper
 from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -32,16 +33,40 @@ def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, update_wrapper(partial(wrapper, stock), stock))
 
 
-# torch
+# torch and bitsandbytes
 
 
-def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """In a few kernel launches for the whole list, as is `foreach_mul`."""
-    torch._foreach_copy_(list(targets), list(sources))
+class _Foreach:
+    """`foreach.mul(tensors, 2)` takes a few kernel launches for the whole list, as does each such operator."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return getattr(torch, f"_foreach_{name}")
 
 
-def foreach_mul(tensors: Sequence[torch.Tensor], factor: float) -> Sequence[torch.Tensor]:
-    return torch._foreach_mul(list(tensors), factor)
+foreach = _Foreach()
+
+
+def compile_alone(function: Any) -> Callable[..., Any]:
+    """As a copy, because torch keeps at most eight compilations of the same code.
+
+    It starts no other process, for which Colab has no memory, and times nothing, which could change a result's bits.
+    """
+    from torch._inductor import list_options
+
+    copy = FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+    wanted = {"compile_threads": 1, "deterministic": True, "triton.autotune_pointwise": False}
+    # Otherwise a row that is needed before and after its norm is written in fp32, and not computed twice.
+    wanted |= {"realize_reads_threshold": 64, "realize_acc_reads_threshold": 64, "realize_opcount_threshold": 500}
+    options: dict[str, Any] = {name: value for name, value in wanted.items() if name in list_options()}
+    # The caller tells other arguments apart. Some of torch's own guards fail after any later import of a model.
+    options["guard_filter_fn"] = lambda guards: [each.guard_type in ("TENSOR_MATCH", "SHAPE_ENV") for each in guards]
+    return torch.compile(copy, fullgraph=True, dynamic=False, options=options)
+
+
+def mark_dynamic(tensor: torch.Tensor, dims: Sequence[int]) -> None:
+    """What is compiled for this tensor then serves any size along these."""
+    for dim in dims:
+        torch._dynamo.mark_dynamic(tensor, dim)
 
 
 def allocates(operator: Any) -> bool:
@@ -55,12 +80,23 @@ def unfused_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tenso
     return torch.ops.aten._scaled_dot_product_attention_math(query, key, value)[0]
 
 
+def without_waiting(adamw_8_bit: Any) -> Any:
+    """bitsandbytes' class, which waits for the device after each tensor. Only its paged optimizers need that."""
+
+    class AdamW8bit(adamw_8_bit):
+        @torch.no_grad()
+        def step(self) -> None:
+            for number, group in enumerate(self.param_groups):
+                for place, parameter in enumerate(group["params"]):
+                    if parameter.grad is not None:
+                        if not self.state[parameter]:
+                            self.init_state(group, parameter, number, place)
+                        self.update_step(group, parameter, number, place)
+
+    return AdamW8bit
+
+
 # diffusers and transformers
-
-
-def repeated_blocks(denoiser: nn.Module) -> list[nn.Module]:
-    """The blocks that diffusers lists as worth compiling."""
-    return [block for block in denoiser.modules() if type(block).__name__ in getattr(denoiser, "_repeated_blocks", ())]
 
 
 def modules_kept_in_fp32(model: nn.Module) -> set[str]:

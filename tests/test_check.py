@@ -25,6 +25,7 @@ def short(monkeypatch, model):
     monkeypatch.setattr(tiny_models, "names", lambda: ["sd1"])
     monkeypatch.setattr(check, "TOLERANCES", {"fp8": check.TOLERANCES["fp8"]})
     monkeypatch.setattr(check, "GPU_SIZE", check.CPU_SIZE)
+    monkeypatch.setattr(check, "PASS_WIDTH", 128)
     # Enough for the simulated allocator, which rounds each of many small tensors up.
     monkeypatch.setattr(check, "WORKSPACE_BYTES", 2**17)
 
@@ -42,6 +43,7 @@ def test_the_whole_check_holds_and_asks_the_hub_for_nothing(hub, tmp_path):
         (f"tiny {family}", weights) for family in families for weights in ("full", "fp8", "nf4")
     }
     assert f"All {3 * len(families)} rows held" in text and not hub.requests
+    assert re.search(r"\d of 6 passes are compiled, and [\d.]+ times as fast", text)
 
 
 @pytest.mark.slow

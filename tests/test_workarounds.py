@@ -65,10 +65,10 @@ def _(monkeypatch):
     assert seen == [True, False, False, False]
 
 
-@check("foreach_copy", "foreach_mul")
+@check("foreach")
 def _(monkeypatch):
-    (doubled,) = workarounds.foreach_mul([torch.ones(1, requires_grad=True)], 2)
-    workarounds.foreach_copy([half := torch.empty(1, dtype=torch.float16)], [doubled.detach()])
+    (doubled,) = workarounds.foreach.mul([torch.ones(1, requires_grad=True)], 2)
+    workarounds.foreach.copy_([half := torch.empty(1, dtype=torch.float16)], [doubled.detach()])
     assert doubled.requires_grad and half.item() == 2
 
 
@@ -79,10 +79,33 @@ def _(monkeypatch):
     torch.testing.assert_close(workarounds.unfused_attention(*inputs), expected)
 
 
-@check("repeated_blocks")
+@check("compile_alone", "mark_dynamic")
 def _(monkeypatch):
-    model = transformer()
-    assert workarounds.repeated_blocks(model) == [*model.transformer_blocks, *model.single_transformer_blocks]
+    def doubled(tensor):
+        return 2 * tensor
+
+    def counting(graph, *_, **__):
+        graphs.append(graph)
+        return graph
+
+    graphs = []
+    with torch.compiler.set_stance(force_backend=counting):
+        for width in range(2, 12):
+            workarounds.mark_dynamic(first := torch.ones(20, width), [0])
+            compiled = workarounds.compile_alone(doubled)
+            assert [compiled(each).mean() for each in (first, torch.ones(30, width))] == [2, 2]
+    assert len(graphs) == 10
+
+
+@check("without_waiting")
+def _(monkeypatch):
+    from bitsandbytes.optim import AdamW8bit
+
+    weights = [torch.nn.Parameter(torch.ones(4)) for _ in range(2)]
+    for each, kind in zip(weights, (AdamW8bit, workarounds.without_waiting(AdamW8bit)), strict=True):
+        each.grad = torch.arange(4.0)
+        kind([each]).step()
+    assert weights[0].equal(weights[1]) and weights[1].min() < 1
 
 
 @check("modules_kept_in_fp32")
@@ -191,7 +214,7 @@ def test_every_workaround_has_a_check():
     tree = ast.parse(inspect.getsource(workarounds))
     names = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
     names |= {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname}
-    assert names == CHECKS.keys()
+    assert names | {"foreach"} == CHECKS.keys()
 
 
 def test_no_other_file_reaches_into_the_model_libraries():

@@ -249,6 +249,12 @@ class AdaptedLayer(nn.Module):
         adapted = self.adapter.forward(self, input, output).to(output.dtype)
         return adapted if strength == 1 else torch.lerp(output, adapted, strength)
 
+    def lora(self) -> Factors | None:
+        """For a fused block, which does not call this layer. Its adapter is a LoRA without dropout."""
+        if not (strength := self.adapter.state.strength) or not (factors := self.adapter.factors(self)):
+            return None
+        return factors if strength == 1 else (factors[0], factors[1] * strength)
+
     def _factors_to_fuse(self, input: torch.Tensor) -> Factors | None:
         base, adapter = self.base_layer, self.adapter
         is_plain = isinstance(base, nn.Linear) and adapter.state.strength == 1 and not adapter.config.adapter_dropout

@@ -19,7 +19,7 @@ from nbkit.numerics.autocast import CastTogether, autocast_dtype, without_autoca
 from nbkit.numerics.precision import TRAINED
 from nbkit.seeds import derive_seed
 from nbkit.storage.checksummed import TensorMap, Tensors
-from nbkit.workarounds import foreach_mul
+from nbkit.workarounds import foreach
 
 DOWN, UP = "lora_A.weight", "lora_B.weight"
 # diffusers drops a text encoder's magnitudes unless their names end in ".weight".
@@ -44,7 +44,8 @@ class Lora(Adapter):
         return self.finish(layer, (output + (change if self.scale == 1 else change * self.scale)).to(output.dtype))
 
     def factors(self, layer: AdaptedLayer) -> Factors:
-        return self.state.cast_factors.get(layer.name) or (layer.tensors[DOWN], layer.tensors[UP] * self.scale)
+        down, up = layer.tensors[DOWN], layer.tensors[UP]
+        return self.state.cast_factors.get(layer.name) or (down, up if self.scale == 1 else up * self.scale)
 
     def attach(self, model: nn.Module) -> None:
         super().attach(model)
@@ -56,7 +57,7 @@ class Lora(Adapter):
         layers = {name: tensors for name, tensors in self._layers.items() if tensors[UP].ndim == 2}
         downs, ups = ([tensors[part] for tensors in layers.values()] for part in (DOWN, UP))
         if layers and (dtype := autocast_dtype(ups[0])):
-            cast = CastTogether.apply(dtype, *downs, *(ups if self.scale == 1 else foreach_mul(ups, self.scale)))
+            cast = CastTogether.apply(dtype, *downs, *(ups if self.scale == 1 else foreach.mul(ups, self.scale)))
             by_layer = {name: (cast[at], cast[len(layers) + at]) for at, name in enumerate(layers)}
             self.state = replace(self.state, cast_factors=by_layer)
 

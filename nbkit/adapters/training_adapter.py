@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -55,7 +56,10 @@ class TrainingAdapter:
         choice = plan.components[self._family.denoiser]
         for name, pair in factors.items():
             down, up = (frozen_matmul(matrix.to(plan.device), choice) for matrix in pair)
-            denoiser.get_submodule(name).register_forward_hook(partial(self._add, down, up))
+            layer: Any = denoiser.get_submodule(name)
+            layer.register_forward_hook(partial(self._add, down, up))
+            # A fused block does not call its layers.
+            layer.frozen_lora = partial(self._factors, down, up)
 
     @contextmanager
     def turned_off(self) -> Iterator[None]:
@@ -64,6 +68,9 @@ class TrainingAdapter:
             yield
         finally:
             self._is_on = True
+
+    def _factors(self, down: nn.Linear, up: nn.Linear) -> Factors | None:
+        return (down.weight, up.weight) if self._is_on else None
 
     def _add(self, down: Callable, up: Callable, _: nn.Module, inputs: tuple, output: torch.Tensor) -> torch.Tensor:
         return output + up(down(inputs[0])) if self._is_on else output

@@ -545,8 +545,8 @@ class Config(BaseModel):
         "Activation checkpointing, which saves memory. If left out, only as many blocks as needed to fit.",
     )
     attention: Literal["sdpa", "xformers"] = setting("sdpa", HARDWARE, "xformers falls back to sdpa if it cannot run.")
-    compile: bool = setting(
-        False, HARDWARE, "torch.compile the repeated blocks: minutes at each start, for faster steps."
+    compile: bool | None = setting(
+        None, HARDWARE, "Fuse the passes between matmuls with torch.compile. If left out, on a GPU."
     )
     allow_cpu: bool = setting(False, HARDWARE, "Train a real model without a GPU, which takes days.")
 

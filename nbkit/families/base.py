@@ -62,6 +62,8 @@ class Family(ABC):
     overflows_fp16: ClassVar[bool] = True
     # The linear layers that then stay in fp32. Their weights take twice the memory.
     fp32_layers: ClassVar[re.Pattern[str] | None] = None
+    # By the names of the denoiser's blocks' classes: the same blocks as fused passes. See `sublayers.py`.
+    fused_blocks: ClassVar[Mapping[str, Callable[..., Any]]] = {}
     # Whether the denoiser takes several of the first encoder's windows.
     reads_long_captions: ClassVar[bool] = False
     # By their values of the setting `sampler`: diffusers' scheduler, and its options.
@@ -169,8 +171,9 @@ class Family(ABC):
             raise Error(f"clip_skip is for {_diffusions()}, and this is {self.title}. Leave it out.")
         return 0
 
-    def speed_up_fp32_layers(self, denoiser: Any) -> None:  # noqa: B027 (optional)
-        """In scaled fp16, all between the matmuls runs in fp32, where each needless kernel costs double."""
+    def without_padding(self, embeddings: Tensors) -> Tensors:
+        """An encoder's outputs for a batch, less the tokens that the denoiser can do without. They are on the host."""
+        return embeddings
 
     @property
     def is_distilled(self) -> bool:

@@ -23,9 +23,9 @@ from nbkit.loading.components import (
 from nbkit.loading.published import published_files, readers_by_file
 from nbkit.loading.source import ModelSource
 from nbkit.loading.weight_file import quantization_of
-from nbkit.numerics.arithmetic import FP32
 from nbkit.numerics.precision import Plan, accept_any_latents
 from nbkit.numerics.quantization import QuantizedLinear, Weight, dense, frozen_layer, quantizable_layers
+from nbkit.numerics.scales import FP32
 from nbkit.storage.headers import read_header
 
 

@@ -1,4 +1,4 @@
-"""The bytes of tensors that each phase of a run holds at its peak, under any memory plan."""
+"""The bytes of tensors that each phase of a run holds at its peak, under any memory plan, and a step's time."""
 
 import math
 from dataclasses import dataclass
@@ -19,9 +19,9 @@ from nbkit.families.text import MOST_PROMPTS
 from nbkit.loading.components import is_kept_in_fp32, load_skeleton
 from nbkit.memory.trace import NEVER, AllocationTracker, Block, MetaKernels, blocks_traced
 from nbkit.model import MemoryPlan, prepare_for_training, tile_side
-from nbkit.numerics.arithmetic import FP16, FP32
 from nbkit.numerics.precision import QUANTIZED_BYTES, TRAINED, Plan
 from nbkit.numerics.quantization import freeze_skeleton, quantizable_layers
+from nbkit.numerics.scales import FP16, FP32
 from nbkit.objectives import objective_of
 
 # Without the captions, a forecast assumes this length for a ragged encoder's input.
@@ -30,6 +30,8 @@ META = torch.device("meta")
 
 # The bytes of optimizer state for each trained parameter.
 STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16, "adafactor": 0, "adamw_schedulefree": 8}
+# Of a T4, and of the host that starts each operator. They only rank plans, and so serve for other cards too.
+FLOPS_A_SECOND, BYTES_A_SECOND, OPERATOR_SECONDS = 24e12, 240e9, 1e-5
 
 
 def state_bytes(config: Config, trained_parameters: int) -> int:
@@ -167,6 +169,15 @@ class Estimator:
         held = self.at_rest(memory.base_weights) + self.weights("vae")
         return held + max(decoding, denoising + self._dequantizing(memory))
 
+    def seconds(self, memory: MemoryPlan) -> float:
+        """A model of a step. Each micro-batch takes its arithmetic, and a fixed time to read weights and launch."""
+        traced = self._traced(size := memory.micro_batch_size)
+        forward = sum(block.flops for block in traced.blocks)
+        passes = 2 + sum(block.flops for block in traced.blocks if memory.checkpoints(block.name)) / max(1, forward)
+        reading = passes * self.weights(self.family.denoiser) / BYTES_A_SECOND
+        launching = passes / 2 * len(traced.activations) * OPERATOR_SECONDS
+        return math.ceil(self._images / size) * max(passes * forward / FLOPS_A_SECOND + reading, launching)
+
     def pipeline(self, memory: MemoryPlan) -> float:
         """A pipeline's peak. A streamed encoder holds its embeddings, and runs before the VAE does."""
         held = (
@@ -209,7 +220,7 @@ class Estimator:
             if isinstance(trainable, Adapter):
                 freeze_skeleton(model, self.plan.components[trainable.component])
                 trainable.attach(model)
-        prepare_for_training(components[self.family.denoiser], self.family, self.plan)
+        prepare_for_training(components[self.family.denoiser], self.family, self.plan, self.config)
         return components
 
     @torch.enable_grad()

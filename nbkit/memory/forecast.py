@@ -26,8 +26,6 @@ from nbkit.storage.pins import pinned, pins_of
 from nbkit.storage.run import run_in
 from nbkit.storage.writer import MEMORY_BYTES
 
-NOT_COMPILED = "compile has no effect with adapter_dropout, quantized weights or scaled fp16."
-
 # The host memory that Python and its libraries take. The figure with a GPU is an assumption.
 _LIBRARIES_WITH_GPU, _LIBRARIES_WITHOUT_GPU = 2.5 * GIB, 0.7 * GIB
 # A forecast reads no images, and assumes this many.
@@ -173,7 +171,7 @@ def _choices(planner: Planner, memory: MemoryPlan) -> Iterator[str]:
         yield "No block needs activation checkpointing, because every activation fits."
     if memory.micro_batch_size < (batch := estimator.batch_size):
         size = memory.micro_batch_size
-        yield f"A batch of {batch} is split into micro-batches of {size}, which learn the same: more would not fit."
+        yield f"A batch of {batch} is split into micro-batches of {size}, which learn the same in less memory."
     if config.base_weights == "auto" and memory.base_weights != "full":
         why = memory.reason
         if place := planner.storages.index(memory.base_weights):
@@ -186,7 +184,5 @@ def _choices(planner: Planner, memory: MemoryPlan) -> Iterator[str]:
         yield f"Samples are decoded in tiles: whole, they would take {needs(is_tiled=False)}."
     for name in sorted(memory.streamed):
         yield f"The {name} is read a block at a time: whole, it would take {estimator.weights(name) / GIB:.1f} GiB."
-    if config.compile and not memory.can_compile(config, estimator.plan):
-        yield NOT_COMPILED
     if estimator.peak(memory) > estimator.plan.machine.room:
         yield warning("this fits with no margin, and may run out of memory.")

@@ -1,6 +1,7 @@
 """Choosing the fastest memory plan that fits, and a smaller one if memory runs out all the same.
 
-Accuracy is given up last: first comes activation checkpointing, then smaller micro-batches, then fp8 and NF4 weights.
+Activation checkpointing and smaller micro-batches cost only time, and a model of that chooses between them. Accuracy is
+given up last, with fp8 and NF4 weights.
 """
 
 import math
@@ -130,10 +131,15 @@ class Planner:
             plan = replace(plan, streamed=large)
         if self._config.gradient_checkpointing is not None:
             return plan
-        counts = range(len(estimator.blocks(plan.micro_batch_size)))
-        fewest = bisect_left(
-            counts, True, key=lambda count: estimator.training(self._checkpointing(plan, count)) <= spare
-        )
+        plans = [self._least_checkpointing(plan, spare)]
+        for size in sizes:
+            if size < plan.micro_batch_size and plans[-1].checkpointed != frozenset():
+                plans.append(self._least_checkpointing(replace(plan, micro_batch_size=size), spare))
+        return min(plans, key=estimator.seconds)
+
+    def _least_checkpointing(self, plan: MemoryPlan, room: float) -> MemoryPlan:
+        counts, training = range(len(self.estimator.blocks(plan.micro_batch_size))), self.estimator.training
+        fewest = bisect_left(counts, True, key=lambda count: training(self._checkpointing(plan, count)) <= room)
         return self._checkpointing(plan, fewest)
 
     def _can_fit(self, storage: str, room: float) -> bool:

@@ -11,7 +11,8 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from nbkit.numerics.arithmetic import FP32, Arithmetic
+from nbkit.numerics.arithmetic import Arithmetic
+from nbkit.numerics.scales import FP32
 from nbkit.workarounds import TorchDispatchMode, allocates, tree_leaves, tree_map_only, unfused_attention
 
 NEVER = -1
@@ -132,6 +133,8 @@ class MetaKernels(TorchFunctionMode):
             self.flops += 2 * output.numel() * args[1].shape[1:].numel()
         elif func in (torch.Tensor.matmul, torch.Tensor.__matmul__):
             self.flops += 2 * output.numel() * args[0].shape[-1]
+        elif func is torch.Tensor.addmm_:
+            self.flops += 2 * output.numel() * args[1].shape[-1]
         return output
 
 

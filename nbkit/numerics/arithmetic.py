@@ -12,51 +12,19 @@ from torch import nn
 from torch.nn import functional
 
 from nbkit.numerics.autocast import autocast_dtype
-
-FP32, FP16 = torch.float32, torch.float16
+from nbkit.numerics.matmuls import Matmuls, concatenated
+from nbkit.numerics.scales import Activation, GradScale, Scaled, norm, to_fp16
 
 # A LoRA's down and up matrices, with its scale in the second.
 Factors = tuple[torch.Tensor, torch.Tensor]
 
 
-class _FrozenLinears(torch.autograd.Function):
-    """It asks for each weight again in the backward pass, so a dequantized one is not kept."""
-
-    @staticmethod
-    def forward(ctx: Any, input: torch.Tensor, layers: Sequence[Any], down: Any, *ups: torch.Tensor) -> Any:
-        ctx.layers = layers
-        outputs = [functional.linear(input, layer.weight, layer.bias) for layer in layers]
-        if ups:
-            hidden = input @ down.T
-            for output, part, up in zip(outputs, hidden.chunk(len(ups), dim=1), ups, strict=True):
-                output.addmm_(part, up.T)
-            ctx.save_for_backward(input, hidden, down, *ups)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        grad_input = None
-        if ctx.needs_input_grad[0]:
-            grad_input = grads[0] @ ctx.layers[0].weight
-            for grad, layer in zip(grads[1:], ctx.layers[1:], strict=True):
-                grad_input = torch.addmm(grad_input, grad, layer.weight)
-        if not (saved := ctx.saved_tensors):
-            return grad_input, None, None
-        input, hidden, down, *ups = saved
-        grad_hidden = concatenated([grad @ up for grad, up in zip(grads, ups, strict=True)], dim=1)
-        if grad_input is not None:
-            grad_input.addmm_(grad_hidden, down)
-        grad_ups = [grad.T @ part for grad, part in zip(grads, hidden.chunk(len(ups), dim=1), strict=True)]
-        return grad_input, None, grad_hidden.T @ input, *grad_ups
-
-
 class Arithmetic:
     """Activations have the weights' dtype, and matmuls are the libraries' own."""
 
-    # Whether a component can keep the libraries' layers, and so their loaders, torch.compile and xformers.
+    # Whether a component can keep the libraries' layers, and so their loaders and xformers.
     is_stock: ClassVar[bool] = True
-    # Behind `frozen_linears`. It takes a matrix of inputs, the layers, all down matrices as one, and each up matrix.
-    frozen_function: ClassVar[type[torch.autograd.Function]] = _FrozenLinears
+    matmuls: ClassVar[type[Matmuls]] = Matmuls
 
     def activations(self, storage: torch.dtype) -> torch.dtype:
         return storage
@@ -66,19 +34,27 @@ class Arithmetic:
         return False
 
     def weight_bounds(self, layer: Any) -> torch.Tensor | None:
-        """What `frozen_function` needs to know of a `QuantizedLinear`'s weight. It is computed once, on loading."""
+        """What `matmuls` needs to know of a `QuantizedLinear`'s weight. It is computed once, on loading."""
         return None
 
     def prepare_attention(self, denoiser: nn.Module) -> None:
         """Call this once on a loaded denoiser, to train or to sample."""
+
+    def attend(self, streams: Sequence[Sequence[Activation]], heads: int, mask: Any) -> list[Activation]:
+        """Attention over the tokens of all streams. Each has its queries, keys and values, and gets its own output."""
+        joined = (concatenated([each.scaled.values for each in parts], dim=1) for parts in zip(*streams, strict=True))
+        query, key, value = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in joined)
+        output = functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
+        outputs = output.split([each[0].scaled.values.shape[1] for each in streams], 1) if streams[1:] else [output]
+        return [Activation(Scaled(each), GradScale()) for each in outputs]
 
     def linear(self, input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         """For a weight that is trained."""
         return functional.linear(input, weight)
 
     def fuses_lora(self, input: torch.Tensor) -> bool:
-        """Whether to give a LoRA to `frozen_linears`. That pays in 16 bits, unless a compiler does it already."""
-        return bool(autocast_dtype(input)) and not torch.compiler.is_compiling()
+        """Whether to give a LoRA to `frozen_linears`. That pays in 16 bits."""
+        return bool(autocast_dtype(input))
 
     def checkpointing(self) -> AbstractContextManager[None]:
         """The context in which a checkpointed block saves its inputs."""
@@ -97,21 +73,44 @@ PLAIN = Arithmetic()
 
 
 def arithmetic_of(layer: nn.Module) -> Arithmetic:
-    return getattr(layer, "arithmetic", PLAIN)
+    """A layer's own, or that of the layer which it adapts."""
+    return getattr(getattr(layer, "base_layer", layer), "arithmetic", PLAIN)
 
 
 def frozen_linears(input: torch.Tensor, layers: Sequence[Any], loras: Sequence[Factors] = ()) -> list[torch.Tensor]:
-    """The outputs of frozen linear layers that take the same input. Either each has a LoRA, or none has.
-
-    A LoRA's thin matmuls add straight into the layer's output, which spares two kernels in each direction.
-    """
+    """The outputs of frozen linear layers that take the same input. Either each has a LoRA, or none has."""
     dtype = getattr(layers[0], "compute_dtype", None) or layers[0].weight.dtype
     rows = input.to(dtype).reshape(-1, input.shape[-1])
     down = concatenated([down for down, _ in loras], dim=0) if loras else None
-    outputs = arithmetic_of(layers[0]).frozen_function.apply(rows, layers, down, *(up for _, up in loras))
+    ups = [up for _, up in loras] if loras else [None for _ in layers]
+    outputs = _FrozenLinears.apply(rows, layers, down, *ups)
     return [output.view(*input.shape[:-1], -1) for output in outputs]
 
 
-def concatenated(matrices: list[torch.Tensor], dim: int) -> torch.Tensor:
-    """`torch.cat` would copy a single one."""
-    return torch.cat(matrices, dim) if len(matrices) > 1 else matrices[0]
+class _FrozenLinears(torch.autograd.Function):
+    """It asks for each weight again in the backward pass, so a dequantized one is not kept."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, layers: Sequence[Any], down: Any, *ups: Any) -> Any:
+        ctx.layers, matmuls = layers, arithmetic_of(layers[0]).matmuls(layers, down, ups)
+        input = _by_rows(rows, matmuls.input_bound())
+        hidden = matmuls.hidden(input)
+        ctx.save_for_backward(*((None, None) if down is None else input[:2]), hidden, down, *ups)
+        return tuple(output.dense() for output in matmuls.outputs(input, hidden))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        input, scale, hidden, down, *ups = ctx.saved_tensors
+        matmuls = arithmetic_of(ctx.layers[0]).matmuls(ctx.layers, down, ups)
+        scaled = [*map(_by_rows, grads, matmuls.grad_bounds())]
+        terms: list[Any]
+        terms, grad_hidden, grad_ups = matmuls.backward(scaled, hidden, scale, ctx.needs_input_grad[0])
+        grad_input: Any = terms[0].dense() if terms else None
+        for term in terms[1:]:
+            grad_input.addcmul_(term.values, term.scale)
+        grad_down = None if down is None else matmuls.grad_down(Scaled(input, scale), grad_hidden)
+        return grad_input, None, grad_down, *grad_ups
+
+
+def _by_rows(rows: torch.Tensor, bound: torch.Tensor | None) -> Scaled:
+    return Scaled(rows) if bound is None else Scaled(*to_fp16(rows, norm(rows, -1) * bound))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbkit.workarounds import foreach_copy
+from nbkit.workarounds import foreach
 
 
 def autocast_kind(device: torch.device) -> str:
@@ -62,5 +62,5 @@ class CastTogether(torch.autograd.Function):
 
 def _copies(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
     if copies := [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]:
-        foreach_copy(copies, tensors)
+        foreach.copy_(copies, tensors)
     return tuple(copies)

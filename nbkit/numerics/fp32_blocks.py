@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbkit.numerics.arithmetic import FP32
 from nbkit.numerics.autocast import without_autocast
 from nbkit.numerics.precision import Plan
 from nbkit.numerics.quantization import QuantizedLinear
+from nbkit.numerics.scales import FP32
 from nbkit.workarounds import wrap_method
 
 # A module with one of these inside is a group of blocks, such as a UNet's level or a text encoder's stack.

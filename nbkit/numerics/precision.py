@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from nbkit.errors import Error
-from nbkit.numerics.arithmetic import FP16, FP32, PLAIN, Arithmetic
+from nbkit.numerics.arithmetic import PLAIN, Arithmetic
 from nbkit.numerics.autocast import autocast_kind
 from nbkit.numerics.scaled_fp16 import ScaledFp16
+from nbkit.numerics.scales import FP16, FP32
 from nbkit.runtime import Machine, this_machine
 
 # Trained tensors, noise, targets and losses, whatever the plan.
@@ -71,10 +72,6 @@ class Plan:
     def activations(self) -> torch.dtype:
         """The dtype of the denoiser's activations in training."""
         return self.arithmetic.activations(self.compute)
-
-    @property
-    def can_compile(self) -> bool:
-        return self.arithmetic.is_stock
 
     @property
     def hardware(self) -> str:

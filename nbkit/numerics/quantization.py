@@ -5,15 +5,17 @@ and dequantized again for the backward pass. Other code sees an ordinary `nn.Lin
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from nbkit.numerics.arithmetic import FP16, FP32, PLAIN, frozen_linears
+from nbkit.numerics.arithmetic import PLAIN, frozen_linears
+from nbkit.numerics.compiling import fused
 from nbkit.numerics.precision import Choice
+from nbkit.numerics.scales import FP16, FP32
 from nbkit.workarounds import gguf_dequantizer
 
 _FP8 = torch.float8_e4m3fn
@@ -21,6 +23,7 @@ NF4_BLOCK = 64
 _NF4: dict[str, Any] = {"quant_type": "nf4", "blocksize": NF4_BLOCK}
 # fp8's normal numbers span a factor of 28,672, so rows that are this close in size can share a scale.
 _SHARED_SCALE_SPREAD = 16
+_FEW_ROWS = 4
 
 
 class QuantizedLinear(nn.Linear):
@@ -106,7 +109,7 @@ class Fp8Linear(QuantizedLinear):
 
     def __init__(self, codes: torch.Tensor, scales: torch.Tensor) -> None:
         super().__init__(codes.shape, codes.view(torch.uint8), scales.reshape(-1, 1))
-        self._format = codes.dtype
+        self._format, self.is_fused = codes.dtype, False
 
     @classmethod
     def of(cls, weight: torch.Tensor, choice: Choice) -> QuantizedLinear:
@@ -124,13 +127,38 @@ class Fp8Linear(QuantizedLinear):
         return super().prepare(choice, bias)
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
-        return self.codes.view(self._format).to(dtype).mul_(self.scales)
+        if self.is_fused:
+            return fused(_unpack_fp8, self.codes[None], self.scales[None], self._format, dtype)[0]
+        return _unpack_fp8(self.codes, self.scales, self._format, dtype)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """A modulation layer has a row for each image. For so few, no unpacked weight is written."""
+        if not self.is_fused or input.ndim != 2 or len(input) > _FEW_ROWS or input.requires_grad:
+            return super().forward(input)
+        output = fused(_few_rows_by_fp8, input[:, None], self.codes[None], self.scales[None], self._format)
+        return (output if self.bias is None else output + self.bias).to(self.compute_dtype)
 
     def fp16_weight(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         """A single scale joins that of the activations, which spares multiplying the whole weight by it."""
         if len(self.scales) > 1:
             return super().fp16_weight()
         return self.codes.view(self._format).to(FP16), self.scales
+
+
+def _unpack_fp8(codes: torch.Tensor, scales: torch.Tensor, format: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
+    if not torch.compiler.is_compiling():
+        return codes.view(format).to(dtype).mul_(scales)
+    # Triton has no such type for a T4. In fp16 the same bits are the same number, but for the exponent's offset.
+    bits, has_4_exponent_bits = codes.to(torch.int16), format == _FP8
+    half = ((bits & 0x80) << 8 | (bits & 0x7F) << (7 if has_4_exponent_bits else 8)).view(FP16)
+    return (half.float() * (256 if has_4_exponent_bits else 1) * scales).to(dtype)
+
+
+def _few_rows_by_fp8(
+    rows: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, format: torch.dtype
+) -> torch.Tensor:
+    weight = _unpack_fp8(codes, scales, format, FP32)
+    return (weight * rows).sum(-1) if torch.compiler.is_compiling() else rows[:, 0].float() @ weight[0].T
 
 
 class Nf4Linear(QuantizedLinear):
@@ -191,12 +219,18 @@ def frozen_layer(
     return HalfLinear.of(dense(weight.to(device)), choice) if choice.arithmetic.replaces(name) else dense(weight)
 
 
-def frozen_matmul(weight: torch.Tensor, choice: Choice) -> Callable[[torch.Tensor], torch.Tensor]:
+def frozen_matmul(weight: torch.Tensor, choice: Choice) -> nn.Linear:
     """A linear layer without a bias, to run beside a component's own. It is no part of the model."""
     if not choice.arithmetic.is_stock:
         return HalfLinear.of(weight, choice).prepare(choice, None)
-    stored = weight.to(choice.compute)
-    return lambda input: functional.linear(input, stored.to(input.dtype))
+    layer = _AnyInputLinear(weight.shape[1], len(weight), bias=False, device="meta")
+    layer.weight = nn.Parameter(weight.to(choice.compute), requires_grad=False)
+    return layer
+
+
+class _AnyInputLinear(nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return functional.linear(input, self.weight.to(input.dtype))
 
 
 def freeze_skeleton(model: nn.Module, choice: Choice) -> None:

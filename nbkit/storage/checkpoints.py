@@ -93,6 +93,8 @@ class Details:
     base_weights: str
     # The commit of each Hub repository that the run uses. See `pins.py`.
     commits: dict[str, str]
+    # Which passes were faster when compiled. See `numerics/compiling.py`.
+    is_faster: dict[str, bool]
     # The base model's index and configs, by file name, so that an adapter exports when that model has gone.
     # They are filled in only when a file is written.
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)

@@ -26,12 +26,12 @@ OWN_UPLOADS, CAPTION_FILES = "uploads", "uploads/captions"
 
 
 def checkpoint_details(stored: dict[str, Any]) -> dict[str, Any]:
-    """b02c419 has no `commits`, and 2fb4419 no `configs`, nor at first `base_weights`.
+    """b02c419 has no `commits` or `is_faster`, and 2fb4419 no `configs`, nor at first `base_weights`.
 
     A setting that a release did not have was at its default, or off. In b02c419, only `references` made a run an edit.
     """
     config = stored["config"]
-    added = {"commits": {}, "configs": {}, "base_weights": "full"}
+    added = {"commits": {}, "configs": {}, "base_weights": "full", "is_faster": {}}
     defaults = {name: field.default for name, field in Config.model_fields.items() if not field.is_required()}
     defaults |= {"preservation": 0.0, "unmasked_weight": 0.0, "likeness": False}
     if any(each.get("references") for each in (config, *config.get("concepts", ()))):

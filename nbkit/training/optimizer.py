@@ -18,9 +18,11 @@ from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.errors import Error
 from nbkit.model import Model
 from nbkit.storage.checksummed import TensorMap, Tensors
+from nbkit.training.prodigy import Prodigy
+from nbkit.workarounds import without_waiting
 
 # Prodigy keeps its estimate of the step size among its hyperparameters. Schedule-free AdamW also has the count `k`.
-_PRODIGY_STATE = ("d", "d_max", "d_numerator", "k")
+_PRODIGY_STATE = ("d", "d_numerator", "k")
 # What schedule-free AdamW keeps there. It differs between groups whose rates do.
 _SCHEDULE_FREE_STATE = ("weight_sum", "lr_max")
 # How a checkpoint holds the state that is a Python number. No optimizer has tensors of these dtypes.
@@ -205,19 +207,9 @@ def _build(groups: list[dict[str, Any]], config: Config) -> torch.optim.Optimize
     if config.optimizer == "adamw8bit":
         from bitsandbytes.optim import AdamW8bit
 
-        return AdamW8bit(groups, **adam)
+        return without_waiting(AdamW8bit)(groups, **adam)
     if config.optimizer == "prodigy":
-        from prodigyopt import Prodigy
-
-        return Prodigy(
-            groups,
-            **adam,
-            beta3=config.prodigy_beta3,
-            d_coef=config.prodigy_d_coef,
-            decouple=config.prodigy_decouple,
-            use_bias_correction=config.prodigy_bias_correction,
-            safeguard_warmup=config.prodigy_safeguard_warmup,
-        )
+        return Prodigy(groups, config)
     if config.optimizer == "adafactor":
         return _adafactor(groups)
     if config.optimizer == "adamw_schedulefree":

@@ -18,10 +18,11 @@ from torch import nn
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.errors import Error
-from nbkit.events import advance, say, tracked, warning
+from nbkit.events import advance, say, warning
 from nbkit.loading.ram import is_out_of_memory
-from nbkit.model import Model
-from nbkit.numerics.precision import TRAINED, Plan, dtype_name
+from nbkit.model import Model, fuses_passes
+from nbkit.numerics.compiling import faults, gain, trials
+from nbkit.numerics.precision import Plan, dtype_name
 from nbkit.storage.checksummed import read_verified, write_verified
 from nbkit.storage.history import History
 from nbkit.training.data import TrainingData
@@ -35,7 +36,6 @@ from nbkit.training.sampling import NotFiniteError, SampleGenerator
 NUMBERS_COPIED = 2**20
 # Two, so that a scheduler also uses its history.
 SAMPLE_STEPS = 2
-STEPS_LOOKED_AHEAD, SHAPES_CHECKED = 50, 6
 
 TASK = "Testing a step and a sample"
 
@@ -44,9 +44,12 @@ def preflight(losses: Losses, data: TrainingData, encodings: Encodings, history:
     model, step = losses.model, len(history)
     retry_on_oom = partial(encodings.planner.retry_on_oom, model, "training")
     encodings.load(model)
+    if not (earlier := len(trials)) and model.memory.is_forecast and fuses_passes(data.config, model.plan):
+        say("Compiling for this device, which takes about a minute.")
     is_finite = retry_on_oom(lambda: _check_step(losses, losses.micro_batches(step)[0], data.config, data.hparams))
-    if model.memory.can_compile(data.config, model.plan):
-        retry_on_oom(lambda: _check_compiled(losses, step))
+    if len(trials) > earlier:
+        say(gain(), is_detail=True)
+        say(*faults(earlier))
     # The first step would do the same, but the first gallery and the class images come before it.
     if not step and not is_finite:
         retry_on_oom(lambda: repair_overflow(losses, losses.micro_batches(0)[:1], history))
@@ -69,31 +72,6 @@ def _check_step(losses: Losses, items: MicroBatch, config: Config, hparams: Hype
     finally:
         model.clear_gradients()
     return bool(loss.isfinite())
-
-
-@torch.enable_grad()
-def _check_compiled(losses: Losses, step: int) -> None:
-    """A compiler's mistake gives the right loss and wrong gradients, so nothing later would show it."""
-    model = losses.model
-    coming = (items for ahead in range(STEPS_LOOKED_AHEAD) for items in losses.micro_batches(step + ahead))
-    # A new adapter's preservation loss is zero, so its gradients would be rounding alone.
-    by_shape = {(items[0].crop.size, len(items)): items for items in coming if not items[0].preserves}
-
-    def gradient_norms(items: MicroBatch) -> torch.Tensor:
-        # Scaled, because in fp16 the smallest would be rounding alone.
-        loss = losses(items, False) * (1024 if model.plan.can_overflow else 1)
-        gradients = torch.autograd.grad(loss, [*model.parameters.values()], allow_unused=True)
-        return torch.stack([gradient.norm() for gradient in gradients if gradient is not None])
-
-    for items in tracked("Compiling, and checking the result", list(by_shape.values())[:SHAPES_CHECKED]):
-        with _explained("a compiled step", dict(model.load()), model.plan):
-            compiled = gradient_norms(items)
-            with torch.compiler.set_stance("force_eager"):
-                plain = gradient_norms(items)
-        if (compiled - plain).norm() > (0.001 if model.plan.compute == TRAINED else 0.05) * plain.norm():
-            raise Error(
-                "torch.compile gives wrong gradients for this model, here. Set compile to False. The run is unchanged."
-            )
 
 
 def _check_sample(generator: SampleGenerator, request: SampleRequest) -> None:

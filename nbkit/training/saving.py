@@ -9,6 +9,7 @@ from typing import Any
 
 from nbkit.errors import Error
 from nbkit.model import Model
+from nbkit.numerics.compiling import is_faster
 from nbkit.numerics.precision import require_finite, rounded_dtypes
 from nbkit.storage import drive, migrations
 from nbkit.storage.budget import Budget, Content
@@ -79,6 +80,7 @@ class Checkpointer:
             earlier=self.branch.checkpoints,
             base_weights=model.memory.base_weights,
             commits=dict(self.commits),
+            is_faster=dict(is_faster),
         )
 
     def restore(self, start: Start) -> list[str]:
@@ -93,6 +95,7 @@ class Checkpointer:
         if before.step and not checkpoint.has_optimizer:
             notes.append(inexact_resume(checkpoint))
         self.saved_step, self._model.fp32_blocks[:] = before.step, before.fp32_blocks
+        is_faster.update(before.is_faster)
         if checkpoint.path.is_relative_to(self._run.path):
             self._written[checkpoint.path] = before.step
         if not start.is_fork:

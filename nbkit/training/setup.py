@@ -24,7 +24,7 @@ from nbkit.families.schedules import SCHEDULE_SETTINGS
 from nbkit.loading.room import require_room
 from nbkit.loading.single_file import lora_at
 from nbkit.memory.estimate import Estimator
-from nbkit.memory.forecast import NOT_COMPILED, file_sizes, forecast_of
+from nbkit.memory.forecast import file_sizes, forecast_of
 from nbkit.memory.planner import Planner
 from nbkit.model import Model
 from nbkit.runtime import how_to_get_a_gpu, is_interactive, require_supported_gpu
@@ -234,8 +234,6 @@ def _notes(data: TrainingData, model: Model, sample_family: Family) -> Iterator[
         yield f"These settings have no effect in this {family.title} run: {', '.join(idle)}."
     if model.xformers_fault:
         yield f"xformers {model.xformers_fault}, so PyTorch's own attention is used."
-    if config.compile and not (model.memory.can_compile(config, plan) or model.memory.is_forecast):
-        yield NOT_COMPILED
 
 
 def _require_room(model: Model, sample_family: Family, run: Run) -> None:

@@ -54,9 +54,10 @@ def checkpointed(forecast):
     return int((re.search(r"(\d+) of 6 blocks use activation checkpointing", str(forecast)) or [0, 0])[1])
 
 
-def test_it_checkpoints_only_as_needed_then_splits_and_gives_up_accuracy_last(flux):
-    roomy, tight, split = (forecast(flux, "LARGE", batch_size=size) for size in (1, 2, 32))
-    assert checkpointed(roomy) == 0 < checkpointed(tight) < 6 and "split" not in str(tight)
+def test_it_splits_before_it_checkpoints_only_as_needed_and_gives_up_accuracy_last(flux):
+    roomy, split = (forecast(flux, "LARGE", batch_size=size) for size in (1, 32))
+    tight = forecast(flux, "LARGE", resolution=896)
+    assert checkpointed(roomy) == checkpointed(split) == 0 < checkpointed(tight) < 6
     assert NAMED["LARGE"].room - GIB / 2 < tight.train <= NAMED["LARGE"].room
     assert "A batch of 32 is split into micro-batches of" in str(split) and "stored in" not in str(split)
     assert "stored in fp8: full weights would take" in str(forecast(flux, "SMALL"))

@@ -22,7 +22,7 @@ NAMES = ("train_lora", "finetune", "distill_lcm", "review")
 # pip reads the last of these the wrong way round: 0 turns isolation off.
 OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_NO_CACHE_DIR": "1", "PIP_RETRIES": "0", "PIP_NO_BUILD_ISOLATION": "0"}
 # What requirements.txt has, and neither Colab nor Kaggle starts with.
-NOT_PREINSTALLED = ("bitsandbytes", "chardetng-py", "gguf", "pillow-heif", "prodigyopt", "schedulefree")
+NOT_PREINSTALLED = ("bitsandbytes", "chardetng-py", "gguf", "pillow-heif", "schedulefree")
 
 
 def write_wheel(folder, name, version, *requirements):

@@ -1,14 +1,15 @@
 """What a step does not do."""
 
-import shutil
+from unittest import mock
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nbkit
 from tests.support.autocast import cuda_autocast_rules
-from tests.support.checks import distance, finished, gradients
+from tests.support.t4 import simulated_t4
 
 
 class Operators(TorchDispatchMode):
@@ -47,39 +48,25 @@ def test_dora_never_builds_its_full_update(configure):
     assert products and not full & products
 
 
-@pytest.mark.slow
-def test_compiled_blocks_survive_samples_and_buckets(configure, uninterrupted):
-    graphs = []
+class Waits(TorchFunctionMode):
+    """Counts the calls that read a number back from the GPU."""
 
-    def counting(graph, _):
-        graphs.append(graph)
-        return graph
+    READS = ("item", "tolist", "cpu", "__bool__", "__float__", "__int__")
 
-    settings = {"resolution": 64, "steps": 5, "sample_every": 2}
-    torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=counting):
-        trainer = finished(configure(compile=True, **settings))
-        after_an_epoch = len(graphs)
-        trainer.draw("a new prompt", strengths=[0.5])
-        longer = finished(configure(compile=True, **settings | {"steps": 10}))
-    assert 0 < after_an_epoch == len(graphs) <= 4
-    assert distance(longer.weights(), uninterrupted(**settings | {"steps": 10}).weights()) < 1e-3
+    def __init__(self, gpu):
+        super().__init__()
+        self.gpu, self.count = gpu, 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += getattr(func, "__name__", "") in self.READS and self.gpu.holds(args[0])
+        return func(*args, **kwargs or {})
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="the compiler needs g++")
-@pytest.mark.slow
-def test_the_real_compiler_gives_the_same_gradients_in_buckets(photos, tmp_path):
-    torch.compiler.reset()
-    config = nbkit.Config(model="demo", data=photos, prompt="sks toy", batch_size=2, output=tmp_path / "run")
-    plain, compiled = (gradients(nbkit.Trainer(config.replace(compile=is_on))) for is_on in (False, True))
-    assert distance(compiled, plain) < 1e-4
-
-
-@pytest.mark.slow
-def test_a_compiler_that_gets_the_gradients_wrong_is_refused(configure):
-    def doubling(graph, _):
-        return lambda *inputs: [2 * output - output.detach() for output in graph(*inputs)]
-
-    torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=doubling), pytest.raises(nbkit.Error, match="wrong gradients"):
-        nbkit.Trainer(configure(compile=True))
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit", "prodigy"])
+def test_a_step_waits_for_the_gpu_once(configure, optimizer):
+    with simulated_t4() as gpu:
+        trainer = nbkit.Trainer(configure(optimizer=optimizer, learning_rate=None, target_layers=["attn2.to_v"]))
+        trainer.step()
+        with Waits(gpu) as waits, mock.patch.object(torch.cuda, "synchronize") as synchronize:
+            trainer.step()
+    assert waits.count + synchronize.call_count == 1

@@ -4,10 +4,11 @@ diffusers has only a modular pipeline for it, which keeps the guidance scale in 
 """
 
 import logging
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import diffusers
 import torch
@@ -15,6 +16,7 @@ from PIL import Image
 from torch.nn import functional
 
 from nbkit.families.anima import BASE
+from nbkit.families.anima.blocks import fused_block
 from nbkit.families.qwen import Qwen, WithQwenImageVae
 from nbkit.families.text import Prompt
 from nbkit.loading.components import load_scheduler, pipeline_class
@@ -44,6 +46,8 @@ _RULES = {
     r"^norm_out\.linear_": "final_layer.adaln_modulation.",
     r"^proj_out": "final_layer.linear",
 }
+# The conditioner fills its output to this length with zeros, and the transformer attends to those. A few are kept.
+_TEXT_TOKENS, _PADDING_KEPT = 512, 2
 _PREFIXES = ("net.", *DENOISER_PREFIXES)
 
 
@@ -79,6 +83,8 @@ class CosmosTransformer3DModel(diffusers.CosmosTransformer3DModel):
         padding_mask: torch.Tensor,
         **options: Any,
     ) -> Any:
+        if (missing := _TEXT_TOKENS - encoder_hidden_states.shape[1]) > 0:
+            options["attention_mask"] = _padding_weights(encoder_hidden_states, missing)
         if not self.config.concat_padding_mask:
             return super().forward(hidden_states, timestep, encoder_hidden_states, **options)
         mask = functional.interpolate(padding_mask, hidden_states.shape[-2:]).unsqueeze(2)
@@ -91,17 +97,36 @@ class CosmosTransformer3DModel(diffusers.CosmosTransformer3DModel):
             self.register_to_config(concat_padding_mask=True)
 
 
+def _padding_weights(text: torch.Tensor, missing: int) -> torch.Tensor:
+    """Lets the padding that was kept stand for the missing tokens too, which are all the same.
+
+    Adding log n to a key's score counts it n times. 16 bits round that logarithm, so the last token's is a multiple of
+    an eighth, and the others make up the difference.
+    """
+    total = missing + _PADDING_KEPT
+    most = math.floor(8 * math.log(total - _PADDING_KEPT + 1)) / 8
+    weights = text.new_zeros(text.shape[:2])
+    weights[:, -_PADDING_KEPT:] = math.log((total - math.exp(most)) / (_PADDING_KEPT - 1))
+    weights[:, -1] = most
+    return weights
+
+
+def _kept_length(tokens: int) -> int:
+    """A GPU's attention takes a mask without a copy if its length is a multiple of 8."""
+    return min(_TEXT_TOKENS, math.ceil((tokens + _PADDING_KEPT) / 8) * 8)
+
+
 class Anima(WithQwenImageVae):
     is_modular = True
     classes = (CosmosTransformer3DModel,)
     layout = _LAYOUT
     kohya_version = "anima"
-    # The conditioner fills its output to 512 tokens with zeros. The transformer attends to those, so they stay.
     text_encoders = (
         _Plain(is_ragged=True),
-        Qwen("text_conditioner", "t5_tokenizer", 512, 1, block_lists=(), is_ragged=True, reads="text_encoder"),
+        Qwen("text_conditioner", "t5_tokenizer", _TEXT_TOKENS, 1, block_lists=(), is_ragged=True, reads="text_encoder"),
     )
     block_lists = ("transformer_blocks",)
+    fused_blocks: ClassVar = {"CosmosTransformerBlock": fused_block}
     patch, packs_patches = 2, False
     # Rounding in the modulation shifts every token alike, and so does not average out. These layers are small.
     fp32_layers = re.compile(r"norm\d\.linear_|^(time_embed|patch_embed|norm_out|proj_out)")
@@ -117,7 +142,12 @@ class Anima(WithQwenImageVae):
         return {"prompt_embeds": encoder(ids["states"], ids["input_ids"], mask, ids["mask"])}
 
     def prompt_shapes(self, windows: int) -> dict[str, tuple[int, ...]]:
-        return {"prompt_embeds": (self.text_encoders[1].positions, self.denoiser_config["text_embed_dim"])}
+        return {"prompt_embeds": (_kept_length(windows), self.denoiser_config["text_embed_dim"])}
+
+    def without_padding(self, embeddings: Tensors) -> Tensors:
+        text = embeddings["prompt_embeds"]
+        used = text.any(dim=2).any(dim=0).nonzero()
+        return {"prompt_embeds": text[:, : _kept_length(int(used.max()) + 1 if len(used) else 0)]}
 
     def predict(
         self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors

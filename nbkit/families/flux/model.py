@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch.nn import functional
 from torch.nn.functional import pad
 
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families import double_stream
 from nbkit.families.base import Family, patch_positions, to_latents, to_tokens
-from nbkit.families.flux import DEV, SCHNELL
+from nbkit.families.flux import DEV, SCHNELL, blocks
 from nbkit.families.text import Clip, Prompt, TextEncoder, clip_key
 from nbkit.loading.layouts import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, vae_key
 from nbkit.loading.single_file import SingleFile
@@ -32,38 +31,6 @@ FLUX_DEV = Layout(DEV, "flux-1-dev", _PARTS)
 FLUX_SCHNELL = Layout(SCHNELL, "flux-1-schnell", _PARTS)
 
 
-class _RotatingAttention:
-    """FLUX's attention, with each rotary embedding as one complex multiplication. diffusers takes six kernels."""
-
-    def __call__(
-        self,
-        attn: Any,
-        hidden_states: torch.Tensor,
-        encoder_hidden_states: torch.Tensor | None = None,
-        attention_mask: torch.Tensor | None = None,
-        image_rotary_emb: Any = None,
-    ) -> Any:
-        def heads(states: torch.Tensor, *layers: Any) -> list[torch.Tensor]:
-            query, key, value = (layer(states).unflatten(-1, (attn.heads, -1)) for layer in layers[:3])
-            return [layers[3](query), layers[4](key), value]
-
-        parts = heads(hidden_states, attn.to_q, attn.to_k, attn.to_v, attn.norm_q, attn.norm_k)
-        if (text := encoder_hidden_states) is not None:
-            added = heads(text, attn.add_q_proj, attn.add_k_proj, attn.add_v_proj, attn.norm_added_q, attn.norm_added_k)
-            parts = [torch.cat(pair, dim=1) for pair in zip(added, parts, strict=True)]
-        # Each angle is there twice, for the two numbers that it rotates.
-        turns = torch.complex(*(each[:, None, ::2] for each in image_rotary_emb))
-        pairs = (torch.view_as_complex(part.unflatten(-1, (-1, 2))) for part in parts[:2])
-        parts[:2] = (torch.view_as_real(pair * turns).flatten(-2) for pair in pairs)
-        query, key, value = (part.transpose(1, 2) for part in parts)
-        output = functional.scaled_dot_product_attention(query, key, value, attention_mask)
-        output = output.transpose(1, 2).flatten(2)
-        if text is None:
-            return output
-        of_text, of_image = output.split([text.shape[1], hidden_states.shape[1]], dim=1)
-        return attn.to_out[0](of_image), attn.to_add_out(of_text)
-
-
 class Flux(Family):
     runs_in_forge = True
     # 512 tokens of T5 are the stock pipeline's default, for schnell too.
@@ -73,6 +40,10 @@ class Flux(Family):
     )
     block_lists = ("transformer_blocks", "single_transformer_blocks")
     feed_forward = ("ff.net.0.proj", "ff.net.2")
+    fused_blocks: ClassVar = {
+        "FluxTransformerBlock": blocks.double_block,
+        "FluxSingleTransformerBlock": blocks.single_block,
+    }
     patch = 2
     new_tokens_caveat = (
         "ComfyUI reads FLUX's new tokens in another way than diffusers, so they may have less effect there."
@@ -115,9 +86,6 @@ class Flux(Family):
             guidance=extras["guidance"] if self.guided else None,
         ).sample
         return to_latents(output, noisy)
-
-    def speed_up_fp32_layers(self, denoiser: Any) -> None:
-        denoiser.set_attn_processor(_RotatingAttention())
 
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:

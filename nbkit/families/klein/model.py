@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from diffusers.pipelines.flux2.image_processor import Flux2ImageProcessor
@@ -12,7 +12,7 @@ from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
 from nbkit.families import double_stream
 from nbkit.families.base import Family, patch_positions, to_latents, to_tokens, transformer_layout
-from nbkit.families.klein import BASE_4B, BASE_9B, DISTILLED_4B, DISTILLED_9B
+from nbkit.families.klein import BASE_4B, BASE_9B, DISTILLED_4B, DISTILLED_9B, blocks
 from nbkit.families.qwen import Qwen, hidden_states
 from nbkit.families.text import Prompt
 from nbkit.loading.layouts import ComponentConfig, FileKey, Layout, rewritten
@@ -55,6 +55,10 @@ class Klein(Family):
     # The transformer attends to the padding, so it stays.
     text_encoders = (Qwen(special_tokens=12, thinking=False, kept_layers=len(_TEXT_LAYERS)),)
     block_lists = ("transformer_blocks", "single_transformer_blocks")
+    fused_blocks: ClassVar = {
+        "Flux2TransformerBlock": blocks.double_block,
+        "Flux2SingleTransformerBlock": blocks.single_block,
+    }
     patch = 2
 
     def timestep_shift(self, tokens: int) -> float:

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.functional import pad
 
 from nbkit.families.base import patch_positions, to_latents, to_tokens, transformer_layout
 from nbkit.families.krea import RAW, TURBO
+from nbkit.families.krea.blocks import fused_block
 from nbkit.families.qwen import Qwen, WithQwenImageVae, hidden_states
 from nbkit.families.text import Prompt
 from nbkit.loading.layouts import ComponentConfig, FileKey, Layout, rewritten
@@ -74,6 +75,7 @@ class Krea(WithQwenImageVae):
     kohya_version = "krea2"
     text_encoders = (_Instructed(special_tokens=5, is_ragged=True, kept_layers=len(_USUAL_LAYERS)),)
     block_lists = ("transformer_blocks",)
+    fused_blocks: ClassVar = {"Krea2TransformerBlock": fused_block}
     patch = 2
     unguided = 0.0
 

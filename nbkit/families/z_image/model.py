@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -11,6 +11,7 @@ from nbkit.families.base import Family, transformer_layout
 from nbkit.families.qwen import Qwen, hidden_states
 from nbkit.families.text import Prompt
 from nbkit.families.z_image import BASE, TURBO
+from nbkit.families.z_image.blocks import fused_block
 from nbkit.loading.layouts import ComponentConfig, FileKey, Layout, rewritten
 from nbkit.loading.single_file import SingleFile
 from nbkit.storage.checksummed import Tensors
@@ -34,6 +35,7 @@ class ZImage(Family):
     kohya_version = "z_image"
     text_encoders = (Qwen(special_tokens=8, thinking=True, is_ragged=True),)
     block_lists = ("layers", "noise_refiner", "context_refiner")
+    fused_blocks: ClassVar = {"ZImageTransformerBlock": fused_block}
     patch, packs_patches = 2, False
     unguided = 0.0
 
