@@ -7,7 +7,6 @@ read from its code.
 """
 
 import argparse
-import ast
 import tempfile
 import time
 from collections import Counter
@@ -23,6 +22,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from benchmarks.measure import setting
 from nbkit import Config
 from nbkit.adapters import make_trainables
 from nbkit.families.base import Family
@@ -197,8 +197,13 @@ def compiler_for_a_t4() -> Iterator[Compiler]:
         yield compiler
 
 
-def open_denoiser(model: str, **settings: Any) -> Denoiser:
-    config = Config(model=model, data="none", output="none", prompt="sks", training_adapter="none", **settings)
+def denoiser_from_the_command_line(description: str) -> Denoiser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("model")
+    parser.add_argument("settings", nargs="*", type=setting, metavar="NAME=VALUE", help="such as resolution=768")
+    arguments = parser.parse_args()
+    settings = {"data": "none", "output": "none", "prompt": "sks", "training_adapter": "none"}
+    config = Config(model=arguments.model, **settings | dict(arguments.settings))
     return Denoiser(open_model(config, needs_weights=False), config)
 
 
@@ -207,13 +212,8 @@ def verdict(result: float, target: float | None) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("settings", nargs="*", metavar="NAME=VALUE", help="such as gradient_checkpointing=True")
-    arguments = parser.parse_args()
-    settings = {name: ast.literal_eval(value) for name, value in (each.split("=") for each in arguments.settings)}
     with compiler_for_a_t4() as compiler:
-        denoiser = open_denoiser(arguments.model, **settings)
+        denoiser = denoiser_from_the_command_line(__doc__)
         costs, memory = denoiser.step(), denoiser.memory
     for name, seconds in costs.seconds.most_common(20):
         print(f"{seconds:8.3f} s  {name}")

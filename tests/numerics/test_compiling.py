@@ -88,7 +88,7 @@ def test_the_real_compiler_serves_every_bucket_with_the_same_kernels(configure, 
     assert all(distance(each, gradients(eager)) < 1e-3 for each in found)
 
 
-@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch, with its Triton")
+@pytest.mark.skipif(not torch.version.cuda or torch.__version__ > "2.12", reason="needs Colab's or Kaggle's torch")
 @pytest.mark.slow
 @pytest.mark.each_version
 def test_every_kernel_compiles_for_a_t4_and_is_right_in_tritons_interpreter(configure, monkeypatch, tmp_path):
