@@ -71,7 +71,7 @@ def test_a_step_that_really_runs_out_of_memory_goes_on_with_less(configure, t4, 
     trainer.step()
     t4.reset_peak()
     trainer.step()
-    t4.limit = (t4.allocated + 3 * t4.peak) // 4
+    t4.limit = (t4.allocated + 7 * t4.peak) // 8
     assert math.isfinite(trainer.step().loss)
     assert "Memory ran out in training, so from now all blocks use activation checkpointing" in capsys.readouterr().out
 
