@@ -5,6 +5,7 @@ Colours are ones that read on a light and on a dark page, and everything else ta
 
 import base64
 import io
+import math
 from collections.abc import Iterable, Sequence
 from html import escape
 
@@ -78,6 +79,16 @@ def framed(image: Image.Image) -> str:
     """In the middle of a square, so that pictures of all shapes line up."""
     frame = f"aspect-ratio:1;display:flex;border-radius:4px;overflow:hidden;background:{FAINT}"
     return f'<div style="{frame}">{embedded(_jpeg(image), "jpeg", "width:100%;object-fit:contain")}</div>'
+
+
+def tiled(images: Sequence[Image.Image]) -> Image.Image:
+    """Images of one size in reading order, reduced so that together they take no more room than one."""
+    columns = math.ceil(math.sqrt(len(images)))
+    (width, height), rows = images[0].size, math.ceil(len(images) / columns)
+    sheet = Image.new("RGB", (columns * width, rows * height), "white")
+    for number, image in enumerate(images):
+        sheet.paste(image, (number % columns * width, number // columns * height))
+    return sheet.reduce(columns)
 
 
 def _jpeg(image: Image.Image) -> bytes:

@@ -1,7 +1,6 @@
 """`nbkit.Trainer`: the one training loop. It names no model family, no objective and no kind of adapter."""
 
 import math
-import os
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -29,6 +28,7 @@ from nbkit.storage.places import wait_for_uploads
 from nbkit.storage.samples import Sample
 from nbkit.training.launcher import launch
 from nbkit.training.overflow import repair_overflow, report_skip
+from nbkit.training.sample_requests import ImagePaths
 from nbkit.training.setup import Parts, position, set_up
 from nbkit.training.state import Update
 from nbkit.training.status import RunChosen, RunReached, RunReturned, SamplesGenerated, Status
@@ -328,12 +328,12 @@ class Trainer(Results):
         width: int | None = None,
         height: int | None = None,
         sampler: str | None = None,
-        reference: str | os.PathLike[str] | None = None,
+        reference: ImagePaths | None = None,
     ) -> Gallery:
         """Try a prompt, with the weights of now or of an earlier `step`, once for each strength of the adapter.
 
         What is left out is as in the gallery. An empty `negative_prompt` or `sampler` turns the gallery's off.
-        `reference` is the file of the image that an edit starts from.
+        `reference` is the file of the image that an edit starts from, or a list of several.
         """
         options = {
             "sample_negative_prompt": negative_prompt,

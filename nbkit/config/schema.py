@@ -159,7 +159,7 @@ class Concept(BaseModel):
     wildcards: bool | None = None
     flip: bool | None = None
     masks: Location | None = None
-    references: Location | None = None
+    references: Locations | None = None
     class_prompt: Name | None = None
     class_data: Location | None = None
     class_images: Annotated[int, Field(ge=1, le=MOST_CLASS_IMAGES)] | None = None
@@ -257,11 +257,11 @@ class Config(BaseModel):
     unmasked_weight: float | None = setting(
         None, DATA, 'The weight of the loss outside a mask. If left out, 0, or a little with "auto".', ge=0, le=1
     )
-    references: Location | None = setting(
+    references: Locations | None = setting(
         None,
         DATA,
-        "Models that learn edits: a folder of the images that an edit starts from, named as those in data. "
-        "If left out, any pairs that are in data.",
+        "Models that learn edits: a folder of the images that an edit starts from, named as those in data, or several "
+        "folders, in order. If left out, any pairs that are in data.",
     )
     image_column: Name | None = setting(None, DATA, "The column of a table or dataset that has the images.")
     data_subset: Name | None = setting(None, DATA, "The subset (configuration) of a Hugging Face dataset.")
@@ -676,6 +676,10 @@ def sources_of(config: Config) -> list[tuple[str, int]]:
     data = (config.data,) if isinstance(config.data, str) else config.data
     repeats = (config.repeats,) * len(data) if isinstance(config.repeats, int) else config.repeats
     return list(zip(data, repeats, strict=True))
+
+
+def reference_folders(settings: Config | Concept) -> tuple[str, ...]:
+    return (settings.references,) if isinstance(settings.references, str) else settings.references or ()
 
 
 def has_references(config: Config) -> bool:

@@ -83,7 +83,7 @@ def read_class_images(files: list[File], top: str, where: str, concept: Config) 
     settings = concept.model_copy(update=plain | {"prompt": concept.class_prompt, "references": None})
     found = read_files(files, top, where, settings)
     # Without its folder's words, which would count as a trigger.
-    examples = [replace(example, concept=settings, folder_words=None, reference=None) for example in found.examples]
+    examples = [replace(example, concept=settings, folder_words=None, references=()) for example in found.examples]
     untriggered = settings.model_copy(update={"prompt": None})
     return replace(found, examples=[with_templates(example, untriggered) for example in examples])
 

@@ -53,11 +53,11 @@ class Example:
     # The name of its source. Empty if the run has only one.
     source: str = ""
     warnings: tuple[str, ...] = ()
-    # The image that an edit starts from. It gets this one's crop and flip.
-    reference: "Example | None" = field(default=None, repr=False)
+    # The images that an edit starts from, in the order that the model sees them. Each gets this one's crop and flip.
+    references: tuple["Example", ...] = field(default=(), repr=False)
     load_mask: Callable[[], Image.Image] | None = field(default=None, repr=False, compare=False)
     mask_digest: str = field(default="", repr=False)
-    # What is wrong with its mask or its reference, as (kind, detail). These become warnings.
+    # What is wrong with its mask or its references, as (kind, detail). These become warnings.
     faults: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     # The words of its repeat folder, such as "sks toy" for 10_sks toy.
     folder_words: str | None = field(default=None, repr=False)
@@ -98,8 +98,8 @@ class Example:
 
     @property
     def partner_digests(self) -> list[str]:
-        """Those of its mask and its reference, if it has them."""
-        return [*filter(None, [self.mask_digest, self.reference.content_digest if self.reference else ""])]
+        """Those of its mask and its references, if it has them."""
+        return [*filter(None, [self.mask_digest, *(each.content_digest for each in self.references)])]
 
 
 @dataclass(frozen=True)
@@ -154,8 +154,9 @@ class Dataset:
         heading = "1 image" if count == 1 else f"{count} images"
         if self.samples != count:
             heading += f", which with their repeats make an epoch of {self.samples}"
-        if pairs := sum(example.reference is not None for example in self.examples):
-            heading += f", {pairs} with a reference"
+        if counts := [len(example.references) for example in self.examples if example.references]:
+            most = f"{'up to ' if min(counts) < max(counts) else ''}{max(counts)} references"
+            heading += f", {len(counts)} with {most if max(counts) > 1 else 'a reference'}"
         if masks := sum(example.load_mask is not None for example in self.examples):
             heading += f", {masks} with a mask"
         lines = [f"{heading}.", *map(str, self.skipped[:SKIPS_LISTED])]
@@ -174,22 +175,22 @@ def by_subject(examples: Sequence[Example], config: Config) -> list[list[Example
         return []
     groups: dict[Hashable, dict[str, Example]] = defaultdict(dict)
     for example in examples:
-        if example.thumbnail and not example.reference:
+        if example.thumbnail and not example.references:
             groups[example.source, example.folder_words].setdefault(example.picture_digest, example)
     return [[*group.values()] for group in groups.values()]
 
 
 def as_learned(example: Example, side: int, size: Size | None = None) -> Image.Image:
-    """For previews: cut to `size`, checkered outside its mask, and with its reference on its left."""
+    """For previews: cut to `size`, checkered outside its mask, and with its references on its left."""
     scale = side / max(size := size or example.size)
     crop = crop_to(example.size, (max(1, round(size[0] * scale)), max(1, round(size[1] * scale))), flipped=False)
     picture = crop.apply(example.load(side))
     if mask := example.mask:
         picture = Image.composite(picture, _checkered(picture), crop.apply(mask))
-    if not example.reference:
+    if not example.references:
         return picture
     pair = Image.new("RGB", (2 * picture.width + PAIR_GAP, picture.height), "white")
-    pair.paste(crop.apply(example.reference.load(side)))
+    pair.paste(markup.tiled([crop.apply(each.load(side)) for each in example.references]))
     pair.paste(picture, (picture.width + PAIR_GAP, 0))
     return pair
 

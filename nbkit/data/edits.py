@@ -2,20 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from nbkit.data.files import File, stem_of
+from nbkit.data.files import File, in_order, stem_of
 from nbkit.errors import some_of
 from nbkit.events import warning
 
 _ROLE = r"(?:(start|before|input|source|src|ref|reference|original)|(end|after|output|target|tgt|edited|result))s?"
-_NUMBER = r"(?:[-_ ]?\d)?"
+# Far enough past the most references that one too many is noticed.
+_NUMBER = r"(?:[-_ ]?1?\d)?"
 _ROLE_FOLDER = re.compile(rf"{_ROLE}(?:[-_ ]?images?)?{_NUMBER}")
 _ROLE_ALONE = re.compile(_ROLE)
 _ROLE_IN_NAME = (re.compile(rf"[-_. ]{_ROLE}{_NUMBER}$"), re.compile(rf"^{_ROLE}(?:[-_ ]|(?=\d))"))
 _PLAIN_FOLDER = re.compile(r"images?|imgs?|photos?|masks?(?:[-_ ]?images)?|captions?|prompts?|instructions?")
 NUMBERED = re.compile(r"_\d{1,4}$")
+MOST_REFERENCES = 10
 
 
 class PairName(NamedTuple):
@@ -42,6 +44,11 @@ def pair_name(name: str) -> PairName:
     elif kept and _PLAIN_FOLDER.fullmatch(stem):
         stem = ""
     return PairName("/".join([*kept, stem]), role[1] if role else None, role[2] if role else None)
+
+
+def by_name(references: Iterable[File]) -> list[File]:
+    """Folder by folder, and without the suffix, so that before/x precedes before2/x, and x_start precedes x_start2."""
+    return sorted(references, key=lambda file: ([*map(in_order, file.folded_stem.split("/"))], file.name))
 
 
 def find_pairs(files: list[File], listed: Collection[str], notes: list[str]) -> tuple[dict[str, list[File]], set[str]]:
@@ -75,7 +82,7 @@ def find_pairs(files: list[File], listed: Collection[str], notes: list[str]) -> 
         have_captions = all(stem_of(name).casefold() in own for name in (first, results[0]))
         # People keep the original of a photo that they have retouched.
         if (marked and root in shared) or (is_most and not have_captions and pictures[first].start != "original"):
-            found |= dict.fromkeys(results, starts[root])
+            found |= _shared_out(by_name(starts[root]), results)
         elif marked:
             doubtful.append(f"{first} with {marked[0]}")
     if doubtful:
@@ -85,10 +92,21 @@ def find_pairs(files: list[File], listed: Collection[str], notes: list[str]) -> 
                 "For an edit, name them x_start and x_end, with one caption in x.txt."
             )
         )
-    aside = {file.name for each in found.values() for file in each}
+    aside = {file.name for name in found for file in starts[pictures[name].root]}
     if found and is_most:
         found |= {name: [] for name, (root, _, end) in pictures.items() if end and root not in starts}
         if lone := [file.name for root, each in starts.items() if root not in by_root for file in each]:
             notes.append(warning(f"references without an image: {some_of(lone)}."))
             aside.update(lone)
     return found, aside
+
+
+def _shared_out(starts: list[File], results: list[str]) -> dict[str, list[File]]:
+    """Where both sides have several, their numbers tell pairs apart: x_start_2 is for x_end_2, and not for x_end_1."""
+    if len(starts) == 1 or len(results) == 1:
+        return dict.fromkeys(results, starts)
+    return {name: [file for file in starts if _numbers(file.name) == _numbers(name)] for name in results}
+
+
+def _numbers(name: str) -> list[str]:
+    return re.findall(r"\d+", stem_of(name))

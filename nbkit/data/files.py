@@ -113,6 +113,11 @@ def loose_name(name: str) -> str:
     return re.sub(r"\s", " ", name).casefold()
 
 
+def in_order(name: str) -> list[str]:
+    """A key by which 2.png comes before 10.png."""
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
 def stem_of(name: str) -> str:
     return posixpath.splitext(name)[0]
 

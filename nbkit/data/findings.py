@@ -31,13 +31,13 @@ def edit_models() -> str:
 
 def without_references(dataset: Dataset, model: str) -> Dataset:
     """For a model that learns no edits."""
-    if not any(example.reference for example in dataset.examples):
+    if not any(example.references for example in dataset.examples):
         return dataset
     note = warning(
         f"{model} learns no edits, so it learns the results as photos, without their references. "
         f"To learn the edit, choose {edit_models()}."
     )
-    examples = [replace(example, reference=None) for example in dataset.examples]
+    examples = [replace(example, references=()) for example in dataset.examples]
     return replace(dataset, examples=examples, notes=[*dataset.notes, note])
 
 

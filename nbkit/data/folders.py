@@ -56,7 +56,7 @@ def read_files(files: list[File], top: str, where: str, config: Config) -> Datas
         names = some_of(references, most=3)
         dataset.notes.append(f"Read as the pairs of an edit, which {edit_models()} learns: {names}.")
         # The setting outranks them, and is applied later.
-        usable = {name: each for name, each in references.items() if len(each) == 1 or not config.references}
+        usable = {name: each for name, each in references.items() if each or not config.references}
         dataset = pairs.with_references(dataset, usable, where)
     if (masks or listed_masks) and pairs.uses_masks_in_data(config):
         dataset.notes.append('Only what is white in the masks is learned. To learn whole images, set masks to "none".')

@@ -19,7 +19,7 @@ ORDERS, NEIGHBOURS, GLANCE = 8, 6, 29
 def near_duplicates(examples: Sequence[Example]) -> dict[str, Example]:
     """By the digest of each copy's picture, the largest photo that it matches."""
     # The pairs of an edit may well share a result.
-    distinct = {each.picture_digest: each for each in reversed(examples) if each.thumbnail and not each.reference}
+    distinct = {each.picture_digest: each for each in reversed(examples) if each.thumbnail and not each.references}
     photos = sorted(distinct.values(), key=lambda each: (-each.size[0] * each.size[1], len(each.label), each.label))
     if len(photos) < 2:
         return {}

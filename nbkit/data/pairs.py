@@ -1,4 +1,4 @@
-"""The images that belong to a photo and are not learned as one: its mask, and the reference of an edit."""
+"""The images that belong to a photo and are not learned as one: its mask, and the references of an edit."""
 
 import posixpath
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from nbkit.config import Config
-from nbkit.config.schema import MASK_KEYWORDS
+from nbkit.config.schema import MASK_KEYWORDS, reference_folders
 from nbkit.data import edits, images
 from nbkit.data.crops import have_one_shape
 from nbkit.data.dataset import Dataset, Example, Skipped, example_of
@@ -80,7 +80,7 @@ def _is_mask(file: File, where: str) -> bool:
 
 def _partner_locations(config: Config) -> list[Path]:
     masks = [config.masks, *(own.masks for own in config.concepts)]
-    references = [config.references, *(own.references for own in config.concepts)]
+    references = [folder for own in (config, *config.concepts) for folder in reference_folders(own)]
     locations = [each for each in masks if each not in MASK_KEYWORDS] + references
     return [_resolved(each) for each in locations if each]
 
@@ -121,9 +121,9 @@ def _in_partner_folders(files: list[File]) -> set[str]:
 def with_partners(dataset: Dataset) -> Dataset:
     """Applies each concept's `masks` and `references`. Several concepts may share a folder."""
     concepts = [example.concept for example in dataset.examples if example.concept]
-    for location in dict.fromkeys(concept.references for concept in concepts):
-        if location:
-            dataset = _with_references_in(dataset, location)
+    for folders in dict.fromkeys(map(reference_folders, concepts)):
+        if folders:
+            dataset = _with_references_in(dataset, folders)
     for location in dict.fromkeys(concept.masks for concept in concepts):
         chosen = [example for example in dataset.examples if example.concept and example.concept.masks == location]
         if location == "alpha":
@@ -133,11 +133,21 @@ def with_partners(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def _with_references_in(dataset: Dataset, location: str) -> Dataset:
-    chosen = [example for example in dataset.examples if example.concept and example.concept.references == location]
+def _with_references_in(dataset: Dataset, folders: tuple[str, ...]) -> Dataset:
+    chosen = [each for each in dataset.examples if each.concept and reference_folders(each.concept) == folders]
+    found, where = [_references_in(folder, chosen, dataset.notes) for folder in folders], " or ".join(folders)
+    files = {each.label: [file for partners in found for file in partners.get(each.label, [])] for each in chosen}
+    wanted = {each.label: files[each.label] for each in chosen if files[each.label] or not each.references}
+    paired = with_references(dataset, wanted, where)
+    if not paired.examples:
+        raise Error("\n".join([f"No image has a usable reference in {where}.", *map(str, paired.skipped[-5:])]))
+    return paired
+
+
+def _references_in(location: str, chosen: list[Example], notes: list[str]) -> dict[str, list[File]]:
     files = _images_in(location, "references", chosen)
-    partners = _partners(chosen, files, "references", dataset.notes)
-    if not partners and not any(example.reference for example in chosen):
+    partners = _partners(chosen, files, "references", notes)
+    if not partners and not any(example.references for example in chosen):
         if not files and chosen[0].concept and _resolved(chosen[0].concept.data) == _resolved(location):
             raise Error(
                 f"{location} holds only the images of data. Set references to the folder of images before the edit."
@@ -146,35 +156,34 @@ def _with_references_in(dataset: Dataset, location: str) -> Dataset:
             f"No image in {location} is named as one in data, such as {chosen[0].name}. It holds "
             f"{some_of(file.name for file in files) or 'no other images'}. Give each pair the same name."
         )
-    chosen = [example for example in chosen if example.label in partners or not example.reference]
-    paired = with_references(dataset, {each.label: partners.get(each.label, []) for each in chosen}, location)
-    if not paired.examples:
-        raise Error("\n".join([f"No image has a usable reference in {location}.", *map(str, paired.skipped[-5:])]))
-    return paired
+    return partners
 
 
 def with_references(dataset: Dataset, references: dict[str, list[File]], where: str) -> Dataset:
-    """`references` are by label. An image that is listed with none, or with several, is skipped."""
+    """`references` are by label. An image that is listed with none, or with too many, is skipped."""
 
     def paired(example: Example) -> Example:
         if not (files := references[example.label]):
             raise ValueError(f"there is no reference of that name in {where}; add one, or remove the image")
-        if len(files) > 1:
-            raise ValueError(
-                f"it has several references ({some_of(file.name for file in files)}), and an edit is learned from "
-                "one; keep one, or join them side by side in one image"
-            )
-        return with_reference(example, files[0], where)
+        return as_edit(example, files, where)
 
     chosen = [example for example in dataset.examples if example.label in references]
     return _changed(dataset, chosen, paired, "Reading references")
 
 
-def with_reference(example: Example, file: File, where: str) -> Example:
-    reference = _partner_example(file, "reference", where)
+def as_edit(example: Example, files: Sequence[File], where: str) -> Example:
+    """With these references in place of any that it had. Raises a ValueError if they cannot be used."""
+    if len(files) > edits.MOST_REFERENCES:
+        raise ValueError(
+            f"it has {len(files)} references ({some_of((file.name for file in files), most=3)}), and the limit is "
+            f"{edits.MOST_REFERENCES}; remove some, or join them side by side in one image"
+        )
+    references = tuple(_partner_example(file, "reference", where) for file in files)
     faults = [fault for fault in example.faults if fault[0] != "cropped reference"]
-    faults += [("cropped reference", detail) for detail in _other_shape(example, reference, "reference")]
-    return replace(example, reference=reference, faults=tuple(faults))
+    for each in references:
+        kind = f"reference {each.name}" if len(references) > 1 else "reference"
+        faults += [("cropped reference", detail) for detail in _other_shape(example, each, kind)]
+    return replace(example, references=references, faults=tuple(faults))
 
 
 def with_masks(
@@ -263,8 +272,8 @@ def _images_in(location: str, setting: str, examples: Sequence[Example]) -> list
             f"There is no folder or zip at {path}. Set {setting} to one{others}; if it is on Google Drive, "
             "connect Drive first."
         )
-    known = (each for example in examples for each in (example, example.reference))
-    photos = {_identity(each.file) for each in known if each and each.file}
+    known = (each for example in examples for each in (example, *example.references))
+    photos = {_identity(each.file) for each in known if each.file}
     return [file for file in found[1] if file.is_image and _identity(file) not in photos]
 
 
@@ -297,13 +306,16 @@ def _partners(examples: Sequence[Example], files: list[File], kind: str, notes: 
     spare = [file for file in files if file.name not in used and not other.search(file.folded_stem)]
     for label, akin in _akin(examples, spare, kind).items():
         if label not in found:
-            found[label] = akin if kind == "references" else akin[:1]
+            found[label] = edits.by_name(akin) if kind == "references" else akin[:1]
             used.update(file.name for file in found[label])
     if unused := [file for file in spare if file.name not in used]:
         notes.append(warning(f"{kind} without an image: {some_of(file.name for file in unused)}."))
     if kind == "references" and (several := _akin(examples, unused, kind)):
         notes.append(
-            warning(f"several references for {some_of(several)}. Only the one of the same name is used for each.")
+            warning(
+                f"several references for {some_of(several)}. Only the one of the same name is used for each. "
+                "To use them all, number them all, as in x_0.png and x_1.png."
+            )
         )
     return found
 

@@ -84,22 +84,21 @@ def _examples(rows: Any, where: str, config: Config) -> Dataset:
     dataset = Dataset()
     candidates = [name for name, feature in rows.features.items() if _holds_images(feature)]
     image_column = _image_column(rows, candidates, where, config)
-    starts = [name for name in candidates if name != image_column and tables.REFERENCE_COLUMN.fullmatch(name)]
+    starts = tables.reference_columns(candidates)
     # If the chosen column is itself what an edit starts from, the others are not its references.
     starts = [] if tables.REFERENCE_COLUMN.fullmatch(image_column) else starts
     if starts:
-        dataset.notes.append(f"Read as the pairs of an edit, which {edit_models()} learns, starting from {starts[0]}.")
-    if starts[1:]:
-        dataset.notes.append(warning(f"an edit is learned from one reference, so not from {list_columns(starts[1:])}."))
+        names = list_columns(starts)
+        dataset.notes.append(f"Read as the pairs of an edit, which {edit_models()} learns, starting from {names}.")
     file_at = _files(rows, image_column)
-    reference_at = _files(rows, starts[0]) if starts else lambda _: None
+    references_at = [_files(rows, column) for column in starts]
     caption_at = _captions(rows, where, config, dataset.notes)
     for number in tracked("Reading images", range(len(rows))):
         file = file_at(number) or File(f"row-{number}", 0, io.BytesIO)
         try:
             example, caption = example_of(file, where), check_caption(caption_at(number))
-            if reference := reference_at(number):
-                example = pairs.with_reference(example, reference, where)
+            if references := [each for reference_at in references_at if (each := reference_at(number))]:
+                example = pairs.as_edit(example, references, where)
             dataset.examples.append(with_caption(example, caption, config))
         except ValueError as error:
             dataset.skipped.append(Skipped(file.name, str(error)))

@@ -134,8 +134,8 @@ class Sampler:
             ]
         by_shape: dict[Hashable, list[TrainingItem]] = defaultdict(list)
         for item in items:
-            is_edit = item.example.reference is not None
-            by_shape[item.crop.size, self._length_of(item.caption), is_edit, item.preserves].append(item)
+            references = len(item.example.references)
+            by_shape[item.crop.size, self._length_of(item.caption), references, item.preserves].append(item)
         return [batch for items in by_shape.values() for batch in _chunks(items, self._batch_size)]
 
     def _item(self, number: int) -> TrainingItem:

@@ -4,7 +4,7 @@ import csv
 import json
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from itertools import islice
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from nbkit.config import Config
 from nbkit.data.captions import clean_lines, one_line
 from nbkit.data.dataset import MOST_CAPTION_BYTES
-from nbkit.data.files import File, plain_name
+from nbkit.data.files import File, in_order, plain_name
 from nbkit.errors import Error, some_of, suggestion
 from nbkit.text import decode_text
 
@@ -64,6 +64,11 @@ def choose_column(setting: str, config: Config, columns: Sequence[str], where: s
         f"{where} has no column {named!r}, only {list_columns(columns)}."
         + (suggestion(named, columns) or f" Set {setting} to one of them.")
     )
+
+
+def reference_columns(columns: Iterable[str]) -> list[str]:
+    """Those without a number from left to right, and then the others by their numbers."""
+    return sorted(filter(REFERENCE_COLUMN.fullmatch, columns), key=lambda name: in_order(name)[1:2])
 
 
 def unclear_column(setting: str, what: str, columns: Sequence[str], where: str) -> str:
@@ -119,8 +124,8 @@ def read_rows(table: File, config: Config, source: str) -> list[Row]:
     def path_of(cell: object) -> str:
         return plain_name(posixpath.join(folder, str(cell).strip()[:_LONGEST_NAME]))
 
-    def paths_in(row: dict[str, Any], columns: set[str]) -> list[str]:
-        cells = (cell for name in row if name in columns for cell in as_list(row[name]) if isinstance(cell, str))
+    def paths_in(row: dict[str, Any], columns: list[str]) -> list[str]:
+        cells = (cell for name in columns for cell in as_list(row.get(name)) if isinstance(cell, str))
         return [path_of(cell) for cell in cells if cell.strip() and "://" not in cell]
 
     def caption_in(row: dict[str, Any]) -> str:
@@ -129,9 +134,8 @@ def read_rows(table: File, config: Config, source: str) -> list[Row]:
             raise Error(f"The column {caption!r} of {where} is not all text. Give each image one caption.")
         return joined_captions(texts, caption, config, isinstance(row.get(caption), list))
 
-    references, masks = (
-        set(filter(pattern.fullmatch, names)) - {image, caption} for pattern in (REFERENCE_COLUMN, MASK_COLUMN)
-    )
+    others = [name for name in names if name not in (image, caption)]
+    references, masks = reference_columns(others), [*filter(MASK_COLUMN.fullmatch, others)]
     return [
         Row(path_of(row[image]), caption_in(row), paths_in(row, references), paths_in(row, masks))
         for row in rows

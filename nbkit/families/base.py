@@ -125,7 +125,8 @@ class Family(ABC):
         """The denoiser's output, in the shape of `noisy`.
 
         `extras` has `framing`, a row of (original height, original width, top, left, height, width) for each
-        image, `guidance`, and for an edit the latents of the `reference`. A family takes what it is conditioned on.
+        image, `guidance`, and for an edit the latents of its `references`, as (batch, count, channels, height, width).
+        A family takes what it is conditioned on.
         The memory forecast calls this with tensors that have no values, so it must not branch on them.
         """
 

@@ -53,7 +53,6 @@ _RULES = Rules(
         "merges no LoRA into the model but training_adapter": "lora_path",
         "trains no control adapter, slider or embedding from this file": "adapter slider embedding decorator controls",
         "trains on images": "num_frames",
-        "has one reference for an edit": "control_path_2 control_path_3",
         "has no such preservation, but class images": "diff_output_preservation blank_prompt_preservation *_prior",
         "trains with the plain mean squared error": "loss_type loss_target do_guidance_loss do_cfg train_turbo",
         "trains on all timesteps": "min_denoising_steps max_denoising_steps",
@@ -161,12 +160,6 @@ def _source(run: Translation, keys: Keys, trigger: str | None, is_class: bool) -
     outside_mask = keys.get("mask_min_value", float)
     if masks:
         run.put(unmasked_weight=outside_mask)
-    control = "control_path_1" if "control_path_1" in keys else "control_path"
-    references = keys.several(control, str)
-    if references and (not run.family.takes_references or len(references) > 1):
-        editors = titles(lambda facts: facts.takes_references)
-        run.refuse(keys.name(control), f"learns edits only with {editors}, from one reference")
-    reference = Keys({keys.name(control): references[0] if references else None}, run)
     settings = {
         # An image without a caption is trained on the trigger alone.
         "prompt": keys.get("default_caption", str, trigger),
@@ -179,7 +172,7 @@ def _source(run: Translation, keys: Keys, trigger: str | None, is_class: bool) -
         "tag_dropout": keys.get("token_dropout_rate", float, 0.0),
         "flip": keys.get("flip_x", bool, False),
         "masks": masks or "none",
-        "references": run.path(reference, keys.name(control), "references"),
+        "references": _references(run, keys),
     }
     return Source(
         folder or "",
@@ -188,6 +181,16 @@ def _source(run: Translation, keys: Keys, trigger: str | None, is_class: bool) -
         resolutions=tuple(keys.several("resolution", int) or [512]),
         caption_suffix=keys.get("caption_ext", str, "txt"),
     )
+
+
+def _references(run: Translation, keys: Keys) -> tuple[str, ...] | None:
+    """Its numbered control paths outrank the plain one, which may be a list."""
+    controls = [key for key in ("control_path_1", "control_path_2", "control_path_3") if key in keys]
+    named = [(keys.name(key), each) for key in controls or ["control_path"] for each in keys.several(key, str)]
+    if named and not run.family.takes_references:
+        run.refuse(named[0][0], f"learns edits only with {titles(lambda facts: facts.takes_references)}")
+    folders = (run.path(Keys({name: folder}, run), name, "references") for name, folder in named)
+    return tuple(filter(None, folders)) or None
 
 
 def _network(run: Translation, process: Keys) -> None:

@@ -13,7 +13,7 @@ from nbkit.adapters.base import Adapter
 from nbkit.adapters.training_adapter import TrainingAdapter
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.config.schema import has_references
+from nbkit.config.schema import reference_folders
 from nbkit.families.base import Family
 from nbkit.families.text import MOST_PROMPTS
 from nbkit.loading.components import is_kept_in_fp32, load_skeleton
@@ -54,7 +54,7 @@ class _Trace:
 class Estimator:
     """Traces lazily. `windows` is the number of token windows that the longest caption takes.
 
-    `references` says that the data has references of its own, which the config does not show.
+    `references` is the most that a result in the data has. Without it, each folder that the config names counts as one.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Estimator:
         family: Family,
         plan: Plan,
         windows: int | None = None,
-        references: bool = False,
+        references: int = 0,
         gpus: int = 1,
     ) -> None:
         self.config, self.hparams, self.family, self.plan = config, hparams, family, plan
@@ -73,7 +73,7 @@ class Estimator:
         self._images = math.ceil(hparams.batch_size * config.accumulation / gpus)
         self.batch_size = min(hparams.batch_size, self._images)
         self.windows = windows or (USUAL_TOKENS if family.text_encoders[0].is_ragged else 1)
-        self.references = references or has_references(config)
+        self.references = references or max(len(reference_folders(each)) for each in (config, *config.concepts))
         self._trained_encoders = family.trained_encoders(config)
         self.frozen_encoders = [
             encoder.name for encoder in family.text_encoders if encoder not in self._trained_encoders
@@ -240,7 +240,7 @@ class Estimator:
             noisy = blank(family.latents.channels, side, side, dtype=compute)
             extras = {"framing": blank(6), "guidance": blank()}
             if self.references:
-                extras["reference"] = blank(family.latents.channels, side, side)
+                extras["references"] = blank(self.references, family.latents.channels, side, side)
             with kernels, self.plan.autocast(META):
                 loss = family.predict(model, noisy, blank(), prompt, extras).sum()
             loss.backward()

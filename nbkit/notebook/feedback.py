@@ -8,7 +8,7 @@ from typing import Any
 
 from nbkit import demo, markup, runtime
 from nbkit.config import Config
-from nbkit.config.schema import FLOW, MASK_KEYWORDS, about, is_remote, rivals_set, sources_of
+from nbkit.config.schema import FLOW, MASK_KEYWORDS, about, is_remote, reference_folders, rivals_set, sources_of
 from nbkit.config.validation import SettingsError
 from nbkit.data.captions import has_word, trigger_of
 from nbkit.data.reading import concepts_of
@@ -123,7 +123,9 @@ def _cautions(config: Config, run: RunSummary | None) -> Iterator[tuple[str, str
     trigger, prompts = trigger_of(config, []), config.sample_prompts
     if trigger and prompts and not any(has_word(each, trigger) or "[" in each for each in prompts):
         yield "prompt", f'No sample prompt has "{trigger}". See sample_prompts, under More settings.'
-    partners = [each for concept in concepts_of(config) for each in (concept.masks, concept.references) if each]
+    partners = [
+        each for concept in concepts_of(config) for each in (concept.masks, *reference_folders(concept)) if each
+    ]
     for name, location in [("model", config.model), *(("data", each) for each in (*partners, *sources))]:
         if location not in (demo.NAME, *MASK_KEYWORDS) and not is_remote(location) and not exists(location):
             yield name, f"There is nothing at {location}. {remedy_for(location)}"

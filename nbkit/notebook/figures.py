@@ -63,8 +63,8 @@ def columns_of_samples(columns: Sequence[tuple[str, Sequence[Sample]]], largest:
     width = len(cells)
     for (_, description), row in sorted(rows.items())[:MOST_ROWS]:
         if has_edits:
-            reference = next((sample.reference for sample in row.values() if sample.reference), None)
-            cells.append(markup.picture(reference, largest) if reference else "<div></div>")
+            references = next((sample.references for sample in row.values() if sample.references), None)
+            cells.append(markup.picture(markup.tiled(references), largest) if references else "<div></div>")
         cells += [
             markup.picture(row[each].image, largest) if each in row else "<div></div>" for each in range(len(columns))
         ]

@@ -5,7 +5,6 @@ through a rename, and otherwise steps aside until it is asked to show the form's
 """
 
 import math
-import re
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
@@ -19,6 +18,7 @@ from nbkit.data.captions import keep_captions, one_line, with_word, with_word_re
 from nbkit.data.crops import frame_for
 from nbkit.data.dataset import Dataset, Example, as_learned
 from nbkit.data.drops import set_dropped
+from nbkit.data.files import in_order
 from nbkit.data.reading import likely_resolution, read_data
 from nbkit.data.templates import with_templates
 from nbkit.errors import Error
@@ -89,7 +89,7 @@ class Preview:
         self._config, self._dropped = config, {example.label for example in dataset.dropped}
         # A photo keeps its place when it is dropped.
         self._examples = sorted(
-            [*dataset.examples, *dataset.dropped], key=lambda each: (each.source, _in_order(each.name))
+            [*dataset.examples, *dataset.dropped], key=lambda each: (each.source, in_order(each.name))
         )
         heading = markup.text(f"Photos of {Path(config.output).name}", "font-weight:600")
         self._summary.value = heading + markup.lines(dataset.summary())
@@ -223,16 +223,11 @@ def _picture_of(example: Example, config: Config) -> str:
         sizes += ", cut at random"
     if example.load_mask:
         sizes += ", checkered outside its mask"
-    if example.reference:
-        sizes += ", with its reference on the left"
+    if count := len(example.references):
+        sizes += f", with its {f'{count} references' if count > 1 else 'reference'} on the left"
     return picture + markup.text(example.label, "font-weight:600") + markup.muted(sizes)
 
 
 def _shown_settings(config: Config) -> tuple[object, ...]:
     names = "data prompt crop caption_column concepts masks references trigger add_trigger caption_lines wildcards"
     return likely_resolution(config), *(getattr(config, name) for name in names.split())
-
-
-def _in_order(name: str) -> list[str]:
-    """So that 2.png comes before 10.png."""
-    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]

@@ -63,7 +63,9 @@ def _relisted(
     settings: dict[str, Any], sources: list[str], places: dict[str, str], counts: dict[str, int]
 ) -> dict[str, Any]:
     def moved(table: dict[str, Any]) -> dict[str, Any]:
-        return {name: places[table[name]] for name in _PARTNERS if table.get(name) in places}
+        named = {name: as_list(table.get(name)) for name in _PARTNERS}
+        found = {name: [places.get(each, each) for each in named[name]] for name in _PARTNERS}
+        return {name: each if each[1:] else each[0] for name, each in found.items() if each != named[name]}
 
     by_place = {places.get(each, each): each for each in sources}
     changes = moved(settings) | {"data": [*by_place]}
@@ -130,7 +132,8 @@ def _has_repeat_folder(source: Path) -> bool:
 
 
 def _missing_partners(settings: dict[str, Any]) -> list[str]:
-    named = (table.get(name) for table in (settings, *_concepts(settings)) for name in _PARTNERS)
+    tables = (settings, *_concepts(settings))
+    named = (each for table in tables for name in _PARTNERS for each in as_list(table.get(name)))
     # A keyword, such as "alpha", has no slash.
     return [each for each in dict.fromkeys(named) if each and len(PureWindowsPath(each).parts) > 1 and not exists(each)]
 

@@ -248,10 +248,11 @@ class Run:
     def write_sample(self, sample: Sample, history: History, folder: str = SAMPLES) -> None:
         if self.read_only:
             return
-        if sample.reference and (name := f"{folder}/{reference_file(sample.reference)}") not in self._references:
-            sample.reference.save(content := io.BytesIO(), "PNG")
-            self.writer.send(name, content.getvalue())
-            self._references.add(name)
+        for reference in sample.references:
+            if (name := f"{folder}/{reference_file(reference)}") not in self._references:
+                reference.save(content := io.BytesIO(), "PNG")
+                self.writer.send(name, content.getvalue())
+                self._references.add(name)
         self.writer.send(f"{folder}/{sample_name(sample, history.lineage(sample.step))}", png_of(sample))
 
     def write_measures(self, measures: Measures, history: History) -> None:

@@ -53,15 +53,20 @@ class Sample(Measures):
     negative_prompt: str | None = None
     # None for the model's own.
     sampler: str | None = None
-    # For an edit: the image that it starts from, and what to call that.
-    reference: Image.Image | None = field(default=None, repr=False)
+    # For an edit: the images that it starts from, and what to call them.
+    references: tuple[Image.Image, ...] = field(default=(), repr=False)
     reference_name: str | None = field(default=None, repr=False)
+
+    @property
+    def reference(self) -> Image.Image | None:
+        """The first of an edit's references."""
+        return self.references[0] if self.references else None
 
 
 def sample_name(sample: Sample, lineage: str) -> str:
     request = (sample.prompt, sample.seed, sample.sample_steps, sample.sample_guidance, sample.image.size)
     options = (sample.negative_prompt, sample.sampler) if sample.negative_prompt or sample.sampler else ()
-    edit = [reference_file(sample.reference)] if sample.reference else []
+    edit = map(reference_file, sample.references)
     return f"step-{sample.step:06}-{lineage}-{digest(*request, sample.strength, *options, *edit)[:8]}.png"
 
 
@@ -80,7 +85,7 @@ def reference_file(reference: Image.Image) -> str:
 
 def png_of(sample: Sample) -> bytes:
     details = {item.name: getattr(sample, item.name) for item in fields(sample) if item.name != "image"}
-    details["reference"] = reference_file(sample.reference) if sample.reference else None
+    details["reference"] = " ".join(map(reference_file, details.pop("references"))) or None
     text = PngInfo()
     text.add_text("nbkit", json.dumps(details))
     # As A1111 writes them, which image viewers and sharing sites read.
@@ -105,11 +110,14 @@ def read_samples(paths: list[Path], largest: int | None = None) -> list[Sample]:
     for path in paths:
         if not (image := read_png(path)):
             continue
-        with suppress(KeyError, ValueError, TypeError):
-            details = {name: value for name, value in json.loads(image.info["nbkit"]).items() if name in known}
+        with suppress(AttributeError, KeyError, ValueError, TypeError):
+            stored = json.loads(image.info["nbkit"])
+            details = {name: value for name, value in stored.items() if name in known}
             image.thumbnail((largest, largest) if largest else image.size)
-            reference = None if largest else details.get("reference")
-            details["reference"] = read_png(path.with_name(reference)) if reference else None
+            names = "" if largest else stored.get("reference") or ""
+            references = tuple(read_png(path.with_name(name)) for name in names.split())
+            # With one missing, the others would be shown in the wrong places.
+            details["references"] = references if all(references) else ()
             samples[path.stem.partition(" (")[0]] = Sample(image, **details)
     return sorted(samples.values(), key=lambda sample: (sample.seed, sample.prompt, sample.strength))
 

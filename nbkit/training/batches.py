@@ -81,8 +81,8 @@ class BatchLoader:
             "framing": torch.tensor([framing], dtype=TRAINED),
             "guidance": torch.tensor([self._config.train_guidance], dtype=TRAINED),
         }
-        if reference := item.example.reference:
-            extras["reference"] = self._encodings.latents(reference, crop)["mean"]
+        if references := item.example.references:
+            extras["references"] = torch.stack([self._encodings.latents(each, crop)["mean"] for each in references], 1)
         return extras
 
     def _loss_weights(self, items: Sequence[TrainingItem]) -> torch.Tensor | None:

@@ -1,7 +1,6 @@
 """What a run shows the model: its training and validation images, their captions, and the sample prompts."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -31,7 +30,7 @@ from nbkit.storage.resume import Start
 from nbkit.storage.run import Run
 from nbkit.storage.settings import LOCATIONS, portable_settings
 from nbkit.training.default_prompts import Probes, default_probes, own_prompts, probes_among
-from nbkit.training.sample_requests import SampleRequest, SampleRequests, split_options
+from nbkit.training.sample_requests import ImagePaths, SampleRequest, SampleRequests, split_options
 
 # From this many images, a tenth is held out.
 ENOUGH_TO_HOLD_OUT, MOST_HELD_OUT = 20, 8
@@ -56,7 +55,7 @@ class TrainingData:
         """`sample_family` is that of the model that generates the samples. `started` is the run's checkpoint."""
         if not family.facts.takes_references:
             dataset = without_references(dataset, family.title)
-        self.has_references = any(example.reference for example in dataset.examples)
+        self.most_references = max((len(example.references) for example in dataset.examples), default=0)
         self.config, placeholders = config, Placeholders(config)
         self.objective = objective = objective_of(config)
         self._triggers = triggers_of(config, dataset.examples) if objective.needs_images else []
@@ -89,7 +88,7 @@ class TrainingData:
         is_guessed = self._triggers and not (config.concepts or trigger_of(config, []))
         taken_out = [*self._expanded_triggers, *(shared_tags(each.caption for each in examples) if is_guessed else ())]
         # An edit's caption is an instruction, which has no class.
-        plain = {each.caption or "" for each in examples if not each.reference}
+        plain = {each.caption or "" for each in examples if not each.references}
         self._class_captions = {caption: without_triggers(caption, taken_out) for caption in plain}
         limits = self.length_of, self.most_captions
         self.sampler = Sampler(examples, config, hparams, family.size_multiple, 1.0, *limits, self._class_caption)
@@ -109,7 +108,7 @@ class TrainingData:
         self.notes += prompter.truncation_notes(captions, [request.prompt for request in self.samples.gallery])
 
     def _class_caption(self, example: Example) -> str | None:
-        caption = None if example.reference else self._class_captions[example.caption or ""]
+        caption = None if example.references else self._class_captions[example.caption or ""]
         if caption is not None and (goal := self.objective.goal) and goal.preserved:
             return goal.preserved[derive_seed(0, example.picture_digest) % len(goal.preserved)]
         return caption
@@ -129,7 +128,7 @@ class TrainingData:
     ) -> tuple[SampleRequests, Probes]:
         """The gallery's prompts, and the signals'. `written` are the examples with their placeholders."""
         config, objective = self.config, self.objective
-        default = default_probes(None if self.has_references else objective.goal, self._triggers)
+        default = default_probes(None if self.most_references else objective.goal, self._triggers)
         default = Probes(*([*map(self.filled_in, prompts)] for prompts in default))
         own = (
             [*map(self.filled_in, own_prompts(config, written))] if objective.needs_images else [objective.own_caption]
@@ -155,7 +154,7 @@ class TrainingData:
                 f"The trigger is {triggers}. Output preservation holds captions without it{example} to the base model. "
                 "If that is not your trigger, set trigger."
             )
-        elif not self.has_references:
+        elif not self.most_references:
             note = "preservation has no effect, because no caption has a trigger to take out. Set trigger."
             yield warning(note) if self.config.preservation else f"Output {note}"
 
@@ -182,7 +181,7 @@ class TrainingData:
         return Placeholders(self.config).expand(with_trigger(prompt, next(iter(self._triggers), None)))
 
     def trial_request(
-        self, prompt: str, seed: int | None, reference: str | os.PathLike[str] | None, settings: Mapping[str, Any]
+        self, prompt: str, seed: int | None, reference: ImagePaths | None, settings: Mapping[str, Any]
     ) -> SampleRequest:
         """For a prompt that the user tries. A setting that is None is the gallery's, and an empty one is off."""
         if not isinstance(prompt, str) or not (seed is None or (isinstance(seed, int) and 0 <= seed < 2**63)):
@@ -212,7 +211,7 @@ class TrainingData:
             "target_layers": layers,
             "trigger": self.trigger,
         }
-        if self.has_references:
+        if self.most_references:
             derived["has_references"] = True
         locations = {
             name: value for name, value in portable_settings(config).items() if name in {*LOCATIONS, "concepts"}

@@ -76,7 +76,7 @@ class Encodings:
     def add_images(self, images: Iterable[tuple[Example, Crop]]) -> None:
         """A reference and a mask get their image's crop and flip."""
         images = list(images)
-        references = [(example.reference, crop) for example, crop in images if example.reference]
+        references = [(reference, crop) for example, crop in images for reference in example.references]
         self._add("vae", {_image_key(*image): image for image in (*images, *references)}, self._encode_images)
         mask_of = lru_cache(maxsize=1)(lambda example: example.mask)
         for example, crop in images:

@@ -1,4 +1,4 @@
-"""What a gallery samples: each prompt with its seed and options, and for an edit the image that it starts from.
+"""What a gallery samples: each prompt with its seed and options, and for an edit the images that it starts from.
 
 A prompt may end in kohya's options, as in "a toy --w 768 --h 512 --d 1 --s 20 --l 4 --n blurry".
 """
@@ -15,7 +15,8 @@ from PIL import Image
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.config.privacy import without_paths
-from nbkit.data.crops import crop_to, nearest_bucket
+from nbkit.data.crops import Size, crop_to, nearest_bucket
+from nbkit.data.edits import MOST_REFERENCES
 from nbkit.data.images import read_image
 from nbkit.data.sampler import Variants
 from nbkit.errors import Error
@@ -23,6 +24,7 @@ from nbkit.families.base import Family
 from nbkit.families.text import Prompt
 from nbkit.objectives import objective_of
 
+ImagePaths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 # The pairs that an edit's gallery shows.
 TRAINING_PAIRS, HELD_OUT_PAIRS = 1, 2
 _NAMES_AN_IMAGE = re.compile(r"[ai]|[ce]i|cn|ref|ctrl_img(?:_\d)?")
@@ -37,10 +39,10 @@ _SAMPLERS = {"k_euler": "euler", "k_euler_a": "euler_a", "dpmsolver++": "dpmpp_2
 
 @dataclass(frozen=True)
 class Reference:
-    """The image that an edit starts from."""
+    """The images that an edit starts from, in order and all of one size."""
 
     name: str
-    image: Image.Image
+    images: tuple[Image.Image, ...]
 
 
 @dataclass(frozen=True)
@@ -124,25 +126,25 @@ class SampleRequests:
     ) -> None:
         """Each prompt on each pair that is shown. Without any prompt, a pair gets its own caption."""
         for images, most, suffix in ((training, TRAINING_PAIRS, ""), (held_out, HELD_OUT_PAIRS, ", held out")):
-            pairs = [(each, example) for each in images if (example := each.example.reference)]
-            for pair, example in pairs[:most]:
-                reference = Reference(pair.example.label + suffix, pair.crops[0].apply(example.image))
+            for pair in [each for each in images if each.example.references][:most]:
+                cropped = tuple(pair.crops[0].apply(each.image) for each in pair.example.references)
+                reference = Reference(pair.example.label + suffix, cropped)
                 for prompt, given in prompts or [(pair.captions[0], {})]:
                     self.add(prompt, given, reference)
 
-    def reference(self, path: str | os.PathLike[str] | None) -> Reference | None:
-        """The image in that file, cropped as a training image is. If none is given, that of the first sample."""
-        if path is None:
+    def reference(self, given: ImagePaths | None) -> Reference | None:
+        """The images in those files, cropped to the first one's bucket. If None, those of the first sample."""
+        if given is None:
             return self.gallery[0].options.reference
         if not self._family.facts.takes_references:
             raise Error(f"reference is for models that learn edits, and {self._family.title} does not. Leave it out.")
-        try:
-            with Path(path).expanduser().open("rb") as file:
-                image, size = read_image(file)
-        except (OSError, TypeError, ValueError) as error:
-            raise Error(f"reference must be the path of an image, and {path} cannot be read: {error}") from None
-        frame = nearest_bucket(size, self._hparams.resolution, self._family.size_multiple)
-        return Reference(Path(path).name, crop_to(size, frame, flipped=False).apply(image))
+        paths = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+        if not 1 <= len(paths) <= MOST_REFERENCES:
+            raise Error(f"reference takes 1 to {MOST_REFERENCES} images, and this list has {len(paths)}.")
+        read = [*map(_read_reference, paths)]
+        frame = nearest_bucket(read[0][1], self._hparams.resolution, self._family.size_multiple)
+        images = tuple(crop_to(size, frame, flipped=False).apply(image) for image, size in read)
+        return Reference(" + ".join(Path(path).name for path in paths), images)
 
     def request(
         self, prompt: str, given: dict[str, str], seed: int, reference: Reference | None, **settings: Any
@@ -150,7 +152,7 @@ class SampleRequests:
         """`given` are kohya's options, which `settings` outrank. An edit's default size is its reference's."""
         given, config = dict(given), self._config
         if reference:
-            width, height = reference.image.size
+            width, height = reference.images[0].size
             config = config.replace(
                 sample_width=config.sample_width or width, sample_height=config.sample_height or height
             )
@@ -188,6 +190,14 @@ class SampleRequests:
             settings["sampler"] = sampler
             del given["ss"]
         return settings
+
+
+def _read_reference(path: str | os.PathLike[str]) -> tuple[Image.Image, Size]:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return read_image(file)
+    except (OSError, TypeError, ValueError) as error:
+        raise Error(f"reference must be the path of an image, and {path} cannot be read: {error}") from None
 
 
 def _unfollowed(option: str) -> str:

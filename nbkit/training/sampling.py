@@ -78,7 +78,7 @@ class SampleGenerator:
                 pipeline,
                 check_latents,
                 **family.pipeline_inputs(embeddings),
-                **({"image": options.reference.image} if options.reference else {}),
+                **({"image": [*options.reference.images]} if options.reference else {}),
                 width=options.width,
                 height=options.height,
                 num_inference_steps=options.steps,

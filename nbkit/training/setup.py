@@ -186,7 +186,7 @@ def _planner(data: TrainingData, family: Family, start: Start, processes: Proces
     config, hparams = data.config, data.hparams
     plan = family.plan_for(config)
     plan = replace(plan, device=processes.own(plan.device))
-    estimator = Estimator(config, hparams, family, plan, data.most_windows, data.has_references, gpus)
+    estimator = Estimator(config, hparams, family, plan, data.most_windows, data.most_references, gpus)
     is_real = estimator.parameters(family.denoiser) > REAL_PARAMETERS
     if is_real and not plan.machine.is_gpu and (is_remote(config.model) or is_interactive()):
         _require_cpu_allowed(config)

@@ -237,7 +237,7 @@ class Validator:
             image, prompt, seed, options.steps, options.guidance, request.strength, step=step, settings=self._settings
         )
         if options.reference:
-            sample = replace(sample, reference=options.reference.image, reference_name=options.reference.name)
+            sample = replace(sample, references=options.reference.images, reference_name=options.reference.name)
         negative = options.negative.text if options.negative else None
         return replace(sample, negative_prompt=negative, sampler=options.sampler)
 

@@ -11,7 +11,11 @@ def pictures(names):
 
 
 def pairs_in(dataset):
-    return [(each.name, each.reference and each.reference.name, each.caption) for each in dataset.examples]
+    return [(each.name, references_of(each) or None, each.caption) for each in dataset.examples]
+
+
+def references_of(example):
+    return " ".join(each.name for each in example.references)
 
 
 @pytest.mark.parametrize(
@@ -74,23 +78,52 @@ def test_a_column_that_names_no_image_there_makes_no_edit(tmp_path):
     assert pairs_in(dataset) == [("1.png", None, "a"), ("2.png", None, "b")]
 
 
-@pytest.mark.parametrize("names", ["a_0.png a_1.png", "one/a.png two/a.png", "a_start.png a_start2.png"])
-def test_several_references_are_refused(tmp_path, names):
+@pytest.mark.parametrize("names", ["a_0.png a_2.png a_10.png", "c/a.png c2/a.png c10/a.png", "a_ref.png a_ref2.png"])
+def test_several_references_are_in_the_order_of_their_names(tmp_path, names):
     data = write(tmp_path / "after", pictures("a.png"))
-    with pytest.raises(nbkit.Error, match=r"a\.png: it has several references .* keep one"):
-        read(data, references=write(tmp_path / "before", pictures(names)))
+    dataset = read(data, references=write(tmp_path / "before", pictures(names)), resolution=64, prompt="join")
+    assert pairs_in(dataset) == [("a.png", names, "join")] and "WARNING" not in str(dataset)
+
+
+def test_several_folders_count_in_the_order_that_is_given(tmp_path):
+    data = write(tmp_path / "after", pictures("a.png b.png"))
+    folders = [write(tmp_path / "z", pictures("b.jpg a.jpg")), write(tmp_path / "y", pictures("a.png"))]
+    dataset = read(data, references=folders)
+    assert [*map(references_of, dataset.examples)] == ["a.jpg a.png", "b.jpg"]
+    assert dataset.summary()[0] == "2 images, 2 with up to 2 references."
+    assert read(data, references=folders[::-1]).digests()["a.png"] != dataset.digests()["a.png"]
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("metadata.csv", "image,text,source,ref,control_1\nx.png,a,3.png,1.png,2.png"),
+        ("metadata.csv", "image,text,control_10,control_2,control_0\nx.png,a,2.png,1.png,3.png"),
+        ("metadata.jsonl", '{"image": "x.png", "text": "a", "edit_image": ["3.png", "1.png", "2.png"]}'),
+    ],
+)
+def test_a_table_gives_the_order_of_several_references(tmp_path, name, table):
+    dataset = read(write(tmp_path, pictures("x.png 1.png 2.png 3.png") | {name: table}))
+    assert pairs_in(dataset) == [("x.png", "3.png 1.png 2.png", "a")]
 
 
 def test_numbered_references(tmp_path):
     data = write(tmp_path / "after", pictures("a.png b.png b_1.png c.png"))
     dataset = read(data, references=write(tmp_path / "before", pictures("a_0000.png b.png b_1.png c.png c_1.png")))
-    assert [each.reference.name for each in dataset.examples] == ["a_0000.png", "b.png", "b_1.png", "c.png"]
+    assert [*map(references_of, dataset.examples)] == ["a_0000.png", "b.png", "b_1.png", "c.png"]
     assert "several references for c.png." in str(dataset)
 
 
-def test_several_references_in_one_source_are_refused(tmp_path):
-    with pytest.raises(nbkit.Error, match="several references"):
-        read(write(tmp_path, pictures("a_start.png a_start2.png a_end.png")))
+def test_a_result_has_up_to_ten_references(tmp_path):
+    ten = " ".join(f"a_start{number}.png" for number in range(1, 11))
+    dataset = read(write(tmp_path, pictures(f"a_end.png {ten} b_end.png b_start.png {ten.replace('a_', 'b_')}")))
+    assert pairs_in(dataset) == [("a_end.png", ten, None)]
+    assert "Skipped b_end.png: it has 11 references" in str(dataset) and "the limit is 10" in str(dataset)
+
+
+def test_numbered_pairs_do_not_share_their_references(tmp_path):
+    dataset = read(write(tmp_path, pictures("a_start_1.png a_end_1.png a_start_2.png a_end_2.png")))
+    assert [*map(references_of, dataset.examples)] == ["a_start_1.png", "a_start_2.png"]
 
 
 def test_a_model_that_learns_no_edits_learns_the_results(configure, tmp_path, capsys):

@@ -102,16 +102,20 @@ def test_every_skipped_file_gets_a_remedy(photos):
 @pytest.mark.parametrize("pack", [write, zipped])
 @pytest.mark.parametrize(
     ("name", "load"),
-    [("a_end.png", "image"), ("a_end-masklabel.png", "mask"), ("a_start.png", "reference.image")],
+    [
+        ("a_end.png", attrgetter("image")),
+        ("a_end-masklabel.png", attrgetter("mask")),
+        ("a_start.png", lambda example: example.references[0].image),
+    ],
 )
 def test_a_file_that_changes_after_it_was_read_is_not_loaded(tmp_path, pack, name, load):
     files = {each: encoded(halves()) for each in ("a_end.png", "a_end-masklabel.png", "a_start.png")}
     (example,) = read(data := pack(tmp_path / "set.zip", files)).examples
-    before = attrgetter(load)(example)
+    before = load(example)
     pack(data, files | {name: encoded(halves(9).rotate(180))})
     with suppress(nbkit.Error):  # A zip may still have the old bytes in its buffer.
-        assert attrgetter(load)(example) == before
-    assert attrgetter(load)(read(data).examples[0]) != before
+        assert load(example) == before
+    assert load(read(data).examples[0]) != before
 
 
 @pytest.mark.slow

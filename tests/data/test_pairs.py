@@ -28,11 +28,11 @@ def test_references_are_paired_by_name_and_those_without_a_partner_are_reported(
     data = write(tmp_path / "after", {"10_x/a.png": A, "10_x/b.png": B, "10_x/c.png": C})
     before = {"A.JPG": encoded(halves(7), "JPEG"), "b.webp": encoded(halves().resize((64, 64)), "WEBP"), "d.png": A}
     dataset = read(data, references=pack(tmp_path / "before.zip", before))
-    assert [(each.name, each.reference.name) for each in dataset.examples] == [
+    assert [(each.name, each.references[0].name) for each in dataset.examples] == [
         ("10_x/a.png", "A.JPG"),
         ("10_x/b.png", "b.webp"),
     ]
-    assert_shows(dataset.examples[0].reference.image)
+    assert_shows(dataset.examples[0].references[0].image)
     assert "Skipped 10_x/c.png: there is no reference of that name" in str(dataset)
     assert "references without an image: d.png." in str(dataset)
     assert "cropped to fit: 10_x/b.png (its reference is 64 x 64, and it is 96 x 64)." in str(dataset)
@@ -163,7 +163,7 @@ def test_masks_and_references_beside_their_images_are_told_apart(tmp_path, pack,
     data = pack(tmp_path / "set.zip", {"a.png": A, f"a{mask}.png": MASK, f"a{reference}.png": B})
     dataset = read(data, masks=data, references=data, prompt="a toy", resolution=64)
     assert_masks_the_right_half(dataset.examples[0])
-    assert dataset.examples[0].reference.name == f"a{reference}.png"
+    assert dataset.examples[0].references[0].name == f"a{reference}.png"
     assert dataset.summary()[0] == "1 image, 1 with a reference, 1 with a mask."
     assert "WARNING" not in str(dataset) and "Not learned" not in str(dataset)
 

@@ -214,14 +214,22 @@ def test_a_wrong_column_lists_the_right_ones(parquet, settings, message):
 
 def test_rows_hold_edits_and_have_the_limit_on_captions(parquet):
     starts = [{"bytes": PNG[2], "path": "start.png"}] * 3
-    data = read(parquet(image="edited_image", original_image=starts, edit_prompt=["snow", "a" * 2**20 + "a", ""]))
-    assert [(each.caption, each.reference.name) for each in data.examples] == [("snow", "row-0/start.png")]
+    more = [{"bytes": PNG[3], "path": "more.png"}] * 3
+    data = read(
+        parquet(image="edited_image", ref_2=more, original_image=starts, edit_prompt=["snow", "a" * 2**20 + "a", ""])
+    )
+    (example,) = data.examples
+    assert (example.caption, *(each.name for each in example.references)) == (
+        "snow",
+        "row-0/start.png",
+        "row-0/more.png",
+    )
     assert "limit of 1 MiB" in data.skipped[0].reason
 
 
 def test_a_parquet_file_that_is_written_again_is_read_afresh(parquet):
     def reference(content):
-        return read(parquet(original_image=[{"bytes": content, "path": None}] * 3)).examples[0].reference
+        return read(parquet(original_image=[{"bytes": content, "path": None}] * 3)).examples[0].references[0]
 
     assert reference(PNG[2]).content_digest != reference(PNG[3]).content_digest
 

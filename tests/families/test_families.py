@@ -96,12 +96,13 @@ def stock_estimate(family, pipeline, noisy, sigma, size, **more):
     return found[0]
 
 
-@pytest.mark.parametrize(("family", "is_edit"), [*((family, False) for family in FAMILIES), ("klein", True)])
-def test_loss_and_gradients_are_those_of_the_stock_samplers_step(configure, model_copy, tmp_path, family, is_edit):
+@pytest.mark.parametrize(("family", "references"), [*((family, 0) for family in FAMILIES), ("klein", 2)])
+def test_loss_and_gradients_are_those_of_the_stock_samplers_step(configure, model_copy, tmp_path, family, references):
     """An Euler step to 0 is `noisy - sigma * velocity`, so its miss over sigma is the velocity's error."""
-    image, before = picture(0, size := (128, 72)), picture(1, size)
+    image = picture(0, size := (128, 72))
+    before = [picture(1 + each, size) for each in range(references)]
     settings = {"data": folder_with(image, tmp_path / "one"), "resolution": 96, "max_grad_norm": 0, "alpha": 3}
-    settings |= {"references": folder_with(before, tmp_path / "before")} if is_edit else {}
+    settings["references"] = [folder_with(each, tmp_path / str(number)) for number, each in enumerate(before)] or None
     trainer = nbkit.Trainer(configure(model=without_spread(model_copy(family)), **settings))
     trainer.run(steps=2)
     pipeline = with_export(trainer)
@@ -115,7 +116,7 @@ def test_loss_and_gradients_are_those_of_the_stock_samplers_step(configure, mode
     noise = (noisy - (1 - sigma) * clean) / sigma
     assert abs(noise.mean()) < 0.1 and abs(noise.std() - 1) < 0.1
     lora = {name: each.requires_grad_() for name, each in pipeline.transformer.named_parameters() if ".lora_" in name}
-    more = {"image": crop.apply(before)} if is_edit else {}
+    more = {"image": [*map(crop.apply, before)]} if before else {}
     estimate, target = stock_estimate(family, pipeline, noisy, sigma, crop.size, **more), clean
     target = as_argument(family, pipeline, target)
     target = pipeline._pack_latents(target) if family == "klein" else target

@@ -263,6 +263,16 @@ def test_an_ai_toolkit_job(arch, alpha, guidance):
     assert_has(config, trigger="007", add_trigger=True, sample_guidance=guidance, sample_prompts=("a toy --l 3.0",))
 
 
+@pytest.mark.parametrize(
+    "paths", ["control_path: [z, y]", "control_path_1: z, control_path_2: y, control_path_3: null"]
+)
+def test_ai_toolkits_control_paths_are_the_references(paths):
+    job = JOB.replace("toys,", f"toys, {paths},")
+    assert read(job.replace("ARCH", "flux2_klein_4b"), "job.yaml").references == ("z", "y")
+    with pytest.raises(Error, match="learns edits only with"):
+        read(job.replace("ARCH", "flux"), "job.yaml")
+
+
 @pytest.mark.parametrize(("switch", "arch"), [("is_xl", "sdxl"), ("is_v2", "sd2"), ("is_flux", "flux")])
 def test_an_older_job_names_its_model_by_a_switch(switch, arch):
     older = read(JOB.replace("arch: ARCH", f"{switch}: true"), "job.yaml")

@@ -118,6 +118,15 @@ def test_only_whole_words_change():
     assert (with_word("catalog", "cat"), with_word("", "cat")) == ("cat, catalog", "cat")
 
 
+def test_several_references_are_all_shown(tmp_path):
+    colours = {"a_start.png": (255, 0, 0), "a_start2.png": (0, 0, 255), "a_end.png": (0, 0, 0)}
+    files = {name: encoded(Image.new("RGB", (64, 64), colour)) for name, colour in colours.items()}
+    preview, _ = preview_of(write(tmp_path / "set", files))
+    shown = Image.open(io.BytesIO(base64.b64decode(re.search(r'base64,([^"]+)', html_of(preview))[1])))
+    for left, colour in zip((64, 192, 390), colours.values(), strict=True):
+        assert shown.getpixel((left, 64)) == pytest.approx(colour, abs=4)
+
+
 def test_a_pair_shows_side_by_side_and_is_checkered_outside_its_mask(tmp_path):
     (mask := Image.new("L", (64, 64))).paste(255, (0, 0, 64, 32))
     pictures = {"photos/a-masklabel.png": mask, "photos/a.png": Image.new("RGB", (64, 64), "red")}

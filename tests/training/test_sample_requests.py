@@ -8,6 +8,7 @@ from PIL import Image, ImageOps
 import nbkit
 from nbkit.training.sample_requests import split_options
 from tests.support.checks import difference, finished, regenerate, stock_pipeline, stock_pipeline_with_export
+from tests.support.pictures import encoded, write
 
 
 def test_kohyas_options_are_followed(configure, model):
@@ -94,6 +95,25 @@ def test_an_edit_takes_the_size_that_is_set_and_no_path_into_its_prompt(configur
     assert (sample[0].prompt, sample[0].image.size) == ("invert it", (96, 32))
     said = capsys.readouterr().out
     assert "--ctrl_img is left out" in said and "no room" not in said
+
+
+def test_edits_with_different_numbers_of_references_train_together_and_are_shown_whole(configure, tmp_path):
+    colours = {"a_start": "red", "a_start2": "blue", "a_end": "white", "b_start": "green", "b_end": "black"}
+    data = write(
+        tmp_path / "set", {f"{name}.png": encoded(Image.new("RGB", (32, 32), colours[name])) for name in colours}
+    )
+    settings = {"data": data, "steps": 1, "batch_size": 2, "sample_steps": 1, "sample_every": 1}
+    trainer = finished(configure("klein", **settings))
+    assert trainer._planner.estimator.references == 2
+    stored = nbkit.Review(trainer.config.output).gallery[-1]
+    assert [each.getpixel((0, 0)) for each in stored.references] == [(255, 0, 0), (0, 0, 255)]
+    assert stored.reference is stored.references[0]
+
+    paths = [data / "a_start.png", data / "a_start2.png"]
+    same, swapped = (trainer.draw(stored.prompt, reference=each)[0].image for each in (paths, paths[::-1]))
+    assert np.array_equal(same, stored.image) and not np.array_equal(swapped, stored.image)
+    with pytest.raises(nbkit.Error, match="takes 1 to 10 images, and this list has 12"):
+        trainer.draw("join them", reference=paths * 6)
 
 
 def test_only_klein_takes_references(configure, references):

@@ -1,4 +1,4 @@
-"""FLUX.2 klein, 4B and 9B, base and distilled. It also learns edits, from a reference image beside the noisy one."""
+"""FLUX.2 klein, 4B and 9B, base and distilled. It also learns edits, from reference images beside the noisy one."""
 
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families.facts import NON_COMMERCIAL, Facts, KnownModel

@@ -1,4 +1,4 @@
-"""FLUX.2 klein. For an edit, the tokens of the reference image follow those of the noisy one."""
+"""FLUX.2 klein. For an edit, the tokens of each reference image follow those of the noisy one."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from nbkit.storage.checksummed import Tensors
 
 # The encoder's layers that the stock pipeline reads. diffusers' training script takes others by default.
 _TEXT_LAYERS = (9, 18, 27)
-# The first coordinate of a reference's positions.
+# The first coordinate of the nth reference's positions is n times this.
 _REFERENCE_TIME = 10
 _BLOCKS_OF_4B = 5
 _TO_SHARED = {
@@ -95,9 +95,10 @@ class Klein(Family):
         tokens, places = to_tokens(noisy), pad(patch_positions(noisy), (0, 1))
         count, text = tokens.shape[1], prompt["prompt_embeds"]
         positions = pad(places, (1, 0))
-        if "reference" in extras:
-            tokens = torch.cat([tokens, to_tokens(extras["reference"].to(noisy.dtype))], dim=1)
-            positions = torch.cat([positions, pad(places, (1, 0), value=_REFERENCE_TIME)])
+        references = extras["references"].to(noisy.dtype).unbind(1) if "references" in extras else ()
+        for number, reference in enumerate(references, start=1):
+            tokens = torch.cat([tokens, to_tokens(reference)], dim=1)
+            positions = torch.cat([positions, pad(places, (1, 0), value=number * _REFERENCE_TIME)])
         output = denoiser(
             hidden_states=tokens,
             encoder_hidden_states=text,
