@@ -80,7 +80,7 @@ def _is_mask(file: File, where: str) -> bool:
 
 def _partner_locations(config: Config) -> list[Path]:
     masks = [config.masks, *(own.masks for own in config.concepts)]
-    references = [folder for own in (config, *config.concepts) for folder in reference_folders(own)]
+    references = [*reference_folders(config), *(each for own in config.concepts for each in reference_folders(own))]
     locations = [each for each in masks if each not in MASK_KEYWORDS] + references
     return [_resolved(each) for each in locations if each]
 

@@ -73,7 +73,9 @@ class Estimator:
         self._images = math.ceil(hparams.batch_size * config.accumulation / gpus)
         self.batch_size = min(hparams.batch_size, self._images)
         self.windows = windows or (USUAL_TOKENS if family.text_encoders[0].is_ragged else 1)
-        self.references = references or max(len(reference_folders(each)) for each in (config, *config.concepts))
+        self.references = references or max(
+            map(len, [reference_folders(config), *map(reference_folders, config.concepts)])
+        )
         self._trained_encoders = family.trained_encoders(config)
         self.frozen_encoders = [
             encoder.name for encoder in family.text_encoders if encoder not in self._trained_encoders
