@@ -92,6 +92,8 @@ def tiled(images: Sequence[Image.Image]) -> Image.Image:
 
 
 def _jpeg(image: Image.Image) -> bytes:
+    if image.mode == "RGBA":
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "#cccccc"), image).convert("RGB")
     image.save(encoded := io.BytesIO(), "JPEG", quality=88, subsampling=0)
     return encoded.getvalue()
 

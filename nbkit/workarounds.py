@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial, update_wrapper
 from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -97,6 +99,28 @@ def without_waiting(adamw_8_bit: Any) -> Any:
 
 
 # diffusers and transformers
+
+
+def call_block(denoiser: Any, block: nn.Module, *args: Any) -> Any:
+    """As a denoiser's own `forward` does, through any function for activation checkpointing."""
+    is_checkpointed = torch.is_grad_enabled() and denoiser.gradient_checkpointing
+    return denoiser._gradient_checkpointing_func(block, *args) if is_checkpointed else block(*args)
+
+
+def borrow_classes(newer: Path, classes: Mapping[str, str]) -> None:
+    """Gives diffusers these classes of a newer release, from their modules in that folder. It replaces nothing."""
+    for name, path in classes.items():
+        parent, _, last = path.rpartition(".")
+        package: Any = import_module(f"diffusers.{parent}")
+        if (Path(package.__path__[0]) / f"{last}.py").exists():
+            # The installed release has a module of that name, without the class.
+            spec: Any = spec_from_file_location(f"diffusers.{path}_newer", newer / f"{path.replace('.', '/')}.py")
+            spec.loader.exec_module(module := sys.modules.setdefault(spec.name, module_from_spec(spec)))
+        else:
+            package.__path__ = [package.__path__[0], str(newer / parent.replace(".", "/"))]
+            module = import_module(f"diffusers.{path}")
+        for owner in ("diffusers", f"diffusers.{path.partition('.')[0]}"):
+            setattr(import_module(owner), name, getattr(module, name))
 
 
 def modules_kept_in_fp32(model: nn.Module) -> set[str]:

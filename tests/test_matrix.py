@@ -47,7 +47,8 @@ QUICK = covering(ON_A_CPU, lambda case: {case.family in FLOW, *numerics(case).it
 
 
 def train_and_resume(configure, tmp_path, case):
-    config = configure(case.family, steps=3, resolution=16, learning_rate=None, sample_steps=2, **case.settings)
+    side = 32 if case.family == "qwen-image" else 16
+    config = configure(case.family, steps=3, resolution=side, learning_rate=None, sample_steps=2, **case.settings)
 
     straight = nbkit.Trainer(config.replace(output=tmp_path / "straight"))
     start = straight.weights()

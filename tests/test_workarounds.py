@@ -5,6 +5,7 @@ import inspect
 import logging
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import diffusers
@@ -106,6 +107,28 @@ def _(monkeypatch):
         each.grad = torch.arange(4.0)
         kind([each]).step()
     assert weights[0].equal(weights[1]) and weights[1].min() < 1
+
+
+@check("call_block")
+def _(monkeypatch):
+    (model := transformer()).enable_gradient_checkpointing(lambda block, number: block(number) + 1)
+    assert workarounds.call_block(model, abs, -1) == 2
+    with torch.no_grad():
+        assert workarounds.call_block(model, abs, -1) == 1
+
+
+@check("borrow_classes")
+def _(monkeypatch):
+    for owner in (diffusers, diffusers.models):
+        for name in ("New", "Added"):
+            monkeypatch.setattr(owner, name, None, raising=False)
+    monkeypatch.setattr(diffusers.models, "__path__", [*diffusers.models.__path__])
+    with tempfile.TemporaryDirectory() as folder:
+        (models := Path(folder, "models")).mkdir()
+        (models / "new.py").write_text("from .modeling_utils import ModelMixin\nclass New(ModelMixin): ...")
+        (models / "activations.py").write_text("from ..models import New\nclass Added(New): ...")
+        workarounds.borrow_classes(Path(folder), {"New": "models.new", "Added": "models.activations"})
+    assert issubclass(diffusers.Added, diffusers.ModelMixin) and not hasattr(diffusers.models.activations, "Added")
 
 
 @check("modules_kept_in_fp32")

@@ -305,6 +305,9 @@ class Config(BaseModel):
         None, MODEL, "Which of its weight files to use, such as fp16 or non_ema.", on_resume="refused"
     )
     vae: Location | None = setting(None, MODEL, "Another VAE: a hub id, a folder, or a .safetensors file or its link.")
+    text_encoder: Locations | None = setting(
+        None, MODEL, "A single file of the text encoder or its link, or a list for a model that has two."
+    )
     components_from: Location | None = setting(
         None,
         MODEL,

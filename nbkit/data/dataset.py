@@ -78,6 +78,13 @@ class Example:
         return self.load(None)
 
     @property
+    def image_with_alpha(self) -> Image.Image:
+        """The same in RGBA."""
+        if not self.file:
+            return self.image.convert("RGBA")
+        return images.with_alpha(self.image, self.load(None, images.alpha_of))
+
+    @property
     def mask(self) -> Image.Image | None:
         """Greyscale, of the image's size, and white where the loss counts. Read again on each use."""
         return self.load_mask() if self.load_mask else None

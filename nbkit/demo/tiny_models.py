@@ -25,7 +25,8 @@ def is_installed(name: str) -> bool:
 
 def build(name: str, folder: Path, seed: int = 0) -> Path:
     """`name` may end in a variant that the family's `tiny.py` knows, such as "-turbo"."""
-    make_pipeline = load(_family_of(name).tiny_code)
+    load((facts := _family_of(name)).code).install(facts)
+    make_pipeline = load(facts.tiny_code)
     torch.manual_seed(seed)
     with without_progress_bars():
         make_pipeline(name).save_pretrained(str(folder))

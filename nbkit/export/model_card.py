@@ -18,7 +18,7 @@ from nbkit.families.opening import open_sample_model
 from nbkit.objectives import objective_of
 from nbkit.storage import pins
 from nbkit.storage.samples import Sample
-from nbkit.storage.settings import public_name
+from nbkit.storage.settings import locations_in, public_name
 
 _SETTINGS_ON_CARD = ("adapter", "rank", "alpha", "resolution", "optimizer", "learning_rate", "batch_size", "seed")
 
@@ -128,14 +128,9 @@ def _pipeline_lines(result: Result, family: Family, repo_id: str, file: str) -> 
     pinned = {name: value for name in ("revision", "variant") if (value := settings.get(name))}
     name = source.hub_id or (source.file.file_name if source.file else Path(source.name).name)
     base = _literal(repo_id if is_whole else (source.file and source.file.url) or name)
-    loading: str | None = f"pipeline = diffusers.DiffusionPipeline.from_pretrained({base}{_keywords(pinned)})"
+    loading: str | None = family.folder_code(base + _keywords(pinned))
     if source.file and not is_whole:
         loading = family.single_file_code(base)
-    elif family.is_modular:
-        loading = (
-            f"pipeline = diffusers.ModularPipeline.from_pretrained({base}{_keywords(pinned)})\n"
-            f"pipeline.load_components(pretrained_model_name_or_path={base}{_keywords(pinned)})"
-        )
     if loading and (is_whole or result.adapter.diffusers_loads):
         yield f"\n{loading}"
         yield from () if is_whole else _adapter_lines(result, repo_id, file, Placeholders(result.config).tokens)
@@ -157,6 +152,9 @@ def _pipeline_lines(result: Result, family: Family, repo_id: str, file: str) -> 
 def _vae_remark(result: Result) -> Iterator[str]:
     if vae := result.settings.get("vae"):
         yield f"# Trained with the VAE {_literal(public_name(vae))}."
+    for name, location in locations_in(result.settings):
+        if name == "text_encoder":
+            yield f"# Trained with the text encoder {_literal(public_name(location))}."
 
 
 def _adapter_lines(result: Result, repo_id: str, file: str, tokens: list[str]) -> Iterator[str]:

@@ -4,6 +4,7 @@ A family's folder has its facts in `__init__.py`, its code and key names in `mod
 and what other trainers call it in `other_trainers.py`.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from pkgutil import resolve_name
@@ -15,6 +16,8 @@ from nbkit.families.facts import Facts, KnownModel
 FAMILIES: list[Facts] = [
     resolve_name("nbkit.families.klein:FACTS"),
     resolve_name("nbkit.families.z_image:FACTS"),
+    resolve_name("nbkit.families.flux3:FACTS"),
+    resolve_name("nbkit.families.qwen_image:FACTS"),
     resolve_name("nbkit.families.anima:FACTS"),
     resolve_name("nbkit.families.krea:FACTS"),
     resolve_name("nbkit.families.flux:FACTS"),
@@ -47,4 +50,4 @@ def known_model(name: str | None) -> KnownModel | None:
 def guess_family(model: str) -> Facts | None:
     """By the last part of a model's name alone."""
     name = Path(model).name.lower()
-    return next((facts for facts in FAMILIES if any(hint in name for hint in facts.name_hints)), None)
+    return next((facts for facts in FAMILIES if any(re.search(hint, name) for hint in facts.name_hints)), None)

@@ -20,9 +20,17 @@ from nbkit.families import known_model, titles
 from nbkit.families.facts import Facts
 from nbkit.families.schedules import Diffusion, FlowMatching, NoiseSchedule
 from nbkit.families.text import Prompt, TextEncoder
-from nbkit.loading.components import component_class, load_scheduler, load_skeleton, pipeline_class
+from nbkit.loading.components import (
+    component_class,
+    load_scheduler,
+    load_skeleton,
+    load_tokenizer,
+    pipeline_class,
+    shapes_of,
+)
 from nbkit.loading.layouts import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout
-from nbkit.loading.single_file import SingleFile
+from nbkit.loading.newer_diffusers import borrow, can_borrow
+from nbkit.loading.single_file import SingleFile, is_single_file
 from nbkit.loading.source import ModelSource, is_nf4
 from nbkit.numerics.precision import Plan, make_plan
 from nbkit.numerics.quantization import quantizable_layers
@@ -35,6 +43,8 @@ class LatentSpace:
     channels: int
     # Pixels along each side of one latent.
     scale: int
+    # Of a picture. The fourth is its opacity.
+    colours: int = 3
 
 
 class Family(ABC):
@@ -44,6 +54,8 @@ class Family(ABC):
     is_modular: ClassVar[bool] = False
     # Classes that model_index.json names, to be taken in place of any of that name in diffusers or transformers.
     classes: ClassVar[tuple[type, ...]] = ()
+    # For a model whose files have no scheduler.
+    scheduler_config: ClassVar[Mapping[str, Any]] = {}
     # The denoiser's name in model_index.json. Activation checkpointing needs it to have diffusers'
     # `enable_gradient_checkpointing`, and to call its blocks through `_gradient_checkpointing_func`.
     denoiser: ClassVar[str] = "transformer"
@@ -79,9 +91,10 @@ class Family(ABC):
 
     def __init__(self, facts: Facts, source: ModelSource, config: Config) -> None:
         self.facts, self.title, self.source = facts, facts.title, source
-        source.classes = {kind.__name__: kind for kind in self.classes}
-        if not self.is_installed(facts):
-            raise too_old("diffusers", self.title)
+        self.install(facts)
+        source.classes = {kind.__name__: kind for kind in self.own_classes()}
+        if self.scheduler_config and not source.index.get("scheduler"):
+            source.supply("scheduler", self.scheduler_config)
         self.known = known_model(source.hub_id) or known_model(source.layout.original if source.layout else None)
         if self.known and self.known.terms:
             source.notes.append(f"{self.known.title}: {self.known.terms}")
@@ -104,6 +117,9 @@ class Family(ABC):
         self.quantization_in_files: Callable[[str], str | None] = cache(self._quantization_in_files)
         # A component's layers and shapes. It is shared, so do not change it.
         self.skeleton: Callable[[str], Any] = cache(partial(load_skeleton, source))
+        self.tokenizer: Callable[[str], Any] = cache(partial(load_tokenizer, source))
+        for location in (config.text_encoder,) if isinstance(config.text_encoder, str) else config.text_encoder or ():
+            self._take_encoder(location)
 
     # Every family defines these.
 
@@ -154,6 +170,10 @@ class Family(ABC):
         vae.tile_sample_min_size, vae.tile_latent_min_size = side, side // self.latents.scale
 
     # A family overrides these to support more.
+
+    def own_classes(self) -> tuple[type, ...]:
+        """`classes`, if some can only be imported once the family is installed."""
+        return self.classes
 
     def defaults(self) -> Hyperparameters:
         return replace(self.facts.defaults, **(self.facts.distilled_defaults if self.is_distilled else {}))
@@ -245,6 +265,10 @@ class Family(ABC):
         """The `ss_` entries of sd-scripts' metadata that depend on the family. None leaves one out."""
         return {"base_model_version": self.kohya_version, "network_module": self.facts.other_trainers.kohya.module}
 
+    def folder_code(self, arguments: str) -> str:
+        """For a model card: the diffusers code that makes `pipeline` from a repository."""
+        return f"pipeline = diffusers.DiffusionPipeline.from_pretrained({arguments})"
+
     def single_file_code(self, location: str) -> str | None:
         """For a model card: any diffusers code that makes `pipeline` from a file. `location` is a literal."""
         if self.has_bare_files:
@@ -260,8 +284,35 @@ class Family(ABC):
 
     @classmethod
     def is_installed(cls, facts: Facts) -> bool:
-        """Whether this release of diffusers has its pipeline, unless it brings its own."""
-        return facts.pipeline_name in {*(kind.__name__ for kind in cls.classes), *dir(diffusers)}
+        """Whether it can run beside this release of diffusers."""
+        names = {*(kind.__name__ for kind in cls.classes), *dir(diffusers)}
+        return facts.pipeline_name in names or (bool(facts.newer_classes) and can_borrow())
+
+    @classmethod
+    def install(cls, facts: Facts) -> None:
+        if not cls.is_installed(facts):
+            raise too_old("diffusers", facts.title)
+        if facts.newer_classes and facts.pipeline_name not in dir(diffusers):
+            borrow(facts.newer_classes, facts.title)
+
+    def _take_encoder(self, location: str) -> None:
+        """The file's tensors tell which encoder it is."""
+        if not is_single_file(location):
+            raise Error(f"text_encoder takes single files, and {location} is none. Give a folder as components_from.")
+        file, source = SingleFile(location, kind="encoder"), self.source
+        for encoder in (each for each in self.text_encoders if not each.reads):
+            name, part = encoder.name, FilePart(("",), encoder.file_key)
+            if file.holds(part, source.config(name), shapes_of(self.skeleton(name))):
+                if name in source.in_files and source.in_files[name][0] is not source.file:
+                    raise Error(f"text_encoder names two files of the {name}. Leave {file.file_name} or the other out.")
+                source.in_files[name] = file, part
+                return
+        kinds = " or ".join(self._described(each.name) for each in self.text_encoders if not each.reads)
+        raise Error(f"text_encoder names {file.name}, which is not {self.title}'s {kinds}. Give that, or leave it out.")
+
+    def _described(self, encoder: str) -> str:
+        model = self.skeleton(encoder)
+        return f"{type(model).__name__} of {model.num_parameters() / 1e9:.1f} billion weights"
 
     @property
     def has_bare_files(self) -> bool:

@@ -43,8 +43,11 @@ class Facts:
     title: str
     # The pipeline that model_index.json names, by which a model is recognised.
     pipeline_name: str
+    distilled_pipeline_name: str | None = None
     # Its subclass of `Family`, as "module:name".
     code: str
+    # Its classes that Colab's diffusers lacks, each with its module, in the order in which they can be imported.
+    newer_classes: Mapping[str, str] = field(default_factory=dict)
     defaults: Hyperparameters
     # The defaults that differ for a model that is distilled to a few steps.
     distilled_defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -58,13 +61,16 @@ class Facts:
     takes_references: bool = False
     # Its entries in the form's menu.
     models: tuple[KnownModel, ...] = ()
-    # Lower-case parts of its models' names, by which the form guesses the family without opening a model.
+    # Patterns for lower-case parts of its models' names, by which the form guesses the family without opening a model.
     name_hints: tuple[str, ...] = ()
     # What they call it, and how they train it. Without this, none of their commands or configs is read for it.
     other_trainers: OtherTrainers = field(default_factory=OtherTrainers)
     # The names of its tiny models, and the function that makes the pipeline of one, as "module:name".
     tiny_models: tuple[str, ...] = ()
     tiny_code: str = ""
+
+    def has_pipeline(self, name: object) -> bool:
+        return bool(name) and name in (self.pipeline_name, self.distilled_pipeline_name)
 
 
 def load(code: str) -> Any:

@@ -35,7 +35,7 @@ def open_sample_model(config: Config, family: Family, needs_weights: bool = True
         sibling = open_model(config.replace(**own), needs_weights)
     except Error as error:
         raise Error(f"sample_model cannot be opened. {error}") from None
-    if type(sibling) is not type(family) or _layers(sibling) != _layers(family):
+    if type(sibling) is not type(family) or not _layers(sibling).items() >= _layers(family).items():
         raise Error(
             f"sample_model is {config.sample_model}, which has other layers than {config.model}, and cannot take its "
             "adapter. Give that model's distilled sibling, or leave sample_model out."
@@ -51,7 +51,7 @@ def _open_folder(config: Config) -> Family:
     source = ModelSource(config)
     kind = source.index.get("_class_name")
     for facts in FAMILIES:
-        if facts.pipeline_name == kind:
+        if facts.has_pipeline(kind):
             return load(facts.code)(facts, source, config)
     raise Error(f"{source.name} is a {kind}, which nbkit cannot train. Choose a text-to-image model of: {titles()}.")
 
@@ -62,7 +62,7 @@ def _open_single_file(config: Config) -> Family:
     for facts in FAMILIES:
         if layout := load(facts.code).layout_of(file):
             source = ModelSource(config, file, layout)
-            if source.index.get("_class_name") != facts.pipeline_name:
+            if not facts.has_pipeline(source.index.get("_class_name")):
                 raise Error(
                     f"components_from is {config.components_from or layout.original}, of another family than "
                     f"{file.name}. Give one like {layout.original}."

@@ -10,7 +10,7 @@ import torch
 
 from nbkit.families.base import Family, LatentSpace
 from nbkit.families.text import Prompt, TextEncoder
-from nbkit.loading.layouts import ComponentConfig
+from nbkit.loading.layouts import ComponentConfig, FileKey
 from nbkit.storage.checksummed import Tensors
 
 
@@ -22,7 +22,7 @@ class Qwen(TextEncoder):
     tokenizer: str = "tokenizer"
     positions: int = 512
     special_tokens: int = 0
-    block_lists: tuple[str, ...] = ("layers", "model.layers", "language_model.layers")
+    block_lists: tuple[str, ...] = ("layers", "model.layers", "language_model.layers", "model.language_model.layers")
     # If a text is a user's turn in the tokenizer's chat template: whether that lets the model think.
     thinking: bool | None = None
 
@@ -42,10 +42,20 @@ class Qwen(TextEncoder):
         names = ("input_ids", "attention_mask")
         return {name: torch.tensor([row[name] for row in rows], device=model.device) for name in names}
 
+    def file_key(self, name: str, config: ComponentConfig) -> FileKey:
+        """Classes and files differ in what comes before a name. No pipeline uses the head, which files may lack."""
+        bare = name.removeprefix("model.").removeprefix("language_model.").replace("lm_head", "embed_tokens")
+        prefixes = ("model.", "model.language_model.", "language_model.", "")
+        return FileKey(name, otherwise=tuple(FileKey(prefix + bare) for prefix in prefixes))
+
+
+def language_model(encoder: Any) -> Any:
+    return getattr(encoder.base_model, "language_model", encoder.base_model)
+
 
 def hidden_states(encoder: Any, inputs: Tensors, numbers: Sequence[int]) -> list[torch.Tensor]:
     """Those of these layers, numbered as in transformers' `hidden_states`, which would keep all 37."""
-    model = getattr(encoder, "language_model", None) or encoder.base_model
+    model = language_model(encoder)
     states: list[torch.Tensor] = []
     with ExitStack() as hooks:
         for number in numbers:
@@ -60,7 +70,9 @@ class WithQwenImageVae(Family, ABC):
     """That VAE is a video model's, to which an image is a clip of one frame."""
 
     def latent_space(self, vae_config: ComponentConfig) -> LatentSpace:
-        return LatentSpace(vae_config["z_dim"], 2 ** len(vae_config["temperal_downsample"]))
+        return LatentSpace(
+            vae_config["z_dim"], 2 ** len(vae_config["temperal_downsample"]), vae_config.get("in_channels", 3)
+        )
 
     def encode_image(self, vae: Any, pixels: torch.Tensor) -> Tensors:
         posterior = vae.encode(pixels.unsqueeze(2)).latent_dist

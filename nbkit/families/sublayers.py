@@ -4,6 +4,7 @@ A family's `fused_blocks` are built from these. Each must give what the stock bl
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +19,16 @@ Tensor = torch.Tensor
 # Passes.
 
 
-def layer_norm(states: Tensor, eps: float, scale: Tensor, shift: Tensor) -> Tensor:
-    return functional.layer_norm(states, states.shape[-1:], eps=eps) * (1 + scale) + shift
+def by_token(rows: Tensor, streams: Tensor | None) -> Tensor:
+    """Each token's own, of rows that lie side by side. `streams` is (1, tokens, rows), and is 1 for that row."""
+    if streams is None:
+        return rows
+    return reduce(torch.add, map(torch.mul, rows.chunk(streams.shape[-1], dim=-1), streams.split(1, dim=-1)))
+
+
+def layer_norm(states: Tensor, eps: float, scale: Tensor, shift: Any, streams: Tensor | None = None) -> Tensor:
+    normed = functional.layer_norm(states, states.shape[-1:], eps=eps) * (1 + by_token(scale, streams))
+    return normed if shift is None else normed + by_token(shift, streams)
 
 
 def rms_norm(states: Tensor, eps: float, gain: Tensor, shift: Tensor | None = None) -> Tensor:
@@ -56,8 +65,8 @@ def beside(attended: Tensor, activation: Pass, *inputs: Any) -> tuple[Tensor, Te
     return attended, activation(*inputs)
 
 
-def gated(states: Tensor, gate: Tensor, change: Tensor) -> Tensor:
-    return states + gate * change
+def gated(states: Tensor, gate: Tensor, change: Tensor, streams: Tensor | None) -> Tensor:
+    return states + by_token(gate, streams) * change
 
 
 # Sublayers.
@@ -92,13 +101,19 @@ def attend(layer: Any, streams: Sequence[Sequence[Activation]], heads: int, mask
 
 
 def add_output(
-    states: Tensor, gate: Tensor, layer: Any, function: Pass, *inputs: Any, ends_block: bool = False
+    states: Tensor,
+    gate: Tensor,
+    layer: Any,
+    function: Pass,
+    *inputs: Any,
+    streams: Any = None,
+    ends_block: bool = False,
 ) -> Tensor:
     """`states + gate * layer(function(*inputs))`."""
     linear_in = () if gate.requires_grad else (0, 2)
     if not (changes := into_linears([layer], function, *inputs, ends_block=ends_block and bool(linear_in))):
         return states
-    return run_pass(gated, states, gate, changes[0], dtype=states.dtype, linear_in=linear_in).scaled.values
+    return run_pass(gated, states, gate, changes[0], streams, dtype=states.dtype, linear_in=linear_in).scaled.values
 
 
 def double_stream_attention(

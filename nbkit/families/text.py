@@ -6,17 +6,19 @@ one in a single window. A sample's prompt is cut to one window, because the stoc
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
 
 from nbkit.errors import some_of
 from nbkit.events import warning
 from nbkit.loading.layouts import ComponentConfig, FileKey, rewritten
 from nbkit.loading.published import canonical_name
+from nbkit.seeds import digest
 from nbkit.storage.checksummed import Tensors
 
 # The numbers that a transformer layer keeps for its backward pass, per token and unit of width.
@@ -25,13 +27,26 @@ _ACTIVATIONS = 24
 MOST_PROMPTS = 64
 
 
-class Prompt(NamedTuple):
-    """Its fields are hashed into cache keys."""
+@dataclass(frozen=True)
+class Picture:
+    """A reference, as an encoder sees it."""
 
+    key: str
+    size: tuple[int, int]
+    load: Callable[[], Image.Image] = field(compare=False)
+
+
+class Prompt(NamedTuple):
     text: str
     windows: int = 1
     # How many of the encoder's last layers are skipped, beyond those that the family always skips.
     skipped: int = 0
+    pictures: tuple[Picture, ...] = ()
+
+    @property
+    def key(self) -> str:
+        """In the cache."""
+        return digest(self.text, self.windows, self.skipped, *(picture.key for picture in self.pictures))
 
 
 class EncodedText(NamedTuple):
@@ -60,6 +75,8 @@ class TextEncoder:
     kept_layers: int = 0
     # The encoder whose outputs it takes beside its tokens. The denoiser then sees only this one's.
     reads: str | None = None
+    # Whether it takes an edit's references beside the caption, as a prompt's `pictures`.
+    sees_references: bool = False
 
     @property
     def token_limit(self) -> int:
@@ -89,6 +106,10 @@ class TextEncoder:
     def layer_in_files(self, layer: str) -> str:
         return layer
 
+    def file_key(self, name: str, config: ComponentConfig) -> FileKey:
+        """In a file that holds this encoder alone. T5 has its embeddings under two names."""
+        return FileKey(name, otherwise=(FileKey(name.replace("encoder.embed_tokens", "shared")),))
+
 
 @dataclass(frozen=True)
 class Clip(TextEncoder):
@@ -115,6 +136,9 @@ class Clip(TextEncoder):
 
     def layer_in_files(self, layer: str) -> str:
         return clip_key(layer, {}).key
+
+    def file_key(self, name: str, config: ComponentConfig) -> FileKey:
+        return clip_key(name, config)
 
 
 class Prompter:
@@ -147,6 +171,10 @@ class Prompter:
 
     def sample(self, text: str) -> Prompt:
         return Prompt(text, skipped=self._skipped)
+
+    def beside(self, prompt: Prompt, references: Iterable[Picture]) -> Prompt:
+        """An edit's prompt."""
+        return prompt._replace(pictures=(*references,)) if self._encoders[0].sees_references else prompt
 
     def truncation_notes(self, captions: dict[str, str], samples: Collection[str]) -> Iterator[str]:
         """`captions` are by their image's name. Of encoders with the same limit, only the first is named."""

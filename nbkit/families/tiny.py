@@ -1,14 +1,42 @@
 """The encoders and VAEs that the families' tiny models share: real classes, random weights and very few channels."""
 
+import json
 import string
 from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import diffusers
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
+from nbkit.families.qwen_vl import PICTURE_TOKEN, Qwen3VLProcessor
+from nbkit.loading.source import INDEX, MODULAR_INDEX
+
 CLIP_WIDTH, SECOND_WIDTH, QWEN_WIDTH = 16, 24, 8
+QWEN_LATENTS: dict[str, Any] = {"z_dim": 4, "latents_mean": [0.1, -0.2, 0.3, 0], "latents_std": [0.5, 2, 1.5, 1]}
+
+
+@dataclass
+class Folder:
+    """In place of a pipeline that diffusers alone cannot build without torchvision. `subfolders` makes it modular."""
+
+    index: dict[str, Any]
+    components: dict[str, Any]
+    subfolders: dict[str, str] | None = None
+
+    def save_pretrained(self, folder: str) -> None:
+        index = dict(self.index)
+        for name, component in self.components.items():
+            subfolder, is_diffusers = (
+                (self.subfolders or {}).get(name, name),
+                isinstance(component, diffusers.ConfigMixin),
+            )
+            component.save_pretrained(Path(folder, subfolder))
+            kind = ["diffusers" if is_diffusers else "transformers", type(component).__name__]
+            index[name] = [*kind, {"subfolder": subfolder, "type_hint": kind}] if self.subfolders else kind
+        Path(folder, MODULAR_INDEX if self.subfolders else INDEX).write_text(json.dumps(index))
 
 
 def clip_tokenizer(words: Iterable[str]) -> transformers.CLIPTokenizer:
@@ -60,10 +88,34 @@ def qwen(layers: int = 2) -> tuple[dict[str, Any], Any]:
     return {"vocab_size": len(tokenizer), "initializer_range": 0.2, **sizes, **heads}, tokenizer
 
 
+def qwen_vl(layers: int) -> tuple[Any, Any]:
+    """A model that also sees pictures, and its processor."""
+    text, tokenizer = qwen(layers)
+    marks = {"image_token_id": PICTURE_TOKEN, "vision_start_token_id": "<|vision_start|>"}
+    tokenizer.add_tokens([*marks.values(), "<|vision_end|>"], special_tokens=True)
+    content = "{{ turn.content if turn.content is string else turn.content[0].text }}"
+    tokenizer.chat_template = "{% for turn in messages %}<|im_start|>{{ turn.role }}\n" + content
+    tokenizer.chat_template += "<|im_end|>\n{% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
+    text["vocab_size"] = len(tokenizer)
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": QWEN_WIDTH}
+    vision |= {"num_position_embeddings": 4, "deepstack_visual_indexes": [0]}  # type: ignore[dict-item]
+    ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in marks.items()}
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision, **ids)
+    processor = Qwen3VLProcessor(tokenizer, transformers.Qwen2VLImageProcessorPil(patch_size=16))
+    return transformers.Qwen3VLForConditionalGeneration(config), processor
+
+
 def qwen_image_vae() -> Any:
     sizes = {"base_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1, "temperal_downsample": [False, True]}
-    latents = {"z_dim": 4, "latents_mean": [0.1, -0.2, 0.3, 0], "latents_std": [0.5, 2, 1.5, 1]}
-    return diffusers.AutoencoderKLQwenImage(**sizes, **latents)
+    return diffusers.AutoencoderKLQwenImage(**sizes, **QWEN_LATENTS)
+
+
+def patch_vae(kind: Any) -> Any:
+    model = vae(kind, latent_channels=4)
+    model.bn.running_mean.normal_(std=0.2)
+    model.bn.running_var.uniform_(0.5, 2)
+    return model
 
 
 def vae(kind: Any = diffusers.AutoencoderKL, **options: Any) -> Any:

@@ -9,7 +9,7 @@ from nbkit.errors import Error
 from nbkit.loading import web
 from nbkit.storage.headers import PICKLE
 
-Kind = Literal["model", "vae", "lora", "zip"]
+Kind = Literal["model", "vae", "encoder", "lora", "zip"]
 
 _ADAPTERS = ("lora", "locon", "dora", "lycoris")
 # The types of page that can offer each kind of file. A checkpoint's may also have its VAE.

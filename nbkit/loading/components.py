@@ -60,7 +60,8 @@ def require_weights(source: ModelSource, components: Sequence[str], is_vae_repla
             # Where the user has chosen another VAE, the file's own is meant to be unused.
             unused = file.unused(keys, "", VAE_PREFIXES if is_vae_replaced else ())
         else:
-            unused = file.unused(keys, file.vae_part().prefixes[0], ())
+            (prefix,) = {part.prefixes[0] for each, part in source.in_files.values() if each is file}
+            unused = file.unused(keys, prefix, ())
         if unused:
             source.notes.append(warning(f"these weights of {file.file_name} are not used: {some_of(unused, most=3)}."))
 
@@ -81,7 +82,9 @@ def load_skeleton(source: ModelSource, component: str) -> Any:
 
 
 def load_tokenizer(source: ModelSource, component: str) -> Any:
-    folder = source.folder_of(component)[0].fetch_all(component)
+    # A modular index may put it beside its encoder.
+    place = (*source.index[component], {})[2]
+    folder = source.folder_of(component)[0].fetch_all(place.get("subfolder") or component)
     with explaining_load(source, component):
         # Without these transformers builds an empty tokenizer, which reads every caption alike.
         if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "spiece.model")):

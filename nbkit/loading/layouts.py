@@ -28,6 +28,8 @@ class FileKey:
     # A linear layer that is stored as a 1 x 1 convolution.
     as_convolution: bool = False
     flattened: bool = False
+    # Where other files have it.
+    otherwise: tuple["FileKey", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,11 @@ def _video_vae_key(name: str, config: ComponentConfig) -> FileKey:
         r"\.(norm[12]|conv[12])\.": lambda match: f".residual.{steps[match[1]]}.",
         r"mid_block\.resnets\.(\d+)": lambda match: f"middle.{2 * int(match[1])}",
         r"mid_block\.attentions\.0": "middle.1",
+        # With `is_residual`, each level has a list of its own, which ends in its resampler.
+        r"down_blocks\.(\d+)\.resnets": r"downsamples.\1.downsamples",
+        r"down_blocks\.(\d+)\.downsampler": rf"downsamples.\1.downsamples.{per_level - 2}",
+        r"up_blocks\.(\d+)\.upsampler\.": rf"upsamples.\1.upsamples.{per_level - 1}.",
+        **({r"up_blocks\.(\d+)\.resnets": r"upsamples.\1.upsamples"} if config.get("is_residual") else {}),
         r"upsamplers\.0": f"resnets.{per_level - 1}",
         r"up_blocks\.(\d+)\.resnets\.(\d+)": lambda match: f"upsamples.{int(match[1]) * per_level + int(match[2])}",
         r"down_blocks": "downsamples",

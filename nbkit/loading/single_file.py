@@ -36,7 +36,7 @@ _OTHER_NAMES = (
 # last block of an OpenCLIP encoder that is read one block earlier.
 _NEEDLESS = re.compile(
     r"^[^.]*$|(^|\.)(model_ema|loss|pos_embedder|embedding_manager)\.|(sigmas|_ids|_mask|_extra_state|comfy_quant)$"
-    r"|text_projection|embed_tokens|^(cond_stage_model|conditioner\.embedders\.0)\.model\.transformer\.resblocks\."
+    r"|text_projection|embed_tokens|lm_head|repa_projectors|^(cond_stage_model|conditioner\.embedders\.0)\.model\.transformer\.resblocks\."
 )
 
 
@@ -199,6 +199,14 @@ class SingleFile:
                 return FilePart((prefix,), vae_key)
         raise Error(f"vae is {self.name}, which holds no VAE that nbkit reads. Give another, or leave vae out.")
 
+    def holds(self, part: FilePart, config: ComponentConfig, shapes: Mapping[str, torch.Size]) -> bool:
+        """Whether it has all of these tensors, with vectors of the same lengths. Formats pack matrices in many ways."""
+        keys = {name: each.key for name, each in self._keys_of(shapes, part, config).items()}
+        vectors = (name for name, shape in shapes.items() if len(shape) == 1)
+        return self.keys >= {*keys.values()} and all(
+            self.header.places[keys[name]].shape == shapes[name] for name in vectors
+        )
+
     def require_whole(
         self, component: str, part: FilePart, config: ComponentConfig, shapes: Mapping[str, torch.Size]
     ) -> set[str]:
@@ -258,8 +266,9 @@ class SingleFile:
 
     def _key_of(self, name: str, prefix: str, file_key: FileKey) -> FileKey:
         """Some files have diffusers' names or `_OTHER_NAMES`, and ComfyUI's own `weight` for `scale`."""
-        if key := self._by_name.get(prefix + file_key.key):
-            return replace(file_key, key=key)
+        for each in (file_key, *file_key.otherwise):
+            if key := self._by_name.get(prefix + each.key):
+                return replace(each, key=key)
         others = (*(rewritten(name, rules) for rules in _OTHER_NAMES), re.sub(r"\.scale$", ".weight", file_key.key))
         key = next(filter(None, (self._by_name.get(prefix + other) for other in (name, *others))), None)
         return FileKey(key) if key else replace(file_key, key=prefix + file_key.key)

@@ -80,11 +80,12 @@ class ModelFolder:
         return self.read_json(_within(component, name))
 
     def fetch_all(self, component: str) -> Path:
-        """The folder of a component that has no weights, such as a tokenizer."""
+        """The folder of a tokenizer, without any weights in it."""
         if not self._files_of(component):
             self._require_listing()
         for name in self._files_of(component):
-            self._fetch(_within(component, name))
+            if not _WEIGHTS.fullmatch(name):
+                self._fetch(_within(component, name))
         return self.path / component
 
     def variants(self) -> set[str]:
@@ -161,6 +162,7 @@ class ModelSource:
         # The family sets these: values that replace those in a component's config, and classes of its own.
         self.overrides: dict[str, dict[str, Any]] = {}
         self.classes: Mapping[str, type] = {}
+        self._supplied: dict[str, dict[str, Any]] = {}
         if file and layout:
             self._folder = _components_for(file, config.components_from or layout.original, config.variant)
             parts = layout.parts.items()
@@ -189,7 +191,11 @@ class ModelSource:
 
     def config(self, component: str) -> dict[str, Any]:
         folder, name = self.folder_of(component)
-        return folder.config(name) | self.overrides.get(component, {})
+        return (self._supplied.get(component) or folder.config(name)) | self.overrides.get(component, {})
+
+    def supply(self, component: str, config: Mapping[str, Any]) -> None:
+        """A component of diffusers' that has no weights, and is not in the index."""
+        self._supplied[component], self.index[component] = dict(config), ["diffusers", config["_class_name"]]
 
     def fingerprint(self, component: str) -> str:
         """Changes when a component's weights do. Needs no download, and reads about a megabyte a file."""

@@ -136,5 +136,6 @@ def read_png(path: Path) -> Image.Image | None:
     """None if it is gone or damaged. Its checksums are verified, because decoding alone would miss a flipped bit."""
     with suppress(OSError, SyntaxError, ValueError):
         Image.open(content := io.BytesIO(path.read_bytes())).verify()
-        return Image.open(content).convert("RGB")
+        image = Image.open(content)
+        return image.convert("RGBA" if image.mode == "RGBA" else "RGB")
     return None

@@ -14,7 +14,7 @@ from nbkit.storage.inputs import folder_of, source_of, upload_at
 from nbkit.storage.mirror import fetch, mirror_of
 
 LOCATIONS = {"model", "data", "vae", "components_from", "class_data", "start_from", "branch_from"}
-LOCATIONS |= {"masks", "references", "training_adapter", "sample_model"}
+LOCATIONS |= {"masks", "references", "training_adapter", "sample_model", "text_encoder"}
 # The values of a location that are not paths, even if a folder has that name. For the others it is "demo".
 _KEYWORDS = {
     "masks": [*MASK_KEYWORDS],

@@ -23,7 +23,7 @@ AUTO_UNMASKED_WEIGHT = 0.1
 
 class BatchLoader:
     def __init__(self, model: Model, data: TrainingData, encodings: Encodings) -> None:
-        self._model, self._encodings, self._prompter, self._config = model, encodings, data.prompter, data.config
+        self._model, self._encodings, self._data, self._config = model, encodings, data, data.config
         self._own_prompts, self._device = data.objective.prompts(data.prompter), model.plan.device
         self._prefetched: dict[tuple[TrainingItem, ...], dict[str, Any]] = {}
 
@@ -40,7 +40,7 @@ class BatchLoader:
 
     def _on_host(self, items: Sequence[TrainingItem]) -> dict[str, Any]:
         prompts = {name: [prompt] * len(items) for name, prompt in self._own_prompts.items()}
-        prompts["caption"] = [self._prompter.caption(item.caption) for item in items]
+        prompts["caption"] = [self._data.caption_of(item.example, item.crop, item.caption) for item in items]
         inputs = {
             **joined([self._random_parts(item) for item in items]),
             "extras": joined([self._extras(item) for item in items]),

@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
-from itertools import chain
+from dataclasses import asdict, astuple, replace
+from itertools import chain, product
 from typing import Any
 
 from nbkit.adapters.tokens import Placeholders
@@ -21,16 +21,17 @@ from nbkit.data.templates import with_trigger
 from nbkit.errors import Error, label, some_of
 from nbkit.events import warning
 from nbkit.families.base import Family
-from nbkit.families.text import Prompt, Prompter
+from nbkit.families.text import Picture, Prompt, Prompter
 from nbkit.loading.components import load_tokenizer
 from nbkit.objectives import objective_of
 from nbkit.seeds import derive_seed, digest
 from nbkit.storage.checkpoints import Details
 from nbkit.storage.resume import Start
 from nbkit.storage.run import Run
+from nbkit.storage.samples import reference_file
 from nbkit.storage.settings import LOCATIONS, portable_settings
 from nbkit.training.default_prompts import Probes, default_probes, own_prompts, probes_among
-from nbkit.training.sample_requests import ImagePaths, SampleRequest, SampleRequests, split_options
+from nbkit.training.sample_requests import ImagePaths, SampleOptions, SampleRequest, SampleRequests, split_options
 
 # From this many images, a tenth is held out.
 ENOUGH_TO_HOLD_OUT, MOST_HELD_OUT = 20, 8
@@ -197,11 +198,25 @@ class TrainingData:
 
     def prompts(self) -> list[Prompt]:
         """Every prompt that the run gives its text encoders, except the captions of class images."""
-        captions = [*self.sampler.captions(), *(item.caption for item in self.validation), *chain(*self.probes)]
-        gallery = self.samples.gallery
-        prompts = [*map(self.prompter.caption, captions), *(self.prompter.sample(each.prompt) for each in gallery)]
-        prompts += self.objective.prompts(self.prompter).values()
-        return [*prompts, *filter(None, [self.prompter.negative, *(each.options.negative for each in gallery)])]
+        prompts = [*map(self.prompter.caption, [*self.sampler.captions(), *chain(*self.probes)])]
+        prompts += [self.caption_of(item.example, item.crop, item.caption) for item in self.validation]
+        for edit in (each for each in self.sampler.variants if each.example.references):
+            pairs = product(edit.crops, [*edit.captions, *([""] if edit.caption_dropout else [])])
+            prompts += [self.caption_of(edit.example, crop, caption) for crop, caption in pairs]
+        prompts += [
+            prompt for each in self.samples.gallery for prompt in self.sample_prompts(each.prompt, each.options)
+        ]
+        return [*prompts, *self.objective.prompts(self.prompter).values(), *filter(None, [self.prompter.negative])]
+
+    def caption_of(self, example: Example, crop: Crop, caption: str) -> Prompt:
+        return self.prompter.beside(self.prompter.caption(caption), (_seen(each, crop) for each in example.references))
+
+    def sample_prompts(self, text: str, options: SampleOptions) -> list[Prompt]:
+        """The prompt, and any negative one."""
+        prompts = filter(None, [self.prompter.sample(text), options.negative or self.prompter.negative])
+        images = options.reference.images if options.reference else ()
+        pictures = [Picture(reference_file(each), each.size, each.copy) for each in images]
+        return [self.prompter.beside(prompt, pictures) for prompt in prompts]
 
     def settings(self) -> dict[str, Any]:
         """The config with every default filled in, as a checkpoint records it."""
@@ -217,6 +232,11 @@ class TrainingData:
             name: value for name, value in portable_settings(config).items() if name in {*LOCATIONS, "concepts"}
         }
         return config.model_dump(mode="json", exclude={"output"}) | asdict(self.hparams) | derived | locations
+
+
+def _seen(reference: Example, crop: Crop) -> Picture:
+    key = digest(reference.content_digest, astuple(crop))
+    return Picture(key, crop.size, lambda: crop.apply(reference.image))
 
 
 def read_captioned(config: Config) -> Dataset:

@@ -86,7 +86,7 @@ class Encodings:
 
     def add_prompts(self, model: Model, prompts: Iterable[Prompt]) -> None:
         """Encode with the model's frozen encoders. A loaded model stays loaded, and they are streamed beside it."""
-        inputs = {digest(*prompt): prompt for prompt in sorted(prompts, key=_form_of)}
+        inputs = {prompt.key: prompt for prompt in sorted(prompts, key=_form_of)}
         for encoder in model.frozen_encoders:
             if encoder.reads:
                 self._add(encoder.name, inputs, partial(self._encode_texts, encoder, False), False, encoder.reads)
@@ -114,7 +114,7 @@ class Encodings:
         return self._masks.get((example.label, example.content_digest, crop))
 
     def text(self, encoders: Sequence[TextEncoder], prompts: Sequence[Prompt]) -> EncodedText:
-        keys, encoders = [digest(*prompt) for prompt in prompts], read_by_the_denoiser(encoders)
+        keys, encoders = [prompt.key for prompt in prompts], read_by_the_denoiser(encoders)
         cached = {encoder.name: joined([self._entries[encoder.name][key] for key in keys]) for encoder in encoders}
         return EncodedText(prompts, cached)
 
@@ -158,7 +158,7 @@ class Encodings:
         if not is_streamed:
             model = load_weights(*where, encoder.block_lists)
             for prompt in tracked(task, prompts):
-                read = self._entries[encoder.reads][digest(*prompt)] if encoder.reads else {}
+                read = self._entries[encoder.reads][prompt.key] if encoder.reads else {}
                 on_device = {name: tensor.to(model.device, model.dtype) for name, tensor in read.items()}
                 yield self._family.embed(encoder, tokenizer, model, [prompt], on_device)
             return
@@ -172,7 +172,8 @@ class Encodings:
     def _encode_images(self, images: list[tuple[Example, Crop]]) -> Iterable[Tensors]:
         vae = load_weights(self._family.source, "vae", self._plan)
         # An image's crops follow each other.
-        picture = lru_cache(maxsize=1)(lambda example: example.image)
+        has_alpha = self._family.latents.colours == 4
+        picture = lru_cache(maxsize=1)(lambda example: example.image_with_alpha if has_alpha else example.image)
         for example, crop in tracked("Encoding images", images):
             pixels = VaeImageProcessor(do_resize=False).preprocess(crop.apply(picture(example)))
             yield self._family.encode_image(vae, pixels.to(vae.device, vae.dtype))
@@ -189,9 +190,9 @@ class Encodings:
         return {name: tensor.to("cpu", dtypes.get(name)).contiguous() for name, tensor in output.items()}
 
 
-def _form_of(prompt: Prompt) -> tuple[int, int]:
+def _form_of(prompt: Prompt) -> tuple[object, ...]:
     """What the prompts of one batch share."""
-    return prompt.windows, prompt.skipped
+    return prompt.windows, prompt.skipped, [picture.size for picture in prompt.pictures]
 
 
 def _batches_of(prompts: list[Prompt], encoder: TextEncoder, tokenizer: Any) -> list[list[Prompt]]:

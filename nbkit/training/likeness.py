@@ -27,7 +27,7 @@ class Likeness:
 
     def of(self, image: Image.Image) -> float:
         """The mean cosine between its embedding and each of theirs."""
-        return (self._embedder.embed(image) @ self._mean).item()
+        return (self._embedder.embed(image.convert("RGB")) @ self._mean).item()
 
 
 class Nearness:
@@ -42,7 +42,7 @@ class Nearness:
 
     def nearest(self, image: Image.Image) -> tuple[Example, float]:
         """And the correlation with it, from -1 to 1."""
-        correlations = self._layouts @ _layout(image)
+        correlations = self._layouts @ _layout(image.convert("RGB"))
         return self._examples[correlations.argmax()], float(correlations.max())
 
 

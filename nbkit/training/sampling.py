@@ -28,7 +28,7 @@ class SampleGenerator:
     """Holds the VAE, so keep it only while generating."""
 
     def __init__(self, model: Model, data: TrainingData, encodings: Encodings) -> None:
-        self.model, self._encodings, self._prompter = model, encodings, data.prompter
+        self.model, self._encodings, self._data = model, encodings, data
         self._hparams, self._scheduler = data.hparams, data.objective.scheduler
         self.vae: Any = None
 
@@ -61,9 +61,8 @@ class SampleGenerator:
         self, pipeline: Any, prompt: str, seed: int, options: SampleOptions, on_progress: Callable[[float], None]
     ) -> Image.Image:
         family = self.model.family
-        embeddings = self._embed(self._prompter.sample(prompt))
-        if negative := options.negative or self._prompter.negative:
-            embeddings |= {f"negative_{name}": tensor for name, tensor in self._embed(negative).items()}
+        sides = zip(("", "negative_"), map(self._embed, self._data.sample_prompts(prompt, options)), strict=False)
+        embeddings = {side + name: tensor for side, tensors in sides for name, tensor in tensors.items()}
         for tensor in embeddings.values():
             self._require_finite(tensor, family.text_encoders[0].name)
 

@@ -206,7 +206,7 @@ class Validator:
         """Pictures that the user asked for, of now or of an earlier step and its weights. They are no gallery's."""
         model, prompter, samples = self.sample_model, self._data.prompter, []
         say(*request.notes, *prompter.truncation_notes({}, [request.prompt]))
-        self._encodings.load(model, *filter(None, [prompter.sample(request.prompt), request.options.negative]))
+        self._encodings.load(model, *self._data.sample_prompts(request.prompt, request.options))
         step, tensors = earlier or (len(self._history), self._state.result())
         generator = SampleGenerator(model, self._data, self._encodings)
         with self._state.using(tensors):

@@ -1,4 +1,4 @@
-"""FLUX.2 klein, Z-Image, Anima and Krea 2, held to their stock pipelines, which know each one's conventions."""
+"""The families that read with Qwen, held to their stock pipelines, which know each one's conventions."""
 
 import json
 import math
@@ -12,14 +12,25 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import batch_norm, pixel_shuffle, pixel_unshuffle
 
 import nbkit
 from nbkit.families.opening import open_model
 from nbkit.model import Model
-from tests.support.checks import distance, finished, gradients, regenerate, stock_pipeline
+from tests.support.checks import (
+    calls_to,
+    difference,
+    distance,
+    finished,
+    gradients,
+    regenerate,
+    stock_pipeline,
+    suffixes,
+)
 from tests.support.checks import stock_pipeline_with_export as with_export
 
-FAMILIES = ["klein", "z-image", "anima", "krea"]
+FAMILIES = ["klein", "z-image", "anima", "krea", "flux3", "qwen-image"]
+EDITING = ["klein", "flux3", "qwen-image"]
 PROMPT = "a photo of sks toy"
 
 
@@ -55,6 +66,11 @@ def clean_latents(family, pipeline, image):
     vae, pixels = pipeline.vae, pixels_of(image)
     if family == "klein":
         return pipeline._unpatchify_latents(pipeline._encode_vae_image(pixels, None))
+    if family == "flux3":
+        patches = pixel_unshuffle(vae.encode(pixels).latent_dist.mean, 2)
+        return pixel_shuffle(batch_norm(patches, vae.bn.running_mean, vae.bn.running_var, eps=1e-4), 2)
+    if family == "qwen-image":
+        return pipeline._encode_vae_image(pixels_of(image.convert("RGBA"))[:, :, None], None)[:, :, 0]
     if family == "z-image":
         return (vae.encode(pixels).latent_dist.mean - 0.1159) * 0.3611
     mean, std = (torch.tensor(vae.config[name]).view(4, 1, 1) for name in ("latents_mean", "latents_std"))
@@ -64,7 +80,9 @@ def clean_latents(family, pipeline, image):
 def as_argument(family, pipeline, latents):
     if family == "klein":
         return pipeline._patchify_latents(latents)
-    if family == "krea":
+    if family == "flux3":
+        return pixel_unshuffle(latents, 2)
+    if family in ("krea", "qwen-image"):
         return pipeline._pack_latents(latents, *latents.shape)
     return latents[:, :, None] if family == "anima" else latents
 
@@ -83,8 +101,10 @@ def stock_estimate(family, pipeline, noisy, sigma, size, **more):
         torch.set_grad_enabled(True)
 
     arguments = {"prompt": PROMPT, "width": size[0], "height": size[1], "sigmas": [sigma], "num_inference_steps": 1}
-    if family == "anima":
+    if family in ("anima", "flux3"):
         pipeline.update_components(scheduler=scheduler, guider=diffusers.ClassifierFreeGuidance(1.0))
+    elif family == "qwen-image":
+        pipeline.scheduler, arguments["output_resolution"] = scheduler, math.sqrt(math.prod(size))
     else:
         pipeline.scheduler, arguments["guidance_scale"] = scheduler, 1.0 if family == "klein" else 0.0
     with (
@@ -96,7 +116,9 @@ def stock_estimate(family, pipeline, noisy, sigma, size, **more):
     return found[0]
 
 
-@pytest.mark.parametrize(("family", "references"), [*((family, 0) for family in FAMILIES), ("klein", 2)])
+@pytest.mark.parametrize(
+    ("family", "references"), [*((family, 0) for family in FAMILIES), *((each, 2) for each in EDITING)]
+)
 def test_loss_and_gradients_are_those_of_the_stock_samplers_step(configure, model_copy, tmp_path, family, references):
     """An Euler step to 0 is `noisy - sigma * velocity`, so its miss over sigma is the velocity's error."""
     image = picture(0, size := (128, 72))
@@ -114,15 +136,18 @@ def test_loss_and_gradients_are_those_of_the_stock_samplers_step(configure, mode
 
     clean = clean_latents(family, pipeline, crop.apply(image))
     noise = (noisy - (1 - sigma) * clean) / sigma
-    assert abs(noise.mean()) < 0.1 and abs(noise.std() - 1) < 0.1
+    assert max(abs(noise.mean()), abs(noise.std() - 1)) < 4 / math.sqrt(noise.numel())
     lora = {name: each.requires_grad_() for name, each in pipeline.transformer.named_parameters() if ".lora_" in name}
+    if family == "flux3":
+        pipeline.image_processor.register_to_config(vae_scale_factor=8)
     more = {"image": [*map(crop.apply, before)]} if before else {}
     estimate, target = stock_estimate(family, pipeline, noisy, sigma, crop.size, **more), clean
     target = as_argument(family, pipeline, target)
-    target = pipeline._pack_latents(target) if family == "klein" else target
+    target = target.flatten(2).mT if family in ("klein", "flux3") else target
     expected = ((estimate - target) / sigma).square().mean()
     expected.backward()
     stock = {"transformer." + name.replace(".default_0", ""): each.grad for name, each in lora.items()}
+    stock = {name: each for name, each in stock.items() if each is not None}
     # The export has alpha / rank within its up matrices.
     stock |= {
         name: each * trainer.config.alpha / trainer.config.rank for name, each in stock.items() if "lora_B" in name
@@ -142,6 +167,46 @@ def test_the_shift_multiplies_the_odds_of_noise(configure, family, shift, expect
         timestep = schedule.add_noise(latents, latents, torch.tensor([0.6])).timesteps.item()
         odds.append(timestep / (1000 - timestep))
     assert odds[1] / odds[0] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.each_version
+@pytest.mark.parametrize("family", ["flux3", "qwen-image"])
+def test_fused_blocks_learn_an_edit_and_its_gallery_is_the_stock_pipelines(configure, tmp_path, family):
+    image, *before = (picture(seed, (64, 64)) for seed in range(3))
+    references = [folder_with(each, tmp_path / str(number)) for number, each in enumerate(before)]
+    config = configure(family, data=folder_with(image, tmp_path / "one"), references=references, resolution=64, steps=2)
+    config = config.replace(sample_guidance=2, learning_rate=0.1)
+    stock, fused = (finished(config.replace(compile=each, output=tmp_path / str(each))) for each in (False, True))
+    assert distance(fused.weights(), stock.weights()) < 1e-3
+    (sample,), more = fused.validate(), {"output_resolution": 64} if family == "qwen-image" else {}
+    assert difference(regenerate(with_export(fused), sample, image=before, **more), sample.image).max() <= 1
+
+
+@pytest.mark.parametrize(("family", "sibling"), [("flux3", "flux3-distilled"), ("qwen-image", "qwen-image-turbo")])
+def test_a_distilled_sibling_generates_what_its_stock_pipeline_does(configure, model, family, sibling):
+    trainer = finished(configure(family, sample_model=model(sibling), sample_steps=None, steps=1, learning_rate=0.1))
+    (sample,), pipeline = trainer.validate(), stock_pipeline(model(sibling))
+    pipeline.load_lora_weights(trainer.export())
+    assert sample.sample_steps <= 16 and difference(regenerate(pipeline, sample), sample.image).max() <= 1
+
+
+def test_qwen_image_learns_and_shows_transparency(configure, tmp_path):
+    (sticker := picture(0, (32, 32))).putalpha(
+        Image.linear_gradient("L").resize((32, 32)).point(lambda x: 128 + x // 2)
+    )
+    config = configure("qwen-image", data=folder_with(sticker, tmp_path / "one"), steps=1, sample_every=1)
+    with calls_to(type(stock_pipeline(config.model).vae.encoder)) as calls:
+        finished(config)
+    torch.testing.assert_close(calls[0].x[:, :, 0], pixels_of(sticker), atol=0.02, rtol=0)
+    assert [sample.image.mode for sample in nbkit.Trainer(config).gallery] == ["RGBA", "RGBA"]
+
+
+def test_flux_3_downloads_neither_its_upsampler_nor_its_encoder_to_read_captions(configure, model, hub):
+    hub.folders["org/flux3"] = model("flux3")
+    open_model(configure(model="org/flux3")).tokenizer("tokenizer")
+    assert ".safetensors" not in suffixes(hub.downloaded)
+    assert not [name for name in nbkit.load_pipeline(model("flux3")).blocks.sub_blocks if "upsampler" in name]
 
 
 def test_anima_needs_no_torchvision_and_reports_each_step(configure, monkeypatch):
@@ -177,7 +242,7 @@ def unscaled_latents(vae, image):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES[:4])
 def test_trained_on_one_picture_the_stock_sampler_generates_it(configure, model_copy, tmp_path, family):
     """A random VAE cannot give a picture back, so the latents that reach its decoder are compared."""
     image, other, model = picture(0, (16, 16)), picture(1, (16, 16)), model_copy(family)

@@ -14,8 +14,10 @@ ROOT = Path(nbkit.__file__).parent
 # By folder, what its families and their models are called.
 NAMES = {
     "sd": r"(?<![a-z])sd(?:xl|[12]|(?![a-z0-9]))|stable.?diffusion|pony|illustrious|noobai",
-    "flux": r"flux(?![ ._-]?2)",
+    "flux": r"flux(?![ ._?-]*[23]| Kommunity)",
     "klein": r"klein|flux[ ._-]?2",
+    "flux3": r"flux[ ._-]?3",
+    "qwen_image": r"qwen.?image.?2|qwen_image:",
     "z_image": r"(?<![a-z])z.?image",
     "anima": r"anima(?![glt])",
     "krea": r"krea",
@@ -35,6 +37,8 @@ def test_outside_its_folder_a_family_is_named_only_where_it_is_registered(folder
         f"{path.relative_to(ROOT).as_posix()}: {line.strip()}"
         for path in sorted(ROOT.rglob("*.py"))
         if path.parent != ROOT / "families" / folder
+        # FLUX 3 has the same surname, and the same VAE.
+        if (folder, path.parent.name) != ("klein", "flux3")
         for line in path.read_text().splitlines()
         if re.search(NAMES[folder], NOT_NAMES.sub("", line), re.IGNORECASE)
     ]
@@ -55,6 +59,6 @@ def test_the_menu_starts_with_the_demo_and_each_entrys_name_tells_its_family():
 
 
 def test_titles_are_listed_for_a_message():
-    assert families.titles(lambda facts: facts.takes_references) == "FLUX.2 klein"
+    assert families.titles(lambda facts: facts.takes_references) == "FLUX.2 klein, FLUX 3 klein and Qwen-Image 2.1"
     assert families.titles(lambda facts: not facts.is_flow) == "SDXL and SD 1.x or 2.x"
-    assert families.titles(lambda facts: facts.timestep_shift, last="or") == "Z-Image, Anima or Krea 2"
+    assert families.titles(lambda facts: facts.timestep_shift, last="or") == "Z-Image, FLUX 3 klein, Anima or Krea 2"

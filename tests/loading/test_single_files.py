@@ -130,6 +130,9 @@ PUBLISHED_KEYS = {
     "net.blocks.0.adaln_modulation_mlp.2.weight net.llm_adapter.blocks.0.cross_attn.q_proj.weight",
     "krea": "first.weight tproj.1.weight txtmlp.0.scale txtfusion.projector.weight blocks.0.mod.lin "
     "blocks.0.attn.qknorm.knorm.scale blocks.0.prenorm.scale last.modulation.lin",
+    "flux3": "emb_in.image_cond.weight content_mode_blocks.image.0.attn_out.weight single_blocks.0.q_proj.weight "
+    "single_stream_modulations.txt.lin.weight txt_mode_blocks.0.mlp_in.weight single_blocks.0.norm.key_norm.scale",
+    "qwen-image": "transformer_blocks.0.img_mlp.gate_up.weight txt_in.text_norm.weight modulation.1.weight",
 }
 
 

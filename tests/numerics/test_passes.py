@@ -37,6 +37,8 @@ def fused_copy(trainer, name="fused", **changes):
         pytest.param("z-image", {"target_layers": ["to_k", "w2", "adaLN_modulation.0"]}, marks=SLOW),
         pytest.param("anima", {"gradient_checkpointing": True}, marks=SLOW),
         pytest.param("krea", {}, marks=SLOW),
+        pytest.param("flux3", {"gradient_checkpointing": True}, marks=SLOW),
+        pytest.param("qwen-image", {"gradient_checkpointing": True}, marks=SLOW),
     ],
     ids=str,
 )

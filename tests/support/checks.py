@@ -20,10 +20,17 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import nbkit
 from nbkit.demo.tiny_models import is_installed
+from nbkit.families import FAMILIES
+from nbkit.families.base import Family
+from nbkit.families.qwen_vl import Qwen3VLProcessor
 from nbkit.storage.checkpoints import with_ids
 
 HAS_KAGGLES_VERSIONS = transformers.__version__.startswith("5.0.")
+NEWER = [facts for facts in FAMILIES if facts.newer_classes and Family.is_installed(facts)]
+for facts in NEWER:
+    Family.install(facts)
 DENOISERS = (
+    *(getattr(diffusers, name) for facts in NEWER for name in facts.newer_classes if "Transformer" in name),
     diffusers.UNet2DConditionModel,
     diffusers.FluxTransformer2DModel,
     diffusers.Flux2Transformer2DModel,
@@ -94,7 +101,8 @@ def has_learned(trainer):
     is_whole, grown = trainer.config.adapter == "none", {}
     for name, tensor in trainer.weights().items():
         component, _, key = name.partition(".")
-        if (".to_v." in name or ".v_proj." in name) and (is_whole or ".lora_B." in name):
+        # Only an edit reaches the blocks for references.
+        if ".image_cond." not in name and (".to_v." in name or ".v_proj." in name) and (is_whole or ".lora_B." in name):
             start = _published(Path(trainer.config.model, component), key) if is_whole else torch.zeros(())
             grown.setdefault(component, []).append(bool((tensor.abs() > start.abs()).any()))
     denoiser = grown.pop("unet", None) or grown.pop("transformer", None)
@@ -143,7 +151,21 @@ def linear_matmuls():
 
 
 def stock_pipeline(model):
-    if (index := Path(model, "modular_model_index.json")).is_file():
+    """transformers' processor for Qwen3-VL needs torchvision, so nbkit's takes its place."""
+    index = Path(model, "modular_model_index.json")
+    if Path(model, "processor").is_dir():
+        pipeline = diffusers.QwenImage21Pipeline.from_pretrained(
+            model, processor=Qwen3VLProcessor.from_pretrained(Path(model, "processor")), torch_dtype=torch.float32
+        )
+    elif index.is_file() and "Flux3" in index.read_text():
+        entries = json.loads(index.read_text())
+        del (steps := getattr(diffusers, entries["_blocks_class_name"])()).sub_blocks["prompt_upsampler"]
+        pipeline = getattr(diffusers, entries["_class_name"])(steps, str(model))
+        names = ["transformer", "vae", "text_encoder"]
+        pipeline.load_components(names, pretrained_model_name_or_path=str(model), torch_dtype=torch.float32)
+        folder = Path(model, entries["tokenizer"][2]["subfolder"])
+        pipeline.register_components(tokenizer=Qwen3VLProcessor.from_pretrained(folder))
+    elif index.is_file():
         pipeline = diffusers.ModularPipeline.from_pretrained(str(index.parent))
         pipeline.load_components(pretrained_model_name_or_path=str(model), torch_dtype=torch.float32)
     else:
@@ -172,8 +194,8 @@ def stock_pipeline_with_export(trainer):
     return pipeline
 
 
-def regenerate(pipeline, sample):
-    arguments = {
+def regenerate(pipeline, sample, **more):
+    arguments = more | {
         "prompt": sample.prompt,
         "width": sample.image.width,
         "height": sample.image.height,
@@ -181,8 +203,12 @@ def regenerate(pipeline, sample):
         "generator": torch.Generator().manual_seed(sample.seed),
     }
     if isinstance(pipeline, diffusers.ModularPipeline):
-        pipeline.update_components(guider=diffusers.ClassifierFreeGuidance(sample.sample_guidance))
+        if hasattr(pipeline, "guider"):
+            pipeline.update_components(guider=diffusers.ClassifierFreeGuidance(sample.sample_guidance))
         return pipeline(**arguments, output="images")[0]
+    if hasattr(pipeline, "processor"):
+        negative = "" if sample.sample_guidance > 1 else None
+        return pipeline(**arguments, negative_prompt=negative, true_cfg_scale=sample.sample_guidance).images[0]
     return pipeline(**arguments, guidance_scale=sample.sample_guidance).images[0]
 
 

@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 
 # By the layers' names. The first kind feeds the second, which writes to the residual stream.
 GAINS = {
-    r"to_v|add_v_proj|net\.0\.proj|proj_mlp|ff\.up|w3": 2**10,
-    r"to_out(\.0)?|to_add_out|net\.2|\d\.proj_out|linear_out|ff\.down|w2": 2**12,
+    r"to_v|add_v_proj|net\.0\.proj|proj_mlp|ff\.up|w3|img_mlp\.proj": 2**10,
+    r"to_out(\.0)?|to_add_out|net\.2|\d\.proj_out|linear_out|ff\.down|w2|img_mlp\.out": 2**12,
 }
 
 

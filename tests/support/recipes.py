@@ -7,7 +7,7 @@ import pytest
 
 from nbkit.demo.tiny_models import FAMILIES
 
-WITH_QWEN = ["klein", "z-image", "anima", "krea"]
+WITH_QWEN = ["klein", "z-image", "flux3", "qwen-image", "anima", "krea"]
 FLOW = ["flux-dev", "flux-schnell", *WITH_QWEN]
 RECIPES = {
     "lora": {},
@@ -36,7 +36,7 @@ IMPOSSIBLE = [
 
 
 def with_qwen(*quick):
-    """These families as parameters. The others of the four are left to `make test-all`."""
+    """These families as parameters. The others are left to `make test-all`."""
     return [pytest.param(family, marks=[] if family in quick else pytest.mark.slow) for family in WITH_QWEN]
 
 

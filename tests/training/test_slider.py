@@ -39,7 +39,7 @@ def test_it_resumes_exactly_and_its_gallery_is_a_row_of_strengths(slider):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("sd1", "flux-schnell")])
 def test_every_family_trains_one(slider, family):
-    trainer = nbkit.Trainer(slider(family, slider=["a young man", "an old, grey man"]))
+    trainer = nbkit.Trainer(slider(family, slider=["a young man", "an old, grey man"], resolution=32))
     trainer.run()
     assert has_learned(trainer)
 

@@ -1,32 +1,24 @@
-"""Anima: Cosmos' video transformer on one frame. A conditioner turns Qwen's states and T5's tokens into its prompt.
+"""Anima: Cosmos' video transformer on one frame. A conditioner turns Qwen's states and T5's tokens into its prompt."""
 
-diffusers has only a modular pipeline for it, which keeps the guidance scale in a component and has no callback.
-"""
-
-import logging
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import diffusers
 import torch
-from PIL import Image
 from torch.nn import functional
 
 from nbkit.families.anima import BASE
 from nbkit.families.anima.blocks import fused_block
+from nbkit.families.modular import Modular
 from nbkit.families.qwen import Qwen, WithQwenImageVae
 from nbkit.families.text import Prompt
-from nbkit.loading.components import load_scheduler, pipeline_class
+from nbkit.loading.components import pipeline_class
 from nbkit.loading.layouts import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, rewritten
 from nbkit.loading.single_file import SingleFile
 from nbkit.storage.checksummed import Tensors
-from nbkit.workarounds import wrap_method
-
-# Each guider would say that diffusers' API for it may change.
-logging.getLogger("diffusers.guiders.guider_utils").setLevel(logging.ERROR)
 
 _RULES = {
     r"^transformer_": "",
@@ -116,8 +108,7 @@ def _kept_length(tokens: int) -> int:
     return min(_TEXT_TOKENS, math.ceil((tokens + _PADDING_KEPT) / 8) * 8)
 
 
-class Anima(WithQwenImageVae):
-    is_modular = True
+class Anima(Modular, WithQwenImageVae):
     classes = (CosmosTransformer3DModel,)
     layout = _LAYOUT
     kohya_version = "anima"
@@ -156,9 +147,7 @@ class Anima(WithQwenImageVae):
         output = denoiser(noisy.unsqueeze(2), timesteps / 1000, prompt["prompt_embeds"], padding_mask=unpadded)
         return output.sample.squeeze(2)
 
-    def pipeline(
-        self, components: Mapping[str, Any], scheduler_name: str | None = None, sampler: str | None = None
-    ) -> Any:
+    def modular_pipeline(self, components: Mapping[str, Any]) -> Any:
         """Without the encoders, it is made of the stock steps that come after them."""
         from diffusers.modular_pipelines.anima.modular_blocks_anima import AnimaCoreDenoiseStep, AnimaDecodeStep
 
@@ -167,22 +156,7 @@ class Anima(WithQwenImageVae):
             steps = {**AnimaCoreDenoiseStep().sub_blocks, "decode": AnimaDecodeStep()}
             del steps["text_conditioning"]
             blocks = diffusers.modular_pipelines.SequentialPipelineBlocks.from_blocks_dict(steps)
-        pipeline = pipeline_class(self.source)(blocks)
-        pipeline.register_components(**components, scheduler=load_scheduler(self.source))
-        # `save_pretrained` writes this entry, which would name the subclass's module as the library.
-        pipeline.register_to_config(transformer=("diffusers", *pipeline.config["transformer"][1:]))
-        return pipeline
-
-    def generate(self, pipeline: Any, on_step: Callable[[int, torch.Tensor], None], **arguments: Any) -> Image.Image:
-        def report(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            output = step(*args, **kwargs)
-            on_step(scheduler.step_index - 1, output[0])
-            return output
-
-        wrap_method(scheduler := load_scheduler(self.source), "step", report)
-        guider = diffusers.ClassifierFreeGuidance(arguments.pop("guidance_scale"))
-        pipeline.register_components(scheduler=scheduler, guider=guider)
-        return pipeline(**arguments, output="images")[0]
+        return pipeline_class(self.source)(blocks)
 
     def kohya_key(self, component: str, layer: str) -> FileKey:
         """Its makers count the conditioner as a part of the transformer."""
@@ -191,9 +165,7 @@ class Anima(WithQwenImageVae):
         return super().kohya_key(component, layer)
 
     def sample_code(self, arguments: dict[str, Any], ending: str = "[0]") -> str:
-        guider = f"diffusers.ClassifierFreeGuidance({arguments.pop('guidance_scale')})"
-        call = super().sample_code(arguments | {"output": '"images"'}, ending)
-        return f"pipeline.update_components(guider={guider})\n# Anima's transformer needs torchvision.\n{call}"
+        return super().sample_code(arguments, ending).replace("\n", "\n# Anima's transformer needs torchvision.\n", 1)
 
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:

@@ -40,7 +40,7 @@ FACTS = Facts(
             settings={"sample_model": DISTILLED_9B},
         ),
     ),
-    name_hints=("klein",),
+    name_hints=("(?<!image.)klein",),
     other_trainers=OTHER_TRAINERS,
     tiny_models=("klein",),
     tiny_code=f"{__name__}.tiny:pipeline",

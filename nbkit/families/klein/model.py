@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 import torch
 from diffusers.pipelines.flux2.image_processor import Flux2ImageProcessor
 from PIL import Image
-from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
+from torch.nn.functional import pad
 
 from nbkit.families import double_stream
-from nbkit.families.base import Family, patch_positions, to_latents, to_tokens, transformer_layout
+from nbkit.families.base import patch_positions, to_latents, to_tokens, transformer_layout
 from nbkit.families.klein import BASE_4B, BASE_9B, DISTILLED_4B, DISTILLED_9B, blocks
+from nbkit.families.patch_vae import WithPatchVae
 from nbkit.families.qwen import Qwen, hidden_states
 from nbkit.families.text import Prompt
 from nbkit.loading.layouts import ComponentConfig, FileKey, Layout, rewritten
@@ -50,7 +51,7 @@ class _AnySizeProcessor(Flux2ImageProcessor):
         return image
 
 
-class Klein(Family):
+class Klein(WithPatchVae):
     layout = _LAYOUT
     # The transformer attends to the padding, so it stays.
     text_encoders = (Qwen(special_tokens=12, thinking=False, kept_layers=len(_TEXT_LAYERS)),)
@@ -59,7 +60,6 @@ class Klein(Family):
         "Flux2TransformerBlock": blocks.double_block,
         "Flux2SingleTransformerBlock": blocks.single_block,
     }
-    patch = 2
 
     def timestep_shift(self, tokens: int) -> float:
         """Its logarithm rises from 0.5 at 256 px to 1.15 at 1024 px."""
@@ -80,13 +80,6 @@ class Klein(Family):
 
     def prompt_shapes(self, windows: int) -> dict[str, tuple[int, ...]]:
         return {"prompt_embeds": (self.text_encoders[0].positions, self.denoiser_config["joint_attention_dim"])}
-
-    def encode_image(self, vae: Any, pixels: torch.Tensor) -> Tensors:
-        """Its makers take the distribution's mode, and normalise each number of a patch."""
-        patches = pixel_unshuffle(vae.encode(pixels).latent_dist.mode(), self.patch)
-        mean, variance = vae.bn.running_mean.view(-1, 1, 1), vae.bn.running_var.view(-1, 1, 1)
-        latents = pixel_shuffle((patches - mean) / (variance + vae.config.batch_norm_eps).sqrt(), self.patch)
-        return {"mean": latents, "std": torch.zeros_like(latents)}
 
     def predict(
         self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors

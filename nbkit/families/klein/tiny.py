@@ -22,8 +22,6 @@ def pipeline(name: str) -> Any:
         joint_attention_dim=3 * tiny.QWEN_WIDTH,
         guidance_embeds=False,
     )
-    vae = tiny.vae(diffusers.AutoencoderKLFlux2, latent_channels=4)
-    vae.bn.running_mean.normal_(std=0.2)
-    vae.bn.running_var.uniform_(0.5, 2)
+    vae = tiny.patch_vae(diffusers.AutoencoderKLFlux2)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True)
     return diffusers.Flux2KleinPipeline(scheduler, vae, encoder, tokenizer, transformer, name == "klein-distilled")
