@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial, update_wrapper
 from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -108,19 +107,17 @@ def call_block(denoiser: Any, block: nn.Module, *args: Any) -> Any:
 
 
 def borrow_classes(newer: Path, classes: Mapping[str, str]) -> None:
-    """Gives diffusers these classes of a newer release, from their modules in that folder. It replaces nothing."""
-    for name, path in classes.items():
-        parent, _, last = path.rpartition(".")
-        package: Any = import_module(f"diffusers.{parent}")
-        if (Path(package.__path__[0]) / f"{last}.py").exists():
-            # The installed release has a module of that name, without the class.
-            spec: Any = spec_from_file_location(f"diffusers.{path}_newer", newer / f"{path.replace('.', '/')}.py")
-            spec.loader.exec_module(module := sys.modules.setdefault(spec.name, module_from_spec(spec)))
-        else:
-            package.__path__ = [package.__path__[0], str(newer / parent.replace(".", "/"))]
-            module = import_module(f"diffusers.{path}")
+    """Gives diffusers these classes, from the modules of a newer release that it lacks. It replaces nothing.
+
+    Each has its module, or "module:Class" for a class of the installed release that can stand for it.
+    """
+    for name, place in classes.items():
+        path, _, stand_in = place.partition(":")
+        package: Any = import_module(f"diffusers.{(parent := path.rpartition('.')[0])}")
+        package.__path__ = [package.__path__[0], str(newer / parent.replace(".", "/"))]
+        found = getattr(import_module(f"diffusers.{path}"), stand_in or name)
         for owner in ("diffusers", f"diffusers.{path.partition('.')[0]}"):
-            setattr(import_module(owner), name, getattr(module, name))
+            setattr(import_module(owner), name, found)
 
 
 def modules_kept_in_fp32(model: nn.Module) -> set[str]:

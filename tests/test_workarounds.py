@@ -126,9 +126,9 @@ def _(monkeypatch):
     with tempfile.TemporaryDirectory() as folder:
         (models := Path(folder, "models")).mkdir()
         (models / "new.py").write_text("from .modeling_utils import ModelMixin\nclass New(ModelMixin): ...")
-        (models / "activations.py").write_text("from ..models import New\nclass Added(New): ...")
-        workarounds.borrow_classes(Path(folder), {"New": "models.new", "Added": "models.activations"})
-    assert issubclass(diffusers.Added, diffusers.ModelMixin) and not hasattr(diffusers.models.activations, "Added")
+        (models / "activations.py").write_text("raise SystemExit")
+        workarounds.borrow_classes(Path(folder), {"New": "models.new", "Added": "models.activations:GELU"})
+    assert issubclass(diffusers.New, diffusers.ModelMixin) and diffusers.Added is diffusers.models.activations.GELU
 
 
 @check("modules_kept_in_fp32")

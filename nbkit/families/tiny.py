@@ -35,7 +35,8 @@ class Folder:
             )
             component.save_pretrained(Path(folder, subfolder))
             kind = ["diffusers" if is_diffusers else "transformers", type(component).__name__]
-            index[name] = [*kind, {"subfolder": subfolder, "type_hint": kind}] if self.subfolders else kind
+            place = {"pretrained_model_name_or_path": ".", "subfolder": subfolder, "type_hint": kind}
+            index[name] = [*kind, place] if self.subfolders else kind
         Path(folder, MODULAR_INDEX if self.subfolders else INDEX).write_text(json.dumps(index))
 
 

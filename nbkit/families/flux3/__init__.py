@@ -13,7 +13,7 @@ FACTS = Facts(
     code=f"{__name__}.model:Flux3",
     newer_classes={
         "Flux3Transformer2DModel": "models.transformers.transformer_flux3",
-        "Flux3LoraLoaderMixin": "loaders.lora_pipeline",
+        "Flux3LoraLoaderMixin": "loaders.lora_pipeline:Flux2LoraLoaderMixin",
         **dict.fromkeys(("Flux3ModularPipeline", "Flux3DistilledModularPipeline"), "modular_pipelines.flux3"),
         **dict.fromkeys(("Flux3AutoBlocks", "Flux3DistilledAutoBlocks"), "modular_pipelines.flux3"),
     },
