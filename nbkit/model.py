@@ -29,7 +29,8 @@ from nbkit.numerics.autocast import cast_attention_inputs
 from nbkit.numerics.fp32_blocks import blocks_of, run_in_fp32
 from nbkit.numerics.kernels import fuse_passes, keep_16_bits, xformers_fault
 from nbkit.numerics.passes import recomputing
-from nbkit.numerics.precision import TRAINED, Plan
+from nbkit.numerics.precision import QUANTIZED_BYTES, TRAINED, Plan
+from nbkit.numerics.quantization import QUANTIZED
 from nbkit.storage.checksummed import Tensors
 from nbkit.workarounds import use_xformers
 
@@ -38,7 +39,7 @@ from nbkit.workarounds import use_xformers
 class MemoryPlan:
     """How a model is made to fit. Only `base_weights` changes what is learned by more than rounding."""
 
-    # "full", "fp8", "nf4", or "gguf" for a file in that format.
+    # "full", "fp8", "nf4", or the formats of a file that stays as it is.
     base_weights: str
     # The most images in one micro-batch, which is one forward and backward pass.
     micro_batch_size: int
@@ -129,8 +130,10 @@ class Model:
     def on_sibling(self, family: Family) -> "Model":
         """The same trained tensors on another model with the same layers. Loading either unloads the other."""
         precision, memory = replace(family.plan(self._config.precision), device=self._precision.device), self.memory
-        if memory.base_weights == "gguf" and family.quantization_in_files(family.denoiser) != "gguf":
-            memory = replace(memory, base_weights="nf4")
+        if memory.base_weights not in ("full", *QUANTIZED, family.quantization_in_files(family.denoiser)):
+            # nbkit cannot write that format, so it takes one that is no larger.
+            has_8_bits = QUANTIZED_BYTES.get(memory.base_weights, 0) >= 1
+            memory = replace(memory, base_weights="fp8" if has_8_bits else "nf4")
         return Model(family, self._config, precision, memory, self.trainables)
 
     @property

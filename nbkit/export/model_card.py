@@ -130,7 +130,8 @@ def _pipeline_lines(result: Result, family: Family, repo_id: str, file: str) -> 
     base = _literal(repo_id if is_whole else (source.file and source.file.url) or name)
     loading: str | None = family.folder_code(base + _keywords(pinned))
     if source.file and not is_whole:
-        loading = family.single_file_code(base)
+        is_for_diffusers = source.quantization(family.denoiser) in (None, "fp8", "nf4", "gguf")
+        loading = family.single_file_code(base) if is_for_diffusers else None
     if loading and (is_whole or result.adapter.diffusers_loads):
         yield f"\n{loading}"
         yield from () if is_whole else _adapter_lines(result, repo_id, file, Placeholders(result.config).tokens)

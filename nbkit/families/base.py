@@ -113,7 +113,7 @@ class Family(ABC):
             self.refuse("it takes an image or a mask beside the prompt")
         # Pipelines ask for a multiple of 8 even where the VAE would take less.
         self.size_multiple = max(8, self.latents.scale * self.patch)
-        # "fp8", "nf4" or "gguf" if a component's files are quantized.
+        # The formats of a component's files, if they are quantized.
         self.quantization_in_files: Callable[[str], str | None] = cache(self._quantization_in_files)
         # A component's layers and shapes. It is shared, so do not change it.
         self.skeleton: Callable[[str], Any] = cache(partial(load_skeleton, source))
@@ -352,8 +352,8 @@ class Family(ABC):
         if (kind := self.source.quantization(component)) != "fp8" or component != self.denoiser:
             return kind
         file, part = self.source.in_files[component]
-        weights = (f"{name}.weight" for name in quantizable_layers(self.skeleton(component), self.block_lists))
-        return kind if file.has_quantized(part, self.denoiser_config, weights) else None
+        weights = {f"{name}.weight" for name in quantizable_layers(self.skeleton(component), self.block_lists)}
+        return kind if file.quantized_bytes(part, self.denoiser_config, weights).keys() == weights else None
 
     def blocks_in(self, component: str) -> tuple[str, ...]:
         """The block lists of the denoiser or of an encoder."""

@@ -12,11 +12,13 @@ import torch
 
 from nbkit.config.privacy import without_secrets
 from nbkit.errors import Error, some_of
+from nbkit.loading import formats
 from nbkit.loading.civitai import Kind
+from nbkit.loading.formats import quantization_of
 from nbkit.loading.hub import Repository, parse_address
 from nbkit.loading.layouts import VAE_PREFIXES, ComponentConfig, FileKey, FilePart, rewritten, unwrapped, vae_key
 from nbkit.loading.links import Link
-from nbkit.loading.weight_file import Reader, WeightFile, gguf_header, header_of, is_readable, quantization_of
+from nbkit.loading.weight_file import Reader, WeightFile, gguf_header, header_of
 from nbkit.numerics.quantization import QuantizedLinear, Weight, dense
 from nbkit.seeds import digest
 from nbkit.storage import headers
@@ -36,7 +38,8 @@ _OTHER_NAMES = (
 # last block of an OpenCLIP encoder that is read one block earlier.
 _NEEDLESS = re.compile(
     r"^[^.]*$|(^|\.)(model_ema|loss|pos_embedder|embedding_manager)\.|(sigmas|_ids|_mask|_extra_state|comfy_quant)$"
-    r"|text_projection|embed_tokens|lm_head|repa_projectors|^(cond_stage_model|conditioner\.embedders\.0)\.model\.transformer\.resblocks\."
+    r"|comfy_attention\.config$|lm_head|repa_projectors"
+    r"|text_projection|embed_tokens|^(cond_stage_model|conditioner\.embedders\.0)\.model\.transformer\.resblocks\."
 )
 
 
@@ -130,18 +133,12 @@ class SingleFile:
     def quantization(self, part: FilePart) -> str | None:
         prefix = self.prefix_of(part) or ""
         kinds = (quantization_of(self.header, key) for name, key in self._by_name.items() if name.startswith(prefix))
-        return next(filter(None, kinds), None)
+        return "+".join(sorted(set(filter(None, kinds)))) or None
 
-    def has_quantized(self, part: FilePart, config: ComponentConfig, names: Iterable[str]) -> bool:
-        """Whether all of these tensors are quantized."""
-        keys = (file_key.key for file_key in self._keys_of(names, part, config).values())
-        return all(key in self.keys and quantization_of(self.header, key) for key in keys)
-
-    @cached_property
-    def bytes_per_quantized_weight(self) -> float:
-        """A GGUF file mixes several formats."""
-        places = [place for place in self.header.places.values() if len(place.shape) == 2]
-        return sum(place.end - place.start for place in places) / sum(math.prod(place.shape) for place in places)
+    def quantized_bytes(self, part: FilePart, config: ComponentConfig, names: Iterable[str]) -> dict[str, float]:
+        """Those of these tensors that are quantized, each with its bytes per weight."""
+        keys = {name: each.key for name, each in self._keys_of(names, part, config).items() if each.key in self.keys}
+        return {name: size for name, key in keys.items() if (size := formats.bytes_per_weight(self.header, key))}
 
     def download_bytes(self) -> int:
         if self._link:
@@ -219,14 +216,13 @@ class SingleFile:
             key = file_key.key
             if key not in self.keys:
                 raise Error(f"{self.name} lacks {key}, so its {component} is not a standard one. {remedy}")
-            if not is_readable(self.header, key):
-                raise Error(
-                    f"{self.name} is quantized to integers ({self.header.dtypes[key]}) in a way that nbkit "
-                    "does not know. Download its NF4, fp8, fp16 or bf16 version, or a GGUF such as Q4_K_S or Q8_0."
-                )
+            formats.require_readable(self.name, self.header, key, formats.description_in(self.header, key))
+            kind, found = quantization_of(self.header, key), formats.shape_of(self.header, key)
+            # Only its size tells such a layer from int8, if its description is not in the header.
+            if kind == "int8" and 2 * found[-1] == shapes[name][-1]:
+                raise formats.unreadable(self.name, key, "to 4-bit integers")
             # Fused and NF4 tensors are checked as they load.
-            is_plain = not file_key.share and quantization_of(self.header, key) != "nf4"
-            if is_plain and math.prod(found := self.header.places[key].shape) != shapes[name].numel():
+            if not file_key.share and kind != "nf4" and math.prod(found) != shapes[name].numel():
                 raise Error(
                     f"In {self.name}, {key} is {list(found)}, where a standard model has {list(shapes[name])}. {remedy}"
                 )

@@ -203,7 +203,7 @@ class ModelSource:
         return self.in_files[component][0].fingerprint if component in self.in_files else folder.fingerprint(name)
 
     def quantization(self, component: str) -> str | None:
-        """How a component's files store its linear layers: "fp8", "nf4", "gguf", or None if not quantized."""
+        """How a component's files store its linear layers: as `Choice.quantization`, or None if not quantized."""
         if component in self.in_files:
             file, part = self.in_files[component]
             return file.quantization(part)

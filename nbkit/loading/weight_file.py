@@ -14,29 +14,19 @@ import numpy as np
 import torch
 
 from nbkit.errors import Error
-from nbkit.numerics.quantization import NF4_BLOCK, Fp8Linear, GgufLinear, Nf4Linear, Weight, dense
+from nbkit.loading import formats
+from nbkit.numerics.quantization import NF4_BLOCK, Fp8Linear, Nf4Linear, Weight, dense
+from nbkit.numerics.read_only import SCALE_BLOCKS, GgufLinear, Int8Linear, Mxfp8Linear, Nvfp4Linear, untiled
 from nbkit.storage.headers import Header, Place, read_header
 
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, **_FP8}
-_DTYPES = _FLOATS | {"U8": torch.uint8, "I64": torch.int64}
-# The formats that every supported diffusers can dequantize.
-_GGUF = {"Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"}
-_NF4_STATE = "quant_state.bitsandbytes__nf4"
+_DTYPES = _FLOATS | {"U8": torch.uint8, "I8": torch.int8, "I64": torch.int64}
+_USUAL_CONVROT_GROUP = 256
 # An fp8 layer's other tensors. The inputs' scale matters only to arithmetic in fp8.
 _WEIGHT_SCALES, _INPUT_SCALES = ("scale_weight", "weight_scale"), ("scale_input", "input_scale")
 
 Reader = Callable[[], Weight]
-
-
-def is_readable(header: Header, key: str) -> bool:
-    return header.dtypes[key] in _FLOATS or quantization_of(header, key) is not None
-
-
-def quantization_of(header: Header, key: str) -> str | None:
-    if f"{key}.{_NF4_STATE}" in header.dtypes:
-        return "nf4"
-    return "fp8" if header.dtypes[key] in _FP8 else "gguf" if header.dtypes[key] in _GGUF else None
 
 
 def header_of(path: Path) -> Header:
@@ -77,10 +67,17 @@ class WeightFile:
         self._path, self.header = path, header_of(path)
 
     def read(self, key: str) -> Weight:
-        if not is_readable(self.header, key):
-            raise ValueError(f"{key} is quantized in a way that nbkit does not know")
+        formats.require_readable(self._path.name, self.header, key, self._description(key))
         read = {"fp8": self._fp8, "nf4": self._nf4, "gguf": self._gguf, None: self._tensor}
-        return read[quantization_of(self.header, key)](key)
+        read |= {"int8": self._int8, "mxfp8": self._mxfp8, "nvfp4": self._nvfp4}
+        return read[formats.quantization_of(self.header, key)](key)
+
+    def _description(self, key: str) -> formats.Description:
+        """ComfyUI takes the metadata's where a file has both."""
+        description, other = formats.description_in(self.header, key), formats.beside(key, "comfy_quant")
+        if description or other not in self.header.dtypes:
+            return description
+        return formats.parse_description(self._bytes(other).numpy().tobytes())
 
     def _under(self, parent: str) -> dict[str, str]:
         """The keys that start with this name, by the rest of theirs."""
@@ -111,6 +108,33 @@ class WeightFile:
         if codes.ndim == 2:
             return Fp8Linear(codes, scales.float())
         return codes.float() * scales.float().reshape(-1, *[1] * (codes.ndim - 1))
+
+    def _int8(self, key: str) -> Weight:
+        description = self._description(key)
+        group = description.get("convrot_groupsize", _USUAL_CONVROT_GROUP) if description.get("convrot") else None
+        return Int8Linear(self._tensor(key), self._tensor(f"{key}_scale"), group)
+
+    def _mxfp8(self, key: str) -> Weight:
+        codes = self._tensor(key).view(torch.uint8)
+        return Mxfp8Linear(codes.shape, codes, self._block_scales(key, "mxfp8"))
+
+    def _nvfp4(self, key: str) -> Weight:
+        codes, scales, name = (
+            self._tensor(key),
+            self._block_scales(key, "nvfp4"),
+            formats.beside(key, "pre_quant_scale"),
+        )
+        columns = self._tensor(name).flatten() if name in self.header.dtypes else None
+        if columns is not None and len(columns) != 2 * codes.shape[1]:
+            raise ValueError(f"{name} does not fit its weight")
+        is_high_first = formats.is_described(self.header, key)
+        return Nvfp4Linear(codes, scales, self._tensor(f"{key}_scale_2"), columns, is_high_first)
+
+    def _block_scales(self, key: str, kind: str) -> torch.Tensor:
+        """As bytes, in their weight's rows. Only ComfyUI's are tiled."""
+        (rows, columns), scales = formats.shape_of(self.header, key), self._bytes(f"{key}_scale")
+        is_tiled = formats.is_described(self.header, key)
+        return untiled(scales, rows, columns // SCALE_BLOCKS[kind]) if is_tiled else scales.view(rows, -1)
 
     def _nf4(self, key: str) -> Weight:
         from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise

@@ -20,11 +20,11 @@ from nbkit.loading.components import (
     load_skeleton,
     shapes_of,
 )
+from nbkit.loading.formats import quantization_of
 from nbkit.loading.published import published_files, readers_by_file
 from nbkit.loading.source import ModelSource
-from nbkit.loading.weight_file import quantization_of
 from nbkit.numerics.precision import Plan, accept_any_latents
-from nbkit.numerics.quantization import QuantizedLinear, Weight, dense, frozen_layer, quantizable_layers
+from nbkit.numerics.quantization import QUANTIZED, QuantizedLinear, Weight, dense, frozen_layer, quantizable_layers
 from nbkit.numerics.scales import FP32
 from nbkit.storage.headers import read_header
 
@@ -49,6 +49,12 @@ def load_weights(source: ModelSource, component: str, plan: Plan, block_lists: S
     return model.to(plan.device).eval().requires_grad_(False)
 
 
+def may_quantize(source: ModelSource, component: str, quantization: str | None) -> bool:
+    """Files leave their most sensitive layers unquantized. Only a denoiser's plan for fp8 counts on all of them."""
+    is_denoiser_in_fp8 = quantization == "fp8" and not is_transformers(source, component)
+    return quantization in QUANTIZED and (is_denoiser_in_fp8 or quantization != source.quantization(component))
+
+
 class EmptyModel:
     """A component that is filled a tensor at a time, each converted as it comes, so that there is no second copy."""
 
@@ -57,10 +63,7 @@ class EmptyModel:
         with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
             self.model = build(source, component)
         self._quantizable = set(quantizable_layers(self.model, block_lists))
-        # Files leave their most sensitive layers unquantized. Only a denoiser's plan for fp8 counts on all of them.
-        is_as_in_files = self._choice.quantization == source.quantization(component)
-        is_denoiser_in_fp8 = self._choice.quantization == "fp8" and not is_transformers(source, component)
-        self._may_quantize = is_denoiser_in_fp8 or not is_as_in_files
+        self._may_quantize = may_quantize(source, component, self._choice.quantization)
         self.shapes = shapes_of(self.model)
         self.missing = set(self.shapes)
         # Of tied weights, a file may have only one.

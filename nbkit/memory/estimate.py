@@ -17,10 +17,11 @@ from nbkit.config.schema import reference_folders
 from nbkit.families.base import Family
 from nbkit.families.text import MOST_PROMPTS
 from nbkit.loading.components import is_kept_in_fp32, load_skeleton
+from nbkit.loading.weights import may_quantize
 from nbkit.memory.trace import NEVER, AllocationTracker, Block, MetaKernels, blocks_traced
 from nbkit.model import MemoryPlan, prepare_for_training, tile_side
 from nbkit.numerics.precision import QUANTIZED_BYTES, TRAINED, Plan
-from nbkit.numerics.quantization import freeze_skeleton, quantizable_layers
+from nbkit.numerics.quantization import QUANTIZED, freeze_skeleton, quantizable_layers
 from nbkit.numerics.scales import FP16, FP32
 from nbkit.objectives import objective_of
 
@@ -91,19 +92,19 @@ class Estimator:
 
     def _weights(self, component: str, base_weights: str = "full") -> float:
         """The bytes of a component's frozen weights."""
-        source, model, choice = self.family.source, self.family.skeleton(component), self.plan.components[component]
+        model, choice = self.family.skeleton(component), self.plan.components[component]
         if choice.is_trained:
             return 0
         quantization = base_weights if component == self.family.denoiser else choice.quantization or "full"
-        quantized = self._quantized_layers(component, quantization)
+        quantized = self._quantized_bytes(component, quantization)
         linear = {name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
 
         def bytes_per_weight(name: str) -> float:
-            if (layer := name.removesuffix(".weight")) in quantized:
-                return QUANTIZED_BYTES.get(quantization) or source.in_files[component][0].bytes_per_quantized_weight
+            if name in quantized:
+                return quantized[name]
             if is_kept_in_fp32(model, name, choice.activations):
                 return FP32.itemsize
-            is_replaced = layer in linear and choice.arithmetic.replaces(layer)
+            is_replaced = (layer := name.removesuffix(".weight")) in linear and choice.arithmetic.replaces(layer)
             return (choice.storage if is_replaced else choice.activations).itemsize
 
         return sum(item.numel() * bytes_per_weight(name) for name, item in model.named_parameters())
@@ -203,6 +204,17 @@ class Estimator:
     def _dequantizing(self, memory: MemoryPlan) -> int:
         sizes = self._quantized_layers(self.family.denoiser, memory.base_weights).values()
         return max(sizes, default=0) * self.plan.compute.itemsize
+
+    def _quantized_bytes(self, component: str, quantization: str) -> dict[str, float]:
+        """The bytes per weight of each tensor that is quantized. In a file, each layer has a format of its own."""
+        source, names = (
+            self.family.source,
+            [f"{each}.weight" for each in self._quantized_layers(component, quantization)],
+        )
+        if component in source.in_files and not may_quantize(source, component, quantization):
+            file, part = source.in_files[component]
+            return file.quantized_bytes(part, source.config(component), names)
+        return dict.fromkeys(names, QUANTIZED_BYTES[quantization]) if quantization in QUANTIZED else {}
 
     def _quantized_layers(self, component: str, quantization: str) -> dict[str, int]:
         """The number of weights in each quantized layer."""

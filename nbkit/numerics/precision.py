@@ -19,8 +19,8 @@ TRAINED = FP32
 _DTYPES = {"fp32": FP32, "fp16": FP16, "bf16": torch.bfloat16}
 EXPORTED = {name: _DTYPES[name] for name in ("fp32", "fp16")}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-# Bytes for each weight. NF4 keeps an fp32 scale for every 64.
-QUANTIZED_BYTES = {"fp8": 1.0, "nf4": 0.5 + 4 / 64}
+# Bytes for each weight, with its share of its block's scale.
+QUANTIZED_BYTES = {"fp8": 1.0, "nf4": 0.5 + 4 / 64, "int8": 1.0, "mxfp8": 1 + 1 / 32, "nvfp4": 0.5 + 1 / 16}
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Choice:
     storage: torch.dtype
     compute: torch.dtype
     reason: str
-    # "fp8", "nf4" or "gguf" if the blocks' linear layers are stored so. They are dequantized for each use.
+    # How the blocks' linear layers are stored, such as "nf4", or "fp8+nvfp4" for a file that mixes formats.
     quantization: str | None = None
     arithmetic: Arithmetic = PLAIN
     # False for frozen weights.
@@ -137,7 +137,8 @@ class Plan:
         for name, choice in self.components.items():
             rows.append((name, choice.quantization or _NAMES[choice.storage], _NAMES[choice.compute], choice.reason))
         width = max(16, *(len(name) + 2 for name in self.components))
-        table = (f"  {name:<{width}}{storage:<8}{compute:<9}{reason}" for name, storage, compute, reason in rows)
+        stored = max(8, *(len(row[1]) + 2 for row in rows))
+        table = (f"  {name:<{width}}{storage:<{stored}}{compute:<9}{reason}" for name, storage, compute, reason in rows)
         return "\n".join([f"Precision on {self.hardware}:", *table])
 
 

@@ -1,4 +1,4 @@
-"""Frozen linear layers stored in fewer bits than their activations: fp16, fp8, NF4 or GGUF.
+"""Frozen linear layers stored in fewer bits than their activations: fp16, fp8 or NF4. See also `read_only.py`.
 
 The quantized formats are storage only, so they work on any GPU: a weight is dequantized for the forward pass, dropped,
 and dequantized again for the backward pass. Other code sees an ordinary `nn.Linear` in the activations' dtype.
@@ -16,7 +16,6 @@ from nbkit.numerics.arithmetic import PLAIN, frozen_linears
 from nbkit.numerics.compiling import fused
 from nbkit.numerics.precision import Choice
 from nbkit.numerics.scales import FP16, FP32
-from nbkit.workarounds import gguf_dequantizer
 
 _FP8 = torch.float8_e4m3fn
 NF4_BLOCK = 64
@@ -183,24 +182,6 @@ class Nf4Linear(QuantizedLinear):
         return self.dequantize(FP32)[index] if shares_scales_between_rows else super().rows(index)
 
 
-class GgufLinear(QuantizedLinear):
-    """Each block of its codes holds its own scales. nbkit reads this format, and does not write it."""
-
-    kind = "gguf"
-
-    def __init__(self, shape: Sequence[int], codes: torch.Tensor, format: str) -> None:
-        super().__init__(shape, codes)
-        self._format = format
-
-    def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
-        import gguf
-
-        numbers, size = gguf.GGML_QUANT_SIZES[format := gguf.GGMLQuantizationType[self._format]]
-        # bf16 would round the blocks' scales.
-        blocks = gguf_dequantizer(format)(self.codes.view(-1, size), numbers, size, FP16 if dtype == FP16 else FP32)
-        return blocks.reshape(self.shape).to(dtype)
-
-
 QUANTIZED: dict[str, type[QuantizedLinear]] = {"fp8": Fp8Linear, "nf4": Nf4Linear}
 
 
@@ -212,7 +193,7 @@ def frozen_layer(
     name: str, weight: Weight, choice: Choice, in_blocks: bool, may_quantize: bool, device: torch.device
 ) -> Weight:
     """A linear layer's weight in the form that the plan stores. What a file has in that form stays as it is."""
-    if in_blocks and isinstance(weight, QuantizedLinear) and weight.kind == choice.quantization:
+    if in_blocks and isinstance(weight, QuantizedLinear) and weight.kind in (choice.quantization or "").split("+"):
         return weight.to(device)
     if in_blocks and may_quantize and choice.quantization in QUANTIZED:
         return QUANTIZED[choice.quantization].of(dense(weight.to(device)), choice)

@@ -89,7 +89,7 @@ class Details:
     fp32_blocks: list[str]
     # The files of the checkpoints that led to this one, oldest first. No other file is ever pruned.
     earlier: list[str]
-    # How the frozen weights were stored: "full", "fp8" or "nf4".
+    # How the frozen weights were stored: `MemoryPlan.base_weights`.
     base_weights: str
     # The commit of each Hub repository that the run uses. See `pins.py`.
     commits: dict[str, str]
