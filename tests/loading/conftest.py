@@ -1,6 +1,10 @@
+import json
+import shutil
 from functools import cache
 
+import diffusers
 import pytest
+import torch
 from safetensors.torch import save_file
 
 import nbkit
@@ -24,6 +28,17 @@ def original(model):
         return {key: tensor.clone() for layout in layouts for key, tensor in layout.items()}
 
     return lambda family: dict(original(family))
+
+
+@pytest.fixture(scope="session")
+def wide_flux(model, tmp_path_factory):
+    """Its rows hold whole blocks of each format."""
+    folder = shutil.copytree(model("flux-dev"), tmp_path_factory.mktemp("wide") / "model")
+    config = json.loads((folder / "transformer/config.json").read_text()) | {"num_attention_heads": 4}
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        diffusers.FluxTransformer2DModel.from_config(config).save_pretrained(folder / "transformer")
+    return folder
 
 
 @pytest.fixture

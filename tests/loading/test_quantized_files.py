@@ -1,10 +1,8 @@
 """Models that are published in NF4, fp8 or GGUF, and how little is read and downloaded before a step."""
 
-import json
 import shutil
 from collections import Counter
 
-import diffusers
 import gguf
 import pytest
 import torch
@@ -17,22 +15,10 @@ from nbkit.families.opening import open_model
 from nbkit.loading.weight_file import WeightFile
 from nbkit.loading.weights import load_weights
 from nbkit.memory.forecast import forecast_for
-from nbkit.numerics.quantization import QuantizedLinear
-from tests.support.checks import difference, distance, edit_json, finished, gradients, regenerate, same_bits
+from tests.support.checks import difference, distance, edit_json, finished, gradients, kinds_in, regenerate, same_bits
 from tests.support.t4 import simulated_t4
 
 NF4_CONFIG = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
-
-
-@pytest.fixture(scope="session")
-def wide_flux(model, tmp_path_factory):
-    """Its rows hold whole blocks of each format."""
-    folder = shutil.copytree(model("flux-dev"), tmp_path_factory.mktemp("wide") / "model")
-    config = json.loads((folder / "transformer/config.json").read_text()) | {"num_attention_heads": 4}
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        diffusers.FluxTransformer2DModel.from_config(config).save_pretrained(folder / "transformer")
-    return folder
 
 
 def is_matrix(name, tensor):
@@ -121,10 +107,6 @@ def nf4_folder(wide_flux, tmp_path):
         save_file(meant, same / component / file.name, {"format": "pt"})
         edit_json(folder / component / "config.json", quantization_config=NF4_CONFIG)
     return folder
-
-
-def kinds_in(module):
-    return {layer.kind for layer in module.modules() if isinstance(layer, QuantizedLinear)}
 
 
 @pytest.mark.slow

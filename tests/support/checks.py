@@ -23,6 +23,7 @@ from nbkit.demo.tiny_models import is_installed
 from nbkit.families import FAMILIES
 from nbkit.families.base import Family
 from nbkit.families.qwen_vl import Qwen3VLProcessor
+from nbkit.numerics.quantization import QuantizedLinear
 from nbkit.storage.checkpoints import with_ids
 
 HAS_KAGGLES_VERSIONS = transformers.__version__.startswith("5.0.")
@@ -67,6 +68,10 @@ def straight_and_resumed(config, stop_at):
 def same_bits(first, second):
     assert first or second, "there are no tensors to compare"
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def kinds_in(module):
+    return {layer.kind for layer in module.modules() if isinstance(layer, QuantizedLinear)}
 
 
 def flat(tensors):
