@@ -49,8 +49,12 @@ class Kohya:
     """sd-scripts or musubi-tuner."""
 
     script: str | None = None
-    # The script of a full fine-tune, which is refused by name.
+    # The script of a full fine-tune, and a sentence on what nbkit does otherwise.
     full_script: str | None = None
+    full_difference: str = ""
+    # Its keys for the rate of each text encoder that can learn, and whether they learn unasked.
+    full_text_rates: tuple[str, ...] = ()
+    full_trains_text_encoder: bool = False
     # A TOML does not name its script. Its network_module tells the family, or else one of `telling_keys` does.
     module: str | None = None
     telling_keys: tuple[str, ...] = ()

@@ -85,6 +85,10 @@ class Keys:
     def __contains__(self, key: str) -> bool:
         return self._holder(key) is not None
 
+    def has_any(self, names: str) -> bool:
+        """Whether this table itself has such a key, with any value."""
+        return any(is_among(key, names) for key in self.values)
+
     def name(self, key: str) -> str:
         holder = self._holder(key) or self
         return holder._prefix + holder.spellings.get(key, key)[:60]
@@ -131,8 +135,8 @@ class Keys:
     def reject(self, key: str, wanted: str) -> None:
         self._findings.problems.append(f"{self.name(key)} has a value that nbkit cannot use. Give {wanted}.")
 
-    def table(self, key: str) -> "Keys":
-        return Keys(self.get(key, dict, {}), self._findings, f"{self.name(key)}.")
+    def table(self, key: str, parent: "Keys | None" = None) -> "Keys":
+        return Keys(self.get(key, dict, {}), self._findings, f"{self.name(key)}.", parent)
 
     def tables(self, key: str, parent: "Keys | None" = None) -> list["Keys"]:
         return [Keys(values, self._findings, f"{self.name(key)}.", parent) for values in self.several(key, dict)]

@@ -11,15 +11,13 @@ from typing import Any
 import regex
 
 from nbkit.config import Config
-from nbkit.errors import Error
 from nbkit.importers.documents import read_document
 from nbkit.importers.keys import Keys, Rules
 from nbkit.importers.layers import names_a_unet_block, put_layers
+from nbkit.importers.onetrainer_layouts import current_keys
 from nbkit.importers.sources import Source, put_epochs, put_sources, side_of
 from nbkit.importers.translation import Translation
 
-# Earlier layouts name the parts of a model in other ways.
-_OLDEST_VERSION = 6
 # For all of layer_filter's regular expressions. Ordinary ones take milliseconds.
 FILTER_SECONDS, _MOST_REPEATS = 2, 1000
 _OPTIMIZERS = {
@@ -40,9 +38,12 @@ _RULES = Rules(
         perturbation_noise_weight generalized_offset_noise normalize_masked_area_loss masked_prior_preservation_weight
         enable_random_[!f]* enable_fixed_* caps_randomize_enable loss_weight force_circular_padding attention_mask
         learning_rate_min_factor lokr_decompose_both lokr_use_tucker lokr_weight_decompose
+        circular_mask_generation random_rotate_and_crop
     """,
     refused={
-        "trains with the plain mean squared error": "mse_strength mae_strength log_cosh_strength huber_strength",
+        "trains with the plain mean squared error": """
+            mse_strength mae_strength log_cosh_strength huber_strength align_prop
+        """,
         "scales neither the loss nor the rate by the batch": "loss_scaler learning_rate_scaler",
         "trains on all timesteps": "min_noising_strength max_noising_strength",
         "learns new tokens through placeholders": "additional_embeddings",
@@ -67,9 +68,7 @@ def is_config(document: Mapping[str, Any]) -> bool:
 
 
 def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
-    keys = Keys(document, run)
-    if keys.get("__version", int, _OLDEST_VERSION) < _OLDEST_VERSION:
-        raise Error("This config is from an old OneTrainer. Load it in a current one, and save it again.")
+    keys = current_keys(run, document)
     run.choose_family("model_type", keys.get("model_type", str), lambda record: record.onetrainer.names)
     denoiser = keys.table("unet" if run.is_unet else "transformer" if "transformer" in keys else "prior")
     _model(run, keys, denoiser)
@@ -127,11 +126,16 @@ def _is_trained_on(run: Translation, concept: Keys) -> bool:
         run.notes.append("A validation concept is left out. To measure overfitting, set held_out.")
     elif kind != "standard":
         run.refuse(concept.name("type"), "has class images, and no prior prediction")
-    return kind == "standard" and concept.get("balancing", float, 1.0) > 0
+    return kind == "standard" and _balancing(concept) > 0
+
+
+def _balancing(concept: Keys) -> float:
+    return float(concept.get("balancing", float, concept.get("repeats", float, 1.0)))
 
 
 def _source(run: Translation, concept: Keys, common: dict[str, Any]) -> Source:
-    image, text = concept.table("image"), concept.table("text")
+    # The oldest concepts have these keys outside any table.
+    image, text = concept.table("image", concept), concept.table("text", concept)
     settings = {
         "flip": image.get("enable_random_flip", bool, False),
         "shuffle_tags": text.get("enable_tag_shuffling", bool, False),
@@ -141,7 +145,7 @@ def _source(run: Translation, concept: Keys, common: dict[str, Any]) -> Source:
     if settings["tag_dropout"] and text.get("tag_dropout_mode", str, "full").lower() != "random":
         run.notes.append("nbkit drops each tag on its own, as with the tag_dropout_mode RANDOM.")
     folder = concept.get("path", str) if "data" in run.overrides else run.path(concept, "path")
-    balancing, subfolders = concept.get("balancing", float, 1.0), concept.get("include_subdirectories", bool, False)
+    balancing, subfolders = _balancing(concept), concept.get("include_subdirectories", bool, False)
     source = Source(folder or "", balancing, settings | common, reads_subfolders=subfolders)
     if concept.get("balancing_strategy", str, "repeats").lower() == "repeats":
         return source
@@ -163,6 +167,8 @@ def _resolutions(keys: Keys) -> list[int] | None:
 def _adapter(run: Translation, keys: Keys) -> None:
     run.choose(keys, "training_method", "adapter", {"lora": "lora", "fine_tune": "none"}, "fine_tune")
     if run["adapter"] == "none":
+        if keys.get("layer_filter", str):
+            run.notes.append(f"Left out: {keys.name('layer_filter')}. nbkit fine-tunes every layer of the denoiser.")
         return
     run.choose(keys, "peft_type", "adapter", {name: name for name in ("lora", "loha", "lokr")}, "lora")
     if keys.get("lora_decompose", bool) and run["adapter"] == "lora":
@@ -179,17 +185,17 @@ def _adapter(run: Translation, keys: Keys) -> None:
 
 
 def _layers(run: Translation, keys: Keys) -> None:
-    key = "lora_layers" if "lora_layers" in keys else "layer_filter"
+    key = "layer_filter"
     patterns = [text.strip() for text in keys.get(key, str, "").split(",")]
     if not keys.get("layer_filter_regex", bool):
         patterns = [re.escape(text) for text in patterns]
     if run.is_unet and names_a_unet_block(" ".join(patterns)):
-        run.refuse(key, "cannot match single blocks of a UNet", "target_layers")
+        run.refuse(keys.name(key), "cannot match single blocks of a UNet", "target_layers")
     if key not in keys.values:
         patterns = [keys.choice("layer_filter_preset", {**run.record.onetrainer.presets, "full": ""}, "full") or ""]
     deadline = time.process_time() + FILTER_SECONDS
     try:
-        put_layers(run, key, lambda layer: any(_search(pattern, layer, deadline) for pattern in patterns))
+        put_layers(run, keys.name(key), lambda layer: any(_search(pattern, layer, deadline) for pattern in patterns))
     except (regex.error, RecursionError):
         keys.reject(key, "regular expressions with commas between them")
     except TimeoutError:
@@ -211,6 +217,8 @@ def _optimizer(run: Translation, keys: Keys, denoiser: Keys) -> None:
     run.put(max_grad_norm=keys.get("clip_grad_norm", float, 0.0 if "clip_grad_norm" in keys.values else 1.0))
     if not denoiser.get("train", bool, True):
         run.refuse(denoiser.name("train"), "always trains the denoiser")
+    if 0 < (_share_of_run(run, keys, denoiser, 0, "never") or 1) < 1:
+        run.refuse(denoiser.name("stop_training_after"), "trains the denoiser for the whole run")
     default = keys.get("learning_rate", float, 3e-6)
     encoders = [keys.table(name) for name in ("text_encoder", "text_encoder_2")[: run.record.clips or 1]]
     learning = [each for each in encoders if each.get("train", bool, True)]
@@ -223,12 +231,9 @@ def _optimizer(run: Translation, keys: Keys, denoiser: Keys) -> None:
     )
     run.copy(encoders[0], "dropout_probability", "caption_dropout", float)
     if learning:
-        after = learning[0].get("stop_training_after", float, 30)
-        unit = learning[0].get("stop_training_after_unit", str, "epoch").lower()
-        whole = {"epoch": keys.get("epochs", int, 100), "step": run.count("steps")}.get(unit)
-        if whole and after:
-            run.put(text_encoder_fraction=min(1.0, after / whole))
-        elif unit != "never":
+        if share := _share_of_run(run, keys, learning[0], 30, "epoch"):
+            run.put(text_encoder_fraction=share)
+        else:
             run.notes.append("Left out: text_encoder.stop_training_after. Set text_encoder_fraction.")
 
     if run["optimizer"] != "adamw_schedulefree":
@@ -241,6 +246,15 @@ def _optimizer(run: Translation, keys: Keys, denoiser: Keys) -> None:
     run.copy(keys, "ema_decay", "ema_decay", float, 0.999)
 
 
+def _share_of_run(run: Translation, keys: Keys, part: Keys, after: float, unit: str) -> float | None:
+    """For which a part learns, or None if that cannot be told. `after` and `unit` are the part's defaults."""
+    after, unit = part.get("stop_training_after", float, after), part.get("stop_training_after_unit", str, unit).lower()
+    if unit == "never":
+        return 1.0
+    whole = {"epoch": keys.get("epochs", int, 100), "step": run.count("steps")}.get(unit)
+    return min(1.0, after / whole) if whole and after else None
+
+
 def _loss(run: Translation, keys: Keys, denoiser: Keys) -> None:
     run.copy(keys, "offset_noise_weight", "noise_offset", float)
     weight = keys.get("loss_weight_fn", str, "constant").lower()
@@ -251,7 +265,7 @@ def _loss(run: Translation, keys: Keys, denoiser: Keys) -> None:
         run.notes.append("Left out: loss_weight_fn. nbkit has MIN_SNR_GAMMA, for UNets.")
     if run.is_unet:
         if distribution != "uniform" or keys.get("timestep_shift", float, 1.0) != 1:
-            run.refuse("timestep_distribution or timestep_shift", "samples a UNet's timesteps evenly")
+            run.refuse(f"{keys.name('timestep_distribution')} or timestep_shift", "samples a UNet's timesteps evenly")
         rescaled = keys.get("rescale_noise_scheduler_to_zero_terminal_snr", bool)
         velocity = keys.get("force_v_prediction", bool) or rescaled
         skipped = keys.get("text_encoder_layer_skip", int, 0)

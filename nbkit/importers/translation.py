@@ -212,6 +212,11 @@ class Translation(Findings):
             if "learning_rate" not in self.overrides:
                 self.notes.append("The config's learning rates are for another optimizer, so nbkit's default is used.")
             return
+        if self["optimizer"] == "prodigy" and rates and rates[0] != denoiser and self["train_text_encoder"]:
+            self.notes.append(
+                f"With Prodigy, the text encoders learn at the denoiser's rate, not at {rates[0]:g}. "
+                "To freeze them, pass train_text_encoder=False."
+            )
         self.put(learning_rate=denoiser, text_encoder_lr=rates[0] if rates else None)
 
     def put_optimizer_options(self, options: Keys, betas: list[float | None]) -> None:
@@ -248,6 +253,8 @@ class Translation(Findings):
         for name in ("sample_every", "checkpoint_every", *(() if own_length else ("steps", "lr_warmup_steps"))):
             if self.settings.get(name):
                 self.settings[name] = math.ceil(self.settings[name] / 2)
+        if (rules := self.settings.get("lr_rules")) and not own_length:
+            self.put(lr_rules=re.sub(r"(?<=:)\d+", lambda step: str(math.ceil(int(step[0]) / 2)), rules))
         if self["steps"] and not own_length:
             self.notes.append(f"{why}. So steps is {self['steps']}, which shows each photo as often.")
 

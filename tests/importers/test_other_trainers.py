@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -101,6 +102,20 @@ ONETRAINER = {
 COMMAND = (
     "accelerate launch train_network.py --pretrained_model_name_or_path demo --train_data_dir img --output_dir out"
 )
+ANNEALED = f"{COMMAND} --learning_rate 1e-4 --max_train_steps 400 --lr_scheduler_type CosineAnnealingLR"
+ANNEALED += " --lr_scheduler_args"
+BARE = 'pretrained_model_name_or_path = "demo"\ntrain_data_dir = "img"\noutput_dir = "out"\n'
+DREAMBOOTH_TAB = {
+    "pretrained_model_name_or_path": "demo",
+    "train_data_dir": "img",
+    "output_dir": "out",
+    "max_resolution": "512,512",
+    "epoch": 3,
+    "train_batch_size": 4,
+    "learning_rate": 1e-5,
+    "learning_rate_te": 1e-6,
+}
+FINETUNE_TAB = {"train_data_dir": "", "image_folder": "toys", "dataset_repeats": "8", "batch_size": "1"}
 
 
 @pytest.fixture(autouse=True)
@@ -256,6 +271,84 @@ def test_the_guis_json(capsys):
     assert "conv1" in read(GUI | {"LoRA_type": "Kohya LoCon", "conv_dim": 4, "conv_alpha": 1}, "gui.json").target_layers
 
 
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, {"steps": 26, "text_encoder_lr": 1e-6}),
+        ({"learning_rate_te": 0}, {"train_text_encoder": False}),
+        ({"stop_text_encoder_training": -1}, {"train_text_encoder": False}),
+        ({"stop_text_encoder_training": 25}, {"text_encoder_fraction": 0.25}),
+        ({"sdxl": True, "learning_rate_te1": 2e-6, "learning_rate_te2": 2e-6}, {"text_encoder_lr": 2e-6}),
+        ({"sdxl": True, "learning_rate_te1": 0, "learning_rate_te2": 0}, {"train_text_encoder": False}),
+        ({"flux1_checkbox": True, "guidance_scale": 2}, {"train_text_encoder": False, "train_guidance": 2}),
+        # 3 images x 8 repeats x 3 epochs, in batches of 4.
+        (FINETUNE_TAB, {"data": "toys", "steps": 18, "batch_size": 4, "crop": "bucket", "train_text_encoder": False}),
+        (FINETUNE_TAB | {"flip_aug": True}, {"steps": 9}),
+        (FINETUNE_TAB | {"sdxl_checkbox": True, "train_text_encoder": True}, {"text_encoder_lr": 1e-5}),
+    ],
+)
+def test_the_guis_other_tabs_are_full_fine_tunes(fields, expected, capsys):
+    assert_has(read(DREAMBOOTH_TAB | fields, "gui.json"), adapter="none", learning_rate=1e-5, **expected)
+    assert "This is a full fine-tune" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "expected"),
+    [
+        ("train_db.py", "--stop_text_encoder_training 400", {"text_encoder_fraction": 0.25}),
+        ("sdxl_train.py", "--fused_optimizer_groups 4 --diffusers_xformers", {"train_text_encoder": False}),
+        ("sdxl_train.py", "--train_text_encoder", {"text_encoder_lr": 2e-6}),
+        ("flux_train.py", "--blockwise_fused_optimizers --skip_latents_validity_check", {"train_guidance": 3.5}),
+    ],
+)
+def test_a_command_for_a_full_fine_tune(script, flags, expected):
+    config = Config.from_command(f"{COMMAND.replace('train_network.py', script)} {flags}")
+    assert_has(config, adapter="none", **expected)
+
+
+def test_a_toml_is_a_fine_tunes_only_if_a_key_says_so():
+    assert "no network_module" in refusal(BARE)
+    assert "no network_module" in refusal(BARE + "train_text_encoder = true\nunet_lr = 1e-4")
+    assert_has(read(BARE + "learning_rate_te = 1e-6"), adapter="none", text_encoder_lr=1e-6)
+    both = "train_text_encoder = true\nlearning_rate_te1 = 3e-6\nlearning_rate_te2 = 3e-6"
+    assert_has(read(BARE + both), adapter="none", text_encoder_lr=3e-6)
+
+
+@pytest.mark.parametrize(
+    ("flags", "fall", "floor"),
+    [
+        ("T_max=1000", 1000, 0),
+        ("T_max=100 eta_min=5e-5", 100, 0.5),
+        ("T_max=200 --num_processes 2", 100, 0),
+        ("T_max=200 --reg_data_dir reg", 100, 0),
+    ],
+)
+def test_cosine_annealing_is_followed_whatever_the_runs_length(flags, fall, floor):
+    config = Config.from_command(f"{ANNEALED} {flags}")
+    *stairs, last = (rule.split(":") for rule in config.lr_rules.split(","))
+    for step in range(config.steps):
+        factor = float(next((rate for rate, end in stairs if step < int(end)), last[0]))
+        assert factor == pytest.approx(floor + (1 - floor) * (1 + math.cos(math.pi * step / fall)) / 2, abs=0.04)
+    assert config.lr_schedule == "piecewise_constant"
+
+
+def test_cosine_annealing_over_the_whole_run_is_the_cosine():
+    assert Config.from_command(f"{ANNEALED} T_max=400").lr_schedule == "cosine"
+    assert Config.from_command(f"{ANNEALED} T_max=9", lr_schedule="linear").lr_schedule == "linear"
+
+
+@pytest.mark.parametrize(
+    ("keys", "told"),
+    [
+        ('network_weights = "old.safetensors"\ndim_from_weights = true', "the rank is 8 and alpha 1"),
+        ('optimizer_type = "Prodigy"', "the text encoders learn at the denoiser's rate"),
+    ],
+)
+def test_what_nbkit_does_otherwise_is_said(keys, told, capsys):
+    read(TRAINING + keys)
+    assert told in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("arch", "alpha", "guidance"), [("sdxl", 2, 4), ("flux", None, 4), ("zimage", None, 3)])
 def test_an_ai_toolkit_job(arch, alpha, guidance):
     config = read(JOB.replace("ARCH", arch), "job.yaml")
@@ -284,6 +377,47 @@ def test_a_onetrainer_config():
     # 3 x 3 images fill 4 batches, and the rest is dropped.
     assert_has(config, steps=40, data="toys", rank=16, alpha=1, learning_rate=3e-4, train_text_encoder=False)
     assert config.target_layers == ("attn2.to_q", "attn2.to_k", "attn2.to_v", "attn2.to_out.0")
+
+
+UNLAYERED = {key: value for key, value in ONETRAINER.items() if key not in ("text_encoder", "layer_filter")}
+
+
+@pytest.mark.parametrize(
+    ("older", "current"),
+    [
+        (
+            {"optimizer": "PRODIGY", "optimizer_d_coef": 2, "weight_decay": 0.1, "train_text_encoder": False},
+            {
+                "optimizer": {"optimizer": "PRODIGY", "d_coef": 2, "weight_decay": 0.1},
+                "text_encoder": {"train": False},
+                "layer_filter": "attentions",
+            },
+        ),
+        (
+            {"__version": 1, "unet_learning_rate": 1e-4, "train_text_encoder_epochs": 5, "min_snr_gamma": 3},
+            {
+                "unet": {"learning_rate": 1e-4},
+                "text_encoder": {"stop_training_after": 5},
+                "loss_weight_fn": "MIN_SNR_GAMMA",
+                "loss_weight_strength": 3,
+                "layer_filter": "attentions",
+            },
+        ),
+        (
+            {"concepts": [{"path": "toys", "repeats": 4, "enable_random_flip": True}]},
+            {"concepts": [{"path": "toys", "balancing": 4, "image": {"enable_random_flip": True}}]},
+        ),
+        ({"__version": 4, "lora_layers": "attn2"}, {"layer_filter": "attn2"}),
+        ({"__version": 7, "lora_layers": "to_[qv]", "lora_layers_regex": True}, {"layer_filter": "to_q,to_v"}),
+    ],
+)
+def test_an_older_onetrainer_config_means_the_same_run(older, current):
+    assert read(UNLAYERED | older, "a.json") == read(UNLAYERED | current, "a.json") != read(UNLAYERED, "a.json")
+
+
+def test_a_onetrainer_fine_tune_is_told_that_its_filter_is_left_out(capsys):
+    read(ONETRAINER | {"training_method": "FINE_TUNE"}, "a.json")
+    assert "Left out: layer_filter" in capsys.readouterr().out
 
 
 def filtered(pattern):
@@ -375,6 +509,17 @@ def test_paths_are_found_from_the_current_folder_and_then_beside_the_file():
         (TRAINING.replace("sets.toml", "gone.toml"), "a.toml", "dataset_config names is not here"),
         (COMMAND + " --network_dimm 8", "a.sh", "Did you mean '--network_dim'"),
         (GUI | {"LoRA_type": "LyCORIS/iA3"}, "a.json", "LoRA_type cannot be followed"),
+        (DREAMBOOTH_TAB | {"token_string": "zwx"}, "a.json", "Textual inversion cannot be followed"),
+        (BARE + "train_text_encoder = true\nlearning_rate_te2 = 0", "a.toml", "one text encoder alone"),
+        (BARE + 'block_lr = "1e-3,0"', "a.toml", "block_lr cannot be followed"),
+        (COMMAND + " --dim_from_weights", "a.sh", "takes no rank from a file"),
+        (TRAINING + 'lr_scheduler_type = "OneCycleLR"', "a.toml", "follows only CosineAnnealingLR"),
+        (ANNEALED + " eta_min=0", "a.sh", "needs a T_max"),
+        (ANNEALED.replace("400", "4000") + " T_max=9", "a.sh", "so many cycles"),
+        (ANNEALED.replace("img", "gone") + " T_max=9 --max_train_epochs 2", "a.sh", "images to count them from"),
+        (ONETRAINER | {"__version": 3, "noising_weight": 2}, "a.json", "noising_weight or"),
+        (ONETRAINER | {"align_prop": True}, "a.json", "align_prop cannot be followed"),
+        (ONETRAINER | {"train_unet_epochs": 5}, "a.json", "trains the denoiser for the whole run"),
         (JOB.replace("ARCH", "wan21"), "a.yaml", "model.arch is a model that nbkit does not train"),
         (JOB.replace("  name", "\tname"), "a.yaml", "not valid YAML at line 4"),
         ("".join(f"key{number} = 1\n" for number in range(200)), "a.toml", "and 195 more"),

@@ -11,6 +11,7 @@ OTHER_TRAINERS = OtherTrainers(
     kohya=Kohya(
         script="anima_train_network.py",
         full_script="anima_train.py",
+        full_difference="Unless llm_adapter_lr is 0, sd-scripts trains the LLM adapter too, and nbkit does not.",
         module="networks.lora_anima",
         telling_keys=("qwen3",),
         adapted=r"\.(attn\d|ff)\.",

@@ -95,6 +95,8 @@ OTHER_TRAINERS = OtherTrainers(
     kohya=Kohya(
         script="train_network.py",
         full_script="train_db.py",
+        full_text_rates=("learning_rate_te",),
+        full_trains_text_encoder=True,
         module="networks.lora",
         adapted=shared.UNET_TRANSFORMERS,
         lycoris_adapts_more=True,
@@ -108,13 +110,16 @@ OTHER_TRAINERS = OtherTrainers(
     clips=1,
 )
 
+_XL_TEXT_RATES = ("learning_rate_te1", "learning_rate_te2")
 SDXL_OTHER_TRAINERS = OtherTrainers(
     layers=OTHER_TRAINERS.layers,
     diffusers=_XL_SCRIPTS,
-    # Its network_module is that of SD, so only a script's name tells the two apart.
+    # Its network_module is that of SD, so for an adapter only a script's name tells the two apart.
     kohya=Kohya(
         script="sdxl_train_network.py",
         full_script="sdxl_train.py",
+        full_text_rates=_XL_TEXT_RATES,
+        telling_keys=_XL_TEXT_RATES,
         adapted=shared.UNET_TRANSFORMERS,
         reads_clip_skip=False,
     ),

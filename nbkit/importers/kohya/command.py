@@ -7,7 +7,7 @@ from nbkit.config import Config
 from nbkit.errors import Error
 from nbkit.importers.documents import read_document
 from nbkit.importers.keys import Keys, flag_value, is_among
-from nbkit.importers.kohya import tables
+from nbkit.importers.kohya import fine_tune, tables
 from nbkit.importers.kohya.training import flattened, translate
 from nbkit.importers.shell import UNCLOSED_QUOTE, Invocation, Word, grouped, joined
 from nbkit.importers.translation import Translation, family_where, records
@@ -20,10 +20,13 @@ def script_pattern() -> str:
 
 
 def read_command(run: Translation, invocation: Invocation) -> Config:
-    if not (family := family_where(lambda record: record.kohya.script == invocation.script_name)):
-        known = ", ".join(filter(None, (record.kohya.script for record in records())))
-        raise Error(f"nbkit does not read commands for {invocation.script_name}. Of kohya's scripts, it reads {known}.")
+    script = invocation.script_name
+    if not (family := family_where(lambda record: script in (record.kohya.script, record.kohya.full_script))):
+        known = ", ".join(name for each in records() for name in (each.kohya.script, each.kohya.full_script) if name)
+        raise Error(f"nbkit does not read commands for {script}. Of kohya's scripts, it reads {known}.")
     run.family = family
+    if script == run.record.kohya.full_script:
+        fine_tune.begin(run, run.record.kohya.full_trains_text_encoder)
     launcher = Keys({name: flag_value(values[:1]) for name, values in _flags(invocation.launcher_words)}, run, "--")
     launcher.is_strict = False
     if "config_file" in launcher:

@@ -12,6 +12,7 @@ from nbkit.errors import Error, some_of
 from nbkit.families import titles
 from nbkit.families.other_trainers import KohyaGui
 from nbkit.importers.keys import Keys, is_among, is_off
+from nbkit.importers.kohya import fine_tune
 from nbkit.importers.kohya.command import flags_in
 from nbkit.importers.kohya.data import prompt_lines
 from nbkit.importers.kohya.tables import LYCORIS
@@ -21,6 +22,8 @@ from nbkit.importers.translation import Translation, family_where, records
 
 _OTHER_MODELS = ("sd3_checkbox", "hunyuan_image_checkbox", "lumina_checkbox")
 _RENAMED = {"optimizer": "optimizer_type", "max_resolution": "resolution", "lora_network_weights": "network_weights"}
+
+_STOP = "stop_text_encoder_training"
 
 _EVERY_TYPE = "rank_dropout module_dropout loraplus_*"
 _BY_BLOCK = "*_lr_weight block_lr_zero_threshold *block_dims *block_alphas"
@@ -48,6 +51,10 @@ _NOT_PASSED_ON = f"""
     rank_dropout_scale train_blocks enable_all_linear *ggpo* conv_dims conv_alphas t5xxl_lr t5xxl_d* clip_g*
     pos_emb_* logit_* mode_scale weighting_scheme sd3_* hunyuan_* lumina_*
 """
+# Fields that tell the tab which saved a config. The Dreambooth tab has none of its own.
+_OF_LORA_TAB = f"lora_type {fine_tune.ADAPTER_KEYS}"
+_OF_EMBEDDING_TAB = "token_string num_vectors_per_token"
+_OF_FINETUNE_TAB = "image_folder train_dir generate_* create_* *_metadata_filename use_latent_files full_path"
 _OF_NOISE_TYPE = {
     "original": "noise_offset noise_offset_random_strength adaptive_noise_scale",
     "multires": "multires_*",
@@ -65,7 +72,7 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
         if key in fields:
             known = titles(lambda facts: facts.other_trainers.kohya_gui.checkbox or facts.other_trainers.is_assumed)
             raise Error(f"{key} is on, and nbkit does not train that model. Of the GUI's, it has {known}.")
-    run.family = family_where(lambda record: record.kohya_gui.checkbox in fields.values) or run.family
+    run.family = family_where(lambda record: _is_ticked(fields, record.kohya_gui.checkbox)) or run.family
 
     read_here, unused = _fields_kept_back(run, fields)
     values = {_RENAMED.get(key, key): value for key, value in fields.values.items() if not is_among(key, unused)}
@@ -85,18 +92,59 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
     if text_learns and not denoiser_learns:
         run.refuse("A unet_lr of 0", "always trains the denoiser", "learning_rate")
 
-    network = _network(run, fields)
-    used = f"{read_here} {' '.join(option.partition('=')[0] for option in network['network_args'])}"
+    # The other tabs give a meaning to some fields that are 0.
+    saved = Keys(document, run)
+    saved.skip(*saved.values)
+    network = _network(run, fields) if saved.has_any(_OF_LORA_TAB) else {}
+    if not network:
+        values = _of_another_tab(run, saved, values)
+    used = f"{read_here} {' '.join(option.partition('=')[0] for option in network.get('network_args', ()))}"
+    used += "" if network else f" {_STOP}"
     idle = [key for key in fields.values if is_among(key, unused) and not is_among(key, used)]
     if idle:
-        run.notes.append(f"Unused with this LoRA_type and model, as in the GUI: {some_of(idle, 12)}.")
+        run.notes.append(
+            f"Unused with this {'LoRA_type' if network else 'tab'} and model, as in the GUI: {some_of(idle, 12)}."
+        )
     keys = Keys(values | network, run)
     keys.spellings = {new: old for old, new in _RENAMED.items() if old in fields}
     if more := fields.get("additional_parameters", str):
         words = find_invocation(f"python train.py {' '.join(more.split())}", re.compile(r"train\.py")).script_words
         keys = Keys(flags_in(run, words), run, "--", keys)
     prompts = prompt_lines(fields.get("sample_prompts", str, ""))
-    return translate(run, keys, True, 0 if "dataset_config" in keys else epochs, prompts)
+    counts = "dataset_config" not in keys
+    halves = counts and not network and "flip_aug" in fields and saved.has_any(_OF_FINETUNE_TAB)
+    return translate(run, keys, True, epochs if counts else 0, prompts, halves)
+
+
+def _is_ticked(fields: Keys, checkbox: str | None) -> bool:
+    """The Finetune tab ends every such name in _checkbox."""
+    return checkbox is not None and (checkbox in fields or f"{checkbox}_checkbox" in fields)
+
+
+def _of_another_tab(run: Translation, saved: Keys, values: dict[str, Any]) -> dict[str, Any]:
+    """The script's keys, for a config that is not from the LoRA tab."""
+    if saved.has_any(_OF_EMBEDDING_TAB):
+        run.refuse("Textual inversion", "learns new tokens only beside an adapter, with placeholders", "adapter")
+        return values
+    kohya, is_finetune = run.record.kohya, saved.has_any(_OF_FINETUNE_TAB)
+    rates = {key: saved.get(key, float) for key in kohya.full_text_rates}
+    # The script gets only its own model's rates. A batch_size is that of encoding the images.
+    dropped = f"learning_rate_te* network_train_unet_only batch_size {_OF_FINETUNE_TAB}"
+    values = {key: value for key, value in values.items() if not is_among(key, dropped)} | rates
+    if is_finetune:
+        fine_tune.begin(run, text_learns=False)
+        # This tab always has buckets, and never gives a number of cycles.
+        values |= {"enable_bucket": True, "lr_scheduler_num_cycles": None}
+        if "dataset_config" not in values and ("image_folder" in saved or "data" in run.overrides):
+            values["datasets"] = [{"image_dir": saved.get("image_folder", str)}]
+            run.notes.append("Captions are read from the files beside the images, not from the GUI's metadata.")
+        return values
+    stop = saved.get(_STOP, float, 0) if kohya.full_trains_text_encoder else 0
+    fine_tune.begin(run, stop >= 0 if kohya.full_trains_text_encoder else any(rates.values()))
+    if 0 < stop < 100:
+        run.put(text_encoder_fraction=stop / 100)
+        run.notes.append(f"{_STOP} is taken as a percentage of the steps, as the GUI labels it.")
+    return values
 
 
 def _fields_kept_back(run: Translation, fields: Keys) -> tuple[str, str]:
@@ -111,11 +159,9 @@ def _fields_kept_back(run: Translation, fields: Keys) -> tuple[str, str]:
 
 
 def _network(run: Translation, fields: Keys) -> dict[str, Any]:
-    kind = fields.get("lora_type", str, "Standard" if "network_dim" in fields else "").strip().lower()
+    kind = fields.get("lora_type", str, "Standard").strip().lower()
     family = family_where(lambda record: record.kohya_gui.lora_type == kind)
-    if not kind and "adapter" not in run.overrides:
-        run.problems.append('The config is not from the LoRA tab. Pass adapter="none" for a full fine-tune, or "lora".')
-    elif kind not in _TYPES and not family:
+    if kind not in _TYPES and not family:
         run.refuse("LoRA_type", "trains LoRA, LoCon, DoRA, LoKr and LoHa", "adapter")
     module, algorithm, own = _TYPES.get(kind, _TYPES["standard"])
     gui = family.other_trainers.kohya_gui if family else KohyaGui()

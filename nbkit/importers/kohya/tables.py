@@ -45,13 +45,15 @@ RULES = Rules(
         cache_* *_cache *_cache_* vae_* save_* *huggingface* async_upload metadata_* no_metadata training_comment
         log_* logging_dir wandb_* console_log_* output_config debug_dataset show_timesteps* sample_at_first
         xformers sdpa *_attn flash3 attn_mode use_32bit_attention no_half_vae lowram lowvram highvram mem_eff_save
-        fp8_* full_fp16 full_bf16 *blocks_to_swap *block_swap* *offload* split_mode disable_* fused_backward_pass
+        fp8_* full_fp16 full_bf16 *blocks_to_swap *block_swap* *offload* split_mode disable_* *fused_backward_pass
         torch_compile compile* dynamo_* cuda_* ddp_* deepspeed zero_stage zero3_* fp16_master_weights_and_gradients
         *data_loader* text_encoder_batch_size *_bucket_reso bucket_* v2 epoch noise_offset_type turbo_dit
         num_cpu_threads_per_process num_machines gpu_ids main_process_port multi_gpu
         huber_* multires_noise_discount ip_noise_gamma_random_strength token_warmup_min validation_seed validate_*
         max_validation_steps lr_scheduler_timescale num_timestep_buckets preserve_distribution_shape
         no_resize_control control_resolution verbose bypass_mode rank_dropout_scale split_qkv foreach fused
+        fused_optimizer_groups blockwise_fused_optimizers diffusers_xformers dit_dtype text_encoder_dtype
+        skip_latents_validity_check use_safetensors
     """,
     left_out="""
         multires_noise_iterations adaptive_noise_scale noise_offset_random_strength ip_noise_gamma
@@ -64,15 +66,16 @@ RULES = Rules(
     refused={
         "gives all layers one learning rate": """
             loraplus_* *_lr_weight block_lr_zero_threshold network_reg_lrs llm_adapter_lr *_attn_lr mlp_lr mod_lr
+            block_lr
         """,
         "gives all layers one rank and alpha": """
             *block_dims *block_alphas *_attn_dim *_mlp_dim *_mod_dim single_dim in_dims network_reg_dims
-            dim_from_weights rs_lora
+            rs_lora
         """,
         "chooses layers with target_layers and target_blocks": "exclude_patterns include_patterns",
         "always trains the denoiser": "network_train_text_encoder_only",
         "trains no text encoder but CLIP": "train_t5xxl train_llm_adapter",
-        "has only the schedules of lr_schedule": "lr_scheduler_type lr_scheduler_args",
+        "has only the schedules of lr_schedule": "lr_scheduler_args",
         "trains with the l2 loss": "loss_type",
         "trains on all timesteps": "min_timestep max_timestep",
         "takes captions as they are written": "caption_suffix weighted_captions",

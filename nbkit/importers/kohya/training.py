@@ -11,7 +11,8 @@ from nbkit.errors import Error
 from nbkit.families.facts import Facts
 from nbkit.families.other_trainers import UNET_BLOCKS, UNET_TRANSFORMERS
 from nbkit.importers.keys import Keys, Rules, is_among
-from nbkit.importers.kohya import tables
+from nbkit.importers.kohya import fine_tune, tables
+from nbkit.importers.kohya.annealing import put_annealing
 from nbkit.importers.kohya.data import batches_in_epoch, read_data, read_prompts
 from nbkit.importers.layers import put_layers
 from nbkit.importers.sources import put_epochs
@@ -21,6 +22,7 @@ _OWN_KEYS = """
     pretrained_model_name_or_path dit network_* dataset_config train_data_dir datasets max_train_* optimizer_type
     output_name output_dir unet_lr train_batch_size
 """
+_OF_SCHEDULE = ("lr_scheduler", "lr_warmup_steps", "lr_scheduler_num_cycles", "lr_scheduler_power")
 _LYCORIS_PRESETS = {
     "full": UNET_BLOCKS,
     "full-lin": rf"{UNET_TRANSFORMERS}|conv_shortcut|time_emb_proj",
@@ -41,6 +43,7 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
         run.notes.append(f"This is a data set TOML, so all else has nbkit's defaults. For more, {remedy}.")
         return run.finish(_rules())
     run.family = _family(keys) or run.family
+    fine_tune.begin_if_told(run, keys)
     return translate(run, keys)
 
 
@@ -54,12 +57,21 @@ def flattened(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def translate(
-    run: Translation, keys: Keys, has_script: bool = False, gui_epochs: int = 0, prompts: list[str] | None = None
+    run: Translation,
+    keys: Keys,
+    has_script: bool = False,
+    gui_epochs: int = 0,
+    prompts: list[str] | None = None,
+    halves_steps: bool = False,
 ) -> Config:
-    """The GUI has epochs that it counts by itself, and holds its sample prompts."""
+    """The GUI has epochs that it counts by itself, holds its sample prompts, and may halve max_train_steps."""
     _model(run, keys)
     epoch = _data_and_length(run, keys, gui_epochs)
-    _network(run, keys, has_script)
+    if halves_steps and run.settings.get("steps") and "max_train_epochs" not in keys:
+        run.put(steps=math.ceil(run.settings["steps"] / 2))
+        run.notes.append(f"With flip_aug, the GUI's Finetune tab halves the steps, to {run['steps']}.")
+    if run.settings.get("adapter") != "none":
+        _network(run, keys, has_script)
     _optimizer(run, keys)
     if run.is_unet:
         _unet_settings(run, keys)
@@ -124,7 +136,7 @@ def _base_weights(run: Translation, keys: Keys) -> None:
 def _data_and_length(run: Translation, keys: Keys, gui_epochs: int) -> int:
     """Returns the steps in an epoch, or 0 if the images cannot be counted."""
     sources = read_data(run, keys)
-    processes = keys.get("num_processes", int, keys.get("nproc_per_node", int, 1))
+    processes = _processes(keys)
     if processes < 1:
         keys.reject("num_processes", "1 or more")
     run.put(accumulation=keys.get("gradient_accumulation_steps", int, 1))
@@ -146,6 +158,10 @@ def _data_and_length(run: Translation, keys: Keys, gui_epochs: int) -> int:
     return epoch
 
 
+def _processes(keys: Keys) -> int:
+    return int(keys.get("num_processes", int, keys.get("nproc_per_node", int, 1)))
+
+
 def _options(run: Translation, keys: Keys, key: str) -> Keys:
     """A list of "name=value"."""
     pairs = [text.partition("=") for text in keys.several(key, str) if text.strip()]
@@ -155,7 +171,7 @@ def _options(run: Translation, keys: Keys, key: str) -> Keys:
 
 
 def _network(run: Translation, keys: Keys, has_script: bool) -> None:
-    if not has_script and not any(is_among(key, "network_*") for key in keys.values) and "adapter" not in run.overrides:
+    if not has_script and not keys.has_any("network_*") and "adapter" not in run.overrides:
         run.problems.append('The config has no network_module. Pass adapter="lora", or "none" for a full fine-tune.')
     options, module = _options(run, keys, "network_args"), keys.get("network_module", str, "networks.lora").lower()
     is_lycoris = module == tables.LYCORIS
@@ -175,6 +191,13 @@ def _network(run: Translation, keys: Keys, has_script: bool) -> None:
         run.settings["alpha"] = run.settings.get("rank")
     run.put(adapter_dropout=options.get("dropout", float, keys.get("network_dropout", float)))
     run.put(start_from=run.path(keys, "network_weights", "start_from"))
+    if keys.get("dim_from_weights", bool):
+        if "network_dim" not in keys:
+            run.refuse(keys.name("dim_from_weights"), "takes no rank from a file", "rank")
+        run.notes.append(
+            f"{keys.name('dim_from_weights')} is not followed: the rank is {run['rank']} and alpha {run['alpha']}. "
+            "Check that the file has that alpha. Another rank is reported before training."
+        )
     if (factor := options.get("factor", int, -1)) > 0:
         run.put(lokr_factor=factor)
     if run["adapter"] == "lokr" and (options.get("full_matrix", bool) or run.count("rank") >= LARGEST_RANK):
@@ -244,7 +267,7 @@ def _optimizer(run: Translation, keys: Keys) -> None:
     run.copy(keys, "max_grad_norm", "max_grad_norm", float)
     _rates(run, keys)
     if optimizer == "adamw_schedulefree":
-        run.ignore(keys, "lr_scheduler", "lr_warmup_steps", "lr_scheduler_num_cycles", "lr_scheduler_power")
+        run.ignore(keys, *_OF_SCHEDULE, "lr_scheduler_type", "lr_scheduler_args")
         run.put(lr_warmup_steps=warm_up)
     else:
         _schedule(run, keys)
@@ -252,6 +275,9 @@ def _optimizer(run: Translation, keys: Keys) -> None:
 
 def _rates(run: Translation, keys: Keys) -> None:
     default = keys.get("learning_rate", float, 2e-6)
+    if run.settings.get("adapter") == "none":
+        run.put_rates(default, fine_tune.text_rates(run, keys, default))
+        return
     rates = keys.several("text_encoder_lr", float) or [keys.get("learning_rate_te", float, default)]
     if run["adapter"] == "none":
         learns = keys.get("train_text_encoder", bool)
@@ -267,6 +293,16 @@ def _rates(run: Translation, keys: Keys) -> None:
 
 
 def _schedule(run: Translation, keys: Keys) -> None:
+    if "lr_schedule" in run.overrides:
+        keys.skip("lr_scheduler_type", "lr_scheduler_args")
+    elif kind := keys.get("lr_scheduler_type", str):
+        name, options = keys.name("lr_scheduler_type"), _options(run, keys, "lr_scheduler_args")
+        run.ignore(keys, *_OF_SCHEDULE)
+        if kind.strip().removeprefix("torch.optim.lr_scheduler.") == "CosineAnnealingLR":
+            put_annealing(run, name, options, _processes(keys))
+        else:
+            run.refuse(name, "follows only CosineAnnealingLR", "lr_schedule")
+        return
     run.choose(keys, "lr_scheduler", "lr_schedule", {name: name for name in tables.SCHEDULES}, "constant")
     run.copy(keys, "lr_scheduler_num_cycles", "lr_cycles", int)
     run.copy(keys, "lr_scheduler_power", "lr_power", float)
