@@ -12,8 +12,9 @@ from nbkit.errors import Error
 PRESERVATION = 5.0
 # A family's default steps are for one subject in the usual number of images.
 USUAL_IMAGES, MOST_IMAGES_COUNTED, MOST_SUBJECTS_COUNTED = 10, 40, 4
-# The defaults that decide what a run learns.
+# The defaults that decide what a run learns, and those that make its galleries comparable.
 _KEPT = ("steps", "batch_size", "learning_rate", "target_layers", "preservation", "variants")
+_KEPT_PROMPTING = ("quality_tags", "usual_negative_prompt")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,9 @@ class Hyperparameters:
     sample_every: int | None = None
     preservation: float = 0.0
     variants: int | None = None
+    # These are no settings. The default gallery has them, and one of the user's own prompts does not.
+    quality_tags: str | None = None
+    usual_negative_prompt: str | None = None
 
     def at_batch_size(self, size: int, config: Config) -> "Hyperparameters":
         """For a run that sees the same images in larger steps. A higher rate won nothing in benchmarks/quality."""
@@ -85,7 +89,7 @@ class Hyperparameters:
             hparams = replace(hparams, steps=config.epochs * epoch)
         if config.sample_epochs:
             hparams = replace(hparams, sample_every=config.sample_epochs * epoch)
-        given = {field.name: getattr(config, field.name) for field in fields(self)}
+        given = {field.name: getattr(config, field.name, None) for field in fields(self)}
         if in_effect(config, "sample_model"):
             # They are the sibling's, and this model still generates the class images.
             given |= {"sample_steps": None, "sample_guidance": None}
@@ -105,7 +109,7 @@ def started_defaults(config: Config, given: Mapping[str, Any], used: Mapping[str
 
     `given` has the settings that it was last given, and `used` those with every default filled in.
     """
-    names = {*_KEPT} - {*given, *config.model_dump(exclude_defaults=True)}
+    names = {*_KEPT, *_KEPT_PROMPTING} - {*given, *config.model_dump(exclude_defaults=True)}
     if config.epochs or given.get("epochs") or config.goal != given.get("goal"):
         names -= {"steps"}
     return {name: tuple(used[name]) if isinstance(used[name], list) else used[name] for name in names}

@@ -13,6 +13,14 @@ NON_COMMERCIAL = "forbids commercial use"
 
 
 @dataclass(frozen=True)
+class Prompting:
+    """How a model's makers say to prompt it. Without this it draws badly, and a good LoRA looks like a bad one."""
+
+    quality_tags: str
+    negative: str | None = None
+
+
+@dataclass(frozen=True)
 class KnownModel:
     """An entry of the form's menu, with what a user should know of the model before it is downloaded."""
 
@@ -29,6 +37,9 @@ class KnownModel:
     settings: Mapping[str, object] = field(default_factory=dict)
     # For a model whose own configs cannot be relied on to say so. It also has zero terminal SNR.
     predicts_velocity: bool = False
+    prompting: Prompting | None = None
+    # A lower-case part of the names of its descendants, which are prompted alike.
+    descendants: str | None = None
 
     @property
     def terms(self) -> str:
@@ -59,6 +70,8 @@ class Facts:
     is_flow: bool = True
     # Whether it learns edits: `predict` and the pipeline then take the image that an edit starts from.
     takes_references: bool = False
+    # For those of its models that have none of their own.
+    prompting: Prompting | None = None
     # Its entries in the form's menu.
     models: tuple[KnownModel, ...] = ()
     # Patterns for lower-case parts of its models' names, by which the form guesses the family without opening a model.
@@ -71,6 +84,14 @@ class Facts:
 
     def has_pipeline(self, name: object) -> bool:
         return bool(name) and name in (self.pipeline_name, self.distilled_pipeline_name)
+
+    def prompting_of(self, known: KnownModel | None, name: str) -> Prompting | None:
+        """The last hint in a name counts, because a file from Civitai has its page's base model at the end."""
+        name = name.lower()
+        hinted = {name.rfind(hint): each for each in self.models if (hint := each.descendants) and hint in name}
+        if known and known.prompting:
+            return known.prompting
+        return hinted[max(hinted)].prompting if hinted else self.prompting
 
 
 def load(code: str) -> Any:

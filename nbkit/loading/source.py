@@ -185,6 +185,10 @@ class ModelSource:
         """The repository's id, followed by the file's path if the model is a single file."""
         return (self.file or self._folder).hub_id
 
+    @property
+    def short_name(self) -> str:
+        return self.file.file_name if self.file else Path(self.name).name
+
     def folder_of(self, component: str) -> tuple[ModelFolder, str]:
         """A component's folder, and its name there. That has its config, and its weights unless it is `in_files`."""
         return self._elsewhere.get(component, (self._folder, component))

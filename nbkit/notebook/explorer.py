@@ -150,8 +150,11 @@ class _Trials:
         last = max(gallery, key=lambda sample: sample.step, default=None)
         self._prompt = parts.labelled(widgets.Text(last.prompt if last else config.prompt or ""), "Try a prompt")
         samplers = [("the model's own", ""), *((name, name) for name in get_args(SamplerName))]
+        # The default gallery may have its model's usual one.
+        usual = last.negative_prompt if last and not config.sample_prompts else None
+        self._negative = config.sample_negative_prompt or usual
         self._fields = {
-            "negative_prompt": parts.labelled(widgets.Text(config.sample_negative_prompt or ""), "Negative prompt"),
+            "negative_prompt": parts.labelled(widgets.Text(self._negative or ""), "Negative prompt"),
             "seed": _number_field("Seed", last.seed if last else config.seed),
             "width": _number_field("Width", config.sample_width),
             "height": _number_field("Height", config.sample_height),
@@ -205,7 +208,7 @@ class _Trials:
                 raise Error(f"{name.capitalize()} must be a whole number.")
             given[name] = int(fields[name]) if fields[name] else None
         # As in the gallery, --l 1 then turns the run's own negative prompt off.
-        if given.get("negative_prompt") == trainer.config.sample_negative_prompt:
+        if given.get("negative_prompt") == (trainer.config.sample_negative_prompt or self._negative):
             given["negative_prompt"] = None
         self._add(trainer.draw(prompt, step=step, strengths=strengths, **given))
         self._on_generated()

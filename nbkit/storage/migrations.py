@@ -34,6 +34,7 @@ def checkpoint_details(stored: dict[str, Any]) -> dict[str, Any]:
     added = {"commits": {}, "configs": {}, "base_weights": "full", "is_faster": {}}
     defaults = {name: field.default for name, field in Config.model_fields.items() if not field.is_required()}
     defaults |= {"preservation": 0.0, "unmasked_weight": 0.0, "likeness": False}
+    defaults |= {"quality_tags": None, "usual_negative_prompt": None}
     if any(each.get("references") for each in (config, *config.get("concepts", ()))):
         defaults["has_references"] = True
     return added | stored | {"settings": to_jsonable_python(defaults) | stored["settings"]}

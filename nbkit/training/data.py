@@ -30,7 +30,7 @@ from nbkit.storage.resume import Start
 from nbkit.storage.run import Run
 from nbkit.storage.samples import reference_file
 from nbkit.storage.settings import LOCATIONS, portable_settings
-from nbkit.training.default_prompts import Probes, default_probes, own_prompts, probes_among
+from nbkit.training.default_prompts import Probes, default_probes, own_prompts, probes_among, with_quality_tags
 from nbkit.training.sample_requests import ImagePaths, SampleOptions, SampleRequest, SampleRequests, split_options
 
 # From this many images, a tenth is held out.
@@ -104,6 +104,11 @@ class TrainingData:
         if held_out:
             names = some_of(sorted(example.label for example in held_out))
             self.notes.append(f"Held out, to see overfitting by: {names}. To train on them too, set held_out to 0.")
+        if hparams.quality_tags and not config.sample_prompts and hparams.sample_every != 0:
+            self.notes.append(
+                f'The gallery prompts this model as its makers advise, with "{hparams.quality_tags}". '
+                "For other prompts, set sample_prompts."
+            )
         self.notes += [note for request in self.samples.gallery for note in request.notes]
         captions = {each.example.label: max(each.captions, key=len) for each in self.sampler.variants}
         self.notes += prompter.truncation_notes(captions, [request.prompt for request in self.samples.gallery])
@@ -139,7 +144,8 @@ class TrainingData:
         # The signals compare with the base model, which a full fine-tune no longer has.
         if not (any(default) and is_taught) or config.is_full_fine_tune:
             return requests, Probes([], [])
-        shown = [each.prompt for each in requests.gallery]
+        # The signals compare prompts with captions, which get no quality tags.
+        shown = [each.prompt for each in requests.gallery] if config.sample_prompts else [*chain(*default)]
         return requests, probes_among(shown, {*own, *self._class_captions}, self._expanded_triggers, default)
 
     def _caption_notes(self, examples: Sequence[Example]) -> Iterator[str]:
@@ -162,11 +168,15 @@ class TrainingData:
     def _gallery_requests(self, family: Family, held_out: list[Variants], defaults: list[str]) -> SampleRequests:
         config = self.config
         usual = objective_of(config.replace(sample_model=None)).hyperparameters(family)
-        requests = SampleRequests(config, replace(usual, resolution=self.hparams.resolution), family)
+        negative = None if config.sample_prompts else self.hparams.usual_negative_prompt
+        usual = replace(usual, resolution=self.hparams.resolution, usual_negative_prompt=negative)
+        requests = SampleRequests(config, usual, family)
         given = [(self.filled_in(text), options) for text, options in map(split_options, config.sample_prompts)]
         requests.add_edits(given, _in_seeded_order(self.sampler, config.seed), held_out)
         if not requests.gallery:
-            for prompt, options in given or [(text, {}) for text in defaults]:
+            for prompt, options in given or [
+                (with_quality_tags(text, self.hparams.quality_tags), {}) for text in defaults
+            ]:
                 requests.add(prompt, options)
         return requests
 

@@ -37,6 +37,13 @@ def default_probes(goal: Goal | None, triggers: Sequence[str]) -> Probes:
     return Probes([*map(str.format, goal.new_settings, cycle(triggers))], [goal.without_trigger.format(kind)])
 
 
+def with_quality_tags(prompt: str, tags: str | None) -> str:
+    """Those that it lacks go first, where the model saw them in training."""
+    present = {tag.strip().lower() for tag in prompt.split(",")}
+    missing = [tag for tag in tags.split(", ") if tag not in present] if tags else []
+    return ", ".join(filter(None, [*missing, prompt]))
+
+
 def probes_among(prompts: Sequence[str], captions: set[str], triggers: Sequence[str], default: Probes) -> Probes:
     """The user's own prompts say best what the adapter is for."""
     new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in captions]

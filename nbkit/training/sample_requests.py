@@ -160,12 +160,18 @@ class SampleRequests:
             if "d" in given and (chosen := _number(given, "d", int)) >= 0:
                 seed = chosen % 2**62
             settings = self._settings_of(given) | settings
-            negative = settings.pop("sample_negative_prompt", config.sample_negative_prompt)
+            usual = config.sample_negative_prompt or self._usual_negative(settings)
+            negative = settings.pop("sample_negative_prompt", usual)
             config = config.replace(**settings, sample_negative_prompt=without_paths(negative) or None)
             options = SampleOptions.of(config, self._hparams, self._family)
         except Error as error:
             raise Error(f'The sample of "{prompt}" cannot be generated. {error}') from None
         return SampleRequest(prompt, seed, replace(options, reference=reference), tuple(map(_unfollowed, given)))
+
+    def _usual_negative(self, settings: dict[str, Any]) -> str | None:
+        """Nobody asked for it, so it is no mistake where it can have no effect."""
+        is_guided = settings.get("sample_guidance", self._hparams.sample_guidance) > self._family.unguided
+        return self._hparams.usual_negative_prompt if is_guided and self._family.takes_negative_prompt else None
 
     def _settings_of(self, given: dict[str, str]) -> dict[str, Any]:
         """Takes those that this model can follow out of `given`."""

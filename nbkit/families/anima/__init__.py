@@ -2,7 +2,7 @@
 
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families.anima.other_trainers import OTHER_TRAINERS
-from nbkit.families.facts import NON_COMMERCIAL, Facts, KnownModel
+from nbkit.families.facts import NON_COMMERCIAL, Facts, KnownModel, Prompting
 
 BASE = "circlestone-labs/Anima-Base-v1.0-Diffusers"
 
@@ -16,8 +16,12 @@ FACTS = Facts(
         sample_steps=30,
         sample_guidance=4.0,
         steps=1000,
+        learning_rate=2e-5,  # its makers'
     ),
     timestep_shift=1.0,
+    prompting=Prompting(
+        "masterpiece, best quality, score_7, safe", "worst quality, low quality, score_1, score_2, score_3, artist name"
+    ),
     models=(
         KnownModel("Anima", BASE, "Anime and illustration, from tags or sentences. Downloads 6 GB.", NON_COMMERCIAL),
     ),
