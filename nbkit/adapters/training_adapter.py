@@ -15,6 +15,7 @@ from torch import nn
 
 from nbkit.adapters.matching import lora_factors
 from nbkit.config import Config
+from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.errors import Error, some_of
 from nbkit.events import warning
 from nbkit.families.base import Family
@@ -36,8 +37,8 @@ class TrainingAdapter:
         self._is_on = True
 
     @classmethod
-    def of(cls, config: Config, family: Family) -> "TrainingAdapter | None":
-        location = config.training_adapter or family.usual_training_adapter()
+    def of(cls, config: Config, hparams: Hyperparameters, family: Family) -> "TrainingAdapter | None":
+        location = config.training_adapter or hparams.usual_training_adapter
         return cls(location, family) if location and location != "none" else None
 
     def read(self) -> dict[str, Factors]:
@@ -80,7 +81,7 @@ def distillation_notes(adapter: TrainingAdapter | None, family: Family) -> Itera
     if adapter:
         yield f"It trains under {adapter.file.name}, which is left out of the samples and the export."
     elif family.is_distilled:
-        yield warning(
-            "this model is distilled, and a long run weakens its few-step sampling. Train on its base model, with "
-            "this one as sample_model, or give a training_adapter."
-        )
+        remedy = "Train on its base model, with this one as sample_model, or give a training_adapter."
+        if usual := family.usual_training_adapter():
+            remedy = f'To prevent that, set training_adapter="{usual}".'
+        yield warning(f"this model is distilled, and a long run weakens its few-step sampling. {remedy}")

@@ -62,7 +62,9 @@ class Hyperparameters:
     sample_every: int | None = None
     preservation: float = 0.0
     variants: int | None = None
-    # These are no settings. The default gallery has them, and one of the user's own prompts does not.
+    # The rest are no settings. This one applies if `training_adapter` is left out.
+    usual_training_adapter: str | None = None
+    # The default gallery has these, and one of the user's own prompts does not.
     quality_tags: str | None = None
     usual_negative_prompt: str | None = None
 
@@ -110,6 +112,12 @@ def started_defaults(config: Config, given: Mapping[str, Any], used: Mapping[str
     `given` has the settings that it was last given, and `used` those with every default filled in.
     """
     names = {*_KEPT, *_KEPT_PROMPTING} - {*given, *config.model_dump(exclude_defaults=True)}
+    # Either setting corrects a file that was taken for its sibling.
+    is_corrected = config.distilled != given.get("distilled") or (
+        bool(config.components_from) != ("components_from" in given)
+    )
+    if "usual_training_adapter" in used and not is_corrected:
+        names.add("usual_training_adapter")
     if config.epochs or given.get("epochs") or config.goal != given.get("goal"):
         names -= {"steps"}
     return {name: tuple(used[name]) if isinstance(used[name], list) else used[name] for name in names}

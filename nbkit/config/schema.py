@@ -313,6 +313,12 @@ class Config(BaseModel):
         MODEL,
         "The hub id or folder with the components that a single-file model lacks. Its base model if left out.",
     )
+    distilled: bool | None = setting(
+        None,
+        MODEL,
+        "whether a single-file model is distilled to a few steps, as a Turbo is. Detected if left out.",
+        only=FLOW,
+    )
     training_adapter: Location | None = setting(
         None,
         MODEL,

@@ -202,8 +202,9 @@ class Family(ABC):
         return self.source.index.get("is_distilled", False)
 
     def usual_training_adapter(self) -> str | None:
-        """The LoRA that undoes its distillation, if there is a published one."""
-        return self.facts.training_adapter if self.is_distilled else None
+        """The LoRA that undoes its distillation, if a published one fits."""
+        fits = self.facts.training_adapter_fits.items() <= self.denoiser_config.items()
+        return self.facts.training_adapter if self.is_distilled and fits else None
 
     def timestep_shift(self, tokens: int) -> float | None:
         """The setting's default for an image of this many patches. None keeps the scheduler's own table."""

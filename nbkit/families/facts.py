@@ -64,6 +64,10 @@ class Facts:
     distilled_defaults: Mapping[str, Any] = field(default_factory=dict)
     # A published LoRA that undoes that distillation while the model trains.
     training_adapter: str | None = None
+    # The entries of the denoiser's config that it was made for. People add blocks to a model, and prune them.
+    training_adapter_fits: Mapping[str, int] = field(default_factory=dict)
+    # The defaults of runs that began before these were recorded, where they are not today's.
+    earlier_defaults: Mapping[str, Any] = field(default_factory=dict)
     # The default of the setting `timestep_shift`. None keeps the scheduler's own table.
     timestep_shift: float | None = None
     # Whether it was pretrained by flow matching, and not as a diffusion.

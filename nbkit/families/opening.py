@@ -30,7 +30,7 @@ def open_sample_model(config: Config, family: Family, needs_weights: bool = True
         return family
     if any(encoder.target_layers for encoder in family.text_encoders):
         raise Error(f"sample_model is for models with a distilled sibling, and not for {family.title}. Leave it out.")
-    own = {"model": config.sample_model, "revision": None, "variant": None, "components_from": None}
+    own = {"model": config.sample_model, "revision": None, "variant": None, "components_from": None, "distilled": None}
     try:
         sibling = open_model(config.replace(**own), needs_weights)
     except Error as error:
@@ -72,6 +72,8 @@ def _open_single_file(config: Config) -> Family:
                     f"By its name, {file.file_name} is read as {layout.original}. If it is that model's base or "
                     "distilled sibling, set components_from to the sibling."
                 )
+            if config.distilled is not None and facts.distilled_defaults:
+                source.index["is_distilled"] = config.distilled
             _take_depths(source, file, layout)
             return load(facts.code)(facts, source, config)
     raise file.unrecognised(titles(last="or"))

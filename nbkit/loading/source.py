@@ -177,6 +177,8 @@ class ModelSource:
         if config.components_from and not self.file:
             self.notes.append("components_from has no effect, because the model is not a single file.")
         self.index = self._folder.read_json(self._folder.first_file)
+        if config.distilled is not None and not self.file:
+            self.notes.append("distilled has no effect, because the model is not a single file.")
         if config.vae:
             self._take_vae(config.vae)
 

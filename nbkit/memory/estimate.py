@@ -119,7 +119,7 @@ class Estimator:
 
     @cached_property
     def training_adapter(self) -> TrainingAdapter | None:
-        return TrainingAdapter.of(self.config, self.family)
+        return TrainingAdapter.of(self.config, self.hparams, self.family)
 
     def peak(self, memory: MemoryPlan) -> float:
         return max(self.encoding(memory), self.training(memory), self.sampling(memory))

@@ -151,6 +151,8 @@ class Form(parts.Shown):
         before, after = (entry.settings if entry else {} for entry in entries)
         self._draft.change("model", model)
         dropped = {name: None for name, value in before.items() if settings.get(name) == value}
+        if "distilled" in settings:  # It was said of the last model.
+            dropped["distilled"] = None
         for name, value in {**dropped, **after}.items():
             self._draft.change(name, value)
 

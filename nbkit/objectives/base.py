@@ -132,6 +132,7 @@ class Objective(ABC):
             if extra := side % (multiple := family.size_multiple):
                 nearest = max(multiple, side - extra)
                 raise Error(f"resolution must be a multiple of {multiple} for this model. For {side}, try {nearest}.")
+        hparams = replace(hparams, usual_training_adapter=family.usual_training_adapter())
         if prompting := family.facts.prompting_of(family.known, family.source.short_name):
             hparams = replace(hparams, quality_tags=prompting.quality_tags, usual_negative_prompt=prompting.negative)
         return replace(hparams, **kept or {})

@@ -67,7 +67,7 @@ class TrainingData:
         length = length_factor(len(examples), len(self._triggers))
         kept = None
         if started and started.step and started.model == family.identity:
-            kept = started_defaults(config, started.config, started.settings)
+            kept = started_defaults(config, started.config, {**family.facts.earlier_defaults, **started.settings})
         epoch = sum(example.repeats for example in examples)
         self.hparams = hparams = objective.hyperparameters(family, length, epoch, gpus, kept)
         self.dataset = with_findings(dataset, config, hparams.resolution, family.size_multiple)

@@ -1,10 +1,14 @@
 """Each model is trained and prompted as its makers advise, and a started run as it began."""
 
+import json
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import nbkit
+from nbkit.families import flux, krea
 from nbkit.storage.checksummed import read_verified, write_verified
 from tests.support.checks import checkpoints_in
 
@@ -42,3 +46,33 @@ def test_a_descendant_is_prompted_as_its_ancestor(configure, model, tmp_path, na
     (folder := tmp_path / name).symlink_to(model("sdxl"))
     first, *_ = nbkit.Trainer(configure(model=folder, sample_prompts=(), **BRIEF)).validate()
     assert first.prompt == f"{tags}a photo of sks toy" and bool(first.negative_prompt) == bool(tags)
+
+
+@pytest.mark.parametrize(
+    ("family", "facts", "layer"),
+    [
+        ("flux-schnell", flux.FACTS, "transformer.single_transformer_blocks.0.attn.to_v"),
+        ("krea-turbo", krea.FACTS, "diffusion_model.blocks.0.attn.wq"),
+    ],
+)
+def test_a_distilled_model_gets_its_training_adapter_unless_its_run_began_without(
+    configure, model, hub, tmp_path, monkeypatch, capsys, family, facts, layer
+):
+    repository, _, name = facts.training_adapter.rpartition("/")
+    sizes = json.loads((model(family) / "transformer/config.json").read_text())
+    width = sizes["num_attention_heads"] * sizes["attention_head_dim"]
+    (folder := tmp_path / "published").mkdir()
+    save_file(
+        {f"{layer}.lora_A.weight": torch.ones(1, width), f"{layer}.lora_B.weight": torch.ones(width, 1)}, folder / name
+    )
+    hub.folders[repository] = folder
+
+    nbkit.Trainer(config := configure(family, steps=1, **BRIEF)).run()
+    assert "this model is distilled" in capsys.readouterr().out and not hub.downloaded
+    for entry in facts.training_adapter_fits:
+        monkeypatch.setitem(facts.training_adapter_fits, entry, sizes[entry])
+    forget(config, "usual_training_adapter")
+    nbkit.Trainer(config)
+    assert "It trains under" not in capsys.readouterr().out
+    nbkit.Trainer(config.replace(output=tmp_path / "new"))
+    assert f"It trains under {facts.training_adapter}" in capsys.readouterr().out and hub.downloaded == [name]

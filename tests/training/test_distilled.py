@@ -57,7 +57,8 @@ def test_it_trains_as_if_merged_and_samples_as_if_absent(configure, assistant, t
 
 @pytest.mark.slow
 def test_turbo_gets_the_usual_one_from_the_hub_also_on_a_t4(configure, assistant, hub, tmp_path, monkeypatch):
-    monkeypatch.setattr("nbkit.families.z_image.model._PUBLISHED_SIZE", (32, 1))
+    for name, size in {"dim": 32, "n_layers": 1}.items():
+        monkeypatch.setitem(z_image.FACTS.training_adapter_fits, name, size)
     repository, _, name = z_image.FACTS.training_adapter.rpartition("/")
     hub.folders[repository] = assistant[0].rename(assistant[0].with_name(name)).parent
     exact = gradients(nbkit.Trainer(configure(model=assistant[1], output=tmp_path / "a", training_adapter="none")))

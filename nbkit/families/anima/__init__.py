@@ -1,4 +1,4 @@
-"""Anima: Cosmos' video transformer on one frame."""
+"""Anima and Anima Turbo: Cosmos' video transformer on one frame."""
 
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families.anima.other_trainers import OTHER_TRAINERS
@@ -18,6 +18,7 @@ FACTS = Facts(
         steps=1000,
         learning_rate=2e-5,  # its makers'
     ),
+    distilled_defaults={"sample_steps": 10, "sample_guidance": 1.0},
     timestep_shift=1.0,
     prompting=Prompting(
         "masterpiece, best quality, score_7, safe", "worst quality, low quality, score_1, score_2, score_3, artist name"

@@ -19,6 +19,9 @@ FACTS = Facts(
         learning_rate=2e-4,
     ),
     distilled_defaults={"sample_steps": 4, "sample_guidance": 0.0},
+    training_adapter="ostris/FLUX.1-schnell-training-adapter/pytorch_lora_weights.safetensors",
+    training_adapter_fits={"num_attention_heads": 24, "num_layers": 19, "num_single_layers": 38},
+    earlier_defaults={"usual_training_adapter": None},
     models=(
         KnownModel(
             "FLUX.1-dev",

@@ -1,13 +1,11 @@
 """FLUX.1 dev and schnell. Only dev is conditioned on a guidance value."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch.nn.functional import pad
 
-from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families import double_stream
 from nbkit.families.base import Family, patch_positions, to_latents, to_tokens
 from nbkit.families.flux import DEV, SCHNELL, blocks
@@ -57,8 +55,13 @@ class Flux(Family):
     def layout(self) -> Layout:
         return FLUX_DEV if self.guided else FLUX_SCHNELL
 
-    def defaults(self) -> Hyperparameters:
-        return self.facts.defaults if self.guided else replace(self.facts.defaults, **self.facts.distilled_defaults)
+    @property
+    def is_distilled(self) -> bool:
+        return self.source.index.get("is_distilled", not self.guided)
+
+    def usual_training_adapter(self) -> str | None:
+        """It undoes schnell's distillation, and not that of a fast descendant of dev."""
+        return None if self.guided else super().usual_training_adapter()
 
     def encode_text(self, name: str, encoder: Any, ids: torch.Tensor, prompts: Sequence[Prompt]) -> Tensors:
         if name == "text_encoder":

@@ -55,4 +55,5 @@ OTHER_TRAINERS = OtherTrainers(
     ),
     clips=1,
     embeds_guidance=True,
+    distilled="schnell",
 )

@@ -18,6 +18,9 @@ FACTS = Facts(
         steps=1000,
     ),
     distilled_defaults={"sample_steps": 8, "sample_guidance": 0.0},
+    training_adapter="ostris/krea2_turbo_training_adapter/krea2_turbo_training_adapter_v1.safetensors",
+    training_adapter_fits={"num_attention_heads": 48, "num_layers": 28},
+    earlier_defaults={"usual_training_adapter": None},
     timestep_shift=2.5,
     models=(
         KnownModel(

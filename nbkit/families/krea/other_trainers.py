@@ -39,4 +39,5 @@ OTHER_TRAINERS = OtherTrainers(
     ),
     guidance_from_zero=True,
     most_patches=_MOST_PATCHES,
+    distilled=r"krea.?2.turbo",
 )

@@ -19,6 +19,7 @@ FACTS = Facts(
     ),
     distilled_defaults={"sample_steps": 8, "sample_guidance": 0.0},
     training_adapter="ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors",
+    training_adapter_fits={"dim": 3840, "n_layers": 30},
     timestep_shift=2.0,
     models=(
         KnownModel(

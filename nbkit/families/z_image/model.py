@@ -16,8 +16,6 @@ from nbkit.loading.layouts import ComponentConfig, FileKey, Layout, rewritten
 from nbkit.loading.single_file import SingleFile
 from nbkit.storage.checksummed import Tensors
 
-# The width and the layers that Turbo's training adapter fits.
-_PUBLISHED_SIZE = (3840, 30)
 _RULES = {r"^all_(\w+)\.2-1": r"\1", r"to_out\.0": "out", r"norm_([qk])\.": r"\1_norm.", r"to_[qkv]\.": "qkv."}
 
 
@@ -42,11 +40,7 @@ class ZImage(Family):
     @property
     def is_distilled(self) -> bool:
         """The two differ in no config but the scheduler's: the base model shifts by 6, and Turbo by 3."""
-        return self.source.config("scheduler").get("shift", 1) <= 3
-
-    def usual_training_adapter(self) -> str | None:
-        fits = (self.denoiser_config["dim"], self.denoiser_config["n_layers"]) == _PUBLISHED_SIZE
-        return super().usual_training_adapter() if fits else None
+        return self.source.index.get("is_distilled", self.source.config("scheduler").get("shift", 1) <= 3)
 
     def negative_prompt(self) -> str | None:
         return ""

@@ -194,7 +194,8 @@ def _loss(run: Translation, flags: Flags) -> None:
     flags.copy("offset_noise", "noise_offset", lambda offset: _OFFSET_NOISE if offset else None)
     weightings = {"none": "uniform"} | {name: name for name in get_args(Weighting)}
     flags.copy_choice("weighting_scheme", "timestep_weighting", weightings)
-    run.put(timestep_shift=flags.script.distilled_shift if run.is_distilled(run["model"]) else flags.script.shift)
+    distilled_shift = flags.script.distilled_shift if run.is_distilled(run["model"]) else None
+    run.put(timestep_shift=distilled_shift or flags.script.shift)
     run.put(lcm="pretrained_teacher_model" in flags.script.defaults)
     # The scripts' w is guidance_scale - 1.
     flags.copy("w_min", "lcm_guidance_min", lambda w: w + 1)
