@@ -52,7 +52,7 @@ def load_pipeline(
     require_supported_gpu()
     config = model if isinstance(model, Config) else Config(model=model, data="none", output="none")
     with pinned(pins_of(model) if isinstance(model, Config) else {}):
-        family = open_model(config)
+        family = open_model(config, is_for_a_run=False)
     say(*family.source.notes)
     memory = _memory_plan(family, config)
     plan = family.plan("auto").quantized(family.denoiser, memory.base_weights, memory.reason)

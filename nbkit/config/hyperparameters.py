@@ -106,17 +106,16 @@ def length_factor(images: int, subjects: int) -> float:
     return subjects * math.sqrt(min(images / subjects, MOST_IMAGES_COUNTED) / USUAL_IMAGES)
 
 
-def started_defaults(config: Config, given: Mapping[str, Any], used: Mapping[str, Any]) -> dict[str, Any]:
+def started_defaults(
+    config: Config, given: Mapping[str, Any], used: Mapping[str, Any], is_distilled: bool
+) -> dict[str, Any]:
     """The defaults that a run began with, which it keeps when nbkit's change or when images are added.
 
     `given` has the settings that it was last given, and `used` those with every default filled in.
     """
     names = {*_KEPT, *_KEPT_PROMPTING} - {*given, *config.model_dump(exclude_defaults=True)}
-    # Either setting corrects a file that was taken for its sibling.
-    is_corrected = config.distilled != given.get("distilled") or (
-        bool(config.components_from) != ("components_from" in given)
-    )
-    if "usual_training_adapter" in used and not is_corrected:
+    # A file that was taken for its sibling may have been corrected since.
+    if "usual_training_adapter" in used and used.get("is_distilled", is_distilled) == is_distilled:
         names.add("usual_training_adapter")
     if config.epochs or given.get("epochs") or config.goal != given.get("goal"):
         names -= {"steps"}

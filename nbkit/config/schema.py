@@ -316,7 +316,7 @@ class Config(BaseModel):
     distilled: bool | None = setting(
         None,
         MODEL,
-        "whether a single-file model is distilled to a few steps, as a Turbo is. Detected if left out.",
+        "whether a single-file model is distilled to a few steps, as a Turbo is. If left out, nbkit finds out or asks.",
         only=FLOW,
     )
     training_adapter: Location | None = setting(

@@ -139,6 +139,8 @@ def _pipeline_lines(result: Result, family: Family, repo_id: str, file: str) -> 
         return
     of_model = ("components_from", "prediction_type", "zero_terminal_snr")
     pinned |= {name: value for name in of_model if (value := settings.get(name))}
+    if source.file and family.facts.siblings and not is_whole:
+        pinned["distilled"] = family.is_distilled
     if pinned.get("components_from"):
         pinned["components_from"] = public_name(pinned["components_from"])
     if pinned:

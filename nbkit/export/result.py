@@ -132,7 +132,8 @@ def stored_result(run: Run, details: Details, branch: Branch, step: int | None, 
     def family() -> Family:
         try:
             with pinned(dict(details.commits)):
-                opened = open_model(config.replace(model=model) if model else config)
+                is_distilled = details.settings.get("is_distilled", config.distilled)
+                opened = open_model(config.replace(model=model or config.model, distilled=is_distilled))
         except Error as error:
             how = f"python -m nbkit export {shlex.quote(str(run.path))} --model NEW_PLACE"
             raise Error(f"This export needs the run's base model. {error} If it has moved, use: {how}") from None

@@ -20,6 +20,19 @@ class Prompting:
     negative: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Siblings:
+    """What tells a base model's single file from its distilled sibling's, which has the same layers."""
+
+    # Patterns for their whole published names, Civitai's included: in lower-case letters and digits, less any format.
+    base: str
+    distilled: str
+    # Whether a published file is distilled, by its SHA-256.
+    hashes: Mapping[str, bool] = field(default_factory=dict)
+    # A pattern for the file names that counted as distilled before runs recorded that.
+    once_distilled: str | None = None
+
+
 @dataclass(frozen=True)
 class KnownModel:
     """An entry of the form's menu, with what a user should know of the model before it is downloaded."""
@@ -62,6 +75,8 @@ class Facts:
     defaults: Hyperparameters
     # The defaults that differ for a model that is distilled to a few steps.
     distilled_defaults: Mapping[str, Any] = field(default_factory=dict)
+    # None if a file's layers show whether it is distilled.
+    siblings: Siblings | None = None
     # A published LoRA that undoes that distillation while the model trains.
     training_adapter: str | None = None
     # The entries of the denoiser's config that it was made for. People add blocks to a model, and prune them.

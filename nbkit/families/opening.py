@@ -1,5 +1,6 @@
 """Finding which family a model belongs to, from its small files alone."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from nbkit.config import Config
@@ -7,7 +8,8 @@ from nbkit.config.schema import in_effect
 from nbkit.errors import Error
 from nbkit.families import FAMILIES, titles
 from nbkit.families.base import Family
-from nbkit.families.facts import load
+from nbkit.families.facts import Facts, load
+from nbkit.families.siblings import find_distilled, question
 from nbkit.loading.components import require_weights
 from nbkit.loading.layouts import Layout
 from nbkit.loading.single_file import SingleFile, is_single_file
@@ -15,10 +17,10 @@ from nbkit.loading.source import ModelSource
 from nbkit.storage.mirror import fetch
 
 
-def open_model(config: Config, needs_weights: bool = True) -> Family:
+def open_model(config: Config, needs_weights: bool = True, is_for_a_run: bool = True) -> Family:
     """Detect and check a model from its small files alone."""
     fetch(Path(config.model), Path(config.vae or ""))
-    family = _open_single_file(config) if is_single_file(config.model) else _open_folder(config)
+    family = _open_single_file(config, is_for_a_run) if is_single_file(config.model) else _open_folder(config)
     if needs_weights:
         require_weights(family.source, family.weighted_components, is_vae_replaced=bool(config.vae))
     return family
@@ -30,9 +32,10 @@ def open_sample_model(config: Config, family: Family, needs_weights: bool = True
         return family
     if any(encoder.target_layers for encoder in family.text_encoders):
         raise Error(f"sample_model is for models with a distilled sibling, and not for {family.title}. Leave it out.")
-    own = {"model": config.sample_model, "revision": None, "variant": None, "components_from": None, "distilled": None}
+    own = {"model": config.sample_model, "revision": None, "variant": None, "components_from": None}
+    is_distilled = True if is_single_file(str(config.sample_model)) else None
     try:
-        sibling = open_model(config.replace(**own), needs_weights)
+        sibling = open_model(config.replace(**own, distilled=is_distilled), needs_weights)
     except Error as error:
         raise Error(f"sample_model cannot be opened. {error}") from None
     if type(sibling) is not type(family) or not _layers(sibling).items() >= _layers(family).items():
@@ -56,27 +59,43 @@ def _open_folder(config: Config) -> Family:
     raise Error(f"{source.name} is a {kind}, which nbkit cannot train. Choose a text-to-image model of: {titles()}.")
 
 
-def _open_single_file(config: Config) -> Family:
+def _open_single_file(config: Config, is_for_a_run: bool) -> Family:
     file = SingleFile(config.model, config.revision)
     file.require_no_lora()
     for facts in FAMILIES:
         if layout := load(facts.code).layout_of(file):
+            is_distilled, notes = _distillation_of(file, facts, layout, config, is_for_a_run)
+            if is_distilled and layout.distilled:
+                layout = replace(layout, original=layout.distilled)
             source = ModelSource(config, file, layout)
             if not facts.has_pipeline(source.index.get("_class_name")):
                 raise Error(
                     f"components_from is {config.components_from or layout.original}, of another family than "
                     f"{file.name}. Give one like {layout.original}."
                 )
-            if layout.is_guessed and not config.components_from:
-                source.notes.append(
-                    f"By its name, {file.file_name} is read as {layout.original}. If it is that model's base or "
-                    "distilled sibling, set components_from to the sibling."
-                )
-            if config.distilled is not None and facts.distilled_defaults:
-                source.index["is_distilled"] = config.distilled
+            source.notes += notes
+            if is_distilled is not None and facts.distilled_defaults:
+                source.index["is_distilled"] = is_distilled
             _take_depths(source, file, layout)
             return load(facts.code)(facts, source, config)
     raise file.unrecognised(titles(last="or"))
+
+
+def _distillation_of(
+    file: SingleFile, facts: Facts, layout: Layout, config: Config, is_for_a_run: bool
+) -> tuple[bool | None, list[str]]:
+    """Whether it is distilled, or None if its configs say, and any note for the user."""
+    if config.distilled is not None or not facts.siblings or (config.components_from and layout.distilled):
+        return config.distilled, []
+    found = find_distilled(file, facts.siblings, config)
+    # Siblings that share their configs make the same pipeline.
+    if not (found or is_for_a_run or layout.distilled):
+        return None, []
+    if not (found or config.components_from):
+        raise question(file, facts.title)
+    answer, why = found or (False, "like components_from")
+    kind = "distilled" if answer else "not distilled"
+    return answer, [f"{file.file_name} is read as {kind}, {why}. If that is wrong, set distilled={not answer}."]
 
 
 def _take_depths(source: ModelSource, file: SingleFile, layout: Layout) -> None:

@@ -53,8 +53,8 @@ class Layout:
     spec_name: str
     # By component, the denoiser first.
     parts: dict[str, FilePart]
-    # Whether only the file's name tells `original` from a sibling with the same layers.
-    is_guessed: bool = False
+    # The repository that takes `original`'s place for a distilled file with the same layers.
+    distilled: str | None = None
 
 
 def vae_key(name: str, config: ComponentConfig) -> FileKey:

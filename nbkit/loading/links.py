@@ -62,6 +62,10 @@ class Link:
         """If neither the site nor the run knows it, this downloads the file."""
         return self._sha256 or self.fetch().parent.name
 
+    @property
+    def known_sha256(self) -> str | None:
+        return self._sha256
+
     def missing(self) -> dict[Path, int]:
         return {} if self.path else {self._partial: max(0, self.size - self._received())}
 
@@ -173,7 +177,7 @@ def _offer_of(link: str) -> Offer:
 
 
 def _file_name(given: str, base_model: str, kind: Kind) -> str:
-    """A site's name is never a path. Some families are told apart by name, so Civitai's word for it goes in."""
+    """A site's name is never a path. Civitai's word for the base model goes in, since the page is asked only once."""
     name = PureWindowsPath(re.sub(r"[^\w./\\ -]", "_", given))
     stem = name.stem.strip(". ")[:50] or "download"
     if kind == "model" and base_model:

@@ -153,6 +153,14 @@ class SingleFile:
             return digest(self._repository.commit, self._file)
         return digest(headers.sampled_hash(self.local_path))
 
+    @property
+    def published_sha256(self) -> str | None:
+        """As its site lists it. A local file has none, because reading gigabytes from Drive takes minutes."""
+        if self._link:
+            return self._link.known_sha256
+        entry = self._repository.files.get(self._file) if self._repository else None
+        return entry.lfs.sha256 if entry and entry.lfs else None
+
     def has_key(self, pattern: str) -> bool:
         return any(re.search(pattern, name) for name in self._by_name)
 

@@ -84,7 +84,9 @@ def _forecast_on(machine: Machine, config: Config) -> Forecast:
     plan = family.plan_for(config, machine)
     objective, kept = objective_of(config), None
     if run and run.step and run.config.model == config.model:
-        kept = started_defaults(config, run.given, {**family.facts.earlier_defaults, **run.settings})
+        kept = started_defaults(
+            config, run.given, {**family.facts.earlier_defaults, **run.settings}, family.is_distilled
+        )
     hparams = objective.hyperparameters(family, epoch=USUAL_IMAGES, gpus=machine.gpus, kept=kept)
     gpus = min(machine.gpus, hparams.batch_size * config.accumulation)
     estimator = Estimator(config, hparams, family, plan, gpus=gpus)

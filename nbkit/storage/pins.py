@@ -11,7 +11,7 @@ from huggingface_hub.errors import RevisionNotFoundError
 from nbkit.config import Config
 from nbkit.errors import Error
 from nbkit.events import say, warning
-from nbkit.storage.checkpoints import first_header
+from nbkit.storage.checkpoints import Details, first_header
 from nbkit.storage.run import Run
 
 # A commit's hash, by "owner/name@revision" or "datasets/owner/name@revision". Links have theirs here too.
@@ -34,11 +34,16 @@ def pins_of(config: Config) -> Commits:
     """Those in force, or else those of the run's newest checkpoint, which has inherited them from all before it."""
     if (commits := _pins.get(None)) is not None:
         return commits
+    return dict(started.commits) if (started := started_details(config)) else {}
+
+
+def started_details(config: Config) -> Details | None:
+    """Those of the run's newest checkpoint, from its header alone."""
     # `find_start` reports a run that cannot be read, and `check_changes` a model whose pin was missed.
     with suppress(Error, OSError, TypeError, ValueError):
         if newest := first_header(_files_of(config)):
-            return dict(newest[1].commits)
-    return {}
+            return newest[1]
+    return None
 
 
 def in_force() -> Commits:

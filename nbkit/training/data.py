@@ -57,6 +57,7 @@ class TrainingData:
         if not family.facts.takes_references:
             dataset = without_references(dataset, family.title)
         self.most_references = max((len(example.references) for example in dataset.examples), default=0)
+        self._is_distilled = family.is_distilled
         self.config, placeholders = config, Placeholders(config)
         self.objective = objective = objective_of(config)
         self._triggers = triggers_of(config, dataset.examples) if objective.needs_images else []
@@ -67,7 +68,8 @@ class TrainingData:
         length = length_factor(len(examples), len(self._triggers))
         kept = None
         if started and started.step and started.model == family.identity:
-            kept = started_defaults(config, started.config, {**family.facts.earlier_defaults, **started.settings})
+            used = {**family.facts.earlier_defaults, **started.settings}
+            kept = started_defaults(config, started.config, used, family.is_distilled)
         epoch = sum(example.repeats for example in examples)
         self.hparams = hparams = objective.hyperparameters(family, length, epoch, gpus, kept)
         self.dataset = with_findings(dataset, config, hparams.resolution, family.size_multiple)
@@ -235,6 +237,7 @@ class TrainingData:
             "alpha": config.alpha or config.rank,
             "target_layers": layers,
             "trigger": self.trigger,
+            "is_distilled": self._is_distilled,
         }
         if self.most_references:
             derived["has_references"] = True

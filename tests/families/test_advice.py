@@ -1,7 +1,6 @@
 """Each model is trained and prompted as its makers advise, and a started run as it began."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,18 +8,9 @@ from safetensors.torch import save_file
 
 import nbkit
 from nbkit.families import flux, krea
-from nbkit.storage.checksummed import read_verified, write_verified
-from tests.support.checks import checkpoints_in
+from tests.support.checks import forget
 
 BRIEF = {"resolution": 16, "sample_steps": 1, "preservation": 0, "likeness": False}
-
-
-def forget(config, *names):
-    """Makes the run one of a release that did not record these."""
-    for path in checkpoints_in(Path(config.output)):
-        tensors, details = read_verified(path)
-        details["settings"] = {name: value for name, value in details["settings"].items() if name not in names}
-        write_verified(path, dict(tensors), details)
 
 
 def test_only_the_default_gallery_of_a_new_run_is_prompted_as_its_makers_advise(configure):

@@ -11,6 +11,7 @@ import nbkit
 from nbkit.export.whole_model import in_original_layout
 from nbkit.families.opening import open_model
 from nbkit.loading.weights import load_weights
+from tests.support.sites import KEY, Sites
 
 
 @pytest.fixture(scope="session")
@@ -48,3 +49,14 @@ def from_file(configure, model, original, tmp_path):
         return configure(**{"model": path, "components_from": model(family), **settings})
 
     return from_file
+
+
+@pytest.fixture
+def sites(monkeypatch, tmp_path):
+    monkeypatch.setenv("CIVITAI_API_KEY", KEY)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "machine"))
+    monkeypatch.setattr("nbkit.network.WAITS", (0, 0))
+    monkeypatch.setattr("nbkit.loading.links.FIRST_BYTES", 2**12)
+    with Sites(monkeypatch) as sites:
+        yield sites
+        sites.shutdown()

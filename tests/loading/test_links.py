@@ -12,21 +12,10 @@ import nbkit
 from nbkit import events
 from tests.support.checks import files_that_hold, finished, same_bits
 from tests.support.forms import zipped
-from tests.support.sites import KEY, Sites
+from tests.support.sites import KEY
 
 PAGE, PLAIN = "https://civitai.com/models/1/a-name", "https://files.example/model.safetensors"
 SHARED = "https://drive.google.com/file/d/1AbC-d/view?usp=sharing"
-
-
-@pytest.fixture
-def sites(monkeypatch, tmp_path):
-    monkeypatch.setenv("CIVITAI_API_KEY", KEY)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "machine"))
-    monkeypatch.setattr("nbkit.network.WAITS", (0, 0))
-    monkeypatch.setattr("nbkit.loading.links.FIRST_BYTES", 2**12)
-    with Sites(monkeypatch) as sites:
-        yield sites
-        sites.shutdown()
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ from nbkit.families.base import Family
 from nbkit.families.qwen_vl import Qwen3VLProcessor
 from nbkit.numerics.quantization import QuantizedLinear
 from nbkit.storage.checkpoints import with_ids
+from nbkit.storage.checksummed import read_verified, write_verified
 
 HAS_KAGGLES_VERSIONS = transformers.__version__.startswith("5.0.")
 NEWER = [facts for facts in FAMILIES if facts.newer_classes and Family.is_installed(facts)]
@@ -270,3 +271,11 @@ def on_forward(number, action):
     """Does this at the end of the denoiser's nth forward pass."""
     with calls_to(*DENOISERS, then=lambda _: action() and None if len(calls) == number else None) as calls:
         yield calls
+
+
+def forget(config, *names):
+    """Makes the run one of a release that did not record these."""
+    for path in checkpoints_in(Path(config.output)):
+        tensors, details = read_verified(path)
+        details["settings"] = {name: value for name, value in details["settings"].items() if name not in names}
+        write_verified(path, dict(tensors), details)

@@ -40,13 +40,13 @@ class Sites(ThreadingHTTPServer):
 
         monkeypatch.setattr(HTTPAdapter, "send", send_here)
 
-    def publish(self, version, content, kind="Checkpoint", name="model.safetensors", sha256=None):
+    def publish(self, version, content, kind="Checkpoint", name="model.safetensors", sha256=None, base="SD 1.5"):
         """A new version on the page of Civitai's model 1."""
         self.files[f"storage.example/{version}"] = content
         file = {"name": name, "type": "Model", "primary": True, "sizeKB": len(content) / 1024}
         file["hashes"] = {"SHA256": (sha256 or hashlib.sha256(content).hexdigest()).upper()}
         file["downloadUrl"] = f"https://civitai.com/api/download/models/{version}"
-        described = {"id": version, "status": "Published", "baseModel": "SD 1.5", "model": {"type": kind}}
+        described = {"id": version, "status": "Published", "baseModel": base, "model": {"type": kind}}
         self.versions = {str(version): described | {"files": [file]}} | self.versions
 
     def handle_error(self, *_):

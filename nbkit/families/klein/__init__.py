@@ -1,7 +1,7 @@
 """FLUX.2 klein, 4B and 9B, base and distilled. It also learns edits, from reference images beside the noisy one."""
 
 from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.families.facts import NON_COMMERCIAL, Facts, KnownModel
+from nbkit.families.facts import NON_COMMERCIAL, Facts, KnownModel, Siblings
 from nbkit.families.klein.other_trainers import OTHER_TRAINERS
 
 BASE_4B, BASE_9B = "black-forest-labs/FLUX.2-klein-base-4B", "black-forest-labs/FLUX.2-klein-base-9B"
@@ -21,6 +21,16 @@ FACTS = Facts(
         steps=1000,
     ),
     distilled_defaults={"sample_steps": 4, "sample_guidance": 1.0},
+    siblings=Siblings(
+        base="flux2klein(base[49]b|[49]bbase)",
+        distilled="flux2klein[49]b",
+        # ComfyUI's two files of 4B.
+        hashes={
+            "9c5fed22b76baea749d88fc2abe3ad53245e7b21a0d353a762665eea00043b92": False,
+            "ec3d4e733a771f61c052fb4856c48b336c55eaf2c65487c2a1faeb9bbda7a343": True,
+        },
+        once_distilled="^(?!.*base)",
+    ),
     takes_references=True,
     models=(
         KnownModel(

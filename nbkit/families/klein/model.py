@@ -117,4 +117,4 @@ class Klein(WithPatchVae):
             return None
         is_9b = file.has_key(r"(double|(^|\.)transformer)_blocks\.7\.")
         base, distilled = (BASE_9B, DISTILLED_9B) if is_9b else (BASE_4B, DISTILLED_4B)
-        return replace(_LAYOUT, original=base if file.is_named("base") else distilled, is_guessed=True)
+        return replace(_LAYOUT, original=base, distilled=distilled)

@@ -1,7 +1,7 @@
 """Krea 2 Raw and Turbo."""
 
 from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.families.facts import Facts, KnownModel
+from nbkit.families.facts import Facts, KnownModel, Siblings
 from nbkit.families.krea.other_trainers import OTHER_TRAINERS
 
 RAW, TURBO = "krea/Krea-2-Raw", "krea/Krea-2-Turbo"
@@ -18,6 +18,7 @@ FACTS = Facts(
         steps=1000,
     ),
     distilled_defaults={"sample_steps": 8, "sample_guidance": 0.0},
+    siblings=Siblings(base="krea2raw", distilled="krea2turbo", once_distilled="turbo"),
     training_adapter="ostris/krea2_turbo_training_adapter/krea2_turbo_training_adapter_v1.safetensors",
     training_adapter_fits={"num_attention_heads": 48, "num_layers": 28},
     earlier_defaults={"usual_training_adapter": None},

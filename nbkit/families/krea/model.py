@@ -114,4 +114,4 @@ class Krea(WithQwenImageVae):
     def layout_of(cls, file: SingleFile) -> Layout | None:
         if not file.has_key(r"(txtfusion|text_fusion)\.projector"):
             return None
-        return replace(_LAYOUT, original=TURBO if file.is_named("turbo") else RAW, is_guessed=True)
+        return replace(_LAYOUT, distilled=TURBO)

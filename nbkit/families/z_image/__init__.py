@@ -1,7 +1,7 @@
 """Z-Image and Z-Image Turbo."""
 
 from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.families.facts import Facts, KnownModel
+from nbkit.families.facts import Facts, KnownModel, Siblings
 from nbkit.families.z_image.other_trainers import OTHER_TRAINERS
 
 BASE, TURBO = "Tongyi-MAI/Z-Image", "Tongyi-MAI/Z-Image-Turbo"
@@ -18,6 +18,16 @@ FACTS = Facts(
         steps=1000,
     ),
     distilled_defaults={"sample_steps": 8, "sample_guidance": 0.0},
+    siblings=Siblings(
+        base="zimage(base)?",
+        distilled="zimageturbo",
+        # ComfyUI's two files in bf16.
+        hashes={
+            "996a67d3ff666946b1c25cbc16d1b1918b6cc0ac166309e23fe3b3d830263dee": False,
+            "2407613050b809ffdff18a4ac99af83ea6b95443ecebdf80e064a79c825574a6": True,
+        },
+        once_distilled="^(?!.*de.?turbo).*(turbo|zit)",
+    ),
     training_adapter="ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors",
     training_adapter_fits={"dim": 3840, "n_layers": 30},
     timestep_shift=2.0,

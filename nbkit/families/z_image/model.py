@@ -65,5 +65,4 @@ class ZImage(Family):
         # Lumina 2 has the same layers, without the padding tokens.
         if not (file.has_key(r"noise_refiner\.0\.") and file.has_key("cap_pad_token")):
             return None
-        is_turbo = file.is_named("turbo|zit") and not file.is_named("de.?turbo")
-        return replace(_LAYOUT, original=TURBO if is_turbo else BASE, is_guessed=True)
+        return replace(_LAYOUT, distilled=TURBO)
