@@ -105,6 +105,8 @@ def _advice_for_other_tools(result: Result, path: Path) -> Iterator[str]:
     tools = "Forge and A1111" if family.runs_in_a1111 and not caveat else "Forge"
     others = f", and for {tools}, in models/{webui}" if family.runs_in_forge else ""
     yield f"That is for ComfyUI, in its folder models/{comfy}{others}."
+    if result.further_tools:
+        yield f"These take it too: {', '.join(result.further_tools)}."
     if family.runs_in_a1111 and caveat:
         yield caveat
     for word, file in embedding_files(result, path).items():

@@ -84,7 +84,9 @@ def _adapted_layers(result: Result, component: str) -> dict[str, list[KohyaLayer
     for layer in sorted(shapes, key=lambda layer: keys[layer].share or ()):
         read = partial(read_base_weight, layer)
         name, swapped = keys[layer].key.replace(".", "_"), keys[layer].swapped
-        if keys[layer].share and not result.adapter.can_fuse:
+        if component == family.denoiser and family.facts.exports_diffusers_names:
+            name, swapped = f"diffusion_model.{layer}", False
+        elif keys[layer].share and not result.adapter.can_fuse:
             name, swapped = f"{component}.{layer}", False
         fused[name].append(KohyaLayer(trained[canonical_name(layer)], shapes[layer], swapped, read))
     return {name: layers for name, layers in fused.items() if any(layer.trained for layer in layers)}

@@ -96,7 +96,16 @@ class Result:
     @property
     def tools(self) -> str:
         """Those that take its kohya export."""
-        return "ComfyUI and Forge" if self.architecture.runs_in_forge else "ComfyUI"
+        *others, last = "ComfyUI", *(["Forge"] if self.architecture.runs_in_forge else []), *self.further_tools
+        return f"{', '.join(others)} and {last}" if others else last
+
+    @property
+    def further_tools(self) -> tuple[str, ...]:
+        """Those that take it only as a plain LoRA of the usual layers, by which some of them recognise it."""
+        config = self.config
+        adds = config.target_layers or config.adapt_convolutions or config.train_text_encoder or config.placeholders
+        is_plain = config.adapter == "lora" and not (adds or self.objective.scheduler)
+        return self.architecture.facts.kohya_readers if is_plain else ()
 
     def new_tokens(self) -> Tensors:
         """Each text encoder's rows, under their names in an embeddings file."""

@@ -121,7 +121,9 @@ class _Pipe(io.RawIOBase):
 
 
 def downloads(result: Result, files: Mapping[Path, str]) -> list[widgets.Widget]:
-    buttons = (DownloadButton(path, files[path], is_main=not number).widget for number, path in enumerate(files))
+    # One file that serves every program spares the user a choice.
+    offered = [*files][:1] if "diffusers" in result.further_tools else files
+    buttons = (DownloadButton(path, files[path], is_main=not number).widget for number, path in enumerate(offered))
     return [widgets.HTML(_how_to_use(result)), *buttons]
 
 

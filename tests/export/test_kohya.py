@@ -24,6 +24,8 @@ def weights_by_kohyas_names(config, pipeline):
     family, weights = open_model(config), {}
     is_sd = family.layout in (SD1, SD2)
     denoiser = getattr(pipeline, family.denoiser)
+    if family.title == "Z-Image":
+        return {f"diffusion_model.{key.removesuffix('.weight')}": item for key, item in denoiser.state_dict().items()}
     part = FilePart(("",), family.layout.parts[family.denoiser].key_of)
     named = {"lora_unet": denoiser.state_dict() if is_sd else in_original_layout(denoiser, part, denoiser.config)}
     for number, name in enumerate((each.name for each in family.text_encoders if each.target_layers), start=1):
@@ -117,10 +119,15 @@ IN_COMFYUI = {
     "klein": layers_of("single_blocks", "linear1 linear2")
     | layers_of("double_blocks", "img_attn_qkv img_attn_proj img_mlp_0 img_mlp_2")
     | layers_of("double_blocks", "txt_attn_qkv txt_attn_proj txt_mlp_0 txt_mlp_2"),
-    "z-image": layers_of(
-        "layers noise_refiner context_refiner",
-        "attention_qkv attention_out feed_forward_w1 feed_forward_w2 feed_forward_w3",
-    ),
+    # InvokeAI recognises these too.
+    "z-image": {
+        f"diffusion_model.{block}.0.{layer}"
+        for block in ("layers", "noise_refiner", "context_refiner")
+        for layer in (
+            *(f"attention.to_{end}" for end in ("q", "k", "v", "out.0")),
+            *(f"feed_forward.w{n}" for n in "123"),
+        )
+    },
     "anima": layers_of("blocks", "self_attn_q_proj self_attn_k_proj self_attn_v_proj self_attn_output_proj mlp_layer1")
     | layers_of("blocks", "cross_attn_q_proj cross_attn_k_proj cross_attn_v_proj cross_attn_output_proj mlp_layer2"),
     "krea": layers_of(
@@ -137,12 +144,13 @@ IN_COMFYUI = {
 def test_every_layer_has_comfyuis_name_and_a_run_starts_from_both_exports(configure, tmp_path, capsys, family, version):
     trainer = finished(config := configure(family, steps=1, alpha=3, resolution=16, sample_steps=1))
     with safe_open(trainer.export("kohya"), "pt") as file:
-        assert {name.partition(".")[0] for name in file.offset_keys()} == IN_COMFYUI[family]
+        assert {re.sub(r"\.(alpha|lora_.*)", "", name) for name in file.offset_keys()} == IN_COMFYUI[family]
         assert file.metadata()["ss_base_model_version"] == version
+        assert family != "klein" or file.metadata()["modelspec.architecture"] == "Flux.2-klein-4b/lora"
     for format in ("kohya", "diffusers"):
         second = nbkit.Trainer(config.replace(output=tmp_path / format, start_from=trainer.export(format)))
         torch.testing.assert_close(second.weights(), trainer.weights())
-    assert not re.search("Forge|left out", capsys.readouterr().out)
+    assert "left out" not in (said := capsys.readouterr().out) and "take it too: Forge Neo, InvokeAI" in said
 
 
 @pytest.mark.slow

@@ -31,11 +31,10 @@ def test_only_the_default_gallery_of_a_new_run_is_prompted_as_its_makers_advise(
     assert (earlier.prompt, earlier.negative_prompt) == ("safe, sks toy", None)
 
 
-@pytest.mark.parametrize(("name", "tags"), [("noobMix (Illustrious)", "masterpiece, "), ("mix", "")])
-def test_a_descendant_is_prompted_as_its_ancestor(configure, model, tmp_path, name, tags):
-    (folder := tmp_path / name).symlink_to(model("sdxl"))
-    first, *_ = nbkit.Trainer(configure(model=folder, sample_prompts=(), **BRIEF)).validate()
-    assert first.prompt == f"{tags}a photo of sks toy" and bool(first.negative_prompt) == bool(tags)
+def test_a_descendant_is_prompted_as_the_last_ancestor_in_its_name(configure, model, tmp_path):
+    (folder := tmp_path / "noobMix (Illustrious)").symlink_to(model("sdxl"))
+    (sample,) = nbkit.Trainer(configure(model=folder, sample_prompts=(), **BRIEF)).draw("a toy")
+    assert sample.negative_prompt == "worst quality, bad quality"
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ def test_it_opens_on_the_suggested_step_and_exports_the_one_that_is_chosen(copy_
     click(explorer, "Export step 2")
     assert exports_in(runs / "toy") == ["toy-step-000002-kohya-fp16.safetensors", "toy-step-000002.safetensors"]
     assert re.search(r"toy, step 2\n.*Trigger words\nsks toy.*Strength.*Download \(", text_of(explorer), re.DOTALL)
+    assert text_of(explorer).count("Download (") == 1 and "InvokeAI and diffusers" in text_of(explorer)
     fill_in(explorer, Step=0)
     assert "Download" not in text_of(explorer) and "Exported" not in text_of(explorer)
     assert inputs_of(explorer)["Step 0 has no weights to export"].disabled

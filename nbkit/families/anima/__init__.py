@@ -32,6 +32,7 @@ FACTS = Facts(
     prompting=Prompting(
         "masterpiece, best quality, score_7, safe", "worst quality, low quality, score_1, score_2, score_3, artist name"
     ),
+    kohya_readers=("Forge Neo", "InvokeAI"),
     models=(
         KnownModel("Anima", BASE, "Anime and illustration, from tags or sentences. Downloads 6 GB.", NON_COMMERCIAL),
     ),

@@ -22,6 +22,7 @@ FACTS = Facts(
     training_adapter="ostris/FLUX.1-schnell-training-adapter/pytorch_lora_weights.safetensors",
     training_adapter_fits={"num_attention_heads": 24, "num_layers": 19, "num_single_layers": 38},
     earlier_defaults={"usual_training_adapter": None},
+    kohya_readers=("InvokeAI", "diffusers"),
     models=(
         KnownModel(
             "FLUX.1-dev",

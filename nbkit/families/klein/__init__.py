@@ -32,6 +32,7 @@ FACTS = Facts(
         once_distilled="^(?!.*base)",
     ),
     takes_references=True,
+    kohya_readers=("Forge Neo", "InvokeAI", "diffusers"),
     models=(
         KnownModel(
             "FLUX.2 klein 4B",

@@ -101,9 +101,15 @@ class Klein(WithPatchVae):
         ).sample
         return to_latents(output[:, :count], noisy)
 
+    @property
+    def _size(self) -> str:
+        return "9b" if self.denoiser_config["num_layers"] > _BLOCKS_OF_4B else "4b"
+
+    def model_spec(self) -> dict[str, str]:
+        return {"architecture": f"Flux.2-klein-{self._size}"}
+
     def kohya_metadata(self) -> dict[str, object]:
-        size = "9b" if self.denoiser_config["num_layers"] > _BLOCKS_OF_4B else "4b"
-        return super().kohya_metadata() | {"base_model_version": f"flux_2_klein_{size}"}
+        return super().kohya_metadata() | {"base_model_version": f"flux_2_klein_{self._size}"}
 
     def sample_code(self, arguments: dict[str, Any], ending: str = ".images[0]") -> str:
         if negative := arguments.pop("negative_prompt", None):

@@ -23,6 +23,7 @@ FACTS = Facts(
     training_adapter_fits={"num_attention_heads": 48, "num_layers": 28},
     earlier_defaults={"usual_training_adapter": None},
     timestep_shift=2.5,
+    kohya_readers=("Forge Neo", "InvokeAI"),
     models=(
         KnownModel(
             "Krea 2",

@@ -25,6 +25,7 @@ FACTS = Facts(
         resolution=512, target_layers=("to_q", "to_k", "to_v", "to_out.0"), sample_steps=25, sample_guidance=7.5
     ),
     is_flow=False,
+    kohya_readers=("InvokeAI", "diffusers"),
     models=(
         KnownModel("Tiny demo model", demo.NAME, "Makes tiny shapes, to try the notebook. It needs no GPU."),
         KnownModel("Stable Diffusion 1.5", SD_1_5, "Old, small and the fastest to train, at 512 px."),
@@ -41,6 +42,7 @@ SDXL_FACTS = Facts(
     code=f"{__name__}.model:StableDiffusionXL",
     defaults=replace(FACTS.defaults, resolution=1024, sample_guidance=5.0),
     is_flow=False,
+    kohya_readers=("InvokeAI", "diffusers"),
     models=(
         KnownModel("SDXL", SDXL_BASE, "Works in every tool, at 1024 px. Downloads 7 GB."),
         KnownModel(
