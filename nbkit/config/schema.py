@@ -691,6 +691,10 @@ def reference_folders(settings: Config | Concept) -> tuple[str, ...]:
     return (settings.references,) if isinstance(settings.references, str) else settings.references or ()
 
 
+def text_encoder_files(config: Config) -> tuple[str, ...]:
+    return (config.text_encoder,) if isinstance(config.text_encoder, str) else config.text_encoder or ()
+
+
 def has_references(config: Config) -> bool:
     return bool(config.references) or any(concept.references for concept in config.concepts)
 

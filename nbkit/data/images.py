@@ -142,7 +142,7 @@ def with_alpha(on_white: Image.Image, alpha: Image.Image) -> Image.Image:
     """Takes the white background out again. What is wholly transparent stays white."""
     opacity = np.asarray(alpha, np.float32)[..., None].clip(min=1) / 255
     colours = (255 - (255 - np.asarray(on_white, np.float32)) / opacity).round().clip(0, 255)
-    return Image.fromarray(np.dstack([colours.astype(np.uint8), alpha]))
+    return Image.fromarray(np.dstack([colours.astype(np.uint8), np.asarray(alpha)]))
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:

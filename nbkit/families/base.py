@@ -15,6 +15,7 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.config.schema import text_encoder_files
 from nbkit.errors import Error
 from nbkit.families import known_model, titles
 from nbkit.families.facts import Facts
@@ -118,7 +119,7 @@ class Family(ABC):
         # A component's layers and shapes. It is shared, so do not change it.
         self.skeleton: Callable[[str], Any] = cache(partial(load_skeleton, source))
         self.tokenizer: Callable[[str], Any] = cache(partial(load_tokenizer, source))
-        for location in (config.text_encoder,) if isinstance(config.text_encoder, str) else config.text_encoder or ():
+        for location in text_encoder_files(config):
             self._take_encoder(location)
 
     # Every family defines these.

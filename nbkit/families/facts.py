@@ -50,6 +50,8 @@ class KnownModel:
     settings: Mapping[str, object] = field(default_factory=dict)
     # For a model whose own configs cannot be relied on to say so. It also has zero terminal SNR.
     predicts_velocity: bool = False
+    # A single file with the same weights as its denoiser's folder, if that is much smaller.
+    smaller_file: str | None = None
     prompting: Prompting | None = None
     # A lower-case part of the names of its descendants, which are prompted alike.
     descendants: str | None = None

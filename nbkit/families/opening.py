@@ -1,16 +1,17 @@
 """Finding which family a model belongs to, from its small files alone."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from nbkit.config import Config
-from nbkit.config.schema import in_effect
+from nbkit.config.schema import in_effect, text_encoder_files
 from nbkit.errors import Error
 from nbkit.families import FAMILIES, titles
 from nbkit.families.base import Family
 from nbkit.families.facts import Facts, load
 from nbkit.families.siblings import find_distilled, question
-from nbkit.loading.components import require_weights
+from nbkit.loading.components import require_weights, shapes_of
 from nbkit.loading.layouts import Layout
 from nbkit.loading.single_file import SingleFile, is_single_file
 from nbkit.loading.source import ModelSource
@@ -19,7 +20,7 @@ from nbkit.storage.mirror import fetch
 
 def open_model(config: Config, needs_weights: bool = True, is_for_a_run: bool = True) -> Family:
     """Detect and check a model from its small files alone."""
-    fetch(Path(config.model), Path(config.vae or ""))
+    fetch(*map(Path, (config.model, config.vae or "", *text_encoder_files(config))))
     family = _open_single_file(config, is_for_a_run) if is_single_file(config.model) else _open_folder(config)
     if needs_weights:
         require_weights(family.source, family.weighted_components, is_vae_replaced=bool(config.vae))
@@ -55,8 +56,21 @@ def _open_folder(config: Config) -> Family:
     kind = source.index.get("_class_name")
     for facts in FAMILIES:
         if facts.has_pipeline(kind):
-            return load(facts.code)(facts, source, config)
+            return _with_smaller_file(load(facts.code)(facts, source, config), config)
     raise Error(f"{source.name} is a {kind}, which nbkit cannot train. Choose a text-to-image model of: {titles()}.")
+
+
+def _with_smaller_file(family: Family, config: Config) -> Family:
+    known, source, name = family.known, family.source, family.denoiser
+    if not (known and known.smaller_file and family.layout) or config.revision or config.variant:
+        return family
+    if known.model.lower() == family.identity and not source.is_downloaded(name, half=False):
+        # If that file has gone or changed, the model's own folder serves.
+        with suppress(Error):
+            file, part = SingleFile(known.smaller_file), family.layout.parts[name]
+            file.require_whole(name, part, family.denoiser_config, shapes_of(family.skeleton(name)))
+            source.in_files[name] = file, part
+    return family
 
 
 def _open_single_file(config: Config, is_for_a_run: bool) -> Family:

@@ -17,23 +17,23 @@ class Qwen3VLProcessor(transformers.ProcessorMixin):
         self.tokenizer, self.image_processor = tokenizer, image_processor
 
     @classmethod
-    def from_pretrained(cls, folder: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def from_pretrained(cls, folder: Any, *_: Any, **__: Any) -> Any:
         # Not the automatic class, which would read any model's config in the same folder.
         tokenizer = transformers.Qwen2Tokenizer.from_pretrained(folder)
         return cls(tokenizer, transformers.Qwen2VLImageProcessorPil.from_pretrained(folder))
 
-    def save_pretrained(self, folder: str | Path, **_: Any) -> None:  # type: ignore[override]
+    def save_pretrained(self, folder: str | Path, **_: Any) -> None:
         self.tokenizer.save_pretrained(folder)
         self.image_processor.save_pretrained(folder)
 
     def __repr__(self) -> str:
         return f"Qwen3VLProcessor({self.tokenizer.name_or_path!r})"
 
-    def apply_chat_template(self, turns: Any, tokenize: bool = False, **options: Any) -> Any:  # type: ignore[override]
+    def apply_chat_template(self, turns: Any, tokenize: bool = False, **options: Any) -> Any:
         text = self.tokenizer.apply_chat_template(turns, tokenize=False, **options)
         return self.tokenizer([text]).input_ids if tokenize else text
 
-    def __call__(self, text: Any, images: Sequence[Image.Image] = (), **options: Any) -> Any:  # type: ignore[override]
+    def __call__(self, text: Any, images: Sequence[Image.Image] = (), **options: Any) -> Any:
         """With images, `text` is a list. Their sides are multiples of a token's, so none is resized."""
         if not images:
             return self.tokenizer(text, **options)

@@ -83,7 +83,7 @@ def load_skeleton(source: ModelSource, component: str) -> Any:
 
 def load_tokenizer(source: ModelSource, component: str) -> Any:
     # A modular index may put it beside its encoder.
-    place = (*source.index[component], {})[2]
+    place: dict[str, Any] = (*source.index[component], {})[2]
     folder = source.folder_of(component)[0].fetch_all(place.get("subfolder") or component)
     with explaining_load(source, component):
         # Without these transformers builds an empty tokenizer, which reads every caption alike.

@@ -62,6 +62,21 @@ def test_diffusers_reads_the_denoisers_file_as_nbkit_does(original, model, famil
     torch.testing.assert_close(converted, load_file(next(model(family).glob("transformer/*.safetensors"))))
 
 
+def test_a_smaller_file_of_the_same_weights_is_taken_while_it_is_there(configure, original, model, hub, tmp_path):
+    (file := tmp_path / "comfy/split_files/diffusion_models/z_image_turbo_bf16.safetensors").parent.mkdir(parents=True)
+    save_file(original("z-image"), file)
+    hub.folders |= {"Tongyi-MAI/Z-Image-Turbo": model("z-image"), "Comfy-Org/z_image_turbo": tmp_path / "comfy"}
+    config = configure(model="Tongyi-MAI/Z-Image-Turbo")
+    loss = nbkit.Trainer(config).step().loss
+    assert not [name for name in hub.downloaded if "transformer/diffusion" in name]
+    save_file(
+        {"other": torch.ones(1)},
+        (newer := shutil.copytree(tmp_path / "comfy", tmp_path / "newer")) / file.relative_to(tmp_path / "comfy"),
+    )
+    hub.push("Comfy-Org/z_image_turbo", newer)
+    assert nbkit.Trainer(config.replace(output=tmp_path / "again")).step().loss == pytest.approx(loss)
+
+
 def test_a_file_that_is_not_the_models_encoder_is_refused(configure, model, tmp_path):
     own = encoder_file(model("flux-dev"), tmp_path)
     for given, message in (

@@ -1,7 +1,7 @@
 """Qwen-Image 2.1 and its Turbo. It also learns edits, and transparency."""
 
 from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.families.facts import Facts, KnownModel
+from nbkit.families.facts import Facts, KnownModel, Siblings
 
 BASE, TURBO = "Qwen/Qwen-Image-2.1", "Qwen/Qwen-Image-2.1-Turbo"
 
@@ -22,9 +22,11 @@ FACTS = Facts(
         steps=1000,
     ),
     distilled_defaults={"sample_steps": 8},
+    siblings=Siblings(base="qwenimage21", distilled="qwenimage21turbo"),
     training_adapter=(
         "ShootTheSound/Fizgig-Qwen-Image-2.1-Training-Adapter/fizgig_qwen_image_2.1_training_adapter_v2.safetensors"
     ),
+    training_adapter_fits={"num_attention_heads": 32, "num_layers": 32},
     takes_references=True,
     models=(
         KnownModel(

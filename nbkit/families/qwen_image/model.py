@@ -23,8 +23,6 @@ from nbkit.workarounds import wrap_method
 # The model was trained with this text around each prompt. The transformer sees all but the system's turn.
 _SYSTEM = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
 _USER, _END = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
-# The width and the layers that the training adapter fits.
-_PUBLISHED_SIZE = (32, 32)
 _HALVES = {"img_mlp.gate_layer": 0, "img_mlp.proj": 1}
 
 
@@ -43,7 +41,7 @@ class _Instructed(Qwen):
     def tokenized(self, tokenizer: Any, text: str) -> dict[str, list[int]]:
         return tokenizer(self._turn(tokenizer, text, 0))
 
-    def token_ids(self, tokenizer: Any, model: Any, prompts: Sequence[Prompt]) -> Tensors:
+    def token_ids(self, tokenizer: Any, model: Any, prompts: Sequence[Prompt]) -> dict[str, Any]:
         texts = [_SYSTEM + self._turn(tokenizer, prompt.text, len(prompt.pictures)) for prompt in prompts]
         images = [picture.load() for prompt in prompts for picture in prompt.pictures]
         inputs = dict(tokenizer(texts, images, return_tensors="pt").to(model.device))
@@ -71,11 +69,11 @@ class QwenImage(WithQwenImageVae):
 
     @property
     def is_distilled(self) -> bool:
-        return bool(self.source.index.get("sample_sigmas"))
+        return self.source.index.get("is_distilled", bool(self.source.index.get("sample_sigmas")))
 
     def usual_training_adapter(self) -> str | None:
         """Without it, a LoRA of the base model tends to decay into texture, which the loss does not show."""
-        fits = (self.denoiser_config["num_attention_heads"], self.denoiser_config["num_layers"]) == _PUBLISHED_SIZE
+        fits = self.facts.training_adapter_fits.items() <= self.denoiser_config.items()
         return self.facts.training_adapter if fits and not self.is_distilled else None
 
     def pipeline_options(self) -> dict[str, Any]:
@@ -145,7 +143,7 @@ class QwenImage(WithQwenImageVae):
     def layout_of(cls, file: SingleFile) -> Layout | None:
         if not (file.has_key(r"txt_in\.text_norm\.") and file.has_key(r"img_mlp\.gate_(up|layer)\.")):
             return None
-        return replace(_LAYOUT, original=TURBO if file.is_named("turbo") else BASE, is_guessed=True)
+        return replace(_LAYOUT, distilled=TURBO)
 
 
 def _take_texts(pipeline: Any, arguments: dict[str, Any], slots: int) -> None:

@@ -38,7 +38,8 @@ FACTS = Facts(
         KnownModel(
             "Z-Image Turbo",
             TURBO,
-            "Realistic photos in 8 steps. It trains under an adapter that keeps it that fast. Downloads 33 GB.",
+            "Realistic photos in 8 steps. It trains under an adapter that keeps it that fast. Downloads 21 GB.",
+            smaller_file="Comfy-Org/z_image_turbo/split_files/diffusion_models/z_image_turbo_bf16.safetensors",
         ),
         KnownModel("Z-Image", BASE, "More varied than Turbo, with negative prompts, in 50 steps. Downloads 21 GB."),
     ),
