@@ -296,3 +296,10 @@ def test_a_model_of_the_menu_says_what_it_needs_and_klein_brings_its_distilled_s
     )
     choose(form, "Z-Image Turbo")
     assert form.config.sample_model is None and "forbids" not in text_of(form)
+
+
+def test_what_was_said_of_one_models_distillation_does_not_pass_to_the_next():
+    form = nbkit.Form(model="mine.safetensors", distilled=True)
+    assert form.config.distilled
+    choose(form, "Z-Image")
+    assert form.config.distilled is None
