@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--resolution", type=int, default=128)
     arguments = parser.parse_args()
     usual = {"model": arguments.model, "data": arguments.photos, "prompt": PROMPT, "resolution": arguments.resolution}
-    usual |= {"max_grad_norm": 0, "sample_every": 0, "sample_steps": 1}
+    usual |= {"max_grad_norm": 0, "sample_every": 0, "sample_steps": 1, "compile": True}
     with tempfile.TemporaryDirectory() as folder, cuda_autocast_rules(), events.redirected(lambda _: None):
         for number, settings in enumerate(RUNS):
             config = nbkit.Config(output=Path(folder, str(number)), **usual, **settings)
