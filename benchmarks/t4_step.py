@@ -158,7 +158,7 @@ class Denoiser:
 
     def predict(self, images: int = 1) -> torch.Tensor:
         family, dtype = self.family, self.plan.activations
-        shapes, side = family.prompt_shapes(self.windows), self.hparams.resolution // family.latents.scale
+        shapes, side = family.shapes_without_padding(self.windows), self.hparams.resolution // family.latents.scale
         prompt = {name: torch.empty(images, *shape, dtype=dtype) for name, shape in shapes.items()}
         noisy = torch.empty(images, family.latents.channels, side, side, dtype=dtype)
         extras = {"framing": torch.empty(images, 6), "guidance": torch.empty(images)}
@@ -170,7 +170,7 @@ class Denoiser:
         optimizer = torch.optim.AdamW(trained, fused=True)
         with self.costs() as costs:
             self.predict().float().square().mean().backward()
-            gradients = [item.grad for item in trained]
+            gradients = [item.grad for item in trained if item.grad is not None]
             torch._foreach_mul_(gradients, 0.5)  # undoes the loss scale
             torch._foreach_mul_(gradients, torch.stack(torch._foreach_norm(gradients)).norm())  # clips
         with self.costs():

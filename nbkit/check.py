@@ -177,7 +177,8 @@ def _gradients(trainer: Trainer) -> torch.Tensor:
     given: list[torch.Tensor] = []
 
     def keep(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        given.extend(item.grad.flatten().to("cpu", copy=True) for item in optimizer.param_groups[0]["params"])
+        gradients = (item.grad for item in optimizer.param_groups[0]["params"] if item.grad is not None)
+        given.extend(each.flatten().to("cpu", copy=True) for each in gradients)
 
     with register_optimizer_step_pre_hook(keep):
         trainer.step()
@@ -197,6 +198,7 @@ def _effects_of_the_adapter(trainer: Trainer) -> tuple[torch.Tensor, torch.Tenso
             pipeline,
             lambda *_: None,
             prompt=sample.prompt,
+            **({"negative_prompt": sample.negative_prompt} if sample.negative_prompt else {}),
             width=sample.image.width,
             height=sample.image.height,
             num_inference_steps=sample.sample_steps,

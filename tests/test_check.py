@@ -36,6 +36,7 @@ def rows_of(text):
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_the_whole_check_holds_and_asks_the_hub_for_nothing(hub, tmp_path):
     text = subprocess.check_output([sys.executable, "-m", "nbkit", "check"], text=True)
     families = list(filter(tiny_models.is_installed, tiny_models.FAMILIES))

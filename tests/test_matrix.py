@@ -109,9 +109,13 @@ def test_on_a_gpu(configure, tmp_path, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["sdxl", "flux-dev", *WITH_QWEN])
 @pytest.mark.parametrize(
-    ("adapter", "optimizer", "base_weights"), [("lokr", "adafactor", "nf4"), ("loha", "adamw_schedulefree", "fp8")]
+    ("family", "adapter", "optimizer", "base_weights"),
+    [
+        pytest.param(family, *choices, marks=pytest.mark.longest if (first + second) % 2 else [])
+        for first, family in enumerate(["sdxl", "flux-dev", *WITH_QWEN])
+        for second, choices in enumerate([("loha", "adamw_schedulefree", "fp8"), ("lokr", "adafactor", "nf4")])
+    ],
 )
 def test_lycoris_and_the_other_optimizers_resume_and_export(configure, family, adapter, optimizer, base_weights):
     settings = {"adapter": adapter, "optimizer": optimizer, "base_weights": base_weights, "adapter_dropout": 0.1}

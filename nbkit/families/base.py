@@ -197,6 +197,9 @@ class Family(ABC):
         """An encoder's outputs for a batch, less the tokens that the denoiser can do without. They are on the host."""
         return embeddings
 
+    def shapes_without_padding(self, windows: int) -> dict[str, tuple[int, ...]]:
+        return self.prompt_shapes(windows)
+
     @property
     def is_distilled(self) -> bool:
         """Whether it samples in a few steps, and would lose that in plain training."""

@@ -158,7 +158,7 @@ class Prompter:
         self.negative = None if negative_prompt is None else Prompt(negative_prompt)
         tokenizer = cache(tokenizer_of)
         self._tokens = cache(lambda encoder, text: len(_ids(tokenizer(encoder), text)))
-        self._length = cache(lambda text: encoders[0].length(tokenizer(encoders[0]), text))
+        self._length = cache(lambda text: encoders[-1].length(tokenizer(encoders[-1]), text))
 
     def caption(self, text: str) -> Prompt:
         """Captions share a batch only if they have as many windows, so ragged ones need no mask."""
@@ -168,6 +168,10 @@ class Prompter:
         if self._is_over(encoder, text, encoder.token_limit):
             windows = math.ceil(self._tokens(encoder, text) / encoder.token_limit)
         return Prompt(text, min(windows, self._most_windows), self._skipped)
+
+    def windows_read(self, text: str) -> int:
+        """By the denoiser, which may take a ragged encoder's output through another."""
+        return self._length(text) if self._encoders[-1].is_ragged else self.caption(text).windows
 
     def sample(self, text: str) -> Prompt:
         return Prompt(text, skipped=self._skipped)

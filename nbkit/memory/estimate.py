@@ -249,7 +249,7 @@ class Estimator:
             return torch.empty(size, *shape, dtype=dtype, device=META)
 
         with tracker, blocks_traced(model, tracker, kernels, self.plan.arithmetic) as blocks:
-            shapes, text_learns = family.prompt_shapes(self.windows).items(), bool(self._trained_encoders)
+            shapes, text_learns = family.shapes_without_padding(self.windows).items(), bool(self._trained_encoders)
             prompt = {name: blank(*shape, dtype=compute).requires_grad_(text_learns) for name, shape in shapes}
             noisy = blank(family.latents.channels, side, side, dtype=compute)
             extras = {"framing": blank(6), "guidance": blank()}

@@ -96,7 +96,7 @@ class TrainingData:
         limits = self.length_of, self.most_captions
         self.sampler = Sampler(examples, config, hparams, family.size_multiple, 1.0, *limits, self._class_caption)
         of_class_images = [example.caption or "" for example in dataset.class_examples]
-        self.most_windows = max(map(self.length_of, [*self.sampler.captions(), *of_class_images]))
+        self.most_windows = max(map(prompter.windows_read, [*self.sampler.captions(), *of_class_images]))
 
         self.held_out, validated = len(held_out), self._validated(held_out, family)
         self.validation = _validation_items(validated, config.seed) if objective.learns_subject else []

@@ -16,6 +16,7 @@ UNET = "benchmarks/quality/weights/unet"
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_the_judge_sees_a_slider_move_one_thing(tmp_path, pytestconfig):
     command = [sys.executable, "-m", "benchmarks.quality", "slider", "--models=flow", "--seeds=1", "--output", tmp_path]
     printed = subprocess.check_output(command, text=True, cwd=pytestconfig.rootpath)

@@ -129,4 +129,4 @@ def test_numbered_pairs_do_not_share_their_references(tmp_path):
 def test_a_model_that_learns_no_edits_learns_the_results(configure, tmp_path, capsys):
     data = write(tmp_path / "set", pictures("a_start.png a_end.png"))
     assert nbkit.Trainer(configure(data=data)).validate()[0].reference is None
-    assert "as photos, without their references. To learn the edit, choose FLUX.2 klein." in capsys.readouterr().out
+    assert "as photos, without their references. To learn the edit, choose FLUX.2 klein," in capsys.readouterr().out

@@ -50,6 +50,7 @@ def test_the_demo_in_four_steps(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_the_demo_stops_resumes_and_learns_its_subject(tmp_path):
     printed = subprocess.check_output([sys.executable, "-m", "nbkit.demo", tmp_path], text=True)
     assert "carries on from step 200 of 400" in printed
@@ -68,6 +69,7 @@ def test_the_demo_stops_resumes_and_learns_its_subject(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_four_steps_with_an_lcm_lora_beat_four_steps_without(tmp_path):
     def levels(images):
         return np.sort(np.stack(images).reshape(-1, 3).astype(float), axis=0)

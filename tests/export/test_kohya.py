@@ -61,7 +61,6 @@ def patched(weight, lora, name):
 )
 def test_patched_weights_equal_the_merged_ones(configure, family, layers, adapter):
     settings = {"adapter": adapter, "alpha": 3, "steps": 3, "learning_rate": 0.03, "train_text_encoder": True}
-    settings |= {"resolution": 16}
     trainer = finished(configure(family, **settings | layers))
     pipeline = stock_pipeline_with_export(trainer)
     pipeline.fuse_lora(components=list(pipeline.get_list_adapters()))

@@ -184,10 +184,11 @@ def test_fused_blocks_learn_an_edit_and_its_gallery_is_the_stock_pipelines(confi
 
 
 @pytest.mark.parametrize(("family", "sibling"), [("flux3", "flux3-distilled"), ("qwen-image", "qwen-image-turbo")])
-def test_a_distilled_sibling_generates_what_its_stock_pipeline_does(configure, model, family, sibling):
+def test_a_distilled_sibling_generates_what_its_stock_pipeline_does(configure, model, capsys, family, sibling):
     trainer = finished(configure(family, sample_model=model(sibling), sample_steps=None, steps=1, learning_rate=0.1))
     (sample,), pipeline = trainer.validate(), stock_pipeline(model(sibling))
     pipeline.load_lora_weights(trainer.export())
+    assert "0/16" not in capsys.readouterr().err
     assert sample.sample_steps <= 16 and difference(regenerate(pipeline, sample), sample.image).max() <= 1
 
 
@@ -195,7 +196,9 @@ def test_qwen_image_learns_and_shows_transparency(configure, tmp_path):
     (sticker := picture(0, (32, 32))).putalpha(
         Image.linear_gradient("L").resize((32, 32)).point(lambda x: 128 + x // 2)
     )
-    config = configure("qwen-image", data=folder_with(sticker, tmp_path / "one"), steps=1, sample_every=1)
+    config = configure(
+        "qwen-image", data=folder_with(sticker, tmp_path / "one"), steps=1, sample_every=1, sample_steps=1
+    )
     with calls_to(type(stock_pipeline(config.model).vae.encoder)) as calls:
         finished(config)
     torch.testing.assert_close(calls[0].x[:, :, 0], pixels_of(sticker), atol=0.02, rtol=0)
@@ -243,6 +246,7 @@ def unscaled_latents(vae, image):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES[:4])
+@pytest.mark.longest
 def test_trained_on_one_picture_the_stock_sampler_generates_it(configure, model_copy, tmp_path, family):
     """A random VAE cannot give a picture back, so the latents that reach its decoder are compared."""
     image, other, model = picture(0, (16, 16)), picture(1, (16, 16)), model_copy(family)

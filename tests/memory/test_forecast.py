@@ -152,6 +152,7 @@ def test_what_is_still_on_the_hub_counts_as_it_will_here_and_so_does_its_downloa
         ),
         pytest.param("sdxl", {"precision": "bf16", "base_weights": "fp8"}, marks=pytest.mark.slow),
         ("flux-dev", {"base_weights": "nf4"}),
+        ("anima", {"prompt": "a toy " * 40, "compile": True, "accumulation": 5}),
     ],
     ids=str,
 )

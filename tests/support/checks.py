@@ -32,13 +32,13 @@ NEWER = [facts for facts in FAMILIES if facts.newer_classes and Family.is_instal
 for facts in NEWER:
     Family.install(facts)
 DENOISERS = (
-    *(getattr(diffusers, name) for facts in NEWER for name in facts.newer_classes if "Transformer" in name),
     diffusers.UNet2DConditionModel,
     diffusers.FluxTransformer2DModel,
     diffusers.Flux2Transformer2DModel,
     diffusers.ZImageTransformer2DModel,
     diffusers.CosmosTransformer3DModel,
     *([diffusers.Krea2Transformer2DModel] if is_installed("krea") else []),
+    *(getattr(diffusers, name) for facts in NEWER for name in facts.newer_classes if "Transformer" in name),
 )
 
 # diffusers' own Anima transformer resizes its padding mask with torchvision, which only some environments have.

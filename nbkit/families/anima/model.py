@@ -133,6 +133,9 @@ class Anima(Modular, WithQwenImageVae):
         return {"prompt_embeds": encoder(ids["states"], ids["input_ids"], mask, ids["mask"])}
 
     def prompt_shapes(self, windows: int) -> dict[str, tuple[int, ...]]:
+        return {"prompt_embeds": (_TEXT_TOKENS, self.denoiser_config["text_embed_dim"])}
+
+    def shapes_without_padding(self, windows: int) -> dict[str, tuple[int, ...]]:
         return {"prompt_embeds": (_kept_length(windows), self.denoiser_config["text_embed_dim"])}
 
     def without_padding(self, embeddings: Tensors) -> Tensors:

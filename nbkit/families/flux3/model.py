@@ -126,6 +126,9 @@ class Flux3(Modular, WithPatchVae):
         del steps.sub_blocks["prompt_upsampler"]
         if "text_encoder" not in components:
             del steps.sub_blocks["text_encoder"]
+            # The pipeline's own switch does not reach loops that lie this deep.
+            for workflow in steps.sub_blocks["denoise"].sub_blocks.values():
+                workflow.sub_blocks["denoise"].set_progress_bar_config(disable=True)
         return pipeline_class(self.source)(steps)
 
     def generate(self, pipeline: Any, on_step: Callable[[int, torch.Tensor], None], **arguments: Any) -> Image.Image:

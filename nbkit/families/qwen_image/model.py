@@ -127,6 +127,9 @@ class QwenImage(WithQwenImageVae):
     def generate(self, pipeline: Any, on_step: Callable[[int, torch.Tensor], None], **arguments: Any) -> Image.Image:
         if (guidance := arguments.pop("guidance_scale")) <= 1:
             arguments.pop("negative_prompt_embeds", None)
+        if arguments["num_inference_steps"] == 1:
+            # Stretching a single step to that end would divide by zero.
+            pipeline.scheduler.register_to_config(shift_terminal=None)
         if images := arguments.get("image"):
             arguments["output_resolution"] = math.sqrt(area := math.prod(images[0].size))
         if "prompt_embeds" in arguments:

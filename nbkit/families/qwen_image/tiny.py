@@ -14,7 +14,7 @@ def pipeline(name: str) -> Any:
     # The stock pipeline counts on 16 pixels a latent.
     sizes = {"base_dim": 4, "decoder_base_dim": 4, "dim_mult": [1] * 5, "num_res_blocks": 1}
     vae = diffusers.AutoencoderKLQwenImage21(**sizes, **tiny.QWEN_LATENTS)
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift_terminal=0.02)
     parts = {"transformer": transformer, "vae": vae, "text_encoder": encoder, "processor": processor}
     index: dict[str, Any] = {"_class_name": "QwenImage21Pipeline"}
     index |= {"sample_sigmas": [1.0, 0.6]} if name == "qwen-image-turbo" else {}

@@ -4,6 +4,7 @@ The stock `forward` finds where the text and the images are from a mask. That re
 in each pass, and cannot be forecast. In training the places are known.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import diffusers
@@ -15,10 +16,26 @@ from nbkit.workarounds import call_block
 Tensor = torch.Tensor
 
 
+@dataclass
+class _Turns:
+    """In place of the rotary embedding's table for one axis, which no forecast would count."""
+
+    size: int
+    theta: float
+
+    def to(self, _: object) -> "_Turns":
+        return self
+
+    def __getitem__(self, places: Tensor) -> Tensor:
+        angles = places[:, None] * (1 / self.theta ** (torch.arange(0, self.size, 2, device=places.device) / self.size))
+        return torch.polar(torch.ones_like(angles), angles)
+
+
 class QwenImage21Transformer2DModel(diffusers.QwenImage21Transformer2DModel):
     """The name is kept, since configs and exports record it."""
 
     def forward(self, *args: Any, texts: list[Tensor] | None = None, **kwargs: Any) -> Any:
+        self.pos_embed.freqs = [_Turns(size, self.pos_embed.theta) for size in self.pos_embed.axes_dim]
         return super().forward(*args, **kwargs) if texts is None else self._in_order(texts, *args)
 
     def _in_order(self, texts: list[Tensor], images: list[Tensor], timestep: Tensor) -> Transformer2DModelOutput:
@@ -33,7 +50,8 @@ class QwenImage21Transformer2DModel(diffusers.QwenImage21Transformer2DModel):
             places.append(torch.nn.functional.pad(grid, (1, 0), value=after))
             segments += [(start, middle, True), (middle, middle + len(grid), False)]
             start, place = middle + len(grid), after + max(height, width)
-        states, turns = torch.cat(parts, dim=1), self._turns(torch.cat(places))
+        states, axes = torch.cat(parts, dim=1), zip(self.pos_embed.freqs, torch.cat(places).T, strict=True)
+        turns = torch.cat([table[axis] for table, axis in axes], dim=1)
         is_noisy = torch.arange(start, device=device) >= middle
         time = self.time_text_embed(torch.cat([timestep, timestep.new_zeros(1)]).to(states.dtype), states)
         arguments = self.modulation(time), turns, None, is_noisy, None, None, None, segments[:-1], None
@@ -41,9 +59,3 @@ class QwenImage21Transformer2DModel(diffusers.QwenImage21Transformer2DModel):
             states = call_block(self, block, states, *arguments)
         output = self.proj_out(self.norm_out(states[:, middle:], time[:-1]))
         return Transformer2DModelOutput(output.transpose(1, 2).unflatten(2, (height, width)))
-
-    def _turns(self, places: Tensor) -> Tensor:
-        exponents = (torch.arange(0, size, 2, device=places.device) / size for size in self.pos_embed.axes_dim)
-        rates = (1 / self.pos_embed.theta**each for each in exponents)
-        angles = torch.cat([place[:, None] * rate for place, rate in zip(places.T, rates, strict=True)], dim=1)
-        return torch.polar(torch.ones_like(angles), angles)
