@@ -15,6 +15,7 @@ from nbkit.export.kohya import embedding_files
 from nbkit.export.result import Result
 from nbkit.families.base import Family
 from nbkit.families.opening import open_sample_model
+from nbkit.loading.newer_diffusers import RELEASE
 from nbkit.objectives import objective_of
 from nbkit.storage import pins
 from nbkit.storage.samples import Sample
@@ -117,7 +118,9 @@ def _snippet(result: Result, repo_id: str, file: str, sample: Sample | None) -> 
     if skipped := family.skipped_layers(config.clip_skip):
         arguments["clip_skip"] = skipped
     if result.is_edit:
-        arguments["image"] = 'diffusers.utils.load_image("to-edit.png")'
+        count = len(sample.references) if sample else 1
+        names = [f"to-edit-{number + 1}.png" for number in range(count)] if count > 1 else ["to-edit.png"]
+        arguments["image"] = f"[diffusers.utils.load_image(name) for name in {json.dumps(names)}]"
     yield family.sample_code(arguments)
 
 
@@ -132,7 +135,7 @@ def _pipeline_lines(result: Result, family: Family, repo_id: str, file: str) -> 
     if source.file and not is_whole:
         is_for_diffusers = source.quantization(family.denoiser) in (None, "fp8", "nf4", "gguf")
         loading = family.single_file_code(base) if is_for_diffusers else None
-    if loading and (is_whole or result.adapter.diffusers_loads):
+    if loading and (is_whole or result.adapter.diffusers_loads) and not family.facts.newer_classes:
         yield f"\n{loading}"
         yield from () if is_whole else _adapter_lines(result, repo_id, file, Placeholders(result.config).tokens)
         yield 'pipeline.to("cuda" if torch.cuda.is_available() else "cpu")'
@@ -147,9 +150,13 @@ def _pipeline_lines(result: Result, family: Family, repo_id: str, file: str) -> 
         base = f'nbkit.Config(model={base}{_keywords(pinned)}, data="none", output="none")'
     yield "from huggingface_hub import snapshot_download\n\nimport nbkit\n"
     yield from _vae_remark(result)
-    yield f"# diffusers alone cannot load {f'a {result.adapter.title}' if loading else 'this base model'}."
+    if family.facts.newer_classes:
+        yield f"# diffusers alone needs release {RELEASE} and torchvision for this model."
+    else:
+        yield f"# diffusers alone cannot load {f'a {result.adapter.title}' if loading else 'this base model'}."
     yield f"folder = snapshot_download({_literal(repo_id)})"
-    yield f"pipeline = nbkit.load_pipeline({base}, lora=folder + {_literal(f'/{file}')})"
+    arguments = "folder" if is_whole else f"{base}, lora=folder + {_literal(f'/{file}')}"
+    yield f"pipeline = nbkit.load_pipeline({arguments})"
 
 
 def _vae_remark(result: Result) -> Iterator[str]:

@@ -313,11 +313,14 @@ class Family(ABC):
                 source.in_files[name] = file, part
                 return
         kinds = " or ".join(self._described(each.name) for each in self.text_encoders if not each.reads)
-        raise Error(f"text_encoder names {file.name}, which is not {self.title}'s {kinds}. Give that, or leave it out.")
+        raise Error(
+            f"text_encoder names {file.name}, which is not {self.title}'s {kinds}. "
+            "Give that encoder's file, or leave text_encoder out to download it."
+        )
 
     def _described(self, encoder: str) -> str:
         model = self.skeleton(encoder)
-        return f"{type(model).__name__} of {model.num_parameters() / 1e9:.1f} billion weights"
+        return f"{type(model).__name__} ({model.num_parameters():,} weights)"
 
     @property
     def has_bare_files(self) -> bool:

@@ -91,7 +91,10 @@ def _open_single_file(config: Config, is_for_a_run: bool) -> Family:
             if is_distilled is not None and facts.distilled_defaults:
                 source.index["is_distilled"] = is_distilled
             _take_depths(source, file, layout)
-            return load(facts.code)(facts, source, config)
+            family = load(facts.code)(facts, source, config)
+            if config.distilled not in (None, family.is_distilled):
+                source.notes.append(f"distilled has no effect, because the layers of {file.file_name} show what it is.")
+            return family
     raise file.unrecognised(titles(last="or"))
 
 

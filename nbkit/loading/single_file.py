@@ -178,7 +178,9 @@ class SingleFile:
         """The error for a file that no family recognises."""
         if self.has_key(r"(^|\.)decoder\.conv(_in|1)\.") and not self.has_key(r"diffusion_model\."):
             return Error(f"{self.name} is a VAE, not a base model. Give it as vae, beside a model.")
-        if self.has_key(r"^down_blocks\.|^text_model\.|^encoder\.block\."):
+        if self.has_key(r"^text_model\.|^encoder\.block\.|embed_tokens\."):
+            return Error(f"{self.name} is a text encoder, not a base model. Give it as text_encoder, beside a model.")
+        if self.has_key(r"^down_blocks\."):
             return Error(
                 f"{self.name} is one part of a model. Give the folder or the hub id that has model_index.json."
             )

@@ -5,14 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nbkit import markup
+from nbkit import demo, markup
 from nbkit.config import Config
 from nbkit.config.fields import Field, fields_by_group
 from nbkit.config.privacy import without_secrets, without_tokens
 from nbkit.config.schema import BASICS
 from nbkit.config.toml import to_toml, toml_value
 from nbkit.errors import Error, labels_on_screen
-from nbkit.families import menu
+from nbkit.families import guess_family, menu
 from nbkit.notebook import cells, intake, parts, widgets
 from nbkit.notebook.draft import Change, draft_for
 from nbkit.notebook.feedback import LABELS, applies
@@ -153,6 +153,9 @@ class Form(parts.Shown):
         dropped = {name: None for name, value in before.items() if settings.get(name) == value}
         if "distilled" in settings:  # It was said of the last model.
             dropped["distilled"] = None
+        family = guess_family(settings.get("model") or demo.NAME)
+        if model in self._menu and settings.get("model", demo.NAME) != demo.NAME and family is not guess_family(model):
+            dropped |= {name: None for name in ("text_encoder", "vae", "components_from") if name in settings}
         for name, value in {**dropped, **after}.items():
             self._draft.change(name, value)
 

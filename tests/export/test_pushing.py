@@ -64,6 +64,8 @@ def test_the_cards_snippet_generates_the_gallery_from_a_private_repository(
         ("anima", {"adapter": "none"}, False),
         ("sdxl", {"adapter": "loha", "placeholders": "sks", "sampler": "ddim"}, True),
         ("z-image", {"components_from": "org/base"}, True),
+        ("flux3", {"adapter": "none"}, True),
+        ("qwen-image", {"references": True, "sample_guidance": 2}, True),
     ],
 )
 def test_the_snippet_suits_the_family_the_adapter_and_the_gallerys_model(

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import nbkit
 from nbkit.export.whole_model import in_original_layout
+from nbkit.families.opening import open_model
 from nbkit.loading.layouts import FilePart, vae_key
 from tests.support.checks import files_that_hold, stock_pipeline, suffixes
 
@@ -86,3 +87,9 @@ def test_a_file_that_is_not_the_models_encoder_is_refused(configure, model, tmp_
     ):
         with pytest.raises(nbkit.Error, match=message):
             nbkit.Trainer(configure("flux-dev", text_encoder=given))
+    with pytest.raises(nbkit.Error, match="Give it as text_encoder"):
+        nbkit.Trainer(configure(model=encoder_file(model("klein"), tmp_path)))
+
+
+def test_distilled_is_said_to_have_no_effect_where_the_layers_tell(from_file):
+    assert "distilled has no effect" in " ".join(open_model(from_file("flux3", distilled=True)).source.notes)

@@ -303,3 +303,11 @@ def test_what_was_said_of_one_models_distillation_does_not_pass_to_the_next():
     assert form.config.distilled
     choose(form, "Z-Image")
     assert form.config.distilled is None
+
+
+def test_a_models_other_files_do_not_pass_to_another_family():
+    form = nbkit.Form(model="z_image_bf16.safetensors", text_encoder="qwen.safetensors")
+    choose(form, "Z-Image")
+    assert form.config.text_encoder == "qwen.safetensors"
+    choose(form, "SDXL")
+    assert form.config.text_encoder is None

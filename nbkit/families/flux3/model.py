@@ -122,7 +122,7 @@ class Flux3(Modular, WithPatchVae):
         return to_latents(output.sample, noisy)
 
     def modular_pipeline(self, components: Mapping[str, Any]) -> Any:
-        steps = getattr(diffusers, self._steps_name)()
+        steps = diffusers.Flux3DistilledAutoBlocks() if self.is_distilled else diffusers.Flux3AutoBlocks()
         del steps.sub_blocks["prompt_upsampler"]
         if "text_encoder" not in components:
             del steps.sub_blocks["text_encoder"]
@@ -136,19 +136,6 @@ class Flux3(Modular, WithPatchVae):
             # The stock one would pad a small reference, and shrink one of several that is over a megapixel.
             wrap_method(pipeline.image_processor, "preprocess", _as_it_is)
         return super().generate(pipeline, on_step, **arguments)
-
-    def folder_code(self, arguments: str) -> str:
-        return (
-            f"steps = diffusers.{self._steps_name}()\n"
-            'del steps.sub_blocks["prompt_upsampler"]  # It takes 19 GB, and would rewrite the trigger.\n'
-            f"pipeline = steps.init_pipeline({arguments})\n"
-            f'pipeline.load_components(["transformer", "vae", "text_encoder", "tokenizer"], '
-            f"pretrained_model_name_or_path={arguments})"
-        )
-
-    @property
-    def _steps_name(self) -> str:
-        return "Flux3DistilledAutoBlocks" if self.is_distilled else "Flux3AutoBlocks"
 
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:

@@ -140,6 +140,8 @@ class QwenImage(WithQwenImageVae):
     def sample_code(self, arguments: dict[str, Any], ending: str = ".images[0]") -> str:
         if (guidance := arguments.pop("guidance_scale")) > 1:
             arguments = {"negative_prompt": '""'} | arguments | {"true_cfg_scale": guidance}
+        if "image" in arguments:
+            arguments["output_resolution"] = round(math.sqrt(arguments["width"] * arguments["height"]))
         return super().sample_code(arguments, ending)
 
     @classmethod
