@@ -447,7 +447,9 @@ def test_a_run_is_killed_on_colab_and_finishes_on_kaggles_two_gpus_with_nothing_
     def runtime(name, pretend):
         home = tmp_path / name
         caches = {"HF_HOME": home, "HF_HUB_CACHE": home / "hub", "XDG_CACHE_HOME": home}
-        return kernel(PROJECT / "notebooks", f"import sys; sys.path.append({str(PROJECT)!r}); {pretend}", **caches)
+        # IPython 7 puts its extensions on the path, and they have a package called `tests`.
+        path = f"[each for each in sys.path if not each.endswith('extensions')] + [{str(PROJECT)!r}]"
+        return kernel(PROJECT / "notebooks", f"import sys; sys.path[:] = {path}; {pretend}", **caches)
 
     with runtime("colab", f"{colab(tmp_path / 'drive')}; colab.secrets['HF_TOKEN'] = {TOKEN!r}") as running:
         running.run_all(up_to(notebook(), "settings"))

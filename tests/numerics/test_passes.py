@@ -57,8 +57,10 @@ def test_gradients_are_the_stock_blocks_and_in_fp16_within_1_percent(configure, 
 
 
 @SLOW
-def test_a_unets_gated_activation_is_fused_too(configure):
-    (stock,) = trainers_after_two_steps(configure(max_grad_norm=0))
+@pytest.mark.parametrize("family", ["sd1", "flux-dev", "klein", "z-image", "anima", "krea", "flux3", "qwen-image"])
+def test_so_they_are_on_ordinary_weights(configure, family):
+    """In an overflowing model the residual stream is too small to count, and the last norm hides a common factor."""
+    (stock,) = trainers_after_two_steps(configure(family, max_grad_norm=0, resolution=64))
     assert distance(gradients(fused_copy(stock)), gradients(stock)) < 1e-5
 
 
