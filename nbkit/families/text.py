@@ -156,9 +156,8 @@ class Prompter:
         self._encoders, self._most_windows, self._skipped = encoders, most_windows, skipped
         # The stock pipelines skip no layer for it.
         self.negative = None if negative_prompt is None else Prompt(negative_prompt)
-        tokenizer = cache(tokenizer_of)
-        self._tokens = cache(lambda encoder, text: len(_ids(tokenizer(encoder), text)))
-        self._length = cache(lambda text: encoders[-1].length(tokenizer(encoders[-1]), text))
+        self._tokens = cache(lambda encoder, text: len(_ids(tokenizer_of(encoder), text)))
+        self._length = cache(lambda text: encoders[-1].length(tokenizer_of(encoders[-1]), text))
 
     def caption(self, text: str) -> Prompt:
         """Captions share a batch only if they have as many windows, so ragged ones need no mask."""

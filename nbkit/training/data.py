@@ -78,7 +78,7 @@ class TrainingData:
         self.tokenizers = _trained_tokenizers(family, config)
         self.prompter = prompter = Prompter(
             family.text_encoders,
-            lambda encoder: self.tokenizers.get(encoder.name) or load_tokenizer(family.source, encoder.tokenizer),
+            lambda encoder: self.tokenizers.get(encoder.name) or family.tokenizer(encoder.tokenizer),
             config.caption_tokens // family.text_encoders[0].token_limit if family.reads_long_captions else 1,
             family.skipped_layers(config.clip_skip),
             family.negative_prompt(),

@@ -20,7 +20,6 @@ from nbkit.data.dataset import Example
 from nbkit.errors import Error
 from nbkit.events import tracked
 from nbkit.families.text import EncodedText, Prompt, TextEncoder, read_by_the_denoiser
-from nbkit.loading.components import load_tokenizer
 from nbkit.loading.ram import free_memory, is_out_of_memory
 from nbkit.loading.streaming import StreamedEncoder
 from nbkit.loading.weights import load_weights
@@ -153,7 +152,7 @@ class Encodings:
         return self._prepares and component != "vae" and self._data.config.precision != "fp32"
 
     def _encode_texts(self, encoder: TextEncoder, is_streamed: bool, prompts: list[Prompt]) -> Iterable[Tensors]:
-        tokenizer = load_tokenizer(self._family.source, encoder.tokenizer)
+        tokenizer = self._family.tokenizer(encoder.tokenizer)
         task, where = f"Encoding text ({encoder.name})", (self._family.source, encoder.name, self._plan)
         if not is_streamed:
             model = load_weights(*where, encoder.block_lists)
