@@ -116,7 +116,7 @@ class Family(ABC):
         self.size_multiple = max(8, self.latents.scale * self.patch)
         # The formats of a component's files, if they are quantized.
         self.quantization_in_files: Callable[[str], str | None] = cache(self._quantization_in_files)
-        # A component's layers and shapes. It is shared, so do not change it.
+        # A component's layers and shapes, and a tokenizer. They are shared, so do not change them.
         self.skeleton: Callable[[str], Any] = cache(partial(load_skeleton, source))
         self.tokenizer: Callable[[str], Any] = cache(partial(load_tokenizer, source))
         for location in text_encoder_files(config):
@@ -207,8 +207,11 @@ class Family(ABC):
 
     def usual_training_adapter(self) -> str | None:
         """The LoRA that undoes its distillation, if a published one fits."""
+        return self.fitting_training_adapter() if self.is_distilled else None
+
+    def fitting_training_adapter(self) -> str | None:
         fits = self.facts.training_adapter_fits.items() <= self.denoiser_config.items()
-        return self.facts.training_adapter if self.is_distilled and fits else None
+        return self.facts.training_adapter if fits else None
 
     def timestep_shift(self, tokens: int) -> float | None:
         """The setting's default for an image of this many patches. None keeps the scheduler's own table."""
@@ -410,6 +413,11 @@ def transformer_layout(
 
 def _diffusions() -> str:
     return titles(lambda facts: not facts.is_flow)
+
+
+def references_in(extras: Tensors, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    """A batch's latents for each of its references."""
+    return extras["references"].to(dtype).unbind(dim=1) if "references" in extras else ()
 
 
 def to_tokens(latents: torch.Tensor) -> torch.Tensor:

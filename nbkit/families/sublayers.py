@@ -84,6 +84,11 @@ class Rotary(NamedTuple):
         """From diffusers' two tables."""
         return cls(tables[0][None, tokens], tables[1][None, tokens], in_halves)
 
+    @classmethod
+    def of_complex(cls, turns: Tensor) -> "Rotary":
+        """From one complex number for each pair of features."""
+        return cls(turns.real.repeat_interleave(2, dim=-1), turns.imag.repeat_interleave(2, dim=-1))
+
 
 def normed_heads(states: Activation, norm: Any, rotary: Rotary, gain: Any = None, copies: int = 1) -> Activation:
     gain = norm.weight if gain is None else gain

@@ -79,8 +79,7 @@ def arithmetic_of(layer: nn.Module) -> Arithmetic:
 
 def frozen_linears(input: torch.Tensor, layers: Sequence[Any], loras: Sequence[Factors] = ()) -> list[torch.Tensor]:
     """The outputs of frozen linear layers that take the same input. Either each has a LoRA, or none has."""
-    dtype = getattr(layers[0], "compute_dtype", None) or layers[0].weight.dtype
-    rows = input.to(dtype).reshape(-1, input.shape[-1])
+    rows = input.to(Matmuls.dtype_of(layers[0])).reshape(-1, input.shape[-1])
     down = concatenated([down for down, _ in loras], dim=0) if loras else None
     ups = [up for _, up in loras] if loras else [None for _ in layers]
     outputs = _FrozenLinears.apply(rows, layers, down, *ups)

@@ -15,7 +15,7 @@ from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 from torch.nn.functional import pad
 
-from nbkit.families.base import patch_positions, to_latents, to_tokens, transformer_layout
+from nbkit.families.base import patch_positions, references_in, to_latents, to_tokens, transformer_layout
 from nbkit.families.flux3 import BASE, DISTILLED, SHIFT, blocks
 from nbkit.families.modular import Modular
 from nbkit.families.patch_vae import WithPatchVae
@@ -110,8 +110,7 @@ class Flux3(Modular, WithPatchVae):
     ) -> torch.Tensor:
         # A position is (0, row / 2, column / 2, 0) for a patch, and ends in -1, -2 and so on for a reference's.
         places, text, more = pad(patch_positions(noisy) / 2, (1, 0)), prompt["prompt_embeds"], {}
-        if "references" in extras:
-            references = extras["references"].to(noisy.dtype).unbind(dim=1)
+        if references := references_in(extras, noisy.dtype):
             more["image_cond_hidden_states"] = torch.cat([*map(to_tokens, references)], dim=1)
             more["image_cond_ids"] = torch.cat([pad(places, (0, 1), value=-1 - at) for at in range(len(references))])
         if self.is_distilled:

@@ -11,7 +11,7 @@ from PIL import Image
 from torch.nn.functional import pad
 
 from nbkit.families import double_stream
-from nbkit.families.base import patch_positions, to_latents, to_tokens, transformer_layout
+from nbkit.families.base import patch_positions, references_in, to_latents, to_tokens, transformer_layout
 from nbkit.families.klein import BASE_4B, BASE_9B, DISTILLED_4B, DISTILLED_9B, blocks
 from nbkit.families.patch_vae import WithPatchVae
 from nbkit.families.qwen import Qwen, hidden_states
@@ -88,8 +88,7 @@ class Klein(WithPatchVae):
         tokens, places = to_tokens(noisy), pad(patch_positions(noisy), (0, 1))
         count, text = tokens.shape[1], prompt["prompt_embeds"]
         positions = pad(places, (1, 0))
-        references = extras["references"].to(noisy.dtype).unbind(1) if "references" in extras else ()
-        for number, reference in enumerate(references, start=1):
+        for number, reference in enumerate(references_in(extras, noisy.dtype), start=1):
             tokens = torch.cat([tokens, to_tokens(reference)], dim=1)
             positions = torch.cat([positions, pad(places, (1, 0), value=number * _REFERENCE_TIME)])
         output = denoiser(

@@ -29,7 +29,7 @@ def fused_block(
     rows = torch.stack([modulation[-1:].expand_as(modulation[:-1]), modulation[:-1]], dim=1)
     scale, gate, later_scale, later_gate = (each.flatten(1).unsqueeze(1) for each in rows.chunk(4, dim=-1))
     streams = torch.stack([~target_token_mask, target_token_mask], dim=-1).float()[None]
-    rotary = Rotary.of([each.repeat_interleave(2, dim=-1) for each in (rotary_emb.real, rotary_emb.imag)])
+    rotary = Rotary.of_complex(rotary_emb[None])
     states, parts = branch_off(hidden_states, [attn.to_q, attn.to_k, attn.to_v], layer_norm, eps, scale, None, streams)
     stream = attention_inputs(parts, (attn.norm_q, attn.norm_k), rotary)
     (attended,) = attend(attn.to_q, [stream], attn.heads, _visible(segments, states))

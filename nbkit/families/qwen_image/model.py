@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from PIL import Image
 
-from nbkit.families.base import transformer_layout
+from nbkit.families.base import references_in, transformer_layout
 from nbkit.families.qwen import Qwen, WithQwenImageVae, language_model
 from nbkit.families.qwen_image import BASE, TURBO
 from nbkit.families.qwen_image.blocks import fused_block
@@ -73,8 +73,7 @@ class QwenImage(WithQwenImageVae):
 
     def usual_training_adapter(self) -> str | None:
         """Without it, a LoRA of the base model tends to decay into texture, which the loss does not show."""
-        fits = self.facts.training_adapter_fits.items() <= self.denoiser_config.items()
-        return self.facts.training_adapter if fits and not self.is_distilled else None
+        return None if self.is_distilled else self.fitting_training_adapter()
 
     def pipeline_options(self) -> dict[str, Any]:
         return {"sample_sigmas": self.source.index.get("sample_sigmas")}
@@ -103,7 +102,7 @@ class QwenImage(WithQwenImageVae):
     def predict(
         self, denoiser: Any, noisy: torch.Tensor, timesteps: torch.Tensor, prompt: Tensors, extras: Tensors
     ) -> torch.Tensor:
-        references = extras["references"].to(noisy.dtype).unbind(dim=1) if "references" in extras else ()
+        references = references_in(extras, noisy.dtype)
         # A forecast, and an objective's own prompt, have all of their text at the end.
         texts = [*prompt.values()]
         texts = [texts[0][:, :1]] * (len(references) + 1 - len(texts)) + texts

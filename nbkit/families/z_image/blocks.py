@@ -18,7 +18,7 @@ def fused_block(block: Any, states: Tensor, mask: Any, turns: Tensor, time: Tens
     if block.modulation:
         parts = block.adaLN_modulation(time).unsqueeze(1).chunk(4, dim=-1)
         gains = [gains[at] * (part.tanh() if at % 2 else 1 + part) for at, part in enumerate(parts)]
-    rotary = Rotary(turns.real.repeat_interleave(2, dim=-1), turns.imag.repeat_interleave(2, dim=-1))
+    rotary = Rotary.of_complex(turns)
     states, heads = branch_off(states, [attn.to_q, attn.to_k, attn.to_v], rms_norm, eps, gains[0])
     stream = attention_inputs(heads, (attn.norm_q, attn.norm_k), rotary)
     (attended,) = attend(attn.to_q, [stream], attn.heads, None if mask is None else mask[:, None, None])

@@ -4,9 +4,9 @@ from nbkit.importers.keys import Keys
 from nbkit.importers.translation import Translation
 
 ADAPTER_KEYS = "network_* unet_lr text_encoder_lr"
-_STOP = "stop_text_encoder_training"
+STOP = "stop_text_encoder_training"
 # No script for an adapter has these.
-_OWN_KEYS = f"train_text_encoder learning_rate_te* {_STOP} block_lr fused_optimizer_groups blockwise_fused_optimizers"
+_OWN_KEYS = f"train_text_encoder learning_rate_te* {STOP} block_lr fused_optimizer_groups blockwise_fused_optimizers"
 
 
 def begin(run: Translation, text_learns: bool) -> None:
@@ -23,7 +23,7 @@ def begin(run: Translation, text_learns: bool) -> None:
 def begin_if_told(run: Translation, keys: Keys) -> None:
     """A TOML may leave network_module to its command, so that lacking one does not make it a fine-tune's."""
     if keys.has_any(_OWN_KEYS) and not keys.has_any(ADAPTER_KEYS):
-        is_dreambooth = _STOP in keys or "learning_rate_te" in keys
+        is_dreambooth = STOP in keys or "learning_rate_te" in keys
         begin(run, is_dreambooth and run.record.kohya.full_trains_text_encoder)
 
 
@@ -31,14 +31,14 @@ def text_rates(run: Translation, keys: Keys, default: float) -> list[float]:
     """One for each text encoder that learns."""
     names = run.record.kohya.full_text_rates
     learns = keys.get("train_text_encoder", bool, run.settings.get("train_text_encoder"))
-    stop = keys.get(_STOP, int)
+    stop = keys.get(STOP, int)
     if not (names and learns) or (stop is not None and stop <= 0):
         run.ignore(keys, *names)
         return []
     if stop and run.count("steps"):
         run.put(text_encoder_fraction=min(1.0, stop / run.count("steps")))
     elif stop:
-        run.notes.append(f"Left out: {keys.name(_STOP)}, as the steps are not counted yet. Set text_encoder_fraction.")
+        run.notes.append(f"Left out: {keys.name(STOP)}, as the steps are not counted yet. Set text_encoder_fraction.")
     rates = [keys.get(name, float, default) for name in names]
     if any(rates) and not all(rates):
         run.refuse("Training one text encoder alone", "trains both or neither", "train_text_encoder")

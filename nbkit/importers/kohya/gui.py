@@ -23,8 +23,6 @@ from nbkit.importers.translation import Translation, family_where, records
 _OTHER_MODELS = ("sd3_checkbox", "hunyuan_image_checkbox", "lumina_checkbox")
 _RENAMED = {"optimizer": "optimizer_type", "max_resolution": "resolution", "lora_network_weights": "network_weights"}
 
-_STOP = "stop_text_encoder_training"
-
 _EVERY_TYPE = "rank_dropout module_dropout loraplus_*"
 _BY_BLOCK = "*_lr_weight block_lr_zero_threshold *block_dims *block_alphas"
 _CONVOLUTIONS = "conv_dim conv_alpha"
@@ -99,7 +97,7 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
     if not network:
         values = _of_another_tab(run, saved, values)
     used = f"{read_here} {' '.join(option.partition('=')[0] for option in network.get('network_args', ()))}"
-    used += "" if network else f" {_STOP}"
+    used += "" if network else f" {fine_tune.STOP}"
     idle = [key for key in fields.values if is_among(key, unused) and not is_among(key, used)]
     if idle:
         run.notes.append(
@@ -139,11 +137,11 @@ def _of_another_tab(run: Translation, saved: Keys, values: dict[str, Any]) -> di
             values["datasets"] = [{"image_dir": saved.get("image_folder", str)}]
             run.notes.append("Captions are read from the files beside the images, not from the GUI's metadata.")
         return values
-    stop = saved.get(_STOP, float, 0) if kohya.full_trains_text_encoder else 0
+    stop = saved.get(fine_tune.STOP, float, 0) if kohya.full_trains_text_encoder else 0
     fine_tune.begin(run, stop >= 0 if kohya.full_trains_text_encoder else any(rates.values()))
     if 0 < stop < 100:
         run.put(text_encoder_fraction=stop / 100)
-        run.notes.append(f"{_STOP} is taken as a percentage of the steps, as the GUI labels it.")
+        run.notes.append(f"{fine_tune.STOP} is taken as a percentage of the steps, as the GUI labels it.")
     return values
 
 
