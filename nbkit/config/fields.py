@@ -21,6 +21,8 @@ class Field:
     default: Any
     # Whether it takes one value of that kind, or a list of them.
     takes_several: bool
+    # The JSON Schema type of an array's items.
+    item_kind: str | None = None
 
 
 def fields_by_group() -> dict[str, list[Field]]:
@@ -43,6 +45,7 @@ def _field(name: str, schema: dict[str, Any]) -> Field:
         required=declared.is_required(),
         default=None if declared.is_required() else declared.default,
         takes_several=any(each["type"] == "array" for each in (schema, *alternatives)),
+        item_kind=schema.get("items", {}).get("type"),
     )
 
 
@@ -84,6 +87,8 @@ def _row(field: Field) -> str:
     else:
         default = f"`{field.default}`"
     values = [f"`{choice}`" for choice in field.choices] or [_KINDS.get(field.kind, field.kind), *field.limits]
+    if field.item_kind == "number":
+        values = ["list of numbers"]
     if field.takes_several and field.kind != "array":
         values.append("or a list")
     return f"| `{field.name}` | {default} | {', '.join(values)} | {field.help} | {about(field.name).on_resume} |"

@@ -98,6 +98,12 @@ def _two_prompts(prompts: tuple[str, ...]) -> tuple[str, ...]:
     return prompts
 
 
+def _rising_pair(shares: tuple[float, ...]) -> tuple[float, ...]:
+    if len(shares) != 2 or shares[0] >= shares[1]:
+        raise ValueError("write two numbers from 0 to 1, each as one item and the lower first, such as 0.1 and 0.9")
+    return shares
+
+
 def _list_adapters(schema: dict[str, Any]) -> None:
     schema["enum"] = list(ADAPTER_NAMES)
 
@@ -125,6 +131,7 @@ Counts = Annotated[Count | Annotated[tuple[Count, ...], Field(min_length=1)], Be
 Side = Annotated[int, Field(ge=16, le=4096)]
 Sides = Annotated[Side | Annotated[tuple[Side, ...], Field(min_length=1)], BeforeValidator(_unwrap_single)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Span = Annotated[tuple[Share, ...], OneOrMany, AfterValidator(_rising_pair)]
 CaptionLines = Literal["join", "random"]
 Texts = Annotated[tuple[str, ...], OneOrMany]
 Words = Annotated[tuple[Name, ...], OneOrMany]
@@ -522,6 +529,9 @@ class Config(BaseModel):
         on_resume="refused",
     )
     noise_offset: float = setting(0.0, LOSS, "Shifts each channel's noise, to learn dark and bright images.", ge=0)
+    timestep_range: Span | None = setting(
+        None, LOSS, "The lowest and highest timestep to train on, from 0 (the image) to 1 (noise). All if left out."
+    )
     timestep_weighting: Weighting = setting("logit_normal", LOSS, "which noise levels count most.", only=FLOW)
     timestep_shift: float | None = setting(
         None, LOSS, "multiplies the odds of noise: above 1 favours layout, and below 1 detail.", only=FLOW, gt=0, le=100

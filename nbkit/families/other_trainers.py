@@ -67,6 +67,8 @@ class Kohya:
     # Whether the script adapts the text encoder, unless network_train_unet_only is set.
     adapts_text_encoder: bool = True
     reads_clip_skip: bool = True
+    # For a flow model, only musubi-tuner's scripts read min_timestep and max_timestep.
+    reads_timestep_range: bool = False
     # The script's defaults.
     timestep_sampling: str = "sigma"
     discrete_flow_shift: float = 1.0

@@ -22,7 +22,13 @@ class Noised(NamedTuple):
 
 class NoiseSchedule(ABC):
     # The settings that only this schedule follows.
-    settings: ClassVar[tuple[str, ...]]
+    own_settings: ClassVar[tuple[str, ...]]
+    _config: Config
+
+    @property
+    def settings(self) -> tuple[str, ...]:
+        """Those that shape its loss. A range is listed only if set, since stored validation sets are named by these."""
+        return self.own_settings + (("timestep_range",) if self._config.timestep_range else ())
 
     @abstractmethod
     def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, quantiles: torch.Tensor) -> Noised:
@@ -45,16 +51,16 @@ class NoiseSchedule(ABC):
 class Diffusion(NoiseSchedule):
     """A variance-preserving diffusion, whose denoiser predicts the noise or the velocity."""
 
-    settings = ("min_snr_gamma",)
+    own_settings = ("min_snr_gamma",)
 
     def __init__(self, scheduler_config: dict[str, Any], config: Config, device: torch.device) -> None:
         scheduler = diffusers.DDPMScheduler.from_config(scheduler_config)
-        self._alphas_cumprod, self._gamma = scheduler.alphas_cumprod.to(device), config.min_snr_gamma
+        self._alphas_cumprod, self._config = scheduler.alphas_cumprod.to(device), config
         self._predicts_velocity = scheduler.config.prediction_type == "v_prediction"
         self.length = len(self._alphas_cumprod)
 
     def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, quantiles: torch.Tensor) -> Noised:
-        timesteps = _indices(quantiles, self.length)
+        timesteps = _indices(quantiles, self.length, *self._config.timestep_range or ())
         power, (alpha, sigma) = self._alphas_cumprod[timesteps], self._amplitudes(timesteps)
         target = alpha * noise - sigma * latents if self._predicts_velocity else noise
         return Noised(self.mix(latents, noise, timesteps), timesteps, target, self._weights(power / (1 - power)))
@@ -80,18 +86,18 @@ class Diffusion(NoiseSchedule):
         return power.sqrt(), (1 - power).sqrt()
 
     def _weights(self, snr: torch.Tensor) -> torch.Tensor:
-        if self._gamma is None:
+        if (gamma := self._config.min_snr_gamma) is None:
             return torch.ones_like(snr)
         if self._predicts_velocity:
-            return snr.clamp(max=self._gamma) / (snr + 1)
+            return snr.clamp(max=gamma) / (snr + 1)
         # min(snr, gamma) / snr, in a form that stays finite when the last timestep has no signal.
-        return (self._gamma / snr).clamp(max=1)
+        return (gamma / snr).clamp(max=1)
 
 
 class FlowMatching(NoiseSchedule):
     """The denoiser predicts the direction of the straight line from the image to the noise."""
 
-    settings = ("timestep_weighting", "logit_mean", "logit_std", "mode_scale", "train_guidance", "timestep_shift")
+    own_settings = ("timestep_weighting", "logit_mean", "logit_std", "mode_scale", "train_guidance", "timestep_shift")
 
     def __init__(
         self,
@@ -111,7 +117,8 @@ class FlowMatching(NoiseSchedule):
         # This module of diffusers imports its models, so it must come after the workarounds.
         from diffusers.training_utils import compute_loss_weighting_for_sd3
 
-        indices = _indices(self._redistributed(quantiles), len(self._timesteps))
+        lowest, highest = self._config.timestep_range or (0, 1)
+        indices = _indices(self._redistributed(quantiles), len(self._timesteps), 1 - highest, 1 - lowest)
         sigmas, timesteps = self._sigmas[indices], self._timesteps[indices]
         if shift := self._config.timestep_shift or self._default_shift(latents.shape[2:].numel()):
             unshifted = self._unshifted[indices]
@@ -142,8 +149,11 @@ class FlowMatching(NoiseSchedule):
         return uniform
 
 
-SCHEDULE_SETTINGS = (*Diffusion.settings, *FlowMatching.settings)
+SCHEDULE_SETTINGS = (*Diffusion.own_settings, *FlowMatching.own_settings)
 
 
-def _indices(quantiles: torch.Tensor, count: int) -> torch.Tensor:
-    return (quantiles * count).long().clamp(0, count - 1)
+def _indices(quantiles: torch.Tensor, count: int, start: float = 0, end: float = 1) -> torch.Tensor:
+    """Into a table of `count`, squeezed between those shares of it. The narrowest range still has one entry."""
+    first = min(round(start * count), count - 1)
+    width = max(round(end * count) - first, 1)
+    return first + (quantiles * width).long().clamp(0, width - 1)

@@ -13,7 +13,7 @@ from nbkit.families.other_trainers import UNET_BLOCKS, UNET_TRANSFORMERS
 from nbkit.importers.keys import Keys, Rules, is_off
 from nbkit.importers.layers import names_a_unet_block, put_layers
 from nbkit.importers.sources import Source, put_sources
-from nbkit.importers.translation import SMALLEST_MULTIPLIER, Translation, family_where, records
+from nbkit.importers.translation import SMALLEST_MULTIPLIER, SQUEEZES, Translation, family_where, records
 
 _TRAINERS = ("sd_trainer", "ui_trainer", "diffusion_trainer")
 _ADAPTERS = {"lora": "lora", "dora": "dora", "lokr": "lokr"}
@@ -55,7 +55,6 @@ _RULES = Rules(
         "trains on images": "num_frames",
         "has no such preservation, but class images": "diff_output_preservation blank_prompt_preservation *_prior",
         "trains with the plain mean squared error": "loss_type loss_target do_guidance_loss do_cfg train_turbo",
-        "trains on all timesteps": "min_denoising_steps max_denoising_steps",
         "takes captions and masks as they are": "random_triggers replacements invert_mask",
         "starts at step 0, from the LoRA in start_from": "start_step",
         "adapts linear layers and convolutions of the denoiser": "all_layers full_if_contains train_text_conditioner",
@@ -64,7 +63,6 @@ _RULES = Rules(
         "content_or_style": "balanced",
         "loss_type": "mse",
         "loss_target": "noise",
-        "max_denoising_steps": 999,
         "num_frames": 1,
         "network_weight": 1,
         "loss_multiplier": 1,
@@ -93,6 +91,7 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
     batches_per_step = _length(run, train)
     _optimizer(run, train)
     _loss(run, train)
+    _timestep_range(run, train)
     _gallery(run, process.table("sample"), name, batches_per_step)
     if train.get("disable_sampling", bool):
         run.put(sample_every=0)
@@ -302,6 +301,20 @@ def _loss(run: Translation, train: Keys) -> None:
         run.put_shift_by_size(run.record.most_patches)
     if kind == "weighted":
         run.notes.append("Timesteps are sampled evenly, as with timestep_type weighted, but without its loss weights.")
+
+
+def _timestep_range(run: Translation, train: Keys) -> None:
+    """Its bounds are places in a sorted table that starts at pure noise."""
+    first, last = max(train.get("min_denoising_steps", int, 0), 0), min(train.get("max_denoising_steps", int, 999), 999)
+    if (first, last) == (0, 999):
+        return
+    if first == last:
+        last += 1
+    elif run.is_unet:
+        # A diffusion's timesteps keep one place away from each bound.
+        first, last = first + 1, last - 1
+    name, is_even = train.either("min_denoising_steps", "max_denoising_steps"), run["timestep_weighting"] == "uniform"
+    run.put_timestep_range(name, 1000 - last, 1000 - first, None if run.is_unet or is_even else SQUEEZES)
 
 
 def _gallery(run: Translation, sample: Keys, name: str, batches_per_step: int) -> None:

@@ -93,6 +93,10 @@ class Keys:
         holder = self._holder(key) or self
         return holder._prefix + holder.spellings.get(key, key)[:60]
 
+    def either(self, *keys: str) -> str:
+        """The names of those that are given, for a message."""
+        return " or ".join(self.name(key) for key in keys if key in self)
+
     def skip(self, *keys: str) -> None:
         self.asked.update(keys)
         if self._parent:

@@ -45,7 +45,6 @@ _RULES = Rules(
             mse_strength mae_strength log_cosh_strength huber_strength align_prop
         """,
         "scales neither the loss nor the rate by the batch": "loss_scaler learning_rate_scaler",
-        "trains on all timesteps": "min_noising_strength max_noising_strength",
         "learns new tokens through placeholders": "additional_embeddings",
         "reads captions from the file beside each image": "prompt_source",
         "separates tags by commas": "tag_delimiter",
@@ -55,7 +54,6 @@ _RULES = Rules(
     },
     harmless={
         "mse_strength": 1,
-        "max_noising_strength": 1,
         "loss_weight": 1,
         "prompt_source": "sample",
         "tag_delimiter": ",",
@@ -257,6 +255,9 @@ def _share_of_run(run: Translation, keys: Keys, part: Keys, after: float, unit: 
 
 def _loss(run: Translation, keys: Keys, denoiser: Keys) -> None:
     run.copy(keys, "offset_noise_weight", "noise_offset", float)
+    bounds = {"min_noising_strength": 0, "max_noising_strength": 1}
+    lowest, highest = (int(1000 * keys.get(key, float, default)) for key, default in bounds.items())
+    run.put_timestep_range(keys.either(*bounds), lowest, highest)
     weight = keys.get("loss_weight_fn", str, "constant").lower()
     distribution = keys.get("timestep_distribution", str, "uniform").lower()
     if weight == "min_snr_gamma" and run.is_unet:

@@ -47,6 +47,8 @@ _PRODIGY_OPTIONS = {
 _NOT_THEIRS = {"preservation": 0.0}
 # A rate from here up is a multiplier, for an optimizer that finds its own step size.
 SMALLEST_MULTIPLIER = 0.1
+# Why a range that cuts off a distribution's ends cannot be followed.
+SQUEEZES = "squeezes the distribution of timesteps into a range, and does not cut off its ends"
 
 
 def records() -> list[OtherTrainers]:
@@ -283,6 +285,17 @@ class Translation(Findings):
         self.put(timestep_shift=round(math.exp(min(logarithm, 4)), 3))
         if len(patches) > 1:
             self.notes.append("All resolutions get one timestep_shift, that of their mean area.")
+
+    def put_timestep_range(self, name: str, lowest: int, highest: int, obstacle: str | None = None) -> None:
+        """Of 1000 timesteps, from the least noisy, and without `highest`. `obstacle` completes "nbkit ..."."""
+        if (lowest, highest) == (0, 1000):
+            return
+        if not 0 <= lowest < highest <= 1000:
+            obstacle = "needs a lowest timestep below the highest, both within the model's"
+        if obstacle:
+            self.refuse(name, obstacle, "timestep_range")
+        else:
+            self.put(timestep_range=(lowest / 1000, highest / 1000))
 
     def sample_line(self, sample: Keys, steps_key: str, guidance: float | None, negative_key: str) -> str:
         """A sample that a table describes, as a prompt with kohya's options."""

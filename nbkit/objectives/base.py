@@ -122,6 +122,8 @@ class Objective(ABC):
         hparams = usual.at_batch_size((kept or {}).get("batch_size", size), config).overridden_by(config, epoch)
         if not about("preservation").when(config):
             hparams = replace(hparams, preservation=0.0)
+        if config.timestep_range and not self.uses_add_noise:
+            raise Error(f"The {self.name} objective picks its own timesteps. Leave timestep_range out.")
         if has_references(config) and not family.facts.takes_references:
             raise Error(f"references is for models that learn edits, and {family.title} does not. Leave it out.")
         if in_effect(config, "adapt_convolutions"):

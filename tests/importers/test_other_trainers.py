@@ -102,6 +102,7 @@ ONETRAINER = {
 COMMAND = (
     "accelerate launch train_network.py --pretrained_model_name_or_path demo --train_data_dir img --output_dir out"
 )
+MUSUBI, RANGE = COMMAND.replace("train_network", "zimage_train_network"), "--min_timestep 100 --max_timestep 700"
 ANNEALED = f"{COMMAND} --learning_rate 1e-4 --max_train_steps 400 --lr_scheduler_type CosineAnnealingLR"
 ANNEALED += " --lr_scheduler_args"
 BARE = 'pretrained_model_name_or_path = "demo"\ntrain_data_dir = "img"\noutput_dir = "out"\n'
@@ -372,6 +373,31 @@ def test_an_older_job_names_its_model_by_a_switch(switch, arch):
     assert older == read(JOB.replace("ARCH", arch), "job.yaml")
 
 
+def ranged_job(arch, keys):
+    return JOB.replace("ARCH", arch).replace("lr: 1e-4", f"min_denoising_steps: 100, max_denoising_steps: 700{keys}")
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (f"{COMMAND} {RANGE}", (0.1, 0.7)),
+        (f"{COMMAND} --min_timestep 500 --max_timestep 500", (0.5, 0.501)),
+        (GUI | {"min_timestep": 0, "max_timestep": 1000}, None),
+        # sd-scripts reads them only for UNets, and musubi-tuner counts from the noise under its default sampling.
+        (f"{COMMAND.replace('train_network', 'flux_train_network')} {RANGE}", None),
+        (f"{MUSUBI} {RANGE}", (0.3, 0.9)),
+        (f"{MUSUBI} {RANGE} --timestep_sampling sigmoid", (0.1, 0.7)),
+        (ONETRAINER | {"max_noising_strength": 0.8}, (0, 0.8)),
+        (ONETRAINER | {"model_type": "Z_IMAGE", "layer_filter": "", "min_noising_strength": 0.25}, (0.25, 1)),
+        (ranged_job("sdxl", ""), (0.301, 0.899)),
+        (ranged_job("flux", ", timestep_type: shift"), (0.3, 0.9)),
+    ],
+    ids=lambda _: "",
+)
+def test_each_trainers_range_of_timesteps(content, expected):
+    assert read(content, "config.txt").timestep_range == expected
+
+
 def test_a_onetrainer_config():
     config = read(ONETRAINER, "preset.json")
     # 3 x 3 images fill 4 batches, and the rest is dropped.
@@ -503,7 +529,10 @@ def test_paths_are_found_from_the_current_folder_and_then_beside_the_file():
 @pytest.mark.parametrize(
     ("content", "name", "message"),
     [
-        (TRAINING + "min_timestep = 200", "a.toml", "min_timestep cannot be followed"),
+        (TRAINING + "min_timestep = 1200", "a.toml", "min_timestep cannot be followed: nbkit needs a lowest"),
+        (f"{MUSUBI} {RANGE} --timestep_sampling shift --discrete_flow_shift 2", "a.sh", "after it narrows them"),
+        (f"{MUSUBI} {RANGE} --timestep_sampling sigmoid --preserve_distribution_shape", "a.sh", "cut off its ends"),
+        (FLUX_JOB.replace("lr: 1e-4", "min_denoising_steps: 100"), "a.yaml", "cut off its ends"),
         (TRAINING + 'optimizer_type = "Lion"', "a.toml", "optimizer_type cannot be followed"),
         (TRAINING.replace("= 8", '= "many"'), "a.toml", "network_dim has a value"),
         (TRAINING.replace("sets.toml", "gone.toml"), "a.toml", "dataset_config names is not here"),

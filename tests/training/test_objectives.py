@@ -15,7 +15,7 @@ from PIL import Image
 
 import nbkit
 from nbkit.families.flux.model import Flux
-from tests.support.checks import DENOISERS, calls_to, edit_json, stock_pipeline
+from tests.support.checks import DENOISERS, calls_to, edit_json, same_bits, stock_pipeline, straight_and_resumed
 
 PROMPT = "a photo of sks toy"
 
@@ -176,6 +176,41 @@ def test_distribution_of_timesteps(configure, monkeypatch, family, settings, qua
     timesteps = torch.cat([call.timestep for call in calls]).float()
     for share in (0.1, 0.25, 0.5, 0.75, 0.9):
         assert (timesteps < quantile(share)).float().mean() == pytest.approx(share, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "expected"),
+    [
+        ("sd1", {}, {100, 101, 102}),
+        # The range holds before the shift.
+        (
+            "z-image",
+            {"timestep_weighting": "uniform", "timestep_shift": 3},
+            {round(1 - 3 * share / (1 + 2 * share), 4) for share in (0.101, 0.102, 0.103)},
+        ),
+    ],
+)
+def test_only_the_timesteps_of_a_range_are_trained(configure, family, settings, expected):
+    config = configure(family, timestep_range=(0.1, 0.103), resolution=16, crop="center", batch_size=12, **settings)
+    trainer = nbkit.Trainer(config)
+    with calls_to(*DENOISERS) as calls:
+        trainer.step(), trainer.step()
+    timesteps = torch.cat([call.timestep if family == "sd1" else call.t for call in calls])
+    assert {round(each, 4) for each in timesteps.tolist()} == expected
+
+
+def test_a_range_resumes_exactly_and_another_starts_a_new_validation_curve(configure):
+    config = configure(timestep_range=(0.2, 0.6), resolution=16, steps=2, sample_steps=1, held_out=1)
+    straight, resumed = straight_and_resumed(config, stop_at=1)
+    assert same_bits(straight.weights(), resumed.weights())
+    (before,), (after,) = resumed.validate(), nbkit.Trainer(config.replace(timestep_range=(0.6, 1))).validate()
+    assert before.validation_loss != after.validation_loss and before.validation_set != after.validation_set
+
+
+@pytest.mark.parametrize("settings", [{"lcm": True}, {"slider": ("a small toy", "a large toy")}])
+def test_an_objective_with_timesteps_of_its_own_refuses_a_range(configure, settings):
+    with pytest.raises(nbkit.Error, match="picks its own timesteps"):
+        nbkit.Trainer(configure(timestep_range=(0, 0.5), **settings))
 
 
 def test_latents_are_sampled_afresh_from_the_posterior(configure, model, one_photo):

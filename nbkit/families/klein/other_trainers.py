@@ -49,6 +49,7 @@ OTHER_TRAINERS = OtherTrainers(
         telling_keys=("model_version",),
         model_version="klein",
         adapts_text_encoder=False,
+        reads_timestep_range=True,
         shifts_by_size={"flux2_shift": 4096},
         samples_by_guidance_scale=True,
     ),

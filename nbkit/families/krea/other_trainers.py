@@ -31,6 +31,7 @@ OTHER_TRAINERS = OtherTrainers(
         module="networks.lora_krea2",
         adapted=".",
         adapts_text_encoder=False,
+        reads_timestep_range=True,
         shifts_by_size={"krea2_shift": _MOST_PATCHES},
     ),
     ai_toolkit=AiToolkit(names=("krea2",), in_blocks=r"blocks\.", renames_layers=True),

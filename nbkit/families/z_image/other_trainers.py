@@ -27,6 +27,7 @@ OTHER_TRAINERS = OtherTrainers(
         module="networks.lora_zimage",
         adapted=_IN_LAYERS,
         adapts_text_encoder=False,
+        reads_timestep_range=True,
     ),
     ai_toolkit=AiToolkit(names=("zimage",), in_blocks=r"^layers\.", shift=3.0),
     onetrainer=OneTrainer(

@@ -77,7 +77,6 @@ RULES = Rules(
         "trains no text encoder but CLIP": "train_t5xxl train_llm_adapter",
         "has only the schedules of lr_schedule": "lr_scheduler_args",
         "trains with the l2 loss": "loss_type",
-        "trains on all timesteps": "min_timestep max_timestep",
         "takes captions as they are written": "caption_suffix weighted_captions",
         "separates tags by commas, ||| and ;;;": "caption_separator keep_tokens_separator secondary_separator",
         "reads captions from .txt files or a metadata.jsonl": "in_json metadata_file image_jsonl_file dataset_class",
@@ -90,7 +89,6 @@ RULES = Rules(
     },
     harmless={
         "loss_type": "l2",
-        "max_timestep": 1000,
         "caption_separator": ",",
         "keep_tokens_separator": "|||",
         "secondary_separator": ";;;",

@@ -16,13 +16,14 @@ from nbkit.importers.kohya.annealing import put_annealing
 from nbkit.importers.kohya.data import batches_in_epoch, read_data, read_prompts
 from nbkit.importers.layers import put_layers
 from nbkit.importers.sources import put_epochs
-from nbkit.importers.translation import LARGEST_RANK, PRECISIONS, TRACKERS, Translation, family_where, records
+from nbkit.importers.translation import LARGEST_RANK, PRECISIONS, SQUEEZES, TRACKERS, Translation, family_where, records
 
 _OWN_KEYS = """
     pretrained_model_name_or_path dit network_* dataset_config train_data_dir datasets max_train_* optimizer_type
     output_name output_dir unet_lr train_batch_size
 """
 _OF_SCHEDULE = ("lr_scheduler", "lr_warmup_steps", "lr_scheduler_num_cycles", "lr_scheduler_power")
+_RANGE = ("min_timestep", "max_timestep")
 _LYCORIS_PRESETS = {
     "full": UNET_BLOCKS,
     "full-lin": rf"{UNET_TRANSFORMERS}|conv_shortcut|time_emb_proj",
@@ -330,11 +331,33 @@ def _unet_settings(run: Translation, keys: Keys) -> None:
         min_snr_gamma=keys.get("min_snr_gamma", float) or None,
     )
     run.copy(keys, "noise_offset", "noise_offset", float)
+    lowest, highest = _timestep_bounds(keys)
+    run.put_timestep_range(keys.either(*_RANGE), lowest, highest + (lowest == highest))
     run.copy(keys, "max_token_length", "caption_tokens", int, 75)
     if sampler := tables.SAMPLERS.get(keys.get("sample_sampler", str, "").lower()):
         run.put(sampler=sampler)
     elif "sample_sampler" in keys:
         run.notes.append(f"nbkit lacks that {keys.name('sample_sampler')}, so samples use the model's own.")
+
+
+def _timestep_bounds(keys: Keys) -> tuple[int, int]:
+    return keys.get(_RANGE[0], int, 0), keys.get(_RANGE[1], int, 1000)
+
+
+def _flow_range(run: Translation, keys: Keys, sampling: str) -> None:
+    (lowest, highest), name = _timestep_bounds(keys), keys.either(*_RANGE)
+    if (lowest, highest) == (0, 1000):
+        return
+    if not run.record.kohya.reads_timestep_range:
+        run.ignore(keys, *_RANGE)
+    elif sampling == "sigma":
+        # They are then places in a table that starts at pure noise.
+        run.put_timestep_range(name, 1000 - highest, 1000 - lowest)
+    elif run.settings.get("timestep_shift") != 1:
+        run.put_timestep_range(name, lowest, highest, "shifts the timesteps after it narrows them, not before")
+    else:
+        cuts = sampling != "uniform" and keys.get("preserve_distribution_shape", bool)
+        run.put_timestep_range(name, lowest, highest, SQUEEZES if cuts else None)
 
 
 def _flow_settings(run: Translation, keys: Keys) -> None:
@@ -352,6 +375,7 @@ def _flow_settings(run: Translation, keys: Keys) -> None:
             run.put_shift_by_size(by_size[sampling])
         else:
             run.put(timestep_shift=1.0)
+    _flow_range(run, keys, sampling)
     weighting = keys.choice("weighting_scheme", tables.WEIGHTINGS, "uniform")
     if sampling == "sigma":
         run.put(timestep_weighting=weighting)
