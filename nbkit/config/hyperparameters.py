@@ -10,6 +10,8 @@ from nbkit.errors import Error
 
 # On every fifth step, it gives output preservation the same weight overall as the images, as DreamBooth does its prior.
 PRESERVATION = 5.0
+# The rate of Adafactor's relative step, until 1 / √step falls below it.
+RELATIVE_RATE = 0.01
 # A family's default steps are for one subject in the usual number of images.
 USUAL_IMAGES, MOST_IMAGES_COUNTED, MOST_SUBJECTS_COUNTED = 10, 40, 4
 # The defaults that decide what a run learns, and those that make its galleries comparable.
@@ -77,6 +79,8 @@ class Hyperparameters:
     def overridden_by(self, config: Config, images: int) -> "Hyperparameters":
         """`images` is the number of training images, repeats included."""
         usual_rate = self.learning_rate / 10 if config.is_full_fine_tune else self.learning_rate
+        if in_effect(config, "adafactor_relative_step"):
+            usual_rate = RELATIVE_RATE
         hparams = replace(self, learning_rate=1.0 if config.optimizer == "prodigy" else usual_rate)
         # With prior preservation, diffusers' scripts also count an epoch by the larger set.
         samples = max(images, config.class_images if config.class_prompt else 0)

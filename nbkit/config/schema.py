@@ -203,6 +203,10 @@ def _is_prodigy(config: "Config") -> bool:
     return config.optimizer == "prodigy"
 
 
+def _is_plain_prodigy(config: "Config") -> bool:
+    return _is_prodigy(config) and not config.d_adaptation
+
+
 def _distils(config: "Config") -> bool:
     return config.lcm
 
@@ -476,6 +480,12 @@ class Config(BaseModel):
         on_resume="refused",
     )
     learning_rate: float | None = setting(None, OPTIMIZER, "The peak learning rate.", gt=0)
+    adafactor_relative_step: bool = setting(
+        False,
+        OPTIMIZER,
+        "Adafactor's own rule: the rate is a share of each tensor's RMS, 0.01 if left out, and at most 1 / √step.",
+        when=lambda config: config.optimizer == "adafactor",
+    )
     lr_schedule: Schedule = setting("constant", OPTIMIZER, "How the learning rate changes, by diffusers' names.")
     lr_warmup_steps: int = setting(
         0,
@@ -501,19 +511,31 @@ class Config(BaseModel):
     max_grad_norm: float = setting(1.0, OPTIMIZER, "Gradients are clipped to this norm; 0 never clips.", ge=0)
     seed: int = setting(0, OPTIMIZER, "Decides all of the run's randomness.", ge=0, lt=2**62)
 
-    prodigy_d_coef: float = setting(1.0, PRODIGY, "Multiplies Prodigy's step size estimate.", when=_is_prodigy, gt=0)
+    prodigy_d_coef: float = setting(
+        1.0, PRODIGY, "Multiplies Prodigy's step size estimate.", when=_is_plain_prodigy, gt=0
+    )
     prodigy_beta3: float | None = setting(
         None,
         PRODIGY,
         "Decay of the step size estimate. The square root of adam_beta2 if left out.",
-        when=_is_prodigy,
+        when=_is_plain_prodigy,
         ge=0,
         lt=1,
     )
     prodigy_decouple: bool = setting(True, PRODIGY, "Decay weights as AdamW does.", when=_is_prodigy)
     prodigy_bias_correction: bool = setting(True, PRODIGY, "Use Adam's bias correction.", when=_is_prodigy)
     prodigy_safeguard_warmup: bool = setting(
-        True, PRODIGY, "Keep a warm-up from inflating the step size.", when=_is_prodigy
+        True, PRODIGY, "Keep a warm-up from inflating the step size.", when=_is_plain_prodigy
+    )
+    d_adaptation: bool = setting(
+        False, PRODIGY, "Use Prodigy's forerunner, DAdaptAdam.", on_resume="refused", when=_is_prodigy
+    )
+    d_adaptation_growth: float | None = setting(
+        None,
+        PRODIGY,
+        "The most that one step multiplies its step size by, such as 1.02. No limit if left out.",
+        when=lambda config: _is_prodigy(config) and config.d_adaptation,
+        ge=1,
     )
 
     min_snr_gamma: float | None = setting(

@@ -13,7 +13,7 @@ from nbkit.families.other_trainers import UNET_BLOCKS, UNET_TRANSFORMERS
 from nbkit.importers.keys import Keys, Rules, is_off
 from nbkit.importers.layers import names_a_unet_block, put_layers
 from nbkit.importers.sources import Source, put_sources
-from nbkit.importers.translation import SMALLEST_MULTIPLIER, SQUEEZES, Translation, family_where, records
+from nbkit.importers.translation import D_ADAPTATION, SMALLEST_MULTIPLIER, SQUEEZES, Translation, family_where, records
 
 _TRAINERS = ("sd_trainer", "ui_trainer", "diffusion_trainer")
 _ADAPTERS = {"lora": "lora", "dora": "dora", "lokr": "lokr"}
@@ -23,6 +23,8 @@ _OPTIMIZERS = {
     "adamw8": "adamw8bit",
     "prodigy": "prodigy",
     "prodigy8bit": "prodigy",
+    # Its dadaptationadam builds a Lion.
+    "dadaptation": D_ADAPTATION,
     "adafactor": "adafactor",
 }
 # Its cosine_with_restarts has one cycle, and its linear is torch's, which rises.

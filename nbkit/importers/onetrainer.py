@@ -16,7 +16,7 @@ from nbkit.importers.keys import Keys, Rules
 from nbkit.importers.layers import names_a_unet_block, put_layers
 from nbkit.importers.onetrainer_layouts import current_keys
 from nbkit.importers.sources import Source, put_epochs, put_sources, side_of
-from nbkit.importers.translation import Translation
+from nbkit.importers.translation import D_ADAPTATION, Translation
 
 # For all of layer_filter's regular expressions. Ordinary ones take milliseconds.
 FILTER_SECONDS, _MOST_REPEATS = 2, 1000
@@ -24,6 +24,7 @@ _OPTIMIZERS = {
     "adamw": "adamw",
     "adamw_8bit": "adamw8bit",
     "prodigy": "prodigy",
+    "dadapt_adam": D_ADAPTATION,
     "adafactor": "adafactor",
     "schedule_free_adamw": "adamw_schedulefree",
 }
@@ -50,7 +51,6 @@ _RULES = Rules(
         "separates tags by commas": "tag_delimiter",
         "reads an edit's starting images from references": "custom_conditioning_image",
         "has one list of resolutions for all concepts": "enable_resolution_override",
-        "uses learning_rate as it is": "relative_step scale_parameter",
     },
     harmless={
         "mse_strength": 1,
@@ -212,6 +212,7 @@ def _optimizer(run: Translation, keys: Keys, denoiser: Keys) -> None:
     options = keys.table("optimizer")
     run.choose(options, "optimizer", "optimizer", _OPTIMIZERS, "adamw")
     run.put_optimizer_options(options, [options.get("beta1", float), options.get("beta2", float)])
+    is_relative = run.put_adafactor(options, default=False)
     run.put(max_grad_norm=keys.get("clip_grad_norm", float, 0.0 if "clip_grad_norm" in keys.values else 1.0))
     if not denoiser.get("train", bool, True):
         run.refuse(denoiser.name("train"), "always trains the denoiser")
@@ -233,15 +234,19 @@ def _optimizer(run: Translation, keys: Keys, denoiser: Keys) -> None:
             run.put(text_encoder_fraction=share)
         else:
             run.notes.append("Left out: text_encoder.stop_training_after. Set text_encoder_fraction.")
+    run.put(ema=keys.get("ema", str, "off").lower() != "off")
+    run.copy(keys, "ema_decay", "ema_decay", float, 0.999)
+    if not is_relative:
+        _schedule(run, keys)
 
+
+def _schedule(run: Translation, keys: Keys) -> None:
     if run["optimizer"] != "adamw_schedulefree":
         run.choose(keys, "learning_rate_scheduler", "lr_schedule", _SCHEDULES, "constant")
         run.copy(keys, "learning_rate_cycles", "lr_cycles", float)
     # Its warm-up counts batches, and applies to the constant schedule too.
     length, accumulation = keys.get("learning_rate_warmup_steps", float, 200), max(run.count("accumulation"), 1)
     run.put_warm_up("learning_rate_warmup_steps", length if length <= 1 else length / accumulation, length <= 1)
-    run.put(ema=keys.get("ema", str, "off").lower() != "off")
-    run.copy(keys, "ema_decay", "ema_decay", float, 0.999)
 
 
 def _share_of_run(run: Translation, keys: Keys, part: Keys, after: float, unit: str) -> float | None:

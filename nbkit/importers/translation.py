@@ -9,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from nbkit.config import Config
+from nbkit.config.hyperparameters import RELATIVE_RATE
 from nbkit.config.overrides import overridden
 from nbkit.config.schema import idle_settings
 from nbkit.errors import Error
@@ -30,6 +31,10 @@ _MAY_BE_REMOTE = ("model", "vae", "components_from", "training_adapter")
 # The choices of accelerate, which diffusers' scripts and kohya's pass on.
 PRECISIONS = {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}
 TRACKERS = {"tensorboard": ("tensorboard",), "wandb": ("wandb",), "all": ("tensorboard", "wandb")}
+# What the tables of optimizers call DAdaptAdam, which is a form of "prodigy" here.
+D_ADAPTATION = "d_adaptation"
+# Under warmup_init, Adafactor's relative step rises by 1e-6 at each step.
+_RELATIVE_WARM_UP = 10_000
 # The optimizer libraries' own defaults, where they are not nbkit's.
 _OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
     "prodigy": {"weight_decay": 0.0, "prodigy_bias_correction": False, "prodigy_safeguard_warmup": False},
@@ -208,6 +213,8 @@ class Translation(Findings):
         """`text_encoders` has a rate for each one that learns."""
         rates = [rate for rate in text_encoders if rate]
         self.put(train_text_encoder=bool(rates))
+        if self.settings.get("adafactor_relative_step"):
+            return
         if len(set(rates)) > 1:
             self.refuse("A second text encoder rate", "has one rate for all text encoders", "text_encoder_lr")
         if "optimizer" in self.overrides and (denoiser >= SMALLEST_MULTIPLIER) != (self["optimizer"] == "prodigy"):
@@ -226,6 +233,10 @@ class Translation(Findings):
         if "optimizer" in self.overrides or not self["optimizer"]:
             options.skip(*options.values)
             return
+        if self["optimizer"] == D_ADAPTATION:
+            self.put(optimizer="prodigy", d_adaptation=True, prodigy_decouple=False)
+            if str(options.values.get("growth_rate")).lower() != "inf":
+                self.copy(options, "growth_rate", "d_adaptation_growth", float)
         self.put(**_OPTIMIZER_DEFAULTS.get(self["optimizer"], {}))
         self.copy(options, "weight_decay", "weight_decay", float)
         if self["optimizer"] != "adafactor":
@@ -233,6 +244,25 @@ class Translation(Findings):
             self.copy(options, "eps", "adam_epsilon", float)
         for key, (setting, kind) in _PRODIGY_OPTIONS.items() if self["optimizer"] == "prodigy" else ():
             self.copy(options, key, setting, kind)
+
+    def put_adafactor(self, options: Keys, default: bool) -> bool:
+        """Returns whether it has rates of its own. `default` is the trainer's, for both of the keys that say so."""
+        if self["optimizer"] != "adafactor" or "optimizer" in self.overrides:
+            return False
+        is_relative, scales = (options.get(key, bool, default) for key in ("relative_step", "scale_parameter"))
+        warms_up = options.get("warmup_init", bool, False)
+        # A learning_rate of the user's is used as it is.
+        if not (is_relative or scales or warms_up) or "learning_rate" in self.overrides:
+            return False
+        if not (scales and (is_relative or warms_up)):
+            reason = "has Adafactor's relative_step and scale_parameter only together"
+            self.refuse(options.name("relative_step" if scales else "scale_parameter"), reason, "learning_rate")
+        self.put(adafactor_relative_step=True, lr_warmup_steps=_RELATIVE_WARM_UP if warms_up else 0)
+        self.notes.append(
+            f"With relative_step, Adafactor ignores the config's rates and schedule, and takes up to {RELATIVE_RATE:g} "
+            "of each tensor's size."
+        )
+        return True
 
     def put_warm_up(self, name: str, length: float, is_share: bool) -> None:
         steps = self.count("steps")

@@ -15,9 +15,11 @@ from torch import distributed, nn
 
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.config.schema import in_effect
 from nbkit.errors import Error
 from nbkit.model import Model
 from nbkit.storage.checksummed import TensorMap, Tensors
+from nbkit.training.d_adaptation import DAdaptation
 from nbkit.training.prodigy import Prodigy
 from nbkit.workarounds import without_waiting
 
@@ -209,9 +211,9 @@ def _build(groups: list[dict[str, Any]], config: Config) -> torch.optim.Optimize
 
         return without_waiting(AdamW8bit)(groups, **adam)
     if config.optimizer == "prodigy":
-        return Prodigy(groups, config)
+        return DAdaptation(groups, config) if config.d_adaptation else Prodigy(groups, config)
     if config.optimizer == "adafactor":
-        return _adafactor(groups)
+        return _adafactor(groups, config.adafactor_relative_step)
     if config.optimizer == "adamw_schedulefree":
         if not config.adam_beta1:
             raise Error("adamw_schedulefree needs an adam_beta1 above 0. Leave it out, which gives 0.9.")
@@ -224,15 +226,15 @@ def _build(groups: list[dict[str, Any]], config: Config) -> torch.optim.Optimize
     return torch.optim.AdamW(groups, **adam, fused=True)
 
 
-def _adafactor(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    """transformers', with the rate used as it is given, which is how people set it up in kohya's scripts.
+def _adafactor(groups: list[dict[str, Any]], is_relative: bool) -> torch.optim.Optimizer:
+    """transformers'. Even a relative step gets its rate from `learning_rates`, so that the logged rate is the true one.
 
     It factors a tensor's last two sides. Those of a convolution are its kernel, which would save next to nothing, so
     each is a matrix for the time of the update.
     """
     from transformers.optimization import Adafactor
 
-    optimizer = Adafactor(groups, scale_parameter=False, relative_step=False)
+    optimizer = Adafactor(groups, scale_parameter=is_relative, relative_step=False)
     shapes: list[tuple[torch.Tensor, torch.Size]] = []
 
     def flatten(*_: object) -> None:
@@ -275,6 +277,8 @@ def learning_rates(config: Config, hparams: Hyperparameters) -> Callable[[int], 
         changes = [0, *(int(rule.partition(":")[2]) for rule in (config.lr_rules or "").split(",")[:-1])]
         if not all(factor(step) >= 0 for step in changes if 0 <= step < hparams.steps):
             raise Error(f"lr_rules {config.lr_rules!r} makes the learning rate negative. Give factors of 0 or more.")
+    if in_effect(config, "adafactor_relative_step"):
+        return lambda steps_done: min(hparams.learning_rate * factor(steps_done), (steps_done + 1) ** -0.5)
     return lambda steps_done: hparams.learning_rate * factor(steps_done)
 
 
@@ -296,6 +300,8 @@ def learning_rate_warnings(config: Config, hparams: Hyperparameters) -> Iterator
     if config.optimizer == "prodigy":
         lowest, highest, usual = 0.1, 10.0, "Prodigy needs about 1"
         del rates["text_encoder_lr"]  # It has no effect with Prodigy.
+    elif in_effect(config, "adafactor_relative_step"):
+        lowest, highest, usual = 5e-4, 0.1, "Adafactor's relative step usually takes about 0.01"
     elif config.is_full_fine_tune:
         lowest, highest, usual = 1e-8, 5e-4 * boost, f"a full fine-tune with {title} usually takes about 1e-5{more}"
     else:

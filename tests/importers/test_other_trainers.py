@@ -373,6 +373,44 @@ def test_an_older_job_names_its_model_by_a_switch(switch, arch):
     assert older == read(JOB.replace("ARCH", arch), "job.yaml")
 
 
+DADAPT = {"optimizer": "prodigy", "d_adaptation": True, "prodigy_decouple": False, "prodigy_bias_correction": False}
+RELATIVE = {"adafactor_relative_step": True, "learning_rate": None, "text_encoder_lr": None, "lr_schedule": "constant"}
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (
+            TRAINING + 'optimizer_type = "DAdaptAdam"\noptimizer_args = ["growth_rate=1.02"]',
+            DADAPT | {"d_adaptation_growth": 1.02, "weight_decay": 0},
+        ),
+        (ONETRAINER | {"optimizer": {"optimizer": "DADAPT_ADAM", "growth_rate": "inf"}}, DADAPT),
+        (FLUX_JOB.replace("lr: 1e-4", "optimizer: dadaptation"), DADAPT | {"learning_rate": 1}),
+        (TRAINING + 'optimizer_type = "Adafactor"', RELATIVE | {"lr_warmup_steps": 0, "train_text_encoder": True}),
+        (
+            GUI | {"optimizer": "Adafactor", "optimizer_args": "warmup_init=True", "lr_scheduler": "adafactor"},
+            RELATIVE | {"lr_warmup_steps": 10_000},
+        ),
+        (
+            ONETRAINER | {"optimizer": {"optimizer": "ADAFACTOR", "relative_step": True, "scale_parameter": True}},
+            RELATIVE | {"lr_warmup_steps": 0},
+        ),
+    ],
+    ids=lambda _: "",
+)
+def test_the_optimizers_that_find_their_own_rate(content, expected):
+    assert_has(read(content, "config.txt"), **expected)
+
+
+def test_an_override_takes_the_place_of_their_own_rate():
+    relative = GUI | {"optimizer": "Adafactor", "lr_scheduler": "adafactor"}
+    assert_has(read(relative, "a.json", learning_rate=1e-4), adafactor_relative_step=False, learning_rate=1e-4)
+    assert_has(read(relative, "a.json", optimizer="adamw"), adafactor_relative_step=False)
+    assert not read(TRAINING + 'optimizer_type = "DAdaptAdam"', optimizer="prodigy").d_adaptation
+    (line,) = refusal(relative | {"optimizer_args": "scale_parameter=False"}, "a.json").splitlines()
+    assert "scale_parameter cannot be followed" in line
+
+
 def ranged_job(arch, keys):
     return JOB.replace("ARCH", arch).replace("lr: 1e-4", f"min_denoising_steps: 100, max_denoising_steps: 700{keys}")
 

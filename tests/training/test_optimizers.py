@@ -1,3 +1,6 @@
+import math
+import shutil
+
 import pytest
 import torch
 from bitsandbytes.optim import AdamW8bit
@@ -8,7 +11,16 @@ from transformers.optimization import Adafactor
 
 import nbkit
 from nbkit.storage.checksummed import read_verified
-from tests.support.checks import difference, distance, finished, gradients, regenerate, same_bits, straight_and_resumed
+from tests.support.checks import (
+    difference,
+    distance,
+    finished,
+    flat,
+    gradients,
+    regenerate,
+    same_bits,
+    straight_and_resumed,
+)
 
 PRODIGY = {"prodigy_d_coef": 2, "prodigy_beta3": 0.9, "prodigy_decouple": False, "prodigy_safeguard_warmup": False}
 PRODIGYS_DEFAULTS = {"use_bias_correction": True, "safeguard_warmup": True}
@@ -79,6 +91,45 @@ def test_adafactor_is_transformers_with_convolutions_as_matrices(configure):
     state, _ = read_verified(trainer.save())
     sizes = [sum(state[name].numel() for name in state if name.startswith(part)) for part in ("optimizer", "weights")]
     assert sizes[0] < sizes[1] / 4
+
+
+def test_adafactors_relative_step_is_transformers_across_a_resume(configure):
+    config = configure(optimizer="adafactor", adafactor_relative_step=True, learning_rate=None, resolution=16)
+    trainer = nbkit.Trainer(config)
+    expected = {name: torch.nn.Parameter(tensor) for name, tensor in trainer.weights().items()}
+    optimizer = Adafactor(expected.values(), weight_decay=0.01)
+    for step in range(3):
+        if step == 2:
+            trainer.save()
+            trainer = nbkit.Trainer(config)
+        for name, gradient in gradients(trainer).items():
+            expected[name].grad = gradient
+        optimizer.step()
+    assert same_bits(trainer.weights(), expected)
+    # At the usual rate, the limit would bind only after 10,000 steps.
+    assert nbkit.Trainer(config.replace(learning_rate=1, back_to_step=2)).step().learning_rate == 3**-0.5
+
+
+@pytest.mark.parametrize(("decouple", "growth"), [(True, None), (False, 1.5)])
+def test_d_adaptation_follows_its_formulas_and_resumes_exactly(configure, decouple, growth):
+    settings = {"prodigy_decouple": decouple, "d_adaptation_growth": growth, "prodigy_bias_correction": False}
+    settings |= {"adam_beta2": 0.81, "weight_decay": 0.1, "learning_rate": 10, "resolution": 16}
+    trainer = nbkit.Trainer(config := configure(optimizer="prodigy", d_adaptation=True, **settings))
+    first = weights = flat(trainer.weights()).double()
+    d, mean, square, recent, agreement = 1e-6, 0, torch.zeros_like(weights), 0, 0
+    for step in range(6):
+        if step == 4:
+            trainer.save()
+            shutil.copytree(config.output, f"{config.output}-copy")
+        names, found = trainer.weights(), gradients(trainer)
+        gradient, size = flat([found[name] for name in names]) + (0 if decouple else 0.1 * weights), 10 * d
+        agreement = 0.9 * agreement + size * (gradient * recent / (square.sqrt() + 1e-8)).sum()
+        mean, recent = 0.9 * mean + 0.1 * size * gradient, 0.9 * recent + 0.1 * size * gradient
+        square = 0.81 * square + 0.19 * gradient**2
+        weights = weights * (1 - 0.1 * size * decouple) - mean / (square.sqrt() + 1e-8)
+        d = max(d, min(agreement / recent.abs().sum(), d * (growth or math.inf)))
+    assert d > 5e-6 and distance([flat(trainer.weights()) - first], [weights - first]) < 0.002
+    assert same_bits(finished(config.replace(output=f"{config.output}-copy")).weights(), trainer.weights())
 
 
 def test_schedule_free_samples_and_exports_the_librarys_average(configure):

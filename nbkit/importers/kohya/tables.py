@@ -1,6 +1,7 @@
 """Tables of kohya's sd-scripts and musubi-tuner: their choices, and the keys that have no setting."""
 
 from nbkit.importers.keys import Rules
+from nbkit.importers.translation import D_ADAPTATION
 
 # Beside each family's own network_module, which is a LoRA.
 ADAPTERS = {"networks.loha": "loha", "networks.lokr": "lokr"}
@@ -14,6 +15,7 @@ OPTIMIZERS = {
     "pagedadamw32bit": "adamw",
     "pagedadamw8bit": "adamw8bit",
     "prodigy": "prodigy",
+    "dadaptadam": D_ADAPTATION,
     "adafactor": "adafactor",
     "adamwschedulefree": "adamw_schedulefree",
 }

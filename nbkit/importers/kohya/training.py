@@ -253,15 +253,11 @@ def _optimizer(run: Translation, keys: Keys) -> None:
     # A class may be given with its module, as in bitsandbytes.optim.AdamW8bit.
     optimizer = tables.OPTIMIZERS.get(name.strip().lower().rpartition(".")[2])
     if keys.get("use_lion_optimizer", bool) or not optimizer:
-        run.refuse(
-            keys.name("optimizer_type"), "has AdamW, AdamW8bit, AdamWScheduleFree, Adafactor and Prodigy", "optimizer"
-        )
+        known = "has AdamW, AdamW8bit, AdamWScheduleFree, Adafactor, DAdaptAdam and Prodigy"
+        run.refuse(keys.name("optimizer_type"), known, "optimizer")
     run.put(optimizer=optimizer)
     options = _options(run, keys, "optimizer_args")
-    if optimizer == "adafactor":
-        defaults = {"relative_step": True, "scale_parameter": True, "warmup_init": False}
-        if on := [key for key, default in defaults.items() if options.get(key, bool, default)]:
-            run.refuse(f"Adafactor with {' and '.join(on)} not False", "uses learning_rate as it is", "learning_rate")
+    is_relative = run.put_adafactor(options, default=True)
     betas = Keys({"betas": re.findall(r"[^\s,()\[\]]+", options.get("betas", str, ""))}, run, "optimizer_args ")
     warm_up = options.get("warmup_steps", int, 0)
     run.put_optimizer_options(options, betas.several("betas", float))
@@ -270,6 +266,9 @@ def _optimizer(run: Translation, keys: Keys) -> None:
     if optimizer == "adamw_schedulefree":
         run.ignore(keys, *_OF_SCHEDULE, "lr_scheduler_type", "lr_scheduler_args")
         run.put(lr_warmup_steps=warm_up)
+    elif is_relative or (optimizer == "adafactor" and keys.get("lr_scheduler", str, "").lower() == "adafactor"):
+        # That scheduler only reports the optimizer's own rate.
+        run.ignore(keys, *_OF_SCHEDULE, "lr_scheduler_type", "lr_scheduler_args")
     else:
         _schedule(run, keys)
 
