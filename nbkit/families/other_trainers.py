@@ -12,6 +12,14 @@ Defaults = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class ShiftBySize:
+    """A shift whose logarithm rises in a straight line, from 0.5 at 256 patches to this point."""
+
+    patches: int = 4096
+    logarithm: float = 1.15
+
+
+@dataclass(frozen=True)
 class Refusal:
     """Why a script's flag cannot be followed."""
 
@@ -72,8 +80,8 @@ class Kohya:
     # The script's defaults.
     timestep_sampling: str = "sigma"
     discrete_flow_shift: float = 1.0
-    # Its timestep samplings whose shift follows the image's size, with the patches at which it is largest.
-    shifts_by_size: Mapping[str, int] = field(default_factory=dict)
+    # Its timestep samplings whose shift follows the image's size.
+    shifts_by_size: Mapping[str, ShiftBySize] = field(default_factory=dict)
     # Whether a sample's guidance_scale outranks its cfg_scale.
     samples_by_guidance_scale: bool = False
     # The values of otherwise refused keys that ask for this family.
@@ -103,8 +111,12 @@ class AiToolkit:
     switch: str | None = None
     # A pattern for the layers that transformer_only keeps.
     in_blocks: str = "transformer_blocks"
-    # Whether its layers have other names than diffusers', so that a filter cannot be tried on `layers`.
-    renames_layers: bool = False
+    # A pattern for the words of a filter that cannot be tried on `layers`, where its names are not diffusers'.
+    renamed: str | None = None
+    # The repositories of single files that it takes as a model, each with the one that nbkit reads.
+    repacks: Mapping[str, str] = field(default_factory=dict)
+    # The key of model_kwargs without which it drops the images' transparency.
+    transparency_switch: str | None = None
     # Its other names for the timestep_type "shift", and that shift if it does not follow the image's size.
     shift_names: tuple[str, ...] = ()
     shift: float | None = None
@@ -136,8 +148,12 @@ class OtherTrainers:
     embeds_guidance: bool = False
     # Whether its pipeline counts guidance from 0. The trainers count from 1.
     guidance_from_zero: bool = False
-    # The patches at which a shift by image size is largest. None if nbkit shifts by size anyway.
-    most_patches: int | None = 4096
+    # That of its scheduler. None if nbkit shifts by size anyway.
+    shift_by_size: ShiftBySize | None = ShiftBySize()
+    # What the sides of a flow model's images are rounded to.
+    size_multiple: int = 16
+    # If nbkit trains even its base model under a training adapter: what happens without one.
+    without_adapter: str = ""
     # A pattern for the names of its distilled models, which nbkit trains under the family's training adapter.
     distilled: str | None = None
 
@@ -208,5 +224,6 @@ BUCKETED_LORA = without(FLOW_LORA, "train_text_encoder") | flags(
     "do_fp8_training offload skip_final_inference use_aspect_ratio_buckets",
     "aspect_ratio_buckets bnb_quantization_config_path final_validation_prompt guidance_scale",
 )
+EDITS = flags(optional="cond_image_column validation_image")
 FSDP_LORA = BUCKETED_LORA | flags("enable_npu_flash_attention fsdp_text_encoder")
 # fmt: on

@@ -41,13 +41,13 @@ _RULES = Rules(
         *compile* split_model_* cache_* xformers sdp attention_backend num_workers prefetch_factor
         noise_scheduler *_first_sample sample_start_step sampler format seed walk_seed fps shrink_video_to_frames
         switch_boundary_every diff_output_preservation_* blank_prompt_preservation_* differential_guidance_scale
-        inverted_mask_prior_multiplier guidance_loss_* bypass_guidance_embedding old_lokr_format bucket_tolerance
+        inverted_mask_prior_multiplier guidance_loss_* old_lokr_format bucket_tolerance
         do_i2v do_audio audio_* match_target_res full_size_control_images
     """,
     left_out="""
         content_or_style linear_timesteps* flip_y random_scale augment* network_weight loss_multiplier
         prompt_dropout_prob snr_gamma use_feedback eta_min d0 growth_rate network_multiplier guidance_rescale
-        attn_masking do_differential_guidance ctrl_*
+        attn_masking do_differential_guidance ctrl_* bypass_guidance_embedding
     """,
     refused={
         "does not train that model": "is_* refiner_name_or_path",
@@ -83,13 +83,20 @@ def read_config(run: Translation, document: Mapping[str, Any]) -> Config:
     job = Keys(top.get("config", dict, {}), run)
     processes = [Keys(values, run) for values in job.several("process", dict)]
     if len(processes) != 1 or processes[0].get("type", str, _TRAINERS[0]).lower() not in _TRAINERS:
-        raise Error("nbkit reads an ai-toolkit job with one entry under config.process, of the type sd_trainer.")
+        is_slider = any("slider" in each.get("type", str, "").lower() for each in processes)
+        remedy = " Its own sliders have another loss: give the two prompts as the setting slider." * is_slider
+        raise Error(
+            f"nbkit reads an ai-toolkit job with one entry under config.process, of the type sd_trainer.{remedy}"
+        )
     (process,), name = processes, job.get("name", str, "").strip()
     train = process.table("train")
     run.put_output(process.get("training_folder", str, "").strip(), name)
-    _model(run, process.table("model"))
+    _model(run, model := process.table("model"))
     _data(run, process, train)
     _network(run, process)
+    if run["adapter"] == "none":
+        filters = [model.name(key) for key in ("only_if_contains", "ignore_if_contains") if model.several(key, str)]
+        run.list("Left out, because nbkit fine-tunes every layer of the denoiser", filters)
     batches_per_step = _length(run, train)
     _optimizer(run, train)
     _loss(run, train)
@@ -112,14 +119,19 @@ def _model(run: Translation, model: Keys) -> None:
     # The web interface adds a variant after a colon.
     name = model.get("arch", str, "").partition(":")[0]
     run.choose_family(model.name("arch"), name, lambda record: record.ai_toolkit.names)
+    if original := run.record.ai_toolkit.repacks.get(location := run.path(model, "name_or_path", "model") or ""):
+        run.notes.append(f"{location} holds single files, so nbkit takes the same model from {original}.")
     run.put(
-        model=run.path(model, "name_or_path", "model"),
+        model=original or location or None,
         vae=run.path(model, "vae_path", "vae"),
         components_from=run.path(model, "extras_name_or_path", "components_from"),
         training_adapter=run.path(model, "assistant_lora_path", "training_adapter"),
         prediction_type="v_prediction" if model.get("is_v_pred", bool) else None,
     )
-    model.table("model_kwargs")
+    options = model.table("model_kwargs")
+    run.put(distilled=options.get("turbo", bool) or None)
+    if (switch := run.record.ai_toolkit.transparency_switch) and not options.get(switch, bool):
+        run.notes.append(f"nbkit trains on any transparency in the images, as with {options.name(switch)}.")
 
 
 def _data(run: Translation, process: Keys, train: Keys) -> None:
@@ -227,7 +239,8 @@ def _network(run: Translation, process: Keys) -> None:
 def _layers(run: Translation, options: Keys, pattern: str) -> None:
     only, ignored = options.several("only_if_contains", str), options.several("ignore_if_contains", str)
     name, words = options.name("only_if_contains" if only else "ignore_if_contains"), " ".join(only + ignored)
-    if words and (run.record.ai_toolkit.renames_layers or (run.is_unet and names_a_unet_block(words))):
+    is_renamed = (renamed := run.record.ai_toolkit.renamed) and re.search(renamed, words)
+    if is_renamed or (run.is_unet and names_a_unet_block(words)):
         run.refuse(name, "cannot match those words to this model's layers", "target_layers")
 
     def is_adapted(layer: str) -> bool:
@@ -300,7 +313,7 @@ def _loss(run: Translation, train: Keys) -> None:
     elif shift := run.record.ai_toolkit.shift:
         run.put(timestep_shift=shift)
     else:
-        run.put_shift_by_size(run.record.most_patches)
+        run.put_shift_by_size(run.record.shift_by_size)
     if kind == "weighted":
         run.notes.append("Timesteps are sampled evenly, as with timestep_type weighted, but without its loss weights.")
 

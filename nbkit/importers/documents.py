@@ -65,7 +65,8 @@ def parse(text: str, syntax: str, name: str) -> Any:
         place = f" at line {error.lineno}. Check its commas, quotes and backslashes"
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
-        place = f" at line {mark.line + 1}. Indent with spaces, and put Windows paths in single quotes" if mark else ""
+        advice = "Close each quote before it, indent with spaces, and put Windows paths in single quotes"
+        place = f" at line {mark.line + 1}. {advice}" if mark else ""
     raise Error(f"{name} is not valid {syntax}{place}.")
 
 

@@ -16,7 +16,7 @@ from nbkit.importers.keys import Keys, Rules
 from nbkit.importers.layers import names_a_unet_block, put_layers
 from nbkit.importers.onetrainer_layouts import current_keys
 from nbkit.importers.sources import Source, put_epochs, put_sources, side_of
-from nbkit.importers.translation import D_ADAPTATION, Translation
+from nbkit.importers.translation import D_ADAPTATION, NO_TEXTUAL_INVERSION, Translation
 
 # For all of layer_filter's regular expressions. Ordinary ones take milliseconds.
 FILTER_SECONDS, _MOST_REPEATS = 2, 1000
@@ -30,6 +30,7 @@ _OPTIMIZERS = {
 }
 _SCHEDULES = {name: name for name in ("constant", "linear", "cosine")}
 _SCHEDULES["cosine_with_hard_restarts"] = "cosine_with_restarts"
+_OTHER_METHODS = {"embedding": NO_TEXTUAL_INVERSION, "fine_tune_vae": "does not train a VAE"}
 _PRECISIONS = {"float_32": "fp32", "tfloat_32": "fp32", "float_16": "fp16", "bfloat_16": "bf16"}
 
 # Its files hold every option of every model and optimizer, and a key that is not listed here is unused or about speed.
@@ -163,7 +164,10 @@ def _resolutions(keys: Keys) -> list[int] | None:
 
 
 def _adapter(run: Translation, keys: Keys) -> None:
-    run.choose(keys, "training_method", "adapter", {"lora": "lora", "fine_tune": "none"}, "fine_tune")
+    if reason := _OTHER_METHODS.get(keys.get("training_method", str, "").lower()):
+        run.refuse(keys.name("training_method"), reason, "adapter")
+    else:
+        run.choose(keys, "training_method", "adapter", {"lora": "lora", "fine_tune": "none"}, "fine_tune")
     if run["adapter"] == "none":
         if keys.get("layer_filter", str):
             run.notes.append(f"Left out: {keys.name('layer_filter')}. nbkit fine-tunes every layer of the denoiser.")
@@ -284,7 +288,7 @@ def _loss(run: Translation, keys: Keys, denoiser: Keys) -> None:
         # Its bias favours more noise, and logit_mean less.
         run.put(logit_mean=0 - keys.get("noising_bias", float, 0), logit_std=1 + keys.get("noising_weight", float, 0))
     if keys.get("dynamic_timestep_shifting", bool):
-        run.put_shift_by_size(run.record.most_patches)
+        run.put_shift_by_size(run.record.shift_by_size)
     else:
         run.copy(keys, "timestep_shift", "timestep_shift", float, 1.0)
     if run.record.embeds_guidance:

@@ -15,7 +15,7 @@ from nbkit.config.schema import idle_settings
 from nbkit.errors import Error
 from nbkit.families import FAMILIES
 from nbkit.families.facts import Facts
-from nbkit.families.other_trainers import OtherTrainers
+from nbkit.families.other_trainers import OtherTrainers, ShiftBySize
 from nbkit.importers.documents import read_document
 from nbkit.importers.keys import Findings, Keys, Rules
 from nbkit.runtime import gpu_without_bf16
@@ -52,6 +52,7 @@ _PRODIGY_OPTIONS = {
 _NOT_THEIRS = {"preservation": 0.0}
 # A rate from here up is a multiplier, for an optimizer that finds its own step size.
 SMALLEST_MULTIPLIER = 0.1
+NO_TEXTUAL_INVERSION = "has no textual inversion alone, and learns new tokens beside an adapter, with placeholders"
 # Why a range that cuts off a distribution's ends cannot be followed.
 SQUEEZES = "squeezes the distribution of timesteps into a range, and does not cut off its ends"
 
@@ -305,13 +306,12 @@ class Translation(Findings):
         if rank != own_rank:
             self.notes.append(f"Convolutions get the same rank as the other layers, not that of {name}.")
 
-    def put_shift_by_size(self, most_patches: int | None) -> None:
-        """The shift's logarithm rises from 0.5 at 256 patches to 1.15 at `most_patches`."""
+    def put_shift_by_size(self, end: ShiftBySize | None) -> None:
         sides = self["resolution"] if isinstance(self["resolution"], list | tuple) else [self["resolution"]]
         patches = [(int(side) / 16) ** 2 for side in sides if re.fullmatch(r"\d{1,9}", str(side))]
-        if not (most_patches and self.record.most_patches and patches):
+        if not (end and self.record.shift_by_size and patches):
             return
-        logarithm = 0.5 + 0.65 * (sum(patches) / len(patches) - 256) / (most_patches - 256)
+        logarithm = 0.5 + (end.logarithm - 0.5) * (sum(patches) / len(patches) - 256) / (end.patches - 256)
         self.put(timestep_shift=round(math.exp(min(logarithm, 4)), 3))
         if len(patches) > 1:
             self.notes.append("All resolutions get one timestep_shift, that of their mean area.")
@@ -359,6 +359,13 @@ class Translation(Findings):
     def config(self, keeps_typed: bool = False) -> Config:
         """Raises one Error that lists every problem. Settings without effect are reset, or only the untyped ones."""
         self._round_sizes()
+        if self.record.without_adapter and not self["training_adapter"]:
+            self.put(training_adapter="none")
+            if "training_adapter" not in self.overrides:
+                self.notes.append(
+                    "As in that trainer, there is no training adapter, and without one "
+                    f"{self.record.without_adapter}. For nbkit's usual one, pass training_adapter=None."
+                )
         settings = overridden(_NOT_THEIRS | with_plain_spaces(self.settings), self.overrides)
         for name in ("model", "data", "output"):
             if name not in settings | self.key_of and name not in self.fallbacks:
@@ -381,12 +388,12 @@ class Translation(Findings):
 
     def _round_sizes(self) -> None:
         """Other trainers round a size down to one that the model takes, so their configs may hold any."""
-        multiple = 8 if self.is_unet else 16
+        multiple = 8 if self.is_unet else self.record.size_multiple
         for name in ("resolution", "sample_width", "sample_height"):
             if name in self.overrides or not (value := self.settings.get(name)):
                 continue
             sides = value if isinstance(value, list) else [value]
-            rounded = [side - side % multiple if side > _SMALLEST_SIDE else side for side in sides]
+            rounded = [side - side % multiple if side > max(multiple, _SMALLEST_SIDE) else side for side in sides]
             if rounded != sides:
                 self.settings[name] = rounded if isinstance(value, list) else rounded[0]
                 self.notes.append(

@@ -33,7 +33,7 @@ OTHER_TRAINERS = OtherTrainers(
         module="networks.lora_flux",
         telling_keys=("t5xxl", "ae"),
         discrete_flow_shift=3.0,
-        shifts_by_size={"flux_shift": 4096},
+        shifts_by_size={"flux_shift": shared.ShiftBySize()},
         samples_by_guidance_scale=True,
         harmless={"model_type": "flux"},
     ),

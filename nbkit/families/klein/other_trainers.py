@@ -33,7 +33,7 @@ _SCRIPT = Script(
 _EDIT_SCRIPT = replace(
     _SCRIPT,
     name="train_dreambooth_lora_flux2_klein_img2img.py",
-    defaults=flags(optional="cond_image_column validation_image") | shared.without(_LORA, _NOT_FOR_EDITS),
+    defaults=shared.EDITS | shared.without(_LORA, _NOT_FOR_EDITS),
     differences={},
 )
 
@@ -50,10 +50,10 @@ OTHER_TRAINERS = OtherTrainers(
         model_version="klein",
         adapts_text_encoder=False,
         reads_timestep_range=True,
-        shifts_by_size={"flux2_shift": 4096},
+        shifts_by_size={"flux2_shift": shared.ShiftBySize()},
         samples_by_guidance_scale=True,
     ),
-    ai_toolkit=AiToolkit(names=("flux2_klein_4b", "flux2_klein_9b"), renames_layers=True),
+    ai_toolkit=AiToolkit(names=("flux2_klein_4b", "flux2_klein_9b"), renamed="."),
     onetrainer=OneTrainer(names=("flux_2",), presets={"blocks": "transformer_block"}),
-    most_patches=None,
+    shift_by_size=None,
 )

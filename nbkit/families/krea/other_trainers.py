@@ -4,7 +4,7 @@ from nbkit.families import other_trainers as shared
 from nbkit.families.other_trainers import AiToolkit, Kohya, OneTrainer, OtherTrainers, Script, flags, within
 
 _BLOCK = shared.attention("attn", "to_out.0 to_gate") + "ff.gate ff.up ff.down"
-_MOST_PATCHES = 6400
+_SHIFT = shared.ShiftBySize(6400)
 # fmt: off
 _LORA = shared.without(
     shared.BUCKETED_LORA, "adam_weight_decay_text_encoder guidance_scale prior_generation_precision text_encoder_lr"
@@ -32,13 +32,13 @@ OTHER_TRAINERS = OtherTrainers(
         adapted=".",
         adapts_text_encoder=False,
         reads_timestep_range=True,
-        shifts_by_size={"krea2_shift": _MOST_PATCHES},
+        shifts_by_size={"krea2_shift": _SHIFT},
     ),
-    ai_toolkit=AiToolkit(names=("krea2",), in_blocks=r"blocks\.", renames_layers=True),
+    ai_toolkit=AiToolkit(names=("krea2",), in_blocks=r"blocks\.", renamed="."),
     onetrainer=OneTrainer(
         names=("krea_2",), presets={"attn-mlp": "attn|ff", "attn-only": "attn", "blocks": "transformer_blocks"}
     ),
     guidance_from_zero=True,
-    most_patches=_MOST_PATCHES,
+    shift_by_size=_SHIFT,
     distilled=r"krea.?2.turbo",
 )

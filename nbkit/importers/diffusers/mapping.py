@@ -215,7 +215,7 @@ def _gallery(run: Translation, flags: Flags) -> None:
         flags.copy(flag, "sample_prompts", lambda prompts: prompts or None)
     if not run["sample_prompts"] or flags.is_overridden("sample_prompts"):
         flags.copy("final_validation_prompt", "sample_prompts", lambda prompt: prompt or None)
-    if run["sample_model"]:
+    if run["sample_model"] or "validation_model_path" not in flags.script.defaults:
         flags.copy("validation_num_inference_steps", "sample_steps")
         flags.copy("validation_guidance_scale", "sample_guidance")
     # The LCM scripts validate on prompts of their own, and the others only if they are given one.

@@ -18,7 +18,7 @@ from nbkit.importers.kohya.data import prompt_lines
 from nbkit.importers.kohya.tables import LYCORIS
 from nbkit.importers.kohya.training import translate
 from nbkit.importers.shell import find_invocation
-from nbkit.importers.translation import Translation, family_where, records
+from nbkit.importers.translation import NO_TEXTUAL_INVERSION, Translation, family_where, records
 
 _OTHER_MODELS = ("sd3_checkbox", "hunyuan_image_checkbox", "lumina_checkbox")
 _RENAMED = {"optimizer": "optimizer_type", "max_resolution": "resolution", "lora_network_weights": "network_weights"}
@@ -122,7 +122,7 @@ def _is_ticked(fields: Keys, checkbox: str | None) -> bool:
 def _of_another_tab(run: Translation, saved: Keys, values: dict[str, Any]) -> dict[str, Any]:
     """The script's keys, for a config that is not from the LoRA tab."""
     if saved.has_any(_OF_EMBEDDING_TAB):
-        run.refuse("Textual inversion", "learns new tokens only beside an adapter, with placeholders", "adapter")
+        run.refuse("The Textual Inversion tab", NO_TEXTUAL_INVERSION, "adapter")
         return values
     kohya, is_finetune = run.record.kohya, saved.has_any(_OF_FINETUNE_TAB)
     rates = {key: saved.get(key, float) for key in kohya.full_text_rates}

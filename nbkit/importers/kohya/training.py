@@ -8,6 +8,7 @@ from typing import Any
 
 from nbkit.config import Config
 from nbkit.errors import Error
+from nbkit.families import titles
 from nbkit.families.facts import Facts
 from nbkit.families.other_trainers import UNET_BLOCKS, UNET_TRANSFORMERS
 from nbkit.importers.keys import Keys, Rules, is_among
@@ -95,6 +96,9 @@ def _family(keys: Keys) -> Facts | None:
     """A TOML does not say which script it is for."""
     module = keys.get("network_module", str, "").lower()
     family = family_where(lambda record: record.kohya.module == module)
+    if not family and "dit" in keys and module.startswith("networks.lora_"):
+        known = titles(lambda facts: facts.other_trainers.kohya.script)
+        raise Error(f"network_module is for a model that nbkit does not train. It reads kohya's configs for {known}.")
     family = family or family_where(lambda record: any(key in keys for key in record.kohya.telling_keys))
     if not family and "dit" in keys:
         raise Error("nbkit cannot tell that this config is for a model that it trains. Give its command too.")
@@ -361,7 +365,7 @@ def _flow_range(run: Translation, keys: Keys, sampling: str) -> None:
 
 def _flow_settings(run: Translation, keys: Keys) -> None:
     run.ignore(keys, *tables.UNET_KEYS.split())
-    by_size = {name: patches for record in records() for name, patches in record.kohya.shifts_by_size.items()}
+    by_size = {name: shift for record in records() for name, shift in record.kohya.shifts_by_size.items()}
     samplings = {name: name for name in ("sigma", "uniform", "sigmoid", "shift", *by_size)}
     sampling = "uniform"
     if "timestep_weighting" not in run.overrides:
