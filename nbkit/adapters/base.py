@@ -209,6 +209,13 @@ class Adapter(Trainable):
         return not any(tensors[name].any() for name in cls._zeros(tensors).values())
 
     @classmethod
+    def without_blank_layers(cls, tensors: TensorMap) -> Tensors:
+        """Some blocks of a denoiser run only for an edit. diffusers wants all of a text encoder's layers."""
+        zeros = {} if cls.is_blank(tensors) else cls._zeros(tensors)
+        blank = tuple(f"{layer}." for layer, name in zeros.items() if not tensors[name].any())
+        return {name: each for name, each in tensors.items() if "text_encoder" in name or not name.startswith(blank)}
+
+    @classmethod
     def _zeros(cls, tensors: TensorMap) -> dict[str, str]:
         """The names of the tensors that start as zeros, by `component.layer`."""
         endings = [f".{part}" for part in ([cls.zero_part] if isinstance(cls.zero_part, str) else cls.zero_part)]

@@ -72,7 +72,8 @@ def write_export(result: Result, format: str, precision: str) -> Path:
     if result.is_whole_model:
         numbers = result.family().parameter_count()
     else:
-        numbers = sum(tensor.numel() for tensor in result.tensors.values())
+        on_host = replace(on_host, tensors=result.adapter.without_blank_layers(on_host.tensors))
+        numbers = sum(tensor.numel() for tensor in on_host.tensors.values())
     return run.writer.write_now(name, lambda path: write(on_host, dtype, path), numbers * dtype.itemsize)
 
 

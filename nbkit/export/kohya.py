@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from nbkit.adapters.base import KohyaLayer
+from nbkit.adapters.lora import DOWN, UP
 from nbkit.adapters.lora_file import kohya_embeddings
 from nbkit.errors import Error
 from nbkit.export.existing import write_if_changed
@@ -28,6 +29,8 @@ def write_kohya_lora(result: Result, dtype: torch.dtype, path: Path) -> None:
     for component in dict.fromkeys(name.partition(".")[0] for name in result.tensors):
         for name, layers in _adapted_layers(result, component).items():
             parts = result.adapter.kohya_tensors(layers, result.config)
+            if result.architecture.exports_pefts_spelling and "lora_up.weight" in parts:
+                parts = _in_pefts_spelling(parts)
             tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
     for word, file in embedding_files(result, path).items():
         write_if_changed(file, in_export_dtype(_embedding(result, word), dtype), {"name": word})
@@ -84,12 +87,17 @@ def _adapted_layers(result: Result, component: str) -> dict[str, list[KohyaLayer
     for layer in sorted(shapes, key=lambda layer: keys[layer].share or ()):
         read = partial(read_base_weight, layer)
         name, swapped = keys[layer].key.replace(".", "_"), keys[layer].swapped
-        if component == family.denoiser and family.facts.exports_diffusers_names:
-            name, swapped = f"diffusion_model.{layer}", False
+        if component == family.denoiser and (dotted := family.dotted_key(layer)):
+            name, swapped = dotted.key, dotted.swapped
         elif keys[layer].share and not result.adapter.can_fuse:
             name, swapped = f"{component}.{layer}", False
         fused[name].append(KohyaLayer(trained[canonical_name(layer)], shapes[layer], swapped, read))
     return {name: layers for name, layers in fused.items() if any(layer.trained for layer in layers)}
+
+
+def _in_pefts_spelling(parts: Tensors) -> Tensors:
+    down, up, alpha = (parts.pop(name) for name in ("lora_down.weight", "lora_up.weight", "alpha"))
+    return parts | {DOWN: down, UP: up * (alpha / len(down))}
 
 
 def _embedding(result: Result, word: str) -> Tensors:

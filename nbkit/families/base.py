@@ -85,6 +85,8 @@ class Family(ABC):
     unguided: ClassVar[float] = 1.0
     # What sd-scripts' metadata calls the model.
     kohya_version: ClassVar[str | None] = None
+    # Whether a LoRA's kohya export has `lora_A`, `lora_B` and no alpha, without which diffusers would not take it.
+    exports_pefts_spelling: ClassVar[bool] = False
     # For the advice that follows a kohya export.
     runs_in_forge: ClassVar[bool] = False
     runs_in_a1111: ClassVar[bool] = False
@@ -264,6 +266,10 @@ class Family(ABC):
             return FileKey(f"lora_unet.{layer}")
         file_key = self.layout.parts[component].key_of(f"{layer}.weight", self.denoiser_config)
         return replace(file_key, key=f"lora_unet.{file_key.key.removesuffix('.weight')}")
+
+    def dotted_key(self, layer: str) -> FileKey | None:
+        """The name that an export gives a layer of the denoiser in place of that one, if some tools need it."""
+        return None
 
     def model_spec(self) -> dict[str, str]:
         """The entries of Stability's model spec that depend on the family, for an export's metadata."""

@@ -93,8 +93,6 @@ class Facts:
     takes_references: bool = False
     # For those of its models that have none of their own.
     prompting: Prompting | None = None
-    # Whether its kohya files name the denoiser's layers as diffusers does, unfused, and not as its makers do.
-    exports_diffusers_names: bool = False
     # The programs, beside ComfyUI and the first Forge, that were found to take the kohya file of its default LoRA.
     kohya_readers: tuple[str, ...] = ()
     # Its entries in the form's menu.

@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from diffusers.loaders import Flux2LoraLoaderMixin
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -18,15 +19,18 @@ from tests.support.checks import difference, finished, regenerate, same_bits, st
 from tests.support.recipes import WITH_QWEN
 
 EVERY_FLUX_KIND = ["to_q", "to_v", "add_k_proj", "proj_mlp", "proj_out", "norm_out.linear", "norm1.linear", "ff.net.2"]
+DOTTED = {"Z-Image": "diffusion_model", "FLUX 3 klein": "diffusion_model", "Qwen-Image 2.1": "transformer"}
 
 
 def weights_by_kohyas_names(config, pipeline):
     family, weights = open_model(config), {}
     is_sd = family.layout in (SD1, SD2)
     denoiser = getattr(pipeline, family.denoiser)
-    if family.title == "Z-Image":
-        return {f"diffusion_model.{key.removesuffix('.weight')}": item for key, item in denoiser.state_dict().items()}
     part = FilePart(("",), family.layout.parts[family.denoiser].key_of)
+    if prefix := DOTTED.get(family.title):
+        is_native = family.title == "FLUX 3 klein"
+        tensors = in_original_layout(denoiser, part, denoiser.config) if is_native else denoiser.state_dict()
+        return {f"{prefix}.{key.removesuffix('.weight')}": item for key, item in tensors.items()}
     named = {"lora_unet": denoiser.state_dict() if is_sd else in_original_layout(denoiser, part, denoiser.config)}
     for number, name in enumerate((each.name for each in family.text_encoders if each.target_layers), start=1):
         named["lora_te" + str(number) * (not is_sd)] = in_original_layout(
@@ -41,8 +45,9 @@ def weights_by_kohyas_names(config, pipeline):
 
 def patched(weight, lora, name):
     """The rule of ComfyUI 0.3.64 and Forge. A DoRA's rows are divided by their norms before the update."""
-    down, up = (lora.pop(f"{name}.lora_{part}.weight").float() for part in ("down", "up"))
-    update = (up.flatten(1) @ down.flatten(1)).view_as(weight) * lora.pop(f"{name}.alpha").item() / len(down)
+    parts = ("down", "up") if f"{name}.lora_up.weight" in lora else "AB"
+    down, up = (lora.pop(f"{name}.lora_{part}.weight").float() for part in parts)
+    update = (up.flatten(1) @ down.flatten(1)).view_as(weight) * lora.pop(f"{name}.alpha", len(down)) / len(down)
     if (scale := lora.pop(f"{name}.dora_scale", None)) is None:
         return weight + update
     assert scale.shape == (len(weight), *[1] * (weight.ndim - 1))
@@ -72,7 +77,8 @@ def test_patched_weights_equal_the_merged_ones(configure, family, layers, adapte
         lora = load_file(trainer.export("kohya", precision=precision))
         assert {tensor.itemsize * 8 for tensor in lora.values()} == {int(precision[2:])}
         for name, weight in base.items():
-            result = patched(weight, lora, name) if f"{name}.alpha" in lora else weight
+            is_adapted = lora.keys() & {f"{name}.lora_up.weight", f"{name}.lora_B.weight"}
+            result = patched(weight, lora, name) if is_adapted else weight
             torch.testing.assert_close(result, merged[name], rtol=tolerance, atol=tolerance)
         assert not lora
 
@@ -150,6 +156,40 @@ def test_every_layer_has_comfyuis_name_and_a_run_starts_from_both_exports(config
         second = nbkit.Trainer(config.replace(output=tmp_path / format, start_from=trainer.export(format)))
         torch.testing.assert_close(second.weights(), trainer.weights())
     assert "left out" not in (said := capsys.readouterr().out) and "take it too: Forge Neo, InvokeAI" in said
+
+
+@pytest.mark.parametrize(
+    ("family", "blocks", "layers"),
+    [
+        # InvokeAI takes no name with underscores for dots. Only an edit trains the blocks for references.
+        (
+            "flux3",
+            "diffusion_model.txt_mode_blocks.0 diffusion_model.content_mode_blocks.image.0 "
+            "diffusion_model.single_blocks.0",
+            "q_proj k_proj v_proj attn_out mlp_in mlp_out",
+        ),
+        # ComfyUI fuses two of them unless the model is a GGUF file, and only these names reach both.
+        (
+            "qwen-image",
+            "transformer.transformer_blocks.0 transformer.transformer_blocks.1",
+            "attn.to_q attn.to_k attn.to_v attn.to_out.0 img_mlp.gate_layer img_mlp.proj img_mlp.out",
+        ),
+    ],
+    ids=["flux3", "qwen-image"],
+)
+def test_one_file_has_the_names_that_every_tool_takes(configure, capsys, family, blocks, layers):
+    trainer = finished(config := configure(family, steps=2, alpha=3, learning_rate=0.1))
+    names = {f"{block}.{layer}" for block in blocks.split() for layer in layers.split()}
+    path = trainer.export("kohya")
+    assert load_file(path).keys() == {f"{x}.lora_{y}.weight" for x in names for y in "AB"}
+    assert "InvokeAI, diffusers." in capsys.readouterr().out
+    (sample,), pipeline = trainer.validate(), stock_pipeline(config.model)
+    assert difference(regenerate(pipeline, sample), sample.image).max() > 1
+    # The FLUX 3 that an older release borrows has FLUX.2's LoRA loader.
+    is_borrowed = family == "flux3" and isinstance(pipeline, Flux2LoraLoaderMixin)
+    pipeline.load_lora_weights(trainer.export() if is_borrowed else path)
+    for each in (pipeline, nbkit.load_pipeline(config, lora=path)):
+        assert difference(regenerate(each, sample), sample.image).max() <= 1
 
 
 @pytest.mark.slow

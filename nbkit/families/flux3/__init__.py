@@ -2,6 +2,7 @@
 
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families.facts import Facts, KnownModel
+from nbkit.families.flux3.other_trainers import OTHER_TRAINERS
 
 BASE, DISTILLED = "black-forest-labs/flux-3-image-klein-base", "black-forest-labs/flux-3-image-klein"
 SHIFT = 6.93
@@ -27,6 +28,7 @@ FACTS = Facts(
     distilled_defaults={"sample_steps": 16, "sample_guidance": 1.0},
     timestep_shift=SHIFT,
     takes_references=True,
+    kohya_readers=("InvokeAI", "diffusers"),
     models=(
         KnownModel(
             "FLUX 3 klein",
@@ -38,6 +40,7 @@ FACTS = Facts(
         ),
     ),
     name_hints=("flux.?3",),
+    other_trainers=OTHER_TRAINERS,
     tiny_models=("flux3",),
     tiny_code=f"{__name__}.tiny:pipeline",
 )

@@ -80,7 +80,7 @@ def _as_it_is(_: object, image: Image.Image, **__: object) -> tuple[torch.Tensor
 
 class Flux3(Modular, WithPatchVae):
     classes = (Qwen3VLProcessor,)
-    layout = _LAYOUT
+    layout, exports_pefts_spelling = _LAYOUT, True
     scheduler_config: ClassVar = {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": SHIFT}
     text_encoders = (_InWindows(positions=13 * _WINDOW, special_tokens=8, is_ragged=True, kept_layers=8),)
     block_lists = ("txt_mode_blocks", "mode_blocks", "single_transformer_blocks")
@@ -135,6 +135,11 @@ class Flux3(Modular, WithPatchVae):
             # The stock one would pad a small reference, and shrink one of several that is over a megapixel.
             wrap_method(pipeline.image_processor, "preprocess", _as_it_is)
         return super().generate(pipeline, on_step, **arguments)
+
+    def dotted_key(self, layer: str) -> FileKey:
+        """ComfyUI knows only the makers' names, and InvokeAI and diffusers know them only with their dots."""
+        key = _transformer_key(f"{layer}.", self.denoiser_config)
+        return replace(key, key=f"diffusion_model.{key.key[:-1]}")
 
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:

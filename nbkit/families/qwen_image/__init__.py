@@ -2,6 +2,7 @@
 
 from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.families.facts import Facts, KnownModel, Siblings
+from nbkit.families.qwen_image.other_trainers import OTHER_TRAINERS
 
 BASE, TURBO = "Qwen/Qwen-Image-2.1", "Qwen/Qwen-Image-2.1-Turbo"
 
@@ -28,6 +29,7 @@ FACTS = Facts(
     ),
     training_adapter_fits={"num_attention_heads": 32, "num_layers": 32},
     takes_references=True,
+    kohya_readers=("Forge Neo", "InvokeAI", "diffusers"),
     models=(
         KnownModel(
             "Qwen-Image 2.1",
@@ -38,6 +40,7 @@ FACTS = Facts(
         ),
     ),
     name_hints=("qwen.?image.?2",),
+    other_trainers=OTHER_TRAINERS,
     tiny_models=("qwen-image",),
     tiny_code=f"{__name__}.tiny:pipeline",
 )

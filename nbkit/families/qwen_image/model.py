@@ -55,7 +55,7 @@ class _Instructed(Qwen):
 
 
 class QwenImage(WithQwenImageVae):
-    layout = _LAYOUT
+    layout, exports_pefts_spelling = _LAYOUT, True
     text_encoders = (_Instructed(tokenizer="processor", positions=1024, is_ragged=True, sees_references=True),)
     block_lists = ("transformer_blocks",)
     fused_blocks: ClassVar = {"QwenImage21TransformerBlock": fused_block}
@@ -142,6 +142,10 @@ class QwenImage(WithQwenImageVae):
         if "image" in arguments:
             arguments["output_resolution"] = round(math.sqrt(arguments["width"] * arguments["height"]))
         return super().sample_code(arguments, ending)
+
+    def dotted_key(self, layer: str) -> FileKey:
+        """ComfyUI has `gate_up` or its halves, as the model's file does. Only these names reach both."""
+        return FileKey(f"transformer.{layer}")
 
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:

@@ -31,8 +31,6 @@ FACTS = Facts(
     training_adapter="ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors",
     training_adapter_fits={"dim": 3840, "n_layers": 30},
     timestep_shift=2.0,
-    # InvokeAI knows no others, and ComfyUI and Forge Neo know both.
-    exports_diffusers_names=True,
     kohya_readers=("Forge Neo", "InvokeAI", "diffusers"),
     models=(
         KnownModel(

@@ -60,6 +60,10 @@ class ZImage(Family):
         outputs = denoiser(list(noisy.unsqueeze(2)), (1000 - timesteps) / 1000, list(prompt["prompt_embeds"])).sample
         return -torch.stack(outputs).squeeze(2)
 
+    def dotted_key(self, layer: str) -> FileKey:
+        """InvokeAI knows only diffusers' names. ComfyUI and Forge Neo know the makers' too."""
+        return FileKey(f"diffusion_model.{layer}")
+
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:
         # Lumina 2 has the same layers, without the padding tokens.
