@@ -28,7 +28,7 @@ def vae_seconds(denoiser: Denoiser) -> tuple[float, float]:
     with denoiser.costs():
         without_values(vae)
     with torch.no_grad(), denoiser.costs() as encoding:
-        family.encode_image(vae, torch.empty(1, family.latents.colours, side, side))
+        family.encode_image(vae, torch.empty(1, len(family.latents.mode), side, side))
     with torch.no_grad(), denoiser.costs() as decoding:
         family.decode_latents(vae, torch.empty(1, *latents))
     return encoding.seconds.total(), decoding.seconds.total()

@@ -87,7 +87,7 @@ def tiled(images: Sequence[Image.Image]) -> Image.Image:
     (width, height), rows = images[0].size, math.ceil(len(images) / columns)
     sheet = Image.new("RGB", (columns * width, rows * height), "white")
     for number, image in enumerate(images):
-        sheet.paste(image, (number % columns * width, number // columns * height))
+        sheet.paste(image, (number % columns * width, number // columns * height), image.convert("RGBA"))
     return sheet.reduce(columns)
 
 

@@ -47,14 +47,14 @@ def code_points_of(stored: Image.Image, header: bytes) -> CodePoints | None:
 
 
 def to_srgb(image: Image.Image, code_points: CodePoints) -> Image.Image:
-    """Takes RGB. Colours that sRGB lacks are clipped, as under an ICC profile."""
+    """Takes RGB or RGBA. Colours that sRGB lacks are clipped, as under an ICC profile."""
     primaries, transfer = code_points
     matrix = np.linalg.solve(_to_cones(_SRGB), _to_cones(_WIDE_PRIMARIES.get(primaries, _SRGB))).T.astype(np.float32)
     decoded = _linear(np.arange(256) / 255, transfer).astype(np.float32)
     levels = np.linspace(0, 1, _LEVELS)
     encoded = np.rint(255 * np.where(levels <= 0.0031308, 12.92 * levels, 1.055 * levels ** (1 / 2.4) - 0.055))
-    pixels = np.array(image).reshape(-1, 3)
-    for part in np.array_split(pixels, 1 + len(pixels) // _PIXELS_AT_ONCE):
+    pixels = np.array(image).reshape(image.width * image.height, -1)
+    for part in np.array_split(pixels[:, :3], 1 + len(pixels) // _PIXELS_AT_ONCE):
         light = decoded[part]
         if transfer == _HLG:  # The display's gamma of 1.2 acts on the luminance.
             light *= _HLG_NITS / _WHITE_NITS * (light @ np.array([[0.2627], [0.6780], [0.0593]])) ** 0.2
@@ -63,7 +63,7 @@ def to_srgb(image: Image.Image, code_points: CodePoints) -> Image.Image:
             over = np.maximum(light.max(axis=1, keepdims=True) - _KNEE, 0)
             light *= (_KNEE + (1 - _KNEE) * over / (over + 1 - _KNEE)) / (_KNEE + over)
         part[:] = encoded[np.rint(light.clip(0, 1) * (_LEVELS - 1)).astype(np.uint16)]
-    return Image.fromarray(pixels.reshape(image.height, image.width, 3))
+    return Image.fromarray(pixels.reshape(image.height, image.width, -1))
 
 
 def _to_cones(chromaticities: tuple[tuple[float, float], ...]) -> np.ndarray:

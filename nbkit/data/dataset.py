@@ -77,12 +77,11 @@ class Example:
         """Upright RGB, uncropped. Read again on each use."""
         return self.load(None)
 
-    @property
-    def image_with_alpha(self) -> Image.Image:
-        """The same in RGBA."""
-        if not self.file:
-            return self.image.convert("RGBA")
-        return images.with_alpha(self.image, self.load(None, images.alpha_of))
+    def image_in(self, mode: str) -> Image.Image:
+        """The same in "RGB" or "RGBA"."""
+        if mode == "RGB":
+            return self.image
+        return self.load(None, images.as_rgba) if self.file else self.image.convert(mode)
 
     @property
     def mask(self) -> Image.Image | None:

@@ -51,10 +51,10 @@ def read_image(
     """The upright sRGB picture and its full size, or a ValueError that says why there is none, and what to do.
 
     With `at_least`, a JPEG may be decoded at a smaller size, down to that side, which is several times faster.
-    `convert` takes the place of the conversion to sRGB.
+    `convert` takes the place of the conversion to sRGB on white.
     """
     image, size, code_points = decode(file, at_least, convert)
-    return (colours.to_srgb(image, code_points) if code_points and not convert else image), size
+    return (colours.to_srgb(image, code_points) if code_points and convert in (None, as_rgba) else image), size
 
 
 def decode(
@@ -113,6 +113,22 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _as_srgb(stored: Image.Image) -> Image.Image:
+    return on_white(_with_any_alpha(stored))
+
+
+def as_rgba(stored: Image.Image) -> Image.Image:
+    """What is wholly transparent becomes black, as in any resize. It may still hold a background that was removed."""
+    return _with_any_alpha(stored).convert("RGBA").convert("RGBa").convert("RGBA")
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    if image.mode != "RGBA":
+        return image
+    return Image.composite(image.convert("RGB"), Image.new("RGB", image.size, "white"), image.getchannel("A"))
+
+
+def _with_any_alpha(stored: Image.Image) -> Image.Image:
+    """In sRGB."""
     image = _in_eight_bits(stored)
     alpha = None
     if image.has_transparency_data:
@@ -125,7 +141,9 @@ def _as_srgb(stored: Image.Image) -> Image.Image:
             source, target = ImageCms.getOpenProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, source, target, outputMode="RGB") or image
     image = image.convert("RGB")
-    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+    if alpha:
+        image.putalpha(alpha)
+    return image
 
 
 def as_mask(stored: Image.Image) -> Image.Image:
@@ -136,13 +154,6 @@ def as_mask(stored: Image.Image) -> Image.Image:
 
 def alpha_of(stored: Image.Image) -> Image.Image:
     return _in_eight_bits(stored).convert("RGBA").getchannel("A")
-
-
-def with_alpha(on_white: Image.Image, alpha: Image.Image) -> Image.Image:
-    """Takes the white background out again. What is wholly transparent stays white."""
-    opacity = np.asarray(alpha, np.float32)[..., None].clip(min=1) / 255
-    colours = (255 - (255 - np.asarray(on_white, np.float32)) / opacity).round().clip(0, 255)
-    return Image.fromarray(np.dstack([colours.astype(np.uint8), np.asarray(alpha)]))
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:

@@ -15,7 +15,6 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from nbkit.config import Config
 from nbkit.config.hyperparameters import Hyperparameters
-from nbkit.config.schema import text_encoder_files
 from nbkit.errors import Error
 from nbkit.families import known_model, titles
 from nbkit.families.facts import Facts
@@ -27,11 +26,10 @@ from nbkit.loading.components import (
     load_skeleton,
     load_tokenizer,
     pipeline_class,
-    shapes_of,
 )
 from nbkit.loading.layouts import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout
 from nbkit.loading.newer_diffusers import borrow, can_borrow
-from nbkit.loading.single_file import SingleFile, is_single_file
+from nbkit.loading.single_file import SingleFile
 from nbkit.loading.source import ModelSource, is_nf4
 from nbkit.numerics.precision import Plan, make_plan
 from nbkit.numerics.quantization import quantizable_layers
@@ -44,8 +42,8 @@ class LatentSpace:
     channels: int
     # Pixels along each side of one latent.
     scale: int
-    # Of a picture. The fourth is its opacity.
-    colours: int = 3
+    # Pillow's, of the pictures that the VAE takes.
+    mode: str = "RGB"
 
 
 class Family(ABC):
@@ -121,8 +119,6 @@ class Family(ABC):
         # A component's layers and shapes, and a tokenizer. They are shared, so do not change them.
         self.skeleton: Callable[[str], Any] = cache(partial(load_skeleton, source))
         self.tokenizer: Callable[[str], Any] = cache(partial(load_tokenizer, source))
-        for location in text_encoder_files(config):
-            self._take_encoder(location)
 
     # Every family defines these.
 
@@ -308,28 +304,6 @@ class Family(ABC):
             raise too_old("diffusers", facts.title)
         if facts.newer_classes and facts.pipeline_name not in dir(diffusers):
             borrow(facts.newer_classes, facts.title)
-
-    def _take_encoder(self, location: str) -> None:
-        """The file's tensors tell which encoder it is."""
-        if not is_single_file(location):
-            raise Error(f"text_encoder takes single files, and {location} is none. Give a folder as components_from.")
-        file, source = SingleFile(location, kind="encoder"), self.source
-        for encoder in (each for each in self.text_encoders if not each.reads):
-            name, part = encoder.name, FilePart(("",), encoder.file_key)
-            if file.holds(part, source.config(name), shapes_of(self.skeleton(name))):
-                if name in source.in_files and source.in_files[name][0] is not source.file:
-                    raise Error(f"text_encoder names two files of the {name}. Leave {file.file_name} or the other out.")
-                source.in_files[name] = file, part
-                return
-        kinds = " or ".join(self._described(each.name) for each in self.text_encoders if not each.reads)
-        raise Error(
-            f"text_encoder names {file.name}, which is not {self.title}'s {kinds}. "
-            "Give that encoder's file, or leave text_encoder out to download it."
-        )
-
-    def _described(self, encoder: str) -> str:
-        model = self.skeleton(encoder)
-        return f"{type(model).__name__} ({model.num_parameters():,} weights)"
 
     @property
     def has_bare_files(self) -> bool:

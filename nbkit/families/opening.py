@@ -12,7 +12,7 @@ from nbkit.families.base import Family
 from nbkit.families.facts import Facts, load
 from nbkit.families.siblings import find_distilled, question
 from nbkit.loading.components import require_weights, shapes_of
-from nbkit.loading.layouts import Layout
+from nbkit.loading.layouts import FilePart, Layout
 from nbkit.loading.single_file import SingleFile, is_single_file
 from nbkit.loading.source import ModelSource
 from nbkit.storage.mirror import fetch
@@ -22,6 +22,8 @@ def open_model(config: Config, needs_weights: bool = True, is_for_a_run: bool = 
     """Detect and check a model from its small files alone."""
     fetch(*map(Path, (config.model, config.vae or "", *text_encoder_files(config))))
     family = _open_single_file(config, is_for_a_run) if is_single_file(config.model) else _open_folder(config)
+    for location in text_encoder_files(config):
+        _take_encoder(family, location)
     if needs_weights:
         require_weights(family.source, family.weighted_components, is_vae_replaced=bool(config.vae))
     return family
@@ -113,6 +115,25 @@ def _distillation_of(
     answer, why = found or (False, "like components_from")
     kind = "distilled" if answer else "not distilled"
     return answer, [f"{file.file_name} is read as {kind}, {why}. If that is wrong, set distilled={not answer}."]
+
+
+def _take_encoder(family: Family, location: str) -> None:
+    """The file's tensors tell which encoder it is."""
+    if not is_single_file(location):
+        raise Error(f"text_encoder takes single files, and {location} is none. Give a folder as components_from.")
+    file, source, kinds = SingleFile(location, kind="encoder"), family.source, []
+    for encoder in (each for each in family.text_encoders if not each.reads):
+        model, part = family.skeleton(name := encoder.name), FilePart(("",), encoder.file_key)
+        if file.holds(part, source.config(name), shapes_of(model)):
+            if name in source.in_files and source.in_files[name][0] is not source.file:
+                raise Error(f"text_encoder names two files of the {name}. Leave {file.file_name} or the other out.")
+            source.in_files[name] = file, part
+            return
+        kinds.append(f"{type(model).__name__} ({model.num_parameters():,} weights)")
+    raise Error(
+        f"text_encoder names {file.name}, which is not {family.title}'s {' or '.join(kinds)}. "
+        "Give that encoder's file, or leave text_encoder out to download it."
+    )
 
 
 def _take_depths(source: ModelSource, file: SingleFile, layout: Layout) -> None:

@@ -70,9 +70,8 @@ class WithQwenImageVae(Family, ABC):
     """That VAE is a video model's, to which an image is a clip of one frame."""
 
     def latent_space(self, vae_config: ComponentConfig) -> LatentSpace:
-        return LatentSpace(
-            vae_config["z_dim"], 2 ** len(vae_config["temperal_downsample"]), vae_config.get("in_channels", 3)
-        )
+        mode = "RGBA"[: vae_config.get("in_channels", 3)]
+        return LatentSpace(vae_config["z_dim"], 2 ** len(vae_config["temperal_downsample"]), mode)
 
     def encode_image(self, vae: Any, pixels: torch.Tensor) -> Tensors:
         posterior = vae.encode(pixels.unsqueeze(2)).latent_dist

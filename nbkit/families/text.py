@@ -108,7 +108,7 @@ class TextEncoder:
 
     def file_key(self, name: str, config: ComponentConfig) -> FileKey:
         """In a file that holds this encoder alone. T5 has its embeddings under two names."""
-        return FileKey(name, otherwise=(FileKey(name.replace("encoder.embed_tokens", "shared")),))
+        return FileKey(name.replace("encoder.embed_tokens", "shared"))
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ class FilePart:
     key_of: Callable[[str, ComponentConfig], FileKey]
     # The entries of its config that count blocks, each with a pattern for that list's name in a file.
     depths: Mapping[str, str] = field(default_factory=dict)
+    # Whether its makers publish NVFP4 that describes no layer. Any other such file has lost ComfyUI's metadata.
+    has_plain_nvfp4: bool = False
 
 
 @dataclass(frozen=True)

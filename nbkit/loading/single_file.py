@@ -222,12 +222,16 @@ class SingleFile:
         remedy = "Choose a plain text-to-image checkpoint, or set components_from to a model of the same architecture."
         if component == "vae":
             remedy = "Give a VAE of the model's family as vae."
+        # ComfyUI's repacks of such files fuse layers.
+        may_be_plain = part.has_plain_nvfp4 and not any(each.share for each in keys.values())
         for name, file_key in keys.items():
             key = file_key.key
             if key not in self.keys:
                 raise Error(f"{self.name} lacks {key}, so its {component} is not a standard one. {remedy}")
             formats.require_readable(self.name, self.header, key, formats.description_in(self.header, key))
             kind, found = quantization_of(self.header, key), formats.shape_of(self.header, key)
+            if kind == "nvfp4" and not (formats.is_described(self.header, key) or may_be_plain):
+                raise formats.unreadable(self.name, key, "as nvfp4 without a description of its layout")
             # Only its size tells such a layer from int8, if its description is not in the header.
             if kind == "int8" and 2 * found[-1] == shapes[name][-1]:
                 raise formats.unreadable(self.name, key, "to 4-bit integers")

@@ -271,7 +271,7 @@ class Estimator:
         vae, latents = self.family.skeleton("vae"), self.family.latents
         with AllocationTracker() as tracker, MetaKernels(FP32, is_gpu=False):
             if direction == "encode":
-                self.family.encode_image(vae, torch.empty(1, latents.colours, side, side, device=META))
+                self.family.encode_image(vae, torch.empty(1, len(latents.mode), side, side, device=META))
             else:
                 side //= latents.scale
                 self.family.decode_latents(vae, torch.empty(1, latents.channels, side, side, device=META))

@@ -8,7 +8,16 @@ from typing import Any
 
 from nbkit import demo, markup, runtime
 from nbkit.config import Config
-from nbkit.config.schema import FLOW, MASK_KEYWORDS, about, is_remote, reference_folders, rivals_set, sources_of
+from nbkit.config.schema import (
+    FLOW,
+    MASK_KEYWORDS,
+    about,
+    is_remote,
+    reference_folders,
+    rivals_set,
+    sources_of,
+    text_encoder_files,
+)
 from nbkit.config.validation import SettingsError
 from nbkit.data.captions import has_word, trigger_of
 from nbkit.data.reading import concepts_of
@@ -126,9 +135,11 @@ def _cautions(config: Config, run: RunSummary | None) -> Iterator[tuple[str, str
     partners = [
         each for concept in concepts_of(config) for each in (concept.masks, *reference_folders(concept)) if each
     ]
-    for name, location in [("model", config.model), *(("data", each) for each in (*partners, *sources))]:
-        if location not in (demo.NAME, *MASK_KEYWORDS) and not is_remote(location) and not exists(location):
-            yield name, f"There is nothing at {location}. {remedy_for(location)}"
+    places = {"model": [config.model], "vae": [config.vae or ""], "text_encoder": [*text_encoder_files(config)]}
+    for name, locations in (places | {"data": [*partners, *sources]}).items():
+        for location in filter(None, locations):
+            if location not in (demo.NAME, *MASK_KEYWORDS) and not is_remote(location) and not exists(location):
+                yield name, f"There is nothing at {location}. {remedy_for(location)}"
 
 
 def _outranked(config: Config) -> Iterator[tuple[str, str]]:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, astuple, replace
+from functools import partial
 from itertools import chain, product
 from typing import Any
 
@@ -15,6 +16,7 @@ from nbkit.data.copies import copy_photos
 from nbkit.data.crops import Crop
 from nbkit.data.dataset import Dataset, Example
 from nbkit.data.findings import with_findings, without_references
+from nbkit.data.images import on_white
 from nbkit.data.reading import blank_example, read_data, read_sources
 from nbkit.data.sampler import Sampler, TrainingItem, Variants
 from nbkit.data.templates import with_trigger
@@ -227,7 +229,7 @@ class TrainingData:
         """The prompt, and any negative one."""
         prompts = filter(None, [self.prompter.sample(text), options.negative or self.prompter.negative])
         images = options.reference.images if options.reference else ()
-        pictures = [Picture(reference_file(each), each.size, each.copy) for each in images]
+        pictures = [Picture(reference_file(each), each.size, partial(on_white, each)) for each in images]
         return [self.prompter.beside(prompt, pictures) for prompt in prompts]
 
     def settings(self) -> dict[str, Any]:

@@ -171,8 +171,7 @@ class Encodings:
     def _encode_images(self, images: list[tuple[Example, Crop]]) -> Iterable[Tensors]:
         vae = load_weights(self._family.source, "vae", self._plan)
         # An image's crops follow each other.
-        has_alpha = self._family.latents.colours == 4
-        picture = lru_cache(maxsize=1)(lambda example: example.image_with_alpha if has_alpha else example.image)
+        picture = lru_cache(maxsize=1)(lambda example: example.image_in(self._family.latents.mode))
         for example, crop in tracked("Encoding images", images):
             pixels = VaeImageProcessor(do_resize=False).preprocess(crop.apply(picture(example)))
             yield self._family.encode_image(vae, pixels.to(vae.device, vae.dtype))

@@ -17,7 +17,7 @@ from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.config.privacy import without_paths
 from nbkit.data.crops import Size, crop_to, nearest_bucket
 from nbkit.data.edits import MOST_REFERENCES
-from nbkit.data.images import read_image
+from nbkit.data.images import as_rgba, read_image
 from nbkit.data.sampler import Variants
 from nbkit.errors import Error
 from nbkit.families.base import Family
@@ -127,8 +127,8 @@ class SampleRequests:
         """Each prompt on each pair that is shown. Without any prompt, a pair gets its own caption."""
         for images, most, suffix in ((training, TRAINING_PAIRS, ""), (held_out, HELD_OUT_PAIRS, ", held out")):
             for pair in [each for each in images if each.example.references][:most]:
-                cropped = tuple(pair.crops[0].apply(each.image) for each in pair.example.references)
-                reference = Reference(pair.example.label + suffix, cropped)
+                whole = (each.image_in(self._family.latents.mode) for each in pair.example.references)
+                reference = Reference(pair.example.label + suffix, (*map(pair.crops[0].apply, whole),))
                 for prompt, given in prompts or [(pair.captions[0], {})]:
                     self.add(prompt, given, reference)
 
@@ -141,7 +141,7 @@ class SampleRequests:
         paths = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
         if not 1 <= len(paths) <= MOST_REFERENCES:
             raise Error(f"reference takes 1 to {MOST_REFERENCES} images, and this list has {len(paths)}.")
-        read = [*map(_read_reference, paths)]
+        read = [_read_reference(path, self._family.latents.mode) for path in paths]
         frame = nearest_bucket(read[0][1], self._hparams.resolution, self._family.size_multiple)
         images = tuple(crop_to(size, frame, flipped=False).apply(image) for image, size in read)
         return Reference(" + ".join(Path(path).name for path in paths), images)
@@ -198,10 +198,10 @@ class SampleRequests:
         return settings
 
 
-def _read_reference(path: str | os.PathLike[str]) -> tuple[Image.Image, Size]:
+def _read_reference(path: str | os.PathLike[str], mode: str) -> tuple[Image.Image, Size]:
     try:
         with Path(path).expanduser().open("rb") as file:
-            return read_image(file)
+            return read_image(file, convert=as_rgba if mode == "RGBA" else None)
     except (OSError, TypeError, ValueError) as error:
         raise Error(f"reference must be the path of an image, and {path} cannot be read: {error}") from None
 

@@ -205,6 +205,18 @@ def test_qwen_image_learns_and_shows_transparency(configure, tmp_path):
     assert [sample.image.mode for sample in nbkit.Trainer(config).gallery] == ["RGBA", "RGBA"]
 
 
+def test_qwen_images_references_keep_their_transparency_and_hide_what_is_cut_away(configure, tmp_path):
+    (sticker := picture(1, (32, 32))).putalpha(Image.linear_gradient("L").resize((32, 32)).point(lambda x: 2 * x - 99))
+    data, before = folder_with(picture(0, (32, 32)), tmp_path / "one"), folder_with(sticker, tmp_path / "before")
+    trainer = finished(configure("qwen-image", data=data, references=before, steps=1, learning_rate=0.1))
+    seen = sticker.convert("RGBa").convert("RGBA")
+    assert np.array(sticker)[0].any() and not np.array(seen)[0].any()
+    for sample in (*trainer.validate(), *trainer.draw(PROMPT, reference=before / "photo.png")):
+        assert sample.reference.tobytes() == seen.tobytes()
+        stock = regenerate(with_export(trainer), sample, image=[seen], output_resolution=32)
+        assert difference(stock, sample.image).max() <= 1
+
+
 def test_flux_3_downloads_neither_its_upsampler_nor_its_encoder_to_read_captions(configure, model, hub):
     hub.folders["org/flux3"] = model("flux3")
     open_model(configure(model="org/flux3")).tokenizer("tokenizer")

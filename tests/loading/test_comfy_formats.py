@@ -121,18 +121,11 @@ def files(configure, wide_flux, wide_tensors, tmp_path):
     return files
 
 
-@pytest.mark.parametrize(
-    ("layers", "in_metadata", "kinds"),
-    [
-        (MIXED, False, [{"fp8", "int8", "mxfp8", "nvfp4"}, {"fp8", "int8", "nvfp4"}]),
-        (MIXED, True, [{"fp8", "int8", "mxfp8", "nvfp4"}, {"fp8", "int8", "nvfp4"}]),
-        ({QKV: partial(nvfp4, is_bfls=True)}, False, [{"nvfp4"}, set()]),
-    ],
-    ids=["described in tensors", "described in metadata", "Black Forest Labs' NVFP4"],
-)
-def test_each_layer_has_its_files_values_and_format(files, monkeypatch, capsys, layers, in_metadata, kinds):
+@pytest.mark.parametrize("in_metadata", [False, True])
+def test_each_layer_has_its_files_values_and_format(files, monkeypatch, capsys, in_metadata):
     monkeypatch.setattr("nbkit.numerics.read_only._WEIGHTS_AT_ONCE", 1000)
-    small, same = map(nbkit.load_pipeline, files(layers, in_metadata))
+    small, same = map(nbkit.load_pipeline, files(MIXED, in_metadata))
+    kinds = {"fp8", "int8", "mxfp8", "nvfp4"}, {"fp8", "int8", "nvfp4"}
     for name, expected in zip(("transformer", "text_encoder_2"), kinds, strict=True):
         model = getattr(small, name)
         assert kinds_in(model) == expected
@@ -140,6 +133,18 @@ def test_each_layer_has_its_files_values_and_format(files, monkeypatch, capsys, 
             if isinstance(layer, torch.nn.Linear | torch.nn.Embedding):
                 torch.testing.assert_close(model.get_submodule(path).weight, layer.weight, rtol=1e-5, atol=1e-6)
     assert "WARNING" not in capsys.readouterr().out
+
+
+def test_flux_3_is_read_in_its_makers_nvfp4_unless_the_file_has_comfyuis_fused_layers(from_file, original):
+    tensors, block = original("flux3"), f"{DENOISER}single_blocks.0."
+    layer, _, meant = nvfp4(tensors[f"{block}mlp_in.weight"], is_bfls=True)
+    tensors |= {f"{block}mlp_in.{name}": each for name, each in layer.items()}
+    transformer = nbkit.load_pipeline(from_file("flux3", tensors)).transformer
+    assert kinds_in(transformer) == {"nvfp4"}
+    torch.testing.assert_close(transformer.single_transformer_blocks[0].ff.linear_in.weight, meant)
+    tensors[f"{block}qkv.weight"] = torch.cat([tensors.pop(f"{block}{letter}_proj.weight") for letter in "qkv"])
+    with pytest.raises(nbkit.Error, match="as nvfp4 without a description"):
+        nbkit.load_pipeline(from_file("flux3", tensors))
 
 
 @pytest.mark.slow
@@ -186,6 +191,8 @@ W4A8 = changed(int8, {"format": "asym_w4a8_int8"}, weight=halved, weight_scale=N
         (changed(int8, {"format": "convrot_w4a4"}, weight=halved), False, "to 4-bit integers"),
         (changed(int8, None), False, "as int8 without a description"),
         (changed(nvfp4, None), False, "as nvfp4 without a description"),
+        # What is left of ComfyUI's file without its metadata.
+        (changed(nvfp4, None, weight_scale=lambda x: x[:192], input_scale=torch.ones(())), False, "without a descr"),
         (partial(nvfp4, is_bfls=True), True, "as nvfp4 without a description"),
         (changed(nvfp4, weight_scale_2=None), False, "as nvfp4 with tensors that do not fit"),
         (changed(mxfp8, weight_scale=halved), False, "as mxfp8 with tensors that do not fit"),

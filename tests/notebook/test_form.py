@@ -81,7 +81,8 @@ def test_it_warns_of_a_missing_folder_and_of_a_missing_gpu(monkeypatch):
     monkeypatch.setenv("PATH", "")
     form = nbkit.Form()
     choose(form, "SDXL")
-    fill_in(form, data="/no/photos")
+    fill_in(form, data="/no/photos", vae="/no/vae.safetensors", text_encoder="/no/clip.safetensors")
+    assert "nothing at /no/vae" in beside(form, "vae") and "nothing at /no/clip" in beside(form, "text_encoder")
     assert form.config.model == "stabilityai/stable-diffusion-xl-base-1.0"
     assert "There is no GPU here" in beside(form, "model") and "nothing at /no/photos" in beside(form, "data")
 

@@ -10,20 +10,17 @@ from nbkit.families import double_stream
 from nbkit.families.base import Family, patch_positions, to_latents, to_tokens
 from nbkit.families.flux import DEV, SCHNELL, blocks
 from nbkit.families.text import Clip, Prompt, TextEncoder, clip_key
-from nbkit.loading.layouts import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, vae_key
+from nbkit.loading.layouts import DENOISER_PREFIXES, FilePart, Layout, vae_key
 from nbkit.loading.single_file import SingleFile
 from nbkit.storage.checksummed import Tensors
 
-
-def _t5_key(name: str, config: ComponentConfig) -> FileKey:
-    return FileKey(name.replace("encoder.embed_tokens", "shared"))
-
-
+# 512 tokens are the stock pipeline's default, for schnell too.
+_T5 = TextEncoder("text_encoder_2", "tokenizer_2", positions=512, block_lists=("encoder.block",))
 _PARTS = {
     "transformer": FilePart(DENOISER_PREFIXES, double_stream.transformer_key, double_stream.DEPTHS),
     "vae": FilePart(("vae.",), vae_key),
     "text_encoder": FilePart(("text_encoders.clip_l.transformer.",), clip_key),
-    "text_encoder_2": FilePart(("text_encoders.t5xxl.transformer.",), _t5_key),
+    "text_encoder_2": FilePart(("text_encoders.t5xxl.transformer.",), _T5.file_key),
 }
 FLUX_DEV = Layout(DEV, "flux-1-dev", _PARTS)
 FLUX_SCHNELL = Layout(SCHNELL, "flux-1-schnell", _PARTS)
@@ -31,11 +28,7 @@ FLUX_SCHNELL = Layout(SCHNELL, "flux-1-schnell", _PARTS)
 
 class Flux(Family):
     runs_in_forge = True
-    # 512 tokens of T5 are the stock pipeline's default, for schnell too.
-    text_encoders = (
-        Clip("text_encoder", "tokenizer"),
-        TextEncoder("text_encoder_2", "tokenizer_2", positions=512, block_lists=("encoder.block",)),
-    )
+    text_encoders = (Clip("text_encoder", "tokenizer"), _T5)
     block_lists = ("transformer_blocks", "single_transformer_blocks")
     feed_forward = ("ff.net.0.proj", "ff.net.2")
     fused_blocks: ClassVar = {

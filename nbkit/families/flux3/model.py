@@ -15,7 +15,7 @@ from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 from torch.nn.functional import pad
 
-from nbkit.families.base import patch_positions, references_in, to_latents, to_tokens, transformer_layout
+from nbkit.families.base import patch_positions, references_in, to_latents, to_tokens
 from nbkit.families.flux3 import BASE, DISTILLED, SHIFT, blocks
 from nbkit.families.modular import Modular
 from nbkit.families.patch_vae import WithPatchVae
@@ -23,7 +23,7 @@ from nbkit.families.qwen import Qwen, hidden_states
 from nbkit.families.qwen_vl import Qwen3VLProcessor
 from nbkit.families.text import Prompt
 from nbkit.loading.components import pipeline_class
-from nbkit.loading.layouts import ComponentConfig, FileKey, Layout, rewritten
+from nbkit.loading.layouts import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, rewritten
 from nbkit.loading.single_file import SingleFile
 from nbkit.storage.checksummed import Tensors
 from nbkit.workarounds import wrap_method
@@ -59,7 +59,8 @@ def _transformer_key(name: str, config: ComponentConfig) -> FileKey:
 
 
 _DEPTHS = {"num_layers": "txt_mode_blocks", "num_single_layers": "single_(transformer_)?blocks"}
-_LAYOUT = transformer_layout(BASE, "flux-3-klein", _transformer_key, _DEPTHS)
+_PART = FilePart(DENOISER_PREFIXES, _transformer_key, _DEPTHS, has_plain_nvfp4=True)
+_LAYOUT = Layout(BASE, "flux-3-klein", {"transformer": _PART})
 
 
 def _padded(tokens: int) -> int:

@@ -40,7 +40,7 @@ def _transformer_key(name: str, config: ComponentConfig) -> FileKey:
     return FileKey(own) if own != name else double_stream.transformer_key(rewritten(name, _TO_SHARED), config)
 
 
-_LAYOUT = transformer_layout(BASE_4B, "flux-2-klein", _transformer_key, double_stream.DEPTHS)
+_LAYOUT = transformer_layout(BASE_4B, "Flux.2-klein", _transformer_key, double_stream.DEPTHS)
 
 
 class _AnySizeProcessor(Flux2ImageProcessor):
@@ -105,7 +105,7 @@ class Klein(WithPatchVae):
         return "9b" if self.denoiser_config["num_layers"] > _BLOCKS_OF_4B else "4b"
 
     def model_spec(self) -> dict[str, str]:
-        return {"architecture": f"Flux.2-klein-{self._size}"}
+        return {"architecture": f"{_LAYOUT.spec_name}-{self._size}"}
 
     def kohya_metadata(self) -> dict[str, object]:
         return super().kohya_metadata() | {"base_model_version": f"flux_2_klein_{self._size}"}

@@ -39,7 +39,7 @@ FACTS = Facts(
             distilled=TURBO,
         ),
     ),
-    name_hints=("qwen.?image.?2",),
+    name_hints=("qwen.?image.?2.?1",),
     other_trainers=OTHER_TRAINERS,
     tiny_models=("qwen-image",),
     tiny_code=f"{__name__}.tiny:pipeline",
