@@ -62,6 +62,10 @@ def main() -> None:
     for name, seconds in parts.items():
         print(f"{seconds / 60:6.1f} min  {name}")
     print(f"Modelled: {sum(parts.values()) / 60:.0f} minutes.")
+    # The run's cache has what the encoders and the VAE gave.
+    again = 2 * estimator.parameters(family.denoiser)
+    back = again * (1 / DOWNLOAD_RATE + 1 / LOADING_RATE) + compiling
+    print(f"After a disconnect: {again / 1e9:.1f} GB, and {back / 60:.1f} minutes to the next step.")
     print(f"A gallery's pictures in one batch would save {1 - together / (PICTURES * alone):.0%} of their steps' time.")
 
 

@@ -141,8 +141,12 @@ class Denoiser:
             )
         )
         self._fake = FakeTensorMode()
+        frozen = self.estimator.training_adapter
+        factors = frozen.read() if frozen else {}
         with self._fake:
             without_values(model)
+            if frozen:
+                frozen.attach(model, tree_map_only(torch.Tensor, _blank, factors), plan)
         for module in model.modules():
             if hasattr(module, "trained"):
                 module.tensors.update(zip(list(module.tensors), module.trained, strict=True))
