@@ -103,7 +103,10 @@ def _config(file: str | None, flags: dict[str, Any], **fallbacks: Any) -> nbkit.
         return nbkit.Config(**fallbacks | _with_the_runs_own(flags))
     # A run that has lost that file still has its settings, in its checkpoints.
     if not (path := Path(file).expanduser()).exists() and path.name != RUN_SETTINGS:
-        raise nbkit.Error(f"There is no settings file {file!r}. If that is part of a flag's value, quote the value.")
+        remedy = (
+            "If that is part of a flag's value, quote the value. A switch, such as --flip or --no-flip, takes none."
+        )
+        raise nbkit.Error(f"There is no settings file {file!r}. {remedy}")
     from nbkit.importers import read_file
 
     return read_file(path, flags, fallbacks)

@@ -39,7 +39,7 @@ class TrainingAdapter:
     @classmethod
     def of(cls, config: Config, hparams: Hyperparameters, family: Family) -> "TrainingAdapter | None":
         location = config.training_adapter or hparams.usual_training_adapter
-        return cls(location, family) if location and location != "none" else None
+        return cls(location, family) if location and location.lower() != "none" else None
 
     def read(self) -> dict[str, Factors]:
         """By the denoiser's layer."""

@@ -1,6 +1,7 @@
 """Every setting, declared once. The form, the flags and `docs/settings.md` are generated from here."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -98,9 +99,16 @@ def _two_prompts(prompts: tuple[str, ...]) -> tuple[str, ...]:
     return prompts
 
 
+def _numbers(value: object) -> list[str]:
+    """Such as "0.1, 0.9", "(0.1, 0.9)" or "0.1-0.9", whole or in the pieces that a shell makes of it."""
+    text = " ".join(map(str, value if isinstance(value, list | tuple) else [value]))
+    return re.sub(r"[,;()\[\]]|\bto\b|(?<=\d) ?[-\u2013]", " ", text).split()
+
+
 def _rising_pair(shares: tuple[float, ...]) -> tuple[float, ...]:
-    if len(shares) != 2 or shares[0] >= shares[1]:
-        raise ValueError("write two numbers from 0 to 1, each as one item and the lower first, such as 0.1 and 0.9")
+    if len(shares) != 2 or not 0 <= shares[0] < shares[1] <= 1:
+        more = ". Divide another trainer's timesteps by 1000" if max(shares, default=0) > 1 else ""
+        raise ValueError(f"write two numbers from 0 to 1, the lower first, such as 0.1 and 0.9{more}")
     return shares
 
 
@@ -131,7 +139,7 @@ Counts = Annotated[Count | Annotated[tuple[Count, ...], Field(min_length=1)], Be
 Side = Annotated[int, Field(ge=16, le=4096)]
 Sides = Annotated[Side | Annotated[tuple[Side, ...], Field(min_length=1)], BeforeValidator(_unwrap_single)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Span = Annotated[tuple[Share, ...], OneOrMany, AfterValidator(_rising_pair)]
+Span = Annotated[tuple[float, ...], BeforeValidator(_numbers), AfterValidator(_rising_pair)]
 CaptionLines = Literal["join", "random"]
 Texts = Annotated[tuple[str, ...], OneOrMany]
 Words = Annotated[tuple[Name, ...], OneOrMany]
@@ -334,7 +342,7 @@ class Config(BaseModel):
         None,
         MODEL,
         'A frozen LoRA that undoes distillation in training, and is not in samples or exports; or "none". '
-        "If left out, a distilled model gets its usual one, if it has one.",
+        "If left out, a model gets its usual one, if it has one.",
     )
     clip_skip: int | None = setting(
         None,
@@ -483,7 +491,7 @@ class Config(BaseModel):
     adafactor_relative_step: bool = setting(
         False,
         OPTIMIZER,
-        "Adafactor's own rule: the rate is a share of each tensor's RMS, 0.01 if left out, and at most 1 / √step.",
+        "With optimizer adafactor: the rate is a share of each tensor's RMS, 0.01 if left out, and at most 1 / √step.",
         when=lambda config: config.optimizer == "adafactor",
     )
     lr_schedule: Schedule = setting("constant", OPTIMIZER, "How the learning rate changes, by diffusers' names.")
@@ -528,7 +536,7 @@ class Config(BaseModel):
         True, PRODIGY, "Keep a warm-up from inflating the step size.", when=_is_plain_prodigy
     )
     d_adaptation: bool = setting(
-        False, PRODIGY, "Use Prodigy's forerunner, DAdaptAdam.", on_resume="refused", when=_is_prodigy
+        False, PRODIGY, "With optimizer prodigy: use its forerunner, DAdaptAdam.", on_resume="refused", when=_is_prodigy
     )
     d_adaptation_growth: float | None = setting(
         None,

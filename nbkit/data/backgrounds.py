@@ -10,6 +10,7 @@ from nbkit.config import Config
 from nbkit.data.dataset import Example, by_subject
 from nbkit.errors import label, some_of
 from nbkit.events import warning
+from nbkit.families import titles
 
 FEWEST_PHOTOS, LEAST_SHARE = 4, 0.6
 # An edge is this many stretches of colour. Two edges match if all but two do, since the subject may cover those.
@@ -28,7 +29,15 @@ def shared_backgrounds(examples: Sequence[Example], config: Config) -> Iterator[
         if len(bare := [photo for photo in photos if not photo.load_mask]) < FEWEST_PHOTOS:
             continue
         sharing, colour = _commonest_edge(np.stack([_edges(photo.small_image) for photo in bare]))
-        if len(sharing) >= max(FEWEST_PHOTOS, LEAST_SHARE * len(photos)):
+        if len(sharing) < max(FEWEST_PHOTOS, LEAST_SHARE * len(photos)):
+            continue
+        if _name_of(colour) == "white" and _is_cut_out(bare[sharing[0]]):
+            yield warning(
+                f"{len(sharing)} of {len(photos)} photos have a transparent background. "
+                f"{titles(lambda facts: facts.learns_transparency)} learns it as it is. Other models see white, and "
+                f'may learn that as part of the subject: for them, set {label("masks")} to "alpha".'
+            )
+        else:
             has_tried = photos[0].concept and photos[0].concept.masks == "auto"
             masks = "give them masks of your own" if has_tried else f'set {label("masks")} to "auto"'
             yield warning(
@@ -36,6 +45,10 @@ def shared_backgrounds(examples: Sequence[Example], config: Config) -> Iterator[
                 f"learned as part of the subject: {some_of(bare[number].label for number in sharing)}. "
                 f"Add photos from other places, name the background in their captions, or {masks}."
             )
+
+
+def _is_cut_out(photo: Example) -> bool:
+    return bool(np.median(_edges(photo.image_in("RGBA"))[..., 3]) < MOST_DIFFERENCE)
 
 
 def _edges(image: Image.Image) -> np.ndarray:

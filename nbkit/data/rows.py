@@ -84,12 +84,15 @@ def _examples(rows: Any, where: str, config: Config) -> Dataset:
     dataset = Dataset()
     candidates = [name for name, feature in rows.features.items() if _holds_images(feature)]
     image_column = _image_column(rows, candidates, where, config)
-    starts = tables.reference_columns(candidates)
+    starts = tables.reference_columns(candidates, image_column)
     # If the chosen column is itself what an edit starts from, the others are not its references.
     starts = [] if tables.REFERENCE_COLUMN.fullmatch(image_column) else starts
     if starts:
         names = list_columns(starts)
         dataset.notes.append(f"Read as the pairs of an edit, which {edit_models()} learns, starting from {names}.")
+    if unused := [name for name in candidates if name not in (image_column, *starts)]:
+        remedy = "If one has the results of an edit, give it as image_column."
+        dataset.notes.append(f"Not used: the images in {list_columns(unused)}. {remedy}")
     file_at = _files(rows, image_column)
     references_at = [_files(rows, column) for column in starts]
     caption_at = _captions(rows, where, config, dataset.notes)

@@ -4,7 +4,7 @@ import csv
 import json
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from itertools import islice
@@ -66,9 +66,14 @@ def choose_column(setting: str, config: Config, columns: Sequence[str], where: s
     )
 
 
-def reference_columns(columns: Iterable[str]) -> list[str]:
-    """Those without a number from left to right, and then the others by their numbers."""
-    return sorted(filter(REFERENCE_COLUMN.fullmatch, columns), key=lambda name: in_order(name)[1:2])
+def reference_columns(columns: Sequence[str], result: str) -> list[str]:
+    """Those without a number from left to right, and then the others by their numbers.
+
+    Failing those, a column such as `image` beside a `result` such as `output`.
+    """
+    if found := sorted(filter(REFERENCE_COLUMN.fullmatch, columns), key=lambda name: in_order(name)[1:2]):
+        return found
+    return [name for name in columns if _plain(name) in USUAL_IMAGES and _plain(result) in USUAL_IMAGES_OF_EDITS][:1]
 
 
 def unclear_column(setting: str, what: str, columns: Sequence[str], where: str) -> str:
@@ -135,7 +140,7 @@ def read_rows(table: File, config: Config, source: str) -> list[Row]:
         return joined_captions(texts, caption, config, isinstance(row.get(caption), list))
 
     others = [name for name in names if name not in (image, caption)]
-    references, masks = reference_columns(others), [*filter(MASK_COLUMN.fullmatch, others)]
+    references, masks = reference_columns(others, image), [*filter(MASK_COLUMN.fullmatch, others)]
     return [
         Row(path_of(row[image]), caption_in(row), paths_in(row, references), paths_in(row, masks))
         for row in rows

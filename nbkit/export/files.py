@@ -86,6 +86,8 @@ def _advice_for_diffusers(result: Result) -> Iterator[str]:
         yield f"That is for diffusers: give it to {how}, or to nbkit.load_pipeline."
     else:
         yield f"That is for diffusers. Few of its pipelines load a {result.adapter.title}, so use nbkit.load_pipeline."
+    if result.is_whole_model and (caveat := result.architecture.pipeline_caveat):
+        yield caveat
     for word, tokens in Placeholders(config).meanings.items():
         yield f"Write {tokens} for {word} in prompts; the new tokens are in the _emb file beside it."
     if config.clip_skip and (skipped := result.architecture.skipped_layers(config.clip_skip)):

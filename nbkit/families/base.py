@@ -89,6 +89,8 @@ class Family(ABC):
     runs_in_forge: ClassVar[bool] = False
     runs_in_a1111: ClassVar[bool] = False
     new_tokens_caveat: ClassVar[str | None] = None
+    # For that which follows a fine-tune's diffusers export.
+    pipeline_caveat: ClassVar[str | None] = None
 
     def __init__(self, facts: Facts, source: ModelSource, config: Config) -> None:
         self.facts, self.title, self.source = facts, facts.title, source

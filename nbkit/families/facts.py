@@ -91,6 +91,8 @@ class Facts:
     is_flow: bool = True
     # Whether it learns edits: `predict` and the pipeline then take the image that an edit starts from.
     takes_references: bool = False
+    # Whether its VAE takes RGBA. The others see a transparent image on white.
+    learns_transparency: bool = False
     # For those of its models that have none of their own.
     prompting: Prompting | None = None
     # The programs, beside ComfyUI and the first Forge, that were found to take the kohya file of its default LoRA.

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nbkit.config import Config
-from nbkit.config.schema import in_effect, text_encoder_files
+from nbkit.config.schema import in_effect, is_remote, text_encoder_files
 from nbkit.errors import Error
 from nbkit.families import FAMILIES, titles
 from nbkit.families.base import Family
@@ -15,7 +15,9 @@ from nbkit.loading.components import require_weights, shapes_of
 from nbkit.loading.layouts import FilePart, Layout
 from nbkit.loading.single_file import SingleFile, is_single_file
 from nbkit.loading.source import ModelSource
+from nbkit.storage.inputs import exists
 from nbkit.storage.mirror import fetch
+from nbkit.storage.missing import remedy_for
 
 
 def open_model(config: Config, needs_weights: bool = True, is_for_a_run: bool = True) -> Family:
@@ -92,7 +94,7 @@ def _open_single_file(config: Config, is_for_a_run: bool) -> Family:
             source.notes += notes
             if is_distilled is not None and facts.distilled_defaults:
                 source.index["is_distilled"] = is_distilled
-            _take_depths(source, file, layout)
+            _take_layers(source, file, layout)
             family = load(facts.code)(facts, source, config)
             if config.distilled not in (None, family.is_distilled):
                 source.notes.append(f"distilled has no effect, because the layers of {file.file_name} show what it is.")
@@ -119,8 +121,11 @@ def _distillation_of(
 
 def _take_encoder(family: Family, location: str) -> None:
     """The file's tensors tell which encoder it is."""
+    if not (is_single_file(location) or is_remote(location) or exists(location)):
+        raise Error(f"There is nothing at {location}, which text_encoder names. {remedy_for(location)}")
     if not is_single_file(location):
-        raise Error(f"text_encoder takes single files, and {location} is none. Give a folder as components_from.")
+        remedy = "End a file's name with .safetensors or .gguf, or give a whole model as components_from."
+        raise Error(f"text_encoder takes single files, and {location} is none. {remedy}")
     file, source, kinds = SingleFile(location, kind="encoder"), family.source, []
     for encoder in (each for each in family.text_encoders if not each.reads):
         model, part = family.skeleton(name := encoder.name), FilePart(("",), encoder.file_key)
@@ -136,9 +141,12 @@ def _take_encoder(family: Family, location: str) -> None:
     )
 
 
-def _take_depths(source: ModelSource, file: SingleFile, layout: Layout) -> None:
-    for component, part in layout.parts.items():
-        for entry, count in file.depths(part).items():
-            if count != (usual := source.config(component).get(entry)):
-                source.overrides.setdefault(component, {})[entry] = count
-                source.notes.append(f"The {component} of {file.file_name} has {count} for {entry}, not {usual}.")
+def _take_layers(source: ModelSource, file: SingleFile, layout: Layout) -> None:
+    """The file says which layers there are, where the configs of `components_from` differ."""
+    entries = {component: file.depths(part) for component, part in layout.parts.items()}
+    entries[next(iter(entries))] |= dict.fromkeys(layout.switches, True)
+    for component, values in entries.items():
+        for entry, value in values.items():
+            if value != (usual := source.config(component).get(entry)):
+                source.overrides.setdefault(component, {})[entry] = value
+                source.notes.append(f"The {component} of {file.file_name} has {value} for {entry}, not {usual}.")

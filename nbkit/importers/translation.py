@@ -364,7 +364,7 @@ class Translation(Findings):
             if "training_adapter" not in self.overrides:
                 self.notes.append(
                     "As in that trainer, there is no training adapter, and without one "
-                    f"{self.record.without_adapter}. For nbkit's usual one, pass training_adapter=None."
+                    f"{self.record.without_adapter}. For nbkit's usual one, pass training_adapter=None, or empty it."
                 )
         settings = overridden(_NOT_THEIRS | with_plain_spaces(self.settings), self.overrides)
         for name in ("model", "data", "output"):

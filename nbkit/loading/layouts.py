@@ -57,6 +57,8 @@ class Layout:
     parts: dict[str, FilePart]
     # The repository that takes `original`'s place for a distilled file with the same layers.
     distilled: str | None = None
+    # The switches in the denoiser's config that give it layers which this file has, and its sibling's lacks.
+    switches: tuple[str, ...] = ()
 
 
 def vae_key(name: str, config: ComponentConfig) -> FileKey:

@@ -28,6 +28,7 @@ from nbkit.storage.mirror import fetch, mirror_of
 # A denoiser's GGUF header takes about 60 kB.
 _GGUF_HEADER_BYTES = 2**20
 _LORA = r"lora[._](down|A|linear_layer)|\.lokr_w1|\.hada_w1|\.oft_blocks"
+_ENCODER = r"^text_model\.|^encoder\.block\.|embed_tokens\."
 # Other names of a tensor: in early CLIP files, in diffusers' first VAEs, and in VAEs that nest their quant_conv.
 _OTHER_NAMES = (
     {r"^text_model\.": ""},
@@ -92,9 +93,9 @@ class SingleFile:
             self._link = Link(name, kind)
             self.header = self._header_behind(self._link)
         else:
-            raise Error(
-                f"There is no file at {self.local_path}. Check the path; if it is on Drive, connect Drive first."
-            )
+            of_hub = " A file on the Hub is written as owner/name/file.safetensors." if address else ""
+            remedy = f"Check the path; if it is on Drive, connect Drive first.{of_hub}"
+            raise Error(f"There is no file at {self.local_path}. {remedy}")
         self.file_name = self._link.name if self._link else Path(name).name
         self.keys = self.header.dtypes.keys()
         self._by_name = {unwrapped(key): key for key in self.keys}
@@ -178,7 +179,7 @@ class SingleFile:
         """The error for a file that no family recognises."""
         if self.has_key(r"(^|\.)decoder\.conv(_in|1)\.") and not self.has_key(r"diffusion_model\."):
             return Error(f"{self.name} is a VAE, not a base model. Give it as vae, beside a model.")
-        if self.has_key(r"^text_model\.|^encoder\.block\.|embed_tokens\."):
+        if self.has_key(_ENCODER):
             return Error(f"{self.name} is a text encoder, not a base model. Give it as text_encoder, beside a model.")
         if self.has_key(r"^down_blocks\."):
             return Error(
@@ -204,7 +205,8 @@ class SingleFile:
         for prefix in ("", *VAE_PREFIXES):
             if any(f"{prefix}decoder.{first}.weight" in self._by_name for first in ("conv_in", "conv1")):
                 return FilePart((prefix,), vae_key)
-        raise Error(f"vae is {self.name}, which holds no VAE that nbkit reads. Give another, or leave vae out.")
+        remedy = "Give it as text_encoder" if self.has_key(_ENCODER) else "Give another"
+        raise Error(f"vae is {self.name}, which holds no VAE that nbkit reads. {remedy}, or leave vae out.")
 
     def holds(self, part: FilePart, config: ComponentConfig, shapes: Mapping[str, torch.Size]) -> bool:
         """Whether it has all of these tensors, with vectors of the same lengths. Formats pack matrices in many ways."""

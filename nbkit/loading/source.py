@@ -274,9 +274,8 @@ def _components_for(file: SingleFile, name: str, variant: str | None) -> ModelFo
     try:
         return _pipeline_folder(name, None, variant)
     except Error as error:
-        raise Error(
-            f"{file.name} needs the configs and tokenizers of {name}, or of a model that components_from names. {error}"
-        ) from None
+        remedy = "For the setting model, components_from can name another source of them."
+        raise Error(f"{file.name} needs the configs and tokenizers of {name}. {error} {remedy}") from None
 
 
 def _within(component: str, name: str) -> str:

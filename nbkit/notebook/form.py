@@ -12,7 +12,7 @@ from nbkit.config.privacy import without_secrets, without_tokens
 from nbkit.config.schema import BASICS
 from nbkit.config.toml import to_toml, toml_value
 from nbkit.errors import Error, labels_on_screen
-from nbkit.families import guess_family, menu
+from nbkit.families import guess_family, known_model, menu
 from nbkit.notebook import cells, intake, parts, widgets
 from nbkit.notebook.draft import Change, draft_for
 from nbkit.notebook.feedback import LABELS, applies
@@ -182,7 +182,7 @@ class Form(parts.Shown):
             parts.set_visible(group, any(visible[name] for name in names))
         known = self._menu.get(settings.get("model", ""))
         self._models.value = known.model if known else ""
-        self._about_model.value = markup.text(f"{known.summary} {known.terms}".strip()) if known else ""
+        self._about_model.value = markup.text(about) if (about := _about(settings.get("model") or "")) else ""
         unsaved = markup.notice(f"NOT SAVED yet. {draft.failure}", markup.BAD) if draft.failure else ""
         self._state.value = markup.notice(*feedback.state) + unsaved
         self._notice.value = markup.notice(draft.notice, markup.CAUTION)
@@ -195,6 +195,15 @@ class Form(parts.Shown):
         if change not in (Change.SETTING, Change.PHOTOS):
             parts.set_options(self._runs, "Open another run…", draft.other_runs())
             parts.set_visible(self._runs, len(self._runs.options) > 1)
+
+
+def _about(model: str) -> str:
+    if known := known_model(model):
+        return f"{known.summary} {known.terms}".strip() if known.model == model else known.terms
+    facts = guess_family(model)
+    if facts and len(facts.models) == 1 and (only := facts.models[0]).terms:
+        return f"If this is {only.title}, or derives from it: {only.terms}"
+    return ""
 
 
 def _as_code(config: Config) -> str:

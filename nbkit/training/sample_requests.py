@@ -66,7 +66,7 @@ class SampleOptions:
         """Those of the gallery. Raises if this model cannot follow them."""
         width, height = config.sample_width or hparams.resolution, config.sample_height or hparams.resolution
         if width % (multiple := family.size_multiple) or height % multiple:
-            nearest = f"{width - width % multiple} x {height - height % multiple}"
+            nearest = " x ".join(str(max(multiple, side - side % multiple)) for side in (width, height))
             raise Error(f"A sample's width and height must be multiples of {multiple} for this model. Try {nearest}.")
         if config.sampler and (objective := objective_of(config)).scheduler:
             raise Error(f"This {objective.title or 'result'} has a sampler of its own. Leave sampler out.")

@@ -231,7 +231,7 @@ def _notes(data: TrainingData, model: Model, sample_family: Family) -> Iterator[
     unused = {*SCHEDULE_SETTINGS} - {*(model.schedule.settings if data.objective.uses_add_noise else ())}
     given = sorted(config.model_dump(include=unused, exclude_defaults=True))
     if idle := dict.fromkeys([*given, *idle_settings(config)]):
-        yield f"These settings have no effect in this {family.title} run: {', '.join(idle)}."
+        yield f"These settings have no effect with {family.title} and the other settings: {', '.join(idle)}."
     if model.xformers_fault:
         yield f"xformers {model.xformers_fault}, so PyTorch's own attention is used."
 

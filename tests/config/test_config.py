@@ -24,7 +24,9 @@ REQUIRED = {"model": "demo", "data": "demo", "output": "run"}
         ({"data": "a\0"}, "without the NUL character"),
         ({"timestep_range": (0.9, 0.1)}, "timestep_range cannot be.*the lower first"),
         ({"timestep_range": "0.5"}, "timestep_range cannot be.*two numbers"),
-        ({"timestep_range": (100, 900)}, "timestep_range cannot be 100.*less than or equal to 1"),
+        ({"timestep_range": (100, 900)}, "timestep_range cannot be.*900.*Divide.*by 1000"),
+        ({"timestep_range": "-0.1 0.9"}, "from 0 to 1"),
+        ({"timestep_range": 0.5}, "two numbers"),
         ({"target_layers": []}, "target_layers cannot be"),
         ({"steps": 1.5, "seed": -1}, "steps cannot be 1.5.*\nseed cannot be -1"),
     ],
@@ -32,6 +34,11 @@ REQUIRED = {"model": "demo", "data": "demo", "output": "run"}
 def test_a_mistake_is_named(settings, message):
     with pytest.raises(nbkit.Error, match=message):
         nbkit.Config(**REQUIRED | settings)
+
+
+@pytest.mark.parametrize("typed", ["0.1, 0.9", "(0.1, 0.9)", ["[.1,", ".9]"], "0.1 - 0.9", "1e-1-0.9", "0.1 to 0.9"])
+def test_a_range_is_read_as_people_type_it(typed):
+    assert nbkit.Config(**REQUIRED, timestep_range=typed).timestep_range == (0.1, 0.9)
 
 
 def test_a_missing_setting_is_explained():

@@ -67,6 +67,13 @@ def test_a_floor_that_most_photos_share_is_the_only_finding(folder_of, walls):
     assert findings(data, masks=masks) == []
 
 
+def test_a_transparent_background_is_not_called_white(folder_of):
+    pictures = [toy(number, ORANGE).convert("RGBA") for number in range(4)]
+    cut_out = [ImageOps.expand(each.crop((32, 16, 96, 80)), 16, (0, 0, 0, 0)) for each in pictures]
+    (finding,) = findings(folder_of(cut_out))
+    assert "transparent background. Qwen-Image 2.1 learns it" in finding and 'masks to "alpha"' in finding
+
+
 def test_a_background_counts_within_its_own_source(folder_of):
     varied, orange = folder_of(map(toy, range(6))), folder_of([toy(number, ORANGE) for number in range(4)], "orange")
     (finding,) = findings([varied, orange])

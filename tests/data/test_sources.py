@@ -293,3 +293,14 @@ def test_what_would_spoil_a_run_is_reported_before_it(tmp_path, configure, capsy
         assert "not read: metadata.xlsx" in report
     assert main(["data", str(write(tmp_path / "none", {"a.txt": "a"}))]) == 1
     assert "It holds a.txt" in capsys.readouterr().err
+
+
+def test_beside_a_column_of_results_a_plain_column_of_images_has_the_references(parquet, tmp_path):
+    table = parquet(image="file_name", output=[{"bytes": PNG[2], "path": None}] * 3, instruction=["relight"] * 3)
+    rows = b'{"file_name": "a.png", "output": "b.png", "instruction": "relight"}'
+    folder = write(tmp_path / "folder", {"a.png": PNG[1], "b.png": PNG[2], "metadata.jsonl": rows})
+    for data in (table, folder):
+        assert len(read(data, image_column="output").examples[0].references) == 1
+    assert "Not used: the images in output. If one has the results of an edit, give it as image_column" in str(
+        read(table)
+    )

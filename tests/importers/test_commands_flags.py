@@ -152,8 +152,15 @@ def test_z_image_turbo_has_its_own_shift_and_keeps_its_training_adapter(capsys):
     assert "de-distilling adapter" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("flags", ["", "--cond_image_column=before"])
-def test_an_edit_needs_a_folder_of_references(flags):
+@pytest.mark.parametrize(
+    "flags", ["--cond_image_column=cond_image", "--cond_image_column=file_name --image_column=output"]
+)
+def test_an_edit_starts_from_a_column_that_nbkit_reads(flags):
+    assert read(f"{KLEIN}_img2img", flags).references is None
+
+
+@pytest.mark.parametrize("flags", ["", "--cond_image_column=sketch", "--cond_image_column=file_name"])
+def test_any_other_edit_needs_a_folder_of_references(flags):
     assert "references=" in refusal(f"{KLEIN}_img2img", flags)
     assert read(f"{KLEIN}_img2img", flags, references="before").references == "before"
 

@@ -12,7 +12,7 @@ import nbkit
 from nbkit.export.whole_model import in_original_layout
 from nbkit.families.opening import open_model
 from nbkit.loading.layouts import FilePart, vae_key
-from tests.support.checks import files_that_hold, stock_pipeline, suffixes
+from tests.support.checks import files_that_hold, same_bits, stock_pipeline, suffixes
 
 
 def encoder_file(model, folder, name="text_encoder", renamed=lambda key: key):
@@ -84,11 +84,20 @@ def test_a_file_that_is_not_the_models_encoder_is_refused(configure, model, tmp_
         (encoder_file(model("sdxl"), tmp_path, "text_encoder_2"), "not FLUX.1's CLIPTextModel .* or T5EncoderModel"),
         ([own, shutil.copy(own, tmp_path / "copy")], "two files of the text_encoder"),
         (model("flux-dev"), "takes single files"),
+        (tmp_path / "clip_l", "There is nothing at"),
     ):
         with pytest.raises(nbkit.Error, match=message):
             nbkit.Trainer(configure("flux-dev", text_encoder=given))
-    with pytest.raises(nbkit.Error, match="Give it as text_encoder"):
-        nbkit.Trainer(configure(model=encoder_file(model("klein"), tmp_path)))
+    for setting in ("model", "vae"):
+        with pytest.raises(nbkit.Error, match="Give it as text_encoder"):
+            nbkit.Trainer(configure(**{setting: encoder_file(model("klein"), tmp_path)}))
+
+
+@pytest.mark.parametrize(("family", "other"), [("flux3-distilled", "flux3"), ("flux-dev", "flux-schnell")])
+def test_a_file_keeps_the_layers_that_its_siblings_configs_lack(from_file, model, capsys, family, other):
+    own, found = (nbkit.load_pipeline(from_file(family, components_from=model(each))) for each in (family, other))
+    assert same_bits(found.transformer.state_dict(), own.transformer.state_dict())
+    assert type(found) is type(own) and "not used" not in capsys.readouterr().out
 
 
 def test_distilled_is_said_to_have_no_effect_where_the_layers_tell(from_file):

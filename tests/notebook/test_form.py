@@ -87,6 +87,19 @@ def test_it_warns_of_a_missing_folder_and_of_a_missing_gpu(monkeypatch):
     assert "There is no GPU here" in beside(form, "model") and "nothing at /no/photos" in beside(form, "data")
 
 
+@pytest.mark.parametrize(
+    ("model", "terms"),
+    [
+        ("black-forest-labs/flux-3-image-klein", "Kommunity.* It is gated"),
+        ("Qwen/Qwen-Image-2.1-Turbo", "credit Qwen"),
+        ("/models/qwen_image_2.1_bf16.safetensors", "If this is Qwen-Image 2.1.*credit Qwen"),
+    ],
+)
+def test_it_names_the_terms_of_a_model_that_is_not_in_its_menu(model, terms):
+    fill_in(form := nbkit.Form(), model=model)
+    assert re.search(terms, text_of(form))
+
+
 def test_settings_that_do_not_apply_are_hidden():
     form = nbkit.Form()
     assert {"rank", "min_snr_gamma"} <= inputs_of(form).keys()

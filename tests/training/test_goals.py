@@ -38,7 +38,7 @@ def test_what_the_user_sets_wins(configure):
 def test_distillation_has_no_goal(configure, capsys):
     trainer = nbkit.Trainer(configure(goal="style", lcm=True, steps=None, sample_prompts=()))
     assert repr(trainer).endswith("of 3000.") and len(trainer.validate()) == 1
-    assert "run: goal." in capsys.readouterr().out
+    assert "settings: goal." in capsys.readouterr().out
 
 
 def test_a_fine_tune_carries_on_with_another_goal(configure):

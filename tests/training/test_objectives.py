@@ -228,4 +228,4 @@ def test_latents_are_sampled_afresh_from_the_posterior(configure, model, one_pho
 
 def test_a_setting_of_another_family_is_reported(configure, capsys):
     nbkit.Trainer(configure("flux-dev", min_snr_gamma=5, train_guidance=2))
-    assert "no effect in this FLUX.1 run: min_snr_gamma." in capsys.readouterr().out
+    assert "no effect with FLUX.1 and the other settings: min_snr_gamma." in capsys.readouterr().out

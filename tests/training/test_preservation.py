@@ -86,7 +86,10 @@ def test_it_is_on_by_default_and_resumes_exactly(configure, uninterrupted, capsy
 
 @pytest.mark.parametrize(
     ("settings", "note"),
-    [({"adapter": "none"}, "run: rank, preservation."), ({"trigger": "zwx"}, "no caption has a trigger to take out")],
+    [
+        ({"adapter": "none"}, "settings: rank, preservation."),
+        ({"trigger": "zwx"}, "no caption has a trigger to take out"),
+    ],
 )
 def test_where_it_cannot_apply_it_costs_nothing_and_says_so(configure, capsys, settings, note):
     _, calls = fifth_step(configure(preservation=1, learning_rate=None, **settings))

@@ -123,7 +123,7 @@ def test_attention_is_fused(configure, family):
 
 def test_a_setting_of_another_schedule_is_reported(configure, capsys):
     nbkit.Trainer(configure(lr_schedule="polynomial", lr_power=2, lr_cycles=3))
-    assert "no effect in this SD 1.x or 2.x run: lr_cycles." in capsys.readouterr().out
+    assert "no effect with SD 1.x or 2.x and the other settings: lr_cycles." in capsys.readouterr().out
 
 
 def test_the_wrong_kind_of_argument_is_explained():

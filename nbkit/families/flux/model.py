@@ -22,7 +22,7 @@ _PARTS = {
     "text_encoder": FilePart(("text_encoders.clip_l.transformer.",), clip_key),
     "text_encoder_2": FilePart(("text_encoders.t5xxl.transformer.",), _T5.file_key),
 }
-FLUX_DEV = Layout(DEV, "flux-1-dev", _PARTS)
+FLUX_DEV = Layout(DEV, "flux-1-dev", _PARTS, switches=("guidance_embeds",))
 FLUX_SCHNELL = Layout(SCHNELL, "flux-1-schnell", _PARTS)
 
 

@@ -15,7 +15,9 @@ from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 from torch.nn.functional import pad
 
+from nbkit.config import Config
 from nbkit.families.base import patch_positions, references_in, to_latents, to_tokens
+from nbkit.families.facts import Facts
 from nbkit.families.flux3 import BASE, DISTILLED, SHIFT, blocks
 from nbkit.families.modular import Modular
 from nbkit.families.patch_vae import WithPatchVae
@@ -25,6 +27,7 @@ from nbkit.families.text import Prompt
 from nbkit.loading.components import pipeline_class
 from nbkit.loading.layouts import DENOISER_PREFIXES, ComponentConfig, FileKey, FilePart, Layout, rewritten
 from nbkit.loading.single_file import SingleFile
+from nbkit.loading.source import ModelSource
 from nbkit.storage.checksummed import Tensors
 from nbkit.workarounds import wrap_method
 
@@ -90,6 +93,14 @@ class Flux3(Modular, WithPatchVae):
         "Flux3ModeTransformerBlock": blocks.mode_block,
         "Flux3SingleTransformerBlock": blocks.single_block,
     }
+    pipeline_caveat = "It has no prompt upsampler, so with diffusers alone, first take that step out of the blocks."
+
+    def __init__(self, facts: Facts, source: ModelSource, config: Config) -> None:
+        super().__init__(facts, source, config)
+        # A distilled file may have the base model's index.
+        if self.is_distilled:
+            source.index["_class_name"] = facts.distilled_pipeline_name
+            source.index["_blocks_class_name"] = "Flux3DistilledAutoBlocks"
 
     @property
     def is_distilled(self) -> bool:
@@ -146,4 +157,5 @@ class Flux3(Modular, WithPatchVae):
     def layout_of(cls, file: SingleFile) -> Layout | None:
         if not file.has_key(r"single_stream_modulations\.txt\."):
             return None
-        return replace(_LAYOUT, original=DISTILLED if file.has_key("ref_time_in|target_timestep_embedder") else BASE)
+        is_distilled = file.has_key("ref_time_in|target_timestep_embedder")
+        return replace(_LAYOUT, original=DISTILLED, switches=("flow_map",)) if is_distilled else _LAYOUT

@@ -29,6 +29,7 @@ FACTS = Facts(
     ),
     training_adapter_fits={"num_attention_heads": 32, "num_layers": 32},
     takes_references=True,
+    learns_transparency=True,
     kohya_readers=("Forge Neo", "InvokeAI", "diffusers"),
     models=(
         KnownModel(

@@ -8,6 +8,7 @@ from typing import get_args
 
 from nbkit.config import Config
 from nbkit.config.schema import Schedule, Weighting
+from nbkit.data.tables import reference_columns
 from nbkit.errors import Error, suggestion
 from nbkit.families import FAMILIES, titles
 from nbkit.families.facts import Facts
@@ -83,8 +84,13 @@ def _data(run: Translation, flags: Flags) -> None:
         flags.copy("use_aspect_ratio_buckets", "crop", lambda _: "bucket")
     else:
         flags.copy("center_crop", "crop", lambda centered: "center" if centered else "random")
-    if "cond_image_column" in flags.script.defaults.keys() - flags.values.keys() and not run["references"]:
-        run.problems.append("The script learns edits. Pass references=..., a folder of the images before the edit.")
+    if "cond_image_column" in flags.script.defaults and not run["references"]:
+        remedy = "references=..., a folder of the images before the edit."
+        if not (column := flags.value("cond_image_column")):
+            run.problems.append(f"The script learns edits. Add --cond_image_column, or pass {remedy}")
+        elif not reference_columns([column], run["image_column"] or ""):
+            cause = "--cond_image_column cannot be followed: nbkit knows that column by a name such as cond_image."
+            run.problems.append(f"{cause} Rename it, or pass {remedy}")
 
 
 def _length(run: Translation, flags: Flags) -> None:

@@ -79,7 +79,6 @@ REFUSED = {
     "interpolation_type": _RESIZING,
     "use_fix_crop_and_size": Refusal("tells the UNet each image's real size and crop"),
     "max_sequence_length": Refusal("always gives the text encoder 512 tokens", "512"),
-    "cond_image_column": Refusal("reads an edit's starting images from a folder, not a column", None, "references"),
     "tokenizer_max_length": Refusal("gives CLIP 77 tokens at a time", "77"),
     "text_encoder_use_attention_mask": Refusal("gives the text encoder no attention mask"),
     "class_labels_conditioning": _DEEPFLOYD,
