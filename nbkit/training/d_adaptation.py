@@ -3,23 +3,15 @@
 Its step size `d` rises while the gradients agree with their recent average `s`. It never leaves the device.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from nbkit.config import Config
-from nbkit.training.prodigy import FIRST_D
+from nbkit.training.prodigy import Prodigy
 from nbkit.workarounds import foreach
 
-_AVERAGES = ("exp_avg", "exp_avg_sq", "s")
 
-
-class DAdaptation(torch.optim.Optimizer):
-    def __init__(self, groups: list[dict[str, Any]], config: Config) -> None:
-        super().__init__(groups, {"d": FIRST_D, "d_numerator": 0.0, "k": 0})
-        self._config = config
-
+class DAdaptation(Prodigy):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         config, shared = self._config, self.param_groups[0]
@@ -30,7 +22,8 @@ class DAdaptation(torch.optim.Optimizer):
             rate *= (1 - beta2**count) ** 0.5 / (1 - beta1**count)
         d = torch.as_tensor(shared["d"], dtype=torch.float64, device=shared["params"][0].device)
         size, agreement, sums = (d * rate).float(), [], []
-        for decay, weights, (mean, square, recent) in self._batches():
+        for decay, weights, state in self._batches():
+            mean, square, recent = state["exp_avg"], state["exp_avg_sq"], state["s"]
             grads = [each.grad for each in weights]
             if decay and not config.prodigy_decouple:
                 grads = foreach.add(grads, weights, alpha=decay)
@@ -54,12 +47,5 @@ class DAdaptation(torch.optim.Optimizer):
     def _normalised(self, tensors: list[torch.Tensor], squares: list[torch.Tensor]) -> Any:
         return foreach.div(tensors, foreach.add(foreach.sqrt(squares), self._config.adam_epsilon))
 
-    def _batches(self) -> Iterator[tuple[float, list[Any], list[list[torch.Tensor]]]]:
-        """A weight decay, tensors that are updated together, and their state. A whole model has no room for copies."""
-        for group in self.param_groups:
-            weights = [each for each in group["params"] if each.grad is not None]
-            for each in weights:
-                if not self.state[each]:
-                    self.state[each] = {name: torch.zeros_like(each) for name in _AVERAGES}
-            for batch in filter(None, [[each] for each in weights] if self._config.is_full_fine_tune else [weights]):
-                yield group["weight_decay"], batch, [[self.state[each][name] for each in batch] for name in _AVERAGES]
+    def _first_state(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"s": torch.zeros_like(weight)}

@@ -59,15 +59,17 @@ class Prodigy(torch.optim.Optimizer):
             foreach.sub_(weights, changes)
         shared |= {"d": d, "d_numerator": numerator, "k": count}
 
+    def _first_state(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"p0": weight.flatten().clone(), "s": weight.new_zeros(weight.numel())}
+
     def _batches(self) -> Iterator[tuple[float, list[Any], dict[str, list[torch.Tensor]]]]:
         """A weight decay, tensors that are updated together, and their state. A whole model has no room for copies."""
         for group in self.param_groups:
             weights = [each for each in group["params"] if each.grad is not None]
             for each in weights:
-                if not (own := self.state[each]):
-                    own |= {"p0": each.flatten().clone(), "s": each.new_zeros(each.numel())}
+                own = self.state[each] = self.state[each] or self._first_state(each)
                 # The package keeps no `exp_avg` while beta1 is 0.
                 own |= {name: torch.zeros_like(each) for name in ("exp_avg", "exp_avg_sq") if name not in own}
             for batch in filter(None, [[each] for each in weights] if self._config.is_full_fine_tune else [weights]):
-                names = "p0", "s", "exp_avg", "exp_avg_sq"
+                names = self.state[batch[0]]
                 yield group["weight_decay"], batch, {name: [self.state[each][name] for each in batch] for name in names}
