@@ -33,7 +33,9 @@ def check_stock_pipeline_reproduces(config):
     component = "unet" if hasattr(pipeline, "unet") else "transformer"
     loaded = peft.get_peft_model_state_dict(getattr(pipeline, component), adapter_name="exported")
     scale = (config.alpha or config.rank) / config.rank
-    expected = {name: tensor * (scale if "lora_B" in name else 1) for name, tensor in trainer.weights().items()}
+    # Only an edit reaches the blocks for references, so the export has none of them.
+    trained = {name: tensor for name, tensor in trainer.weights().items() if ".image_cond." not in name}
+    expected = {name: tensor * (scale if "lora_B" in name else 1) for name, tensor in trained.items()}
     assert same_bits({f"{component}.{name}": tensor for name, tensor in loaded.items()}, expected)
     assert difference(regenerate(pipeline, sample), sample.image).max() <= 1
 
