@@ -23,7 +23,7 @@ from nbkit.config import validation
 from nbkit.config.privacy import without_secrets
 from nbkit.config.toml import parse_toml
 from nbkit.config.validation import MOST_IMAGES_A_STEP
-from nbkit.errors import Error, label
+from nbkit.errors import Error, label, listed
 from nbkit.events import warning
 
 # The values of the setting `adapter`. An adapter defined outside the package appends its name.
@@ -80,8 +80,7 @@ def _path_as_text(value: object) -> object:
 
 def _known_adapter(value: object) -> object:
     if value not in ADAPTER_NAMES:
-        *others, last = map(repr, ADAPTER_NAMES)
-        raise PydanticKnownError("literal_error", {"expected": f"{', '.join(others)} or {last}"})
+        raise PydanticKnownError("literal_error", {"expected": listed(map(repr, ADAPTER_NAMES), "or")})
     return value
 
 

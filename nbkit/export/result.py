@@ -17,7 +17,7 @@ from nbkit.adapters.base import Adapter
 from nbkit.adapters.tokens import ROWS, embedding_key
 from nbkit.config import Config
 from nbkit.config.privacy import without_paths
-from nbkit.errors import Error
+from nbkit.errors import Error, listed
 from nbkit.events import say, warning
 from nbkit.families.base import Family
 from nbkit.families.opening import open_model
@@ -96,8 +96,7 @@ class Result:
     @property
     def tools(self) -> str:
         """Those that take its kohya export."""
-        *others, last = "ComfyUI", *(["Forge"] if self.architecture.runs_in_forge else []), *self.further_tools
-        return f"{', '.join(others)} and {last}" if others else last
+        return listed(["ComfyUI", *(["Forge"] if self.architecture.runs_in_forge else []), *self.further_tools])
 
     @property
     def further_tools(self) -> tuple[str, ...]:

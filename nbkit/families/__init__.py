@@ -10,6 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from nbkit import demo
+from nbkit.errors import listed
 from nbkit.families.facts import Facts, KnownModel
 
 # In the order of the form's menu. A family from outside the package is appended.
@@ -28,8 +29,7 @@ FAMILIES: list[Facts] = [
 
 def titles(holds: Callable[[Facts], object] = lambda _: True, last: str = "and") -> str:
     """For a message: the families of which something holds, as "A, B and C"."""
-    *others, final = [facts.title for facts in FAMILIES if holds(facts)]
-    return f"{', '.join(others)} {last} {final}" if others else final
+    return listed((facts.title for facts in FAMILIES if holds(facts)), last)
 
 
 def menu() -> list[KnownModel]:

@@ -14,7 +14,7 @@ from PIL import Image
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from nbkit.config import Config
-from nbkit.config.hyperparameters import Hyperparameters
+from nbkit.config.hyperparameters import Hyperparameters, started_defaults
 from nbkit.errors import Error
 from nbkit.families import known_model, titles
 from nbkit.families.facts import Facts
@@ -178,6 +178,10 @@ class Family(ABC):
 
     def defaults(self) -> Hyperparameters:
         return replace(self.facts.defaults, **(self.facts.distilled_defaults if self.is_distilled else {}))
+
+    def kept_defaults(self, config: Config, given: Mapping[str, Any], used: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a started run, which may have begun before some were recorded."""
+        return started_defaults(config, given, {**self.facts.earlier_defaults, **used}, self.is_distilled)
 
     def distillation_defaults(self) -> Hyperparameters | None:
         """For consistency distillation, if it can be distilled."""

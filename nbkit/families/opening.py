@@ -121,9 +121,9 @@ def _distillation_of(
 
 def _take_encoder(family: Family, location: str) -> None:
     """The file's tensors tell which encoder it is."""
-    if not (is_single_file(location) or is_remote(location) or exists(location)):
-        raise Error(f"There is nothing at {location}, which text_encoder names. {remedy_for(location)}")
     if not is_single_file(location):
+        if not (is_remote(location) or exists(location)):
+            raise Error(f"There is nothing at {location}, which text_encoder names. {remedy_for(location)}")
         remedy = "End a file's name with .safetensors or .gguf, or give a whole model as components_from."
         raise Error(f"text_encoder takes single files, and {location} is none. {remedy}")
     file, source, kinds = SingleFile(location, kind="encoder"), family.source, []

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.config import Config
-from nbkit.config.hyperparameters import Hyperparameters, started_defaults
+from nbkit.config.hyperparameters import Hyperparameters
 from nbkit.config.schema import downloads_likeness
 from nbkit.data.vision_models import EMBEDDING_MODEL, is_downloaded
 from nbkit.errors import Error
@@ -84,9 +84,7 @@ def _forecast_on(machine: Machine, config: Config) -> Forecast:
     plan = family.plan_for(config, machine)
     objective, kept = objective_of(config), None
     if run and run.step and run.config.model == config.model:
-        kept = started_defaults(
-            config, run.given, {**family.facts.earlier_defaults, **run.settings}, family.is_distilled
-        )
+        kept = family.kept_defaults(config, run.given, run.settings)
     hparams = objective.hyperparameters(family, epoch=USUAL_IMAGES, gpus=machine.gpus, kept=kept)
     gpus = min(machine.gpus, hparams.batch_size * config.accumulation)
     estimator = Estimator(config, hparams, family, plan, gpus=gpus)

@@ -12,15 +12,9 @@ from nbkit.workarounds import foreach
 
 
 class DAdaptation(Prodigy):
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        config, shared = self._config, self.param_groups[0]
-        if not (rate := shared["lr"]):
-            return
-        beta1, beta2, beta3, count = config.adam_beta1, config.adam_beta2, config.adam_beta2**0.5, shared["k"] + 1
-        if config.prodigy_bias_correction:
-            rate *= (1 - beta2**count) ** 0.5 / (1 - beta1**count)
-        d = torch.as_tensor(shared["d"], dtype=torch.float64, device=shared["params"][0].device)
+    def _update(self, rate: float, d: torch.Tensor, numerator: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        config = self._config
+        beta1, beta2, beta3 = config.adam_beta1, config.adam_beta2, config.adam_beta2**0.5
         size, agreement, sums = (d * rate).float(), [], []
         for decay, weights, state in self._batches():
             mean, square, recent = state["exp_avg"], state["exp_avg_sq"], state["s"]
@@ -37,12 +31,12 @@ class DAdaptation(Prodigy):
             foreach.lerp_(square, foreach.mul(grads, grads), 1 - beta2)
             foreach.sub_(weights, self._normalised(mean, square))
             sums += foreach.norm(recent, 1)
-        numerator = beta3 * shared["d_numerator"] + torch.stack(agreement).sum().double()
+        numerator = beta3 * numerator + torch.stack(agreement).sum().double()
         # Before any gradient this is 0 / 0, which `fmax` ignores.
         estimate = numerator / torch.stack(sums).sum()
         if config.d_adaptation_growth:
             estimate = estimate.minimum(d * config.d_adaptation_growth)
-        shared |= {"d": torch.fmax(d, estimate), "d_numerator": numerator, "k": count}
+        return torch.fmax(d, estimate), numerator
 
     def _normalised(self, tensors: list[torch.Tensor], squares: list[torch.Tensor]) -> Any:
         return foreach.div(tensors, foreach.add(foreach.sqrt(squares), self._config.adam_epsilon))

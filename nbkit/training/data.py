@@ -10,7 +10,7 @@ from typing import Any
 
 from nbkit.adapters.tokens import Placeholders
 from nbkit.config import Config
-from nbkit.config.hyperparameters import length_factor, started_defaults
+from nbkit.config.hyperparameters import length_factor
 from nbkit.data.captions import shared_tags, trigger_of, triggers_of, without_triggers
 from nbkit.data.copies import copy_photos
 from nbkit.data.crops import Crop
@@ -70,8 +70,7 @@ class TrainingData:
         length = length_factor(len(examples), len(self._triggers))
         kept = None
         if started and started.step and started.model == family.identity:
-            used = {**family.facts.earlier_defaults, **started.settings}
-            kept = started_defaults(config, started.config, used, family.is_distilled)
+            kept = family.kept_defaults(config, started.config, started.settings)
         epoch = sum(example.repeats for example in examples)
         self.hparams = hparams = objective.hyperparameters(family, length, epoch, gpus, kept)
         self.dataset = with_findings(dataset, config, hparams.resolution, family.size_multiple)

@@ -25,11 +25,18 @@ class Prodigy(torch.optim.Optimizer):
         config, shared = self._config, self.param_groups[0]
         if not (rate := shared["lr"]):
             return
-        beta1, beta2, count = config.adam_beta1, config.adam_beta2, shared["k"] + 1
-        beta3 = beta2**0.5 if config.prodigy_beta3 is None else config.prodigy_beta3
+        count = shared["k"] + 1
         if config.prodigy_bias_correction:
-            rate *= (1 - beta2**count) ** 0.5 / (1 - beta1**count)
+            rate *= (1 - config.adam_beta2**count) ** 0.5 / (1 - config.adam_beta1**count)
         d = torch.as_tensor(shared["d"], dtype=torch.float64, device=shared["params"][0].device)
+        d, numerator = self._update(rate, d, shared["d_numerator"])
+        shared |= {"d": d, "d_numerator": numerator, "k": count}
+
+    def _update(self, rate: float, d: torch.Tensor, numerator: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Moves the weights, and returns the next `d` and its numerator."""
+        config = self._config
+        beta1, beta2 = config.adam_beta1, config.adam_beta2
+        beta3 = beta2**0.5 if config.prodigy_beta3 is None else config.prodigy_beta3
         size, progress, sums = (d * rate).float(), [], []
         for decay, weights, state in self._batches():
             grads = [each.grad for each in weights]
@@ -46,7 +53,7 @@ class Prodigy(torch.optim.Optimizer):
             foreach.mul_(state["s"], beta3)
             foreach.add_(state["s"], grads)
             sums += foreach.norm(state["s"], 1)
-        numerator = beta3 * shared["d_numerator"] + d * rate / FIRST_D * torch.stack(progress).sum()
+        numerator = beta3 * numerator + d * rate / FIRST_D * torch.stack(progress).sum()
         # Before any gradient this is 0 / 0, which `fmax` ignores.
         d = torch.fmax(d, config.prodigy_d_coef * numerator / torch.stack(sums).sum())
         for decay, weights, state in self._batches():
@@ -57,7 +64,7 @@ class Prodigy(torch.optim.Optimizer):
                 foreach.add_(changes, weights, alpha=decay)
             foreach.mul_(changes, size)
             foreach.sub_(weights, changes)
-        shared |= {"d": d, "d_numerator": numerator, "k": count}
+        return d, numerator
 
     def _first_state(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
         return {"p0": weight.flatten().clone(), "s": weight.new_zeros(weight.numel())}

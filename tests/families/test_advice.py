@@ -9,8 +9,7 @@ from safetensors.torch import save_file
 import nbkit
 from nbkit.families import flux, krea
 from tests.support.checks import forget
-
-BRIEF = {"resolution": 16, "sample_steps": 1, "preservation": 0, "likeness": False}
+from tests.support.recipes import BRIEF
 
 
 def test_only_the_default_gallery_of_a_new_run_is_prompted_as_its_makers_advise(configure):

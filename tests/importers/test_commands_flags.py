@@ -8,6 +8,7 @@ import pytest
 from nbkit import Config, Error
 from nbkit.config.schema import idle_settings
 from nbkit.families import FAMILIES
+from tests.support.checks import assert_has
 
 SCRIPTS = {script.name: script for facts in FAMILIES for script in facts.other_trainers.diffusers}
 FULL, SD, SDXL, FLUX = "dreambooth", "dreambooth_lora", "dreambooth_lora_sdxl", "dreambooth_lora_flux"
@@ -24,10 +25,6 @@ def refusal(*arguments, **overrides):
     with pytest.raises(Error) as caught:
         read(*arguments, **overrides)
     return str(caught.value)
-
-
-def assert_has(config, expected):
-    assert {name: getattr(config, name) for name in expected} == expected
 
 
 def test_a_whole_command(capsys):
@@ -125,7 +122,7 @@ def test_a_whole_command(capsys):
     ],
 )
 def test_flags_and_defaults(script, flags, expected):
-    assert_has(read(script, flags), expected)
+    assert_has(read(script, flags), **expected)
 
 
 @pytest.mark.parametrize(
@@ -143,12 +140,12 @@ def test_flags_and_defaults(script, flags, expected):
     ],
 )
 def test_surprises_are_noted(script, flags, expected, note, capsys):
-    assert_has(read(script, flags), expected)
+    assert_has(read(script, flags), **expected)
     assert note in capsys.readouterr().out
 
 
 def test_z_image_turbo_has_its_own_shift_and_keeps_its_training_adapter(capsys):
-    assert_has(read(Z_IMAGE, model="Tongyi-MAI/Z-Image-Turbo"), {"timestep_shift": 3, "training_adapter": None})
+    assert_has(read(Z_IMAGE, model="Tongyi-MAI/Z-Image-Turbo"), timestep_shift=3, training_adapter=None)
     assert "de-distilling adapter" in capsys.readouterr().out
 
 
@@ -195,7 +192,7 @@ def test_no_flag_is_dropped_silently(name, capsys):
 )
 def test_processes_multiply_the_accumulation(launcher, capsys):
     flags = "--gradient_accumulation_steps=2 --train_batch_size=1 --scale_lr --learning_rate=1"
-    assert_has(read(SD, flags, launcher), {"accumulation": 6, "learning_rate": 6})
+    assert_has(read(SD, flags, launcher), accumulation=6, learning_rate=6)
     assert "3 processes" in capsys.readouterr().out
     assert read(SD, flags, launcher, accumulation=5).accumulation == 5
 
@@ -217,7 +214,7 @@ def test_the_scripts_precision_outranks_the_launchers():
     ],
 )
 def test_overrides_win(flags, overrides, expected):
-    assert_has(read(SD, flags, **overrides), expected)
+    assert_has(read(SD, flags, **overrides), **expected)
 
 
 def test_overrides_are_validated():

@@ -7,7 +7,7 @@ import pytest
 
 import nbkit
 from nbkit import Config, Error
-from tests.support.checks import has_learned
+from tests.support.checks import assert_has, has_learned
 
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 JOB = """
@@ -51,10 +51,6 @@ def job(model, ignored=""):
 
 def command(script, flags=""):
     return f"python train_dreambooth_lora_{script}.py --pretrained_model_name_or_path a/b --dataset_name c/d {flags}"
-
-
-def assert_has(config, **expected):
-    assert {name: getattr(config, name) for name in expected} == expected
 
 
 @pytest.mark.parametrize(("ending", "overrides"), [("", {}), ("_img2img", {"references": "before"})])

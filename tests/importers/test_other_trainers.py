@@ -14,6 +14,7 @@ from nbkit import Config, Error
 from nbkit.__main__ import main
 from nbkit.families import FAMILIES
 from nbkit.families import other_trainers as known
+from tests.support.checks import assert_has
 
 TRAINING = """
 [model]
@@ -139,10 +140,6 @@ def refusal(*arguments, **overrides):
     with pytest.raises(Error) as caught:
         read(*arguments, **overrides)
     return str(caught.value)
-
-
-def assert_has(config, **expected):
-    assert {name: getattr(config, name) for name in expected} == expected
 
 
 def test_a_kohya_toml_with_its_data_set_and_prompts(capsys):

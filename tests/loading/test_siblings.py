@@ -9,9 +9,9 @@ from safetensors.torch import save, save_file
 import nbkit
 from nbkit.families import anima, z_image
 from tests.support.checks import forget
+from tests.support.recipes import BRIEF
 
 PAGE = "https://civitai.com/models/1"
-BRIEF = {"resolution": 16, "sample_steps": 1, "preservation": 0, "likeness": False}
 
 
 @pytest.fixture

@@ -71,6 +71,11 @@ def same_bits(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
+def assert_has(config, **expected):
+    found = {name: getattr(config, name) for name in expected}
+    assert found == expected, found
+
+
 def kinds_in(module):
     return {layer.kind for layer in module.modules() if isinstance(layer, QuantizedLinear)}
 

@@ -9,6 +9,7 @@ from nbkit.demo.tiny_models import FAMILIES
 
 WITH_QWEN = ["klein", "z-image", "flux3", "qwen-image", "anima", "krea"]
 FLOW = ["flux-dev", "flux-schnell", *WITH_QWEN]
+BRIEF = {"resolution": 16, "sample_steps": 1, "preservation": 0, "likeness": False}
 RECIPES = {
     "lora": {},
     "dora": {"adapter": "dora", "adapter_dropout": 0.1, "alpha": 3},

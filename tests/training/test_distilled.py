@@ -76,13 +76,13 @@ def test_a_wrong_training_adapter_is_refused(configure, assistant, tmp_path):
         nbkit.Trainer(configure("anima", training_adapter=assistant[0]))
 
 
-@pytest.mark.slow
 def test_none_turns_it_off_in_any_case_and_a_repository_needs_its_files_name(configure):
     assert nbkit.Trainer(configure(training_adapter="None"))._model.training_adapter is None
     with pytest.raises(nbkit.Error, match=r"owner/name/file\.safetensors"):
         nbkit.Trainer(configure(training_adapter="someone/adapter"))
 
 
+@pytest.mark.slow
 def test_the_distilled_sibling_samples_the_gallery_and_changes_no_step(configure, model, uninterrupted):
     settings = {"steps": 2, "adapter": "dora", "sample_steps": None, "learning_rate": 0.5}
     sibling = model("klein-distilled", seed=0)

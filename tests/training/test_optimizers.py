@@ -32,6 +32,18 @@ def ups(weights):
     return [tensor for name, tensor in weights.items() if "lora_B" in name]
 
 
+def step_both(trainer, optimizer, weights, steps, resume_at):
+    """Gives the trainer's gradients to a library's optimizer of `weights`. Returns the resumed trainer."""
+    for step in range(steps):
+        if step == resume_at:
+            trainer.save()
+            trainer = nbkit.Trainer(trainer.config)
+        for name, gradient in gradients(trainer).items():
+            weights[name].grad = gradient.reshape_as(weights[name])
+        optimizer.step()
+    return trainer
+
+
 @pytest.mark.parametrize(
     ("settings", "library", "options"),
     [
@@ -46,13 +58,7 @@ def test_updates_are_the_librarys_across_a_resume(configure, settings, library, 
     trainer = nbkit.Trainer(config)
     expected = {name: torch.nn.Parameter(tensor) for name, tensor in trainer.weights().items()}
     optimizer = library(expected.values(), betas=(0.9, 0.99), weight_decay=0.1, **options)
-    for step in range(10):
-        if step == 4:
-            trainer.save()
-            trainer = nbkit.Trainer(config)
-        for name, gradient in gradients(trainer).items():
-            expected[name].grad = gradient
-        optimizer.step()
+    trainer = step_both(trainer, optimizer, expected, steps=10, resume_at=4)
     if library is Prodigy:
         assert distance(ups(trainer.weights()), ups(expected)) < 0.002
         # A coupled decay is a steady gradient, so the step size grows at once.
@@ -77,13 +83,7 @@ def test_adafactor_is_transformers_with_convolutions_as_matrices(configure):
     trainer = nbkit.Trainer(config := configure(optimizer="adafactor", adapt_convolutions=True, rank=8))
     expected = {name: torch.nn.Parameter(tensor.flatten(1)) for name, tensor in trainer.weights().items()}
     optimizer = Adafactor(expected.values(), lr=1e-2, weight_decay=0.01, scale_parameter=False, relative_step=False)
-    for step in range(4):
-        if step == 2:
-            trainer.save()
-            trainer = nbkit.Trainer(config)
-        for name, gradient in gradients(trainer).items():
-            expected[name].grad = gradient.flatten(1)
-        optimizer.step()
+    trainer = step_both(trainer, optimizer, expected, steps=4, resume_at=2)
     assert same_bits({name: tensor.flatten(1) for name, tensor in trainer.weights().items()}, expected)
     assert same_bits(load_file(path := trainer.export()), trainer.weights())
     (sample,) = trainer.validate()
@@ -98,13 +98,7 @@ def test_adafactors_relative_step_is_transformers_across_a_resume(configure):
     trainer = nbkit.Trainer(config)
     expected = {name: torch.nn.Parameter(tensor) for name, tensor in trainer.weights().items()}
     optimizer = Adafactor(expected.values(), weight_decay=0.01)
-    for step in range(3):
-        if step == 2:
-            trainer.save()
-            trainer = nbkit.Trainer(config)
-        for name, gradient in gradients(trainer).items():
-            expected[name].grad = gradient
-        optimizer.step()
+    trainer = step_both(trainer, optimizer, expected, steps=3, resume_at=2)
     assert same_bits(trainer.weights(), expected)
     # At the usual rate, the limit would bind only after 10,000 steps.
     assert nbkit.Trainer(config.replace(learning_rate=1, back_to_step=2)).step().learning_rate == 3**-0.5

@@ -116,7 +116,7 @@ def test_edits_with_different_numbers_of_references_train_together_and_are_shown
         trainer.draw("join them", reference=paths * 6)
 
 
-def test_only_klein_takes_references(configure, references):
+def test_only_a_model_that_learns_edits_takes_references(configure, references):
     with pytest.raises(nbkit.Error, match="references is for models that learn edits"):
         nbkit.Trainer(configure("z-image", references=references))
 

@@ -150,8 +150,8 @@ class Flux3(Modular, WithPatchVae):
 
     def dotted_key(self, layer: str) -> FileKey:
         """ComfyUI knows only the makers' names, and InvokeAI and diffusers know them only with their dots."""
-        key = _transformer_key(f"{layer}.", self.denoiser_config)
-        return replace(key, key=f"diffusion_model.{key.key[:-1]}")
+        key = self.kohya_key(self.denoiser, layer)
+        return replace(key, key=key.key.replace("lora_unet", "diffusion_model"))
 
     @classmethod
     def layout_of(cls, file: SingleFile) -> Layout | None:

@@ -24,6 +24,7 @@ _OWN_KEYS = """
     output_name output_dir unet_lr train_batch_size
 """
 _OF_SCHEDULE = ("lr_scheduler", "lr_warmup_steps", "lr_scheduler_num_cycles", "lr_scheduler_power")
+_OF_CUSTOM_SCHEDULE = ("lr_scheduler_type", "lr_scheduler_args")
 _RANGE = ("min_timestep", "max_timestep")
 _LYCORIS_PRESETS = {
     "full": UNET_BLOCKS,
@@ -268,11 +269,11 @@ def _optimizer(run: Translation, keys: Keys) -> None:
     run.copy(keys, "max_grad_norm", "max_grad_norm", float)
     _rates(run, keys)
     if optimizer == "adamw_schedulefree":
-        run.ignore(keys, *_OF_SCHEDULE, "lr_scheduler_type", "lr_scheduler_args")
+        run.ignore(keys, *_OF_SCHEDULE, *_OF_CUSTOM_SCHEDULE)
         run.put(lr_warmup_steps=warm_up)
     elif is_relative or (optimizer == "adafactor" and keys.get("lr_scheduler", str, "").lower() == "adafactor"):
         # That scheduler only reports the optimizer's own rate.
-        run.ignore(keys, *_OF_SCHEDULE, "lr_scheduler_type", "lr_scheduler_args")
+        run.ignore(keys, *_OF_SCHEDULE, *_OF_CUSTOM_SCHEDULE)
     else:
         _schedule(run, keys)
 
@@ -298,7 +299,7 @@ def _rates(run: Translation, keys: Keys) -> None:
 
 def _schedule(run: Translation, keys: Keys) -> None:
     if "lr_schedule" in run.overrides:
-        keys.skip("lr_scheduler_type", "lr_scheduler_args")
+        keys.skip(*_OF_CUSTOM_SCHEDULE)
     elif kind := keys.get("lr_scheduler_type", str):
         name, options = keys.name("lr_scheduler_type"), _options(run, keys, "lr_scheduler_args")
         run.ignore(keys, *_OF_SCHEDULE)
